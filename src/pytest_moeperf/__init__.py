@@ -1,0 +1,35 @@
+"""Accuracy tests and benchmarks for quantized Mixture-of-Experts kernels.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .arithmetic import Arithmetic
+    from .cases.case import Case
+    from .cases.memory import Memory
+    from .cases.model import Model
+    from .errors import KernelFailure
+    from .hardware import Needs
+    from .kernels.base import Kernel
+
+__all__ = ["Arithmetic", "Case", "Kernel", "KernelFailure", "Memory", "Model", "Needs"]
+
+# Loaded on first use: every pytest run imports this package, and most of them have no use for torch.
+_HOMES = {
+    "Arithmetic": "arithmetic",
+    "Case": "cases.case",
+    "Kernel": "kernels.base",
+    "KernelFailure": "errors",
+    "Memory": "cases.memory",
+    "Model": "cases.model",
+    "Needs": "hardware",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

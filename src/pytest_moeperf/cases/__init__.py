@@ -1,0 +1,1 @@
+"""What to run, described without any tensors."""

@@ -1,0 +1,51 @@
+"""Turning a test's `moe_cases` markers and the user's options into cases."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from itertools import product
+from typing import Any
+
+from ..errors import BadInput, one_of
+from .case import PROBE, Case
+from .model import Model, parse_model
+
+SWEEPS = ("quick", "standard", "full")
+MARKER_FIELDS = tuple(f.name for f in fields(Case) if f.name not in ("held", "seed"))
+# Token counts that depend on the shape: kernels commonly change their method once experts average four tokens.
+_RELATIVE_TOKENS = {"decode_limit": 0, "first_prefill": 1}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the user asked for."""
+
+    sweep: str = "standard"
+    seed: int = 0
+    overrides: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Values that replace those of every marker, by field."""
+
+
+def expand(declared: Mapping[str, Any], scope: Scope) -> Iterator[Case]:
+    """Every combination of a marker's values, unless it belongs to a larger sweep."""
+    declared = dict(declared)
+    if SWEEPS.index(one_of("sweep", declared.pop("sweep", "quick"), SWEEPS)) > SWEEPS.index(scope.sweep):
+        return
+    choices = {
+        one_of("moe_cases argument", name, MARKER_FIELDS): value if isinstance(value, list | tuple | range) else [value]
+        for name, value in declared.items()
+    }
+    choices.update(scope.overrides)
+    for values in product(*choices.values()):
+        yield _case(dict(zip(choices, values, strict=True)), scope.seed)
+
+
+def _case(values: dict[str, Any], seed: int) -> Case:
+    model = values.pop("model", PROBE)
+    model = parse_model(model) if isinstance(model, str) else model
+    if not isinstance(model, Model):
+        raise BadInput(f"model must be a preset's name, a shape or a Model, not {model!r}")
+    if values.get("tokens") in _RELATIVE_TOKENS:
+        values["tokens"] = 4 * model.experts // model.top_k + _RELATIVE_TOKENS[values["tokens"]]
+    case = Case(model=model, seed=seed, **values)
+    # Export has no tokens to count or route.
+    return replace(case, tokens=1, routing="uniform", draws=0) if case.op == "export" else case

@@ -1,0 +1,23 @@
+"""The two things that go wrong: the request, or the kernel."""
+
+from collections.abc import Collection
+
+
+class BadInput(ValueError):
+    """A mistake in an option, a file or an adapter. Its message is shown without a traceback."""
+
+
+class KernelFailure(AssertionError):
+    """A kernel gave a wrong result, raised, crashed or hung."""
+
+
+def one_of(what: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise BadInput(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
+    return value
+
+
+def whole_number(what: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise BadInput(f"{what} must be a whole number from {low} to {high}, not {value!r}")
+    return value

@@ -1,0 +1,37 @@
+"""Weight formats, a file for each family."""
+
+from dataclasses import replace
+
+from ..errors import one_of
+from .at_load import Int4Absmax, Int4Minmax, Int4MinmaxGrouped, Int8Absmax
+from .base import Format
+from .floats import Bf16, Fp16, Fp32
+from .fp4 import Mxfp4
+from .fp8 import Fp8Block, Fp8Channel, Mxfp8
+from .int4 import Gptq, Int4
+from .int8 import Int8
+
+FORMATS: dict[str, Format] = {
+    weight_format.name: weight_format
+    for weight_format in (
+        Int4(32),
+        Gptq(128),
+        Int8(),
+        Fp8Block(128),
+        Fp8Channel(),
+        Mxfp4(32),
+        Mxfp8(32),
+        Int8Absmax(),
+        Int4Absmax(),
+        Int4Minmax(),
+        Int4MinmaxGrouped(64),
+        Bf16(),
+        Fp16(),
+        Fp32(),
+    )
+}
+
+
+def get_format(name: str, group: int = 0) -> Format:
+    usual = FORMATS[one_of("format", name, FORMATS)]
+    return replace(usual, group=group) if group else usual

@@ -1,0 +1,82 @@
+"""Weights for kernels that quantize bf16 as they load it, and never show the result.
+
+Every group reaches its extreme codes, and those decode to bf16 values. Quantizing the decoded weights again, even
+after a cast to bf16, therefore finds the same codes and scales, and the reference knows what the kernel holds.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import nibbles
+from .base import Block, Format, ScaledFormat, draw_scales, random_bytes
+from .int4 import Int4
+from .int8 import Int8
+
+
+class _Absmax(ScaledFormat):
+    styles = (*Format.styles, "extreme_codes")
+
+    def store_scales(self, scales: Tensor) -> Tensor:
+        return (scales * self.top).bfloat16().float() / self.top
+
+    def draw_codes(self, rows: int, columns: int, rng: np.random.Generator) -> Tensor:
+        values = self.values(super().draw_codes(rows, columns, rng))
+        peaks = torch.from_numpy(rng.choice(np.float32(self.extremes), rows))
+        values[torch.arange(rows), torch.from_numpy(rng.integers(columns, size=rows))] = peaks
+        return self.encode(values)
+
+    def quantize(self, values: Tensor) -> Block:
+        return super().quantize(values.bfloat16())
+
+
+class Int8Absmax(_Absmax, Int8):
+    name = "int8_absmax"
+    extremes = (-127, 127)
+
+
+class Int4Absmax(_Absmax, Int4):
+    name = "int4_absmax"
+    scale_dtype = torch.float32
+    extremes = (-7, 7)
+
+
+class Int4Minmax(ScaledFormat):
+    """weight = code * scale + offset, with codes 0 to 15 spanning each group's range."""
+
+    name = "int4_minmax"
+    data_dtype = torch.uint8
+    scale_dtype = torch.float32
+    values_per_element = 2
+    has_offsets = True
+    top = 15
+    code_rms = 4.61
+    styles = Format.styles
+
+    def encode(self, values: Tensor) -> Tensor:
+        return nibbles.pack(values.round().clamp_(0, self.top))
+
+    def values(self, data: Tensor) -> Tensor:
+        return nibbles.unpack(data).float()
+
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+        shape = self.scale_shape(rows, columns)
+        data = random_bytes(rows, columns // 2, rng)
+        groups = data.view(*shape, -1)
+        # One byte of each group holds both codes 0 and 15.
+        groups.scatter_(2, torch.from_numpy(rng.integers(groups.shape[2], size=(*shape, 1))), 0xF0)
+        step = draw_scales(shape, style, rng) * (rms / self.code_rms)
+        low = -step * (6.5 + 2 * torch.from_numpy(rng.random(shape, np.float32)))
+        low, high = low.bfloat16().float(), (low + self.top * step).bfloat16().float()
+        return Block(data, (high - low) / self.top, low)
+
+    def quantize(self, values: Tensor) -> Block:
+        groups = self.grouped(values.bfloat16().float())[:, 0]
+        low, high = groups.amin(2), groups.amax(2)
+        step = (high - low) / self.top
+        codes = ((groups - low[..., None]) / step[..., None]).nan_to_num_(0)
+        return Block(self.encode(codes.view(values.shape)), step, low)
+
+
+class Int4MinmaxGrouped(Int4Minmax):
+    name = "int4_minmax_k"

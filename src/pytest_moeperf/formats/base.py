@@ -1,0 +1,148 @@
+"""What every weight format can do: draw, quantize and decode a block of rows."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Rows are handled this many at a time, which keeps a block in cache and no whole layer in floats.
+BLOCK_ROWS = 128
+# `extreme_codes` holds one sign for this many columns, as `flat` activations do, so that partial sums peak.
+RUN = 32
+
+
+class Block(NamedTuple):
+    """Some rows of one [N, K] matrix."""
+
+    data: Tensor
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    group: int = 0
+    """Columns that share a scale. 0 is the whole row."""
+
+    name: ClassVar[str]
+    data_dtype: ClassVar[torch.dtype]
+    scale_dtype: ClassVar[torch.dtype | None] = None
+    activation_dtype: ClassVar[torch.dtype] = torch.bfloat16
+    values_per_element: ClassVar[int] = 1
+    row_group: ClassVar[int] = 1
+    """Rows that share a scale."""
+    has_offsets: ClassVar[bool] = False
+    transposed: ClassVar[bool] = False
+    """Data and scales are stored with K as the outer dimension."""
+    styles: ClassVar[tuple[str, ...]] = ("drawn", "zero_scales", "wide_scales")
+    """The kinds of drawn weights that the format can express."""
+
+    @abstractmethod
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+        """Codes and scales drawn directly, for weights of about this root mean square."""
+
+    @abstractmethod
+    def quantize(self, values: Tensor) -> Block: ...
+
+    @abstractmethod
+    def decode(self, block: Block) -> Tensor:
+        """The weights that a block stands for, in float32."""
+
+    def layout(self, rows: int, columns: int) -> list[tuple[tuple[int, int], torch.dtype]]:
+        """Shape and dtype of a block's tensors, in order."""
+        data = ((rows, columns // self.values_per_element), self.data_dtype)
+        if self.scale_dtype is None:
+            return [data]
+        scales = (self.scale_shape(rows, columns), self.scale_dtype)
+        return [data, scales, scales] if self.has_offsets else [data, scales]
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return rows // self.row_group, columns // self.group if self.group else 1
+
+    def matrix_bytes(self, rows: int, columns: int) -> int:
+        return sum(n * k * dtype.itemsize for (n, k), dtype in self.layout(rows, columns))
+
+    def misfit(self, rows: int, columns: int) -> str | None:
+        """Why a matrix of this shape cannot be stored."""
+        for width, step in ((columns, max(self.group, self.values_per_element)), (rows, self.row_group)):
+            if width % step:
+                return f"{self.name} weights need widths in multiples of {step}, and {width} is not"
+        return None
+
+
+class ScaledFormat(Format):
+    """weight = value(code) * scale, where `top` is the magnitude that quantizing maps a group's largest weight to."""
+
+    top: ClassVar[float]
+    code_rms: ClassVar[float]
+    """Root mean square of the values of uniformly drawn codes."""
+    extremes: ClassVar[tuple[float, float]]
+    styles: ClassVar[tuple[str, ...]] = (*Format.styles, "signed_scales", "extreme_codes")
+
+    @abstractmethod
+    def encode(self, values: Tensor) -> Tensor:
+        """The nearest codes, packed."""
+
+    @abstractmethod
+    def values(self, data: Tensor) -> Tensor:
+        """The unscaled float32 values of packed codes, as a new tensor."""
+
+    def store_scales(self, scales: Tensor) -> Tensor:
+        return scales.to(self.scale_dtype)
+
+    def read_scales(self, stored: Tensor) -> Tensor:
+        return stored.float()
+
+    def draw_codes(self, rows: int, columns: int, rng: np.random.Generator) -> Tensor:
+        width = columns // self.values_per_element * self.data_dtype.itemsize
+        return random_bytes(rows, width, rng).view(self.data_dtype)
+
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+        scales = draw_scales(self.scale_shape(rows, columns), style, rng) * rms
+        if style == "extreme_codes":
+            runs = torch.from_numpy(rng.choice(np.float32(self.extremes), (rows, -(-columns // RUN))))
+            data = self.encode(runs.repeat_interleave(RUN, 1)[:, :columns])
+            return Block(data, self.store_scales(scales / self.top))
+        return Block(self.draw_codes(rows, columns, rng), self.store_scales(scales / self.code_rms))
+
+    def quantize(self, values: Tensor) -> Block:
+        groups = self.grouped(values.float())
+        stored = self.store_scales(groups.abs().amax((1, 3)).clamp_(min=1e-8) / self.top)
+        return Block(self.encode((groups / self.read_scales(stored)[:, None, :, None]).view(values.shape)), stored)
+
+    def decode(self, block: Block) -> Tensor:
+        assert block.scales is not None
+        values = self.values(block.data)
+        self.grouped(values).mul_(self.read_scales(block.scales)[:, None, :, None])
+        if block.offsets is not None:
+            self.grouped(values).add_(block.offsets[:, None, :, None])
+        return values
+
+    def grouped(self, values: Tensor) -> Tensor:
+        """[row groups, rows in a group, column groups, columns in a group]"""
+        rows, columns = values.shape
+        width = self.group or columns
+        return values.reshape(rows // self.row_group, self.row_group, columns // width, width)
+
+
+def random_bytes(rows: int, width: int, rng: np.random.Generator) -> Tensor:
+    words = rng.bit_generator.random_raw(-(-rows * width // 8))
+    return torch.from_numpy(np.asarray(words).view(np.uint8)[: rows * width].reshape(rows, width))
+
+
+def draw_scales(shape: tuple[int, int], style: str, rng: np.random.Generator) -> Tensor:
+    """Factors near 1 that differ enough for a scale taken from the wrong place to show."""
+    scales = 0.4 + 1.1 * rng.random(shape, np.float32)
+    if style == "signed_scales":
+        scales *= rng.choice(np.float32([-1, 1]), shape)
+    if style == "zero_scales":
+        scales *= rng.random(shape) > 0.125
+    return torch.from_numpy(scales)
+
+
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """table[indices] for 8- and 16-bit indices, several times faster than torch's indexing."""
+    return torch.from_numpy(table.numpy().take(indices.numpy(), axis=0))

@@ -1,0 +1,59 @@
+"""One matrix for each expert, in a weight format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..shared_memory import shared_empty
+from .base import BLOCK_ROWS, Block, Format
+
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    """`data`, `scales` and `offsets` have the expert first, and then the format's layout of a [rows, columns] matrix."""
+
+    format: Format
+    rows: int
+    columns: int
+    data: Tensor = field(repr=False)
+    scales: Tensor | None = field(default=None, repr=False)
+    offsets: Tensor | None = field(default=None, repr=False)
+
+    @classmethod
+    def allocate(cls, weight_format: Format, experts: int, rows: int, columns: int) -> "Matrices":
+        tensors = [
+            shared_empty((experts, *(shape[::-1] if weight_format.transposed else shape)), dtype)
+            for shape, dtype in weight_format.layout(rows, columns)
+        ]
+        return cls(weight_format, rows, columns, *tensors)
+
+    def decode(self, expert: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """One expert's matrix, [rows, columns]."""
+        decoded = torch.empty(self.rows, self.columns, dtype=dtype)
+        for rows in self.row_blocks():
+            decoded[rows] = self.format.decode(self.block(expert, rows))
+        return decoded
+
+    def row_blocks(self) -> Iterator[slice]:
+        # Narrow matrices take more rows at once, or the work would be all overhead.
+        step = BLOCK_ROWS * max(1, 4096 // self.columns)
+        return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+    def block(self, expert: int, rows: slice) -> Block:
+        """Views of some rows, with N outermost whatever the storage order."""
+
+        def view(tensor: Tensor, step: int) -> Tensor:
+            matrix = tensor[expert].T if self.format.transposed else tensor[expert]
+            return matrix[rows.start // step : rows.stop // step]
+
+        per_group = (
+            view(tensor, self.format.row_group) for tensor in (self.scales, self.offsets) if tensor is not None
+        )
+        return Block(view(self.data, 1), *per_group)
+
+    def store(self, expert: int, rows: slice, block: Block) -> None:
+        for target, source in zip(self.block(expert, rows), block, strict=True):
+            if target is not None and source is not None:
+                target.copy_(source)

@@ -1,0 +1,1 @@
+"""Saved runs. Nothing here needs torch."""

@@ -1,0 +1,38 @@
+"""Which machine and which commit a run came from."""
+
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from .. import hardware, machine
+from ..units import GIB
+
+
+def machine_facts() -> dict[str, Any]:
+    """Only what bears on speed and stays the same from run to run: no host name, and no current clock."""
+    gpu = hardware.gpu()
+    return {
+        "cpu": hardware.cpu_info().get("brand_raw", "unknown"),
+        "arch": hardware.cpu_info().get("arch_string_raw", "unknown"),
+        "amx": hardware.why_unusable("amx") is None,
+        "cores": psutil.cpu_count(logical=False) or psutil.cpu_count(),
+        "usable_cores": machine.usable_cores(),
+        "sockets": machine.sockets(),
+        "cache_bytes": machine.last_level_cache(),
+        "memory_gib": round(psutil.virtual_memory().total / GIB),
+        "gpu": None if isinstance(gpu, str) else gpu.name,
+    }
+
+
+def machine_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return [f"{key}: {first[key]} -> {second[key]}" for key in first if key in second and first[key] != second[key]]
+
+
+def commit_message(commit: Mapping[str, Any]) -> str | None:
+    """The subject of the commit that pytest-benchmark found, if it found one in git."""
+    if not commit.get("time"):
+        return None
+    shown = subprocess.run(["git", "show", "-s", "--format=%s", "HEAD", "--"], capture_output=True, check=False)
+    return shown.stdout.decode(errors="replace").strip() or None

@@ -1,0 +1,174 @@
+"""KTransformers' kt-kernel: a layer adapter for every MoE class, and an export adapter for those that have one."""
+
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..arithmetic import Arithmetic
+from ..cases.case import Case
+from ..cases.memory import Memory
+from ..formats import get_format
+from ..formats.matrices import Matrices
+from ..hardware import Needs
+from ..ops.export import ExportBatch
+from ..ops.layer import LayerBatch
+from ..ops.weights import LayerWeights
+from .base import Call, Kernel
+from .kt_classes import CLASSES, KtClass
+
+
+@cache
+def _pool(threads: int, numa_nodes: tuple[int, ...]) -> Any:
+    """One for the whole process: two pools share scratch memory, and corrupt each other's results."""
+    from kt_kernel import kt_kernel_ext
+
+    config = kt_kernel_ext.WorkerPoolConfig()
+    count = len(numa_nodes)
+    config.subpool_count = count
+    config.subpool_numa_map = list(numa_nodes)
+    config.subpool_thread_count = [threads // count + (index < threads % count) for index in range(count)]
+    return kt_kernel_ext.CPUInfer(config)
+
+
+class _Kt(Kernel):
+    spec: ClassVar[KtClass]
+    requires = "kt_kernel"
+    install = "pip install --no-deps kt-kernel==0.7.2 && pip install safetensors gguf (x86-64 Linux only)"
+
+    def build(self) -> str:
+        import kt_kernel
+
+        return str(kt_kernel.__cpu_variant__)
+
+    def isa(self, case: Case, call: Call) -> str:
+        if self.spec.name.startswith("AVX"):
+            return "avx_vnni" if "VNNI" in self.spec.name else "avx2"
+        on_tiles = self.spec.tiles and case.op == "layer" and case.tokens > 4 * case.experts // case.top_k
+        return "avx512_bf16" if self.build() == "amx" and not on_tiles else self.build()
+
+    def unsupported(self, case: Case) -> str | None:
+        from kt_kernel import kt_kernel_ext
+
+        if not hasattr(kt_kernel_ext.moe, f"{self.spec.name}_MOE"):
+            return f"the {self.build()} build of kt-kernel {self.version()} has no {self.spec.name}_MOE"
+        weight_format, pools = get_format(case.format, case.group), len(self.numa_nodes)
+        step = max(self.spec.multiple, weight_format.group)
+        if case.hidden % step or case.intermediate % (step * pools):
+            return f"it needs widths in multiples of {step}" + (f" in each of {pools} sub-pools" if pools > 1 else "")
+        return None
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        return cls.spec.arithmetic(get_format(case.format, case.group).group)
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        # Loading slices everything for the sub-pools first. The quantizers also need a bf16 layer to slice.
+        bf16_bytes = 6 * case.experts * case.hidden * case.intermediate
+        staging = 2 * bf16_bytes if cls.spec.at_load else weight_bytes
+        activations = 16 * (case.tokens * case.top_k + 32 * case.experts) * (case.hidden + case.intermediate)
+        # Some classes widen their scales to float32.
+        return Memory(copy=weight_bytes * 9 // 8, scratch=max(staging, activations), keeps_source=False)
+
+    def load(self, weights: LayerWeights) -> None:
+        from kt_kernel import kt_kernel_ext
+
+        self.pool = _pool(self.threads, self.numa_nodes)
+        config = kt_kernel_ext.moe.MOEConfig(weights.experts, weights.top_k, weights.hidden, weights.intermediate)
+        config.pool = self.pool.backend_
+        config.max_len = self._max_len(weights)
+        config.quant_config.bits = self.spec.bits
+        config.quant_config.group_size = weights.gate.format.group
+        config.quant_config.zero_point = self.spec.zero_point
+        config.quant_config.per_channel = self.spec.per_channel
+        sources = {}
+        for name in ("gate", "up", "down"):
+            matrices: Matrices = getattr(weights, name)
+            sources[f"{name}_proj"] = _as_bf16(matrices) if self.spec.at_load else matrices.data
+            if matrices.scales is not None and not self.spec.at_load:
+                sources[f"{name}_scale"] = matrices.scales
+        for field, tensor in sources.items():
+            setattr(config, field, tensor.data_ptr())
+        self.moe = getattr(kt_kernel_ext.moe, f"{self.spec.name}_MOE")(config)
+        self.expert_map = weights.expert_map
+        self.top_k = weights.top_k
+        self.run(self.moe.load_weights_task(self.expert_map.data_ptr()))()
+
+    def run(self, task: object, *keep_alive: Tensor) -> Call:
+        submit, sync = self.pool.submit, self.pool.sync
+
+        # The task holds bare addresses, so the call holds the tensors.
+        def call(_tensors: tuple[Tensor, ...] = keep_alive) -> None:
+            submit(task)
+            sync()
+
+        return call
+
+    def _max_len(self, weights: LayerWeights) -> int:
+        """The quantizers refuse all but multiples of 32. KGroup's scratch needs (max_len * k + E) * width % 512 == 0."""
+        if self.spec.at_load:
+            return -(-self.max_tokens // 32) * 32
+        rows = (length * weights.top_k + weights.experts for length in range(self.max_tokens, self.max_tokens + 16))
+        aligned = (
+            n for n, count in enumerate(rows) if not (count * weights.hidden | count * weights.intermediate) % 512
+        )
+        return self.max_tokens + next(aligned, 0)
+
+
+def _as_bf16(matrices: Matrices) -> Tensor:
+    layer = torch.empty(len(matrices.data), matrices.rows, matrices.columns, dtype=torch.bfloat16)
+    for expert, matrix in enumerate(layer):
+        matrix.copy_(matrices.decode(expert, torch.bfloat16))
+    return layer
+
+
+class _Layer(_Kt):
+    features = ("expert_map", "skipped_ids")
+
+    def bind(self, batch: LayerBatch) -> Call:
+        tokens = torch.tensor([len(batch.x)], dtype=torch.int32)
+        buffers = (batch.ids, batch.routing_weights, batch.x, batch.out)
+        task = self.moe.forward_task(tokens.data_ptr(), self.top_k, *(buffer.data_ptr() for buffer in buffers), False)
+        return self.run(task, tokens, *buffers)
+
+
+class _Export(_Kt):
+    operation = "export"
+    features = ("expert_map",)
+
+    def bind(self, batch: ExportBatch) -> Call:
+        def addresses(name: str) -> list[int]:
+            buffers = [getattr(rank, name) for rank in batch.out]
+            return [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
+
+        task = self.moe.write_weight_scale_to_buffer_task(
+            gpu_tp_count=len(batch.out),
+            expert_id=batch.expert,
+            w13_weight_ptrs=addresses("w13"),
+            w13_scale_ptrs=addresses("w13_scales"),
+            w2_weight_ptrs=addresses("w2"),
+            w2_scale_ptrs=addresses("w2_scales"),
+        )
+        return self.run(task)
+
+
+def _adapter(spec: KtClass, base: type[_Kt]) -> type[Kernel]:
+    amx = spec.name.startswith("AMX")
+    declared = {
+        "__module__": __name__,
+        "spec": spec,
+        "name": f"kt.{spec.name}",
+        "formats": (spec.format,),
+        "groups": spec.groups,
+        "hardware": Needs("amx", fallback="avx512bw") if amx else None,
+        "cpu_flags": () if amx else ("avx2", "avx_vnni") if "VNNI" in spec.name else ("avx2",),
+    }
+    adapter = type(spec.name + ("Export" if base is _Export else ""), (base,), declared)
+    # Workers, and adapters that extend these, import them by name.
+    globals()[adapter.__name__] = adapter
+    return adapter
+
+
+KERNELS = [_adapter(spec, _Layer) for spec in CLASSES] + [_adapter(spec, _Export) for spec in CLASSES if spec.exports]

@@ -1,0 +1,61 @@
+"""What the torch baselines share: the version, and the instruction set that a call really used."""
+
+import ctypes
+import os
+import re
+import tempfile
+
+import torch
+
+from ..cases.case import Case
+from ..cases.memory import Memory
+from .base import Call, Kernel
+
+
+class TorchKernel(Kernel):
+    requires = "torch"
+
+    def build(self) -> str:
+        capped = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "all"
+        allowed = "amx" in capped.lower() or capped.lower() in ("all", "default")
+        return "amx" if allowed and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx() else _vector_isa()
+
+    def isa(self, case: Case, call: Call) -> str:
+        return isa_from_log(_onednn_log(call), self.build(), _vector_isa())
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        return Memory(scratch=32 * case.tokens * case.top_k * (case.hidden + case.intermediate))
+
+
+def isa_from_log(log: str, build: str, vector_isa: str) -> str:
+    """oneDNN picks tiles product by product, and torch keeps some products away from it."""
+    products = re.findall(r"primitive,exec,cpu,(\w+),([^,]*),.*,(\d+)x[\dx:]+,", log)
+    # The BLAS entry names no implementation. It gives a single row to a vector kernel, and the rest to tiles.
+    if any("amx" in name or (kind == "gemm_api" and build == "amx" and rows != "1") for kind, name, rows in products):
+        return "amx"
+    named = sorted(name.partition(":")[2] for _, name, _ in products if re.search(r":(avx|sve)", name))
+    return named[-1].replace("_core", "") if named else vector_isa
+
+
+def _vector_isa() -> str:
+    return str(torch.backends.cpu.get_cpu_capability()).lower()
+
+
+def _onednn_log(call: Call) -> str:
+    if not torch.backends.mkldnn.is_available():
+        return ""
+    libc = ctypes.CDLL(None)
+    libc.fflush(None)
+    stdout = os.dup(1)
+    with tempfile.TemporaryFile("w+") as log:
+        os.dup2(log.fileno(), 1)
+        try:
+            with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+                call()
+        finally:
+            libc.fflush(None)
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        log.seek(0)
+        return log.read()

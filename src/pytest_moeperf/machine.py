@@ -1,0 +1,94 @@
+"""The cores, memory and cache that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from .units import MIB, parse_size
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
+# Some Arm machines and VMs do not describe their caches.
+ASSUMED_CACHE = 64 * MIB
+
+
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the cgroup's quota."""
+    cores = {_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed_cpus()}
+    return max(1, math.floor(min([len(cores), *_cpu_quotas()])))
+
+
+def default_threads() -> int:
+    # kt-kernel keeps one more core busy than it has workers.
+    return max(1, usable_cores() - 1)
+
+
+def available_memory() -> int:
+    return max(0, min([psutil.virtual_memory().available, *_memory_headroom()]))
+
+
+@cache
+def last_level_cache() -> int:
+    """Bytes in all the last-level caches that the allowed cores reach."""
+    caches = {
+        (int(_read(index / "level")), _read(index / "shared_cpu_list"), parse_size(size))
+        for cpu in allowed_cpus()
+        for index in CPUS.glob(f"cpu{cpu}/cache/index*")
+        if (size := _read(index / "size")).strip("0K")
+    }
+    top = max((level for level, _, _ in caches), default=0)
+    return sum(size for level, _, size in caches if level == top) or ASSUMED_CACHE
+
+
+def numa_nodes() -> list[int]:
+    """The NUMA nodes that have an allowed core."""
+    return sorted({int(node.name[4:]) for cpu in allowed_cpus() for node in CPUS.glob(f"cpu{cpu}/node[0-9]*")}) or [0]
+
+
+def sockets() -> int:
+    return len({_read(package) for package in CPUS.glob("cpu[0-9]*/topology/physical_package_id")}) or 1
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for folder in _cgroups("cpu"):
+        fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if fields[0].isdigit():
+            yield int(fields[0]) / int(fields[1])
+
+
+def _memory_headroom() -> Iterator[int]:
+    for folder in _cgroups("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            # The usage counters include page cache, which the kernel gives back on demand.
+            yield int(limit) - sum(int(stat.get(name, 0)) for name in _held_counters(stat))
+
+
+def _held_counters(stat: dict[str, str]) -> tuple[str, str]:
+    return ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, version 1 or 2. A limit on any of them applies."""
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / folder for folder in (relative, *relative.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,67 @@
+"""A kernel's declared arithmetic, carried out in torch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..arithmetic import Arithmetic
+from ..formats.matrices import Matrices
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Root mean square of the relative error of one rounding, in units of the dtype's epsilon.
+_ROUNDING_RMS = 0.21
+# Relative error of quantizing normal activations once.
+_QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027}
+
+
+class Emulation:
+    def __init__(self, arithmetic: Arithmetic, dtype: torch.dtype) -> None:
+        self.arithmetic = arithmetic
+        self.dtype = dtype
+        self.intermediates = DTYPES[arithmetic.intermediates] if arithmetic.intermediates else dtype
+
+    def round(self, values: Tensor) -> Tensor:
+        return values.to(self.intermediates).float()
+
+    def products(self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int) -> tuple[Tensor, Tensor]:
+        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both."""
+        operand = self._operand(emulated)
+        exact_parts, emulated_parts = [], []
+        for rows in matrices.row_blocks():
+            block = matrices.block(expert, rows)
+            decoded = matrices.format.decode(block)
+            exact_parts.append(exact @ decoded.double().T)
+            if self.arithmetic.weights:
+                decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
+            product = operand @ decoded.T
+            if self.arithmetic.offset_on_exact_input and block.offsets is not None:
+                lost = (emulated - operand).unflatten(1, (block.offsets.shape[1], -1)).sum(2)
+                product += lost @ block.offsets.T
+            emulated_parts.append(product)
+        return torch.cat(exact_parts, 1), self.round(torch.cat(emulated_parts, 1))
+
+    def rounding_noise(self, roundings: int, depth: int) -> float:
+        """The relative error to expect of so many roundings, and of float32 sums of `depth` terms in any order."""
+        coarsest = max(torch.finfo(dtype).eps for dtype in (self.intermediates, self.dtype))
+        return _ROUNDING_RMS * math.sqrt(roundings * coarsest**2 + depth * torch.finfo(torch.float32).eps ** 2)
+
+    def quantizing_noise(self, steps: int) -> float:
+        """The same for quantizing normal activations so many times."""
+        once = _QUANTIZING_RMS.get(self.arithmetic.activations or "", 0)
+        # Codes without their offset are twice as large as the weights.
+        return once * math.sqrt(steps) * (2 if self.arithmetic.offset_on_exact_input else 1)
+
+    def _operand(self, values: Tensor) -> Tensor:
+        kind = self.arithmetic.activations
+        if not self.arithmetic.quantizes:
+            return values.to(DTYPES[kind]).float() if kind else values
+        width = values.shape[1]
+        group = min(self.arithmetic.group or width, width)
+        groups = torch.nn.functional.pad(values, (0, -width % group)).unflatten(1, (-1, group))
+        top = 127 if kind == "int8" else 448
+        scales = groups.abs().amax(2, keepdim=True) / top
+        units = (groups * torch.where(scales > 0, 1 / scales, 0)).clamp(-top, top)
+        codes = units.round() if kind == "int8" else units.to(torch.float8_e4m3fn).float()
+        return (codes * scales).flatten(1)[:, :width]

@@ -1,0 +1,102 @@
+"""Export: one expert's weights, written into a set of buffers for each tensor-parallel rank."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from ..arithmetic import Arithmetic
+from ..cases.case import Case
+from ..verdict import Verdict, first_different_byte
+from .base import Cost, Operation, Progress, Reference, format_of
+from .weights import LayerWeights, layer_shapes, layer_weights
+
+
+@dataclass(frozen=True, eq=False)
+class RankBuffers:
+    """A rank's share S = I / ranks: gate's and then up's rows [rS, (r+1)S), and those columns of down."""
+
+    w13: Tensor
+    w2: Tensor
+    w13_scales: Tensor | None = None
+    w2_scales: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ExportBatch:
+    expert: int
+    out: list[RankBuffers]
+
+
+class Export(Operation[LayerWeights, ExportBatch]):
+    def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
+        return list(layer_shapes(case).values())
+
+    def misfit(self, case: Case) -> str | None:
+        if case.intermediate % case.ranks:
+            return f"{case.ranks} ranks cannot share an intermediate width of {case.intermediate}"
+        share = case.intermediate // case.ranks
+        return format_of(case).misfit(share, case.hidden) or format_of(case).misfit(case.hidden, share)
+
+    def weights(self, case: Case, progress: Progress) -> LayerWeights:
+        return layer_weights(case, progress)
+
+    def batches(self, case: Case) -> list[ExportBatch]:
+        share = case.intermediate // case.ranks
+        layouts = zip(
+            format_of(case).layout(2 * share, case.hidden), format_of(case).layout(case.hidden, share), strict=True
+        )
+        buffers = [layout for pair in layouts for layout in pair]
+        out = [RankBuffers(*(torch.empty(shape, dtype=dtype) for shape, dtype in buffers)) for _ in range(case.ranks)]
+        return [ExportBatch(draw % case.experts, out) for draw in range(case.draws)]
+
+    def reference(
+        self, case: Case, weights: LayerWeights, batches: Sequence[ExportBatch], progress: Progress
+    ) -> "ExportReference":
+        return ExportReference(weights, batches)
+
+    def cost(self, case: Case, batches: Sequence[ExportBatch]) -> Cost:
+        experts = len({batch.expert for batch in batches})
+        return Cost(bytes=self.expert_bytes(case), flops=0, reach=experts * self.expert_bytes(case))
+
+    def working_bytes(self, case: Case) -> int:
+        return 6 * self.expert_bytes(case)
+
+    def planned_draws(self, case: Case, timed: bool) -> int:
+        return case.experts
+
+    def facts(self, case: Case) -> dict[str, object]:
+        return {"ranks": case.ranks}
+
+
+class ExportReference(Reference):
+    def __init__(self, weights: LayerWeights, batches: Sequence[ExportBatch]) -> None:
+        self._weights = weights
+        self._batches = batches
+
+    def judge(self, outputs: Iterable[list[RankBuffers]], arithmetic: Arithmetic) -> Verdict:
+        for batch, output in zip(self._batches, outputs, strict=False):
+            for rank, buffers in enumerate(output):
+                expected = self._share(batch, rank)
+                for name in (field.name for field in fields(RankBuffers)):
+                    wanted = getattr(expected, name)
+                    if wanted is not None and (difference := first_different_byte(getattr(buffers, name), wanted)):
+                        return Verdict(problems=[f"expert {batch.expert}, rank {rank}, {name}: {difference}"])
+        return Verdict()
+
+    def first_exact(self) -> list[RankBuffers]:
+        batch = self._batches[0]
+        return [self._share(batch, rank) for rank in range(len(batch.out))]
+
+    def _share(self, batch: ExportBatch, rank: int) -> RankBuffers:
+        expert, ranks = int(self._weights.expert_map[batch.expert]), len(batch.out)
+        parts = []
+        for name in ("data", "scales"):
+            gate, up, down = (getattr(m, name) for m in (self._weights.gate, self._weights.up, self._weights.down))
+            if gate is not None:
+                parts.append(torch.cat([gate[expert].chunk(ranks)[rank], up[expert].chunk(ranks)[rank]]))
+                # A scale that spans the whole row goes to every rank.
+                whole = name == "scales" and not self._weights.down.format.group
+                parts.append(down[expert] if whole else down[expert].chunk(ranks, 1)[rank])
+        return RankBuffers(*parts)

@@ -1,0 +1,73 @@
+"""Seeded routing, routing weights and activations. Each kind is there to expose a kind of fault."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cases.case import Case
+from ..formats.base import RUN
+from .base import generator
+
+
+def draw_ids(case: Case, draw: int) -> Tensor:
+    """int64 [tokens, top_k]"""
+    rng = generator(case, "ids", case.routing, case.experts, case.top_k, case.tokens, draw)
+    scores = rng.gumbel(size=(case.tokens, case.experts))
+    if case.routing == "skewed":
+        # Zipf's law: the n-th most popular expert is chosen 1/n as often as the first.
+        scores -= np.log1p(generator(case, "popularity", case.experts).permutation(case.experts))
+    elif case.routing == "same":
+        scores[:] = scores[:1]
+    elif case.routing == "overloaded":
+        scores[:, -1] = np.inf
+    ids = rng.permuted(np.argsort(-scores, axis=1)[:, : case.top_k], axis=1)
+    if case.routing == "skipped":
+        skipped = rng.random(ids.shape) < 0.25
+        skipped[:1, :1] = skipped[1:2] = True
+        ids[skipped] = rng.choice([-1, case.experts], skipped.sum())
+    elif case.routing == "repeated":
+        ids[:, -1] = ids[:, 0]
+    return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
+
+
+def draw_routing_weights(case: Case, draw: int) -> Tensor:
+    """float32 [tokens, top_k]"""
+    rng = generator(case, "mixing", case.mixing, case.top_k, case.tokens, draw)
+    weights = rng.standard_normal((case.tokens, case.top_k))
+    if case.mixing != "signed":
+        weights = np.exp(weights * (4 if case.mixing == "uneven" else 1))
+        weights /= weights.sum(1, keepdims=True)
+    if case.mixing == "uneven":
+        weights *= rng.permutation(np.geomspace(30, 1e-3, case.tokens))[:, None]
+        weights[rng.random(weights.shape) < 0.1] = 0
+    return torch.from_numpy(weights).float()
+
+
+def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Tensor:
+    """[rows, hidden]"""
+    rng = generator(case, "activations", case.activations, case.hidden, rows, draw)
+    x = rng.standard_normal((rows, case.hidden), np.float32)
+    narrow = dtype == torch.float16
+    match case.activations:
+        case "small":
+            x /= 100
+        case "large":
+            # Past 88, exp overflows float32. The product of gate and up must still fit the dtype.
+            x *= 8 if narrow else 32
+        case "magnitudes":
+            x *= rng.permutation(np.geomspace(4, 2.0 ** (-4 if narrow else -12), rows))[:, None]
+            x[1::5] = 0
+            x[2::5, : case.hidden // 2] = 0
+        case "outliers":
+            x[:, rng.choice(case.hidden, max(1, case.hidden // 128), replace=False)] *= 30
+            x /= 3
+        case "sparse":
+            # Each token sees four channels, and every channel is seen, so that single weights count.
+            channels = np.resize(rng.permutation(case.hidden), (rows, 4))
+            x[:] = 0
+            np.put_along_axis(x, channels, rng.choice([-0.5, 0.5], channels.shape) * case.hidden**0.5, axis=1)
+        case "flat":
+            x = np.sign(x[:, ::RUN]).repeat(RUN, axis=1)[:, : case.hidden] / RUN**0.5
+        case "nan":
+            x[rows // 2 : rows // 2 + 1, rng.integers(case.hidden)] = np.nan
+    return torch.from_numpy(np.ascontiguousarray(x)).to(dtype)

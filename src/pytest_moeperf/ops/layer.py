@@ -1,0 +1,168 @@
+"""A gated MoE layer: for each token, the sum over its experts of weight * down(silu(gate(x)) * up(x))."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from ..arithmetic import Arithmetic
+from ..cases.case import PATTERNS, Case
+from ..cases.memory import draws_to_cover
+from ..verdict import Expected, Verdict, judge
+from .base import Cost, Operation, Progress, Reference, format_of
+from .emulation import Emulation
+from .inputs import draw_activations, draw_ids, draw_routing_weights
+from .weights import LayerWeights, layer_shapes, layer_weights, pattern_blocks
+
+# Gate, up, their product, the expert's output and the sum.
+ROUNDINGS = 5
+# Gate and up each see the quantized input, and down the quantized product.
+QUANTIZINGS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class LayerBatch:
+    x: Tensor
+    """[tokens, hidden]"""
+    ids: Tensor
+    """int64 [tokens, top_k]"""
+    routing_weights: Tensor
+    """float32 [tokens, top_k]"""
+    out: Tensor
+    """Like `x`. A call either fills it or returns a tensor like it."""
+
+
+class Layer(Operation[LayerWeights, LayerBatch]):
+    def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
+        return list(layer_shapes(case).values())
+
+    def weights(self, case: Case, progress: Progress) -> LayerWeights:
+        return layer_weights(case, progress)
+
+    def batches(self, case: Case) -> list[LayerBatch]:
+        dtype = format_of(case).activation_dtype
+        inputs = (draw_activations(case, case.tokens, dtype, draw) for draw in range(case.draws))
+        return [
+            LayerBatch(x, draw_ids(case, draw), draw_routing_weights(case, draw), torch.empty_like(x))
+            for draw, x in enumerate(inputs)
+        ]
+
+    def reference(
+        self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress
+    ) -> "LayerReference":
+        return LayerReference(case, weights, batches, progress)
+
+    def cost(self, case: Case, batches: Sequence[LayerBatch]) -> Cost:
+        served = [batch.ids[(batch.ids >= 0) & (batch.ids < case.experts)] for batch in batches]
+        distinct = sum(len(ids.unique()) for ids in served) / len(batches)
+        slots = sum(map(len, served)) / len(batches)
+        return Cost(
+            bytes=distinct * self.expert_bytes(case) + batches[0].x.nbytes + batches[0].out.nbytes,
+            flops=6 * case.hidden * case.intermediate * slots,
+            reach=len(torch.cat(served).unique()) * self.expert_bytes(case),
+        )
+
+    def working_bytes(self, case: Case) -> int:
+        # The verdict holds about ten float64 tensors of the output's size.
+        return case.draws * case.tokens * (96 * case.hidden + 48 * case.intermediate + 24 * case.experts)
+
+    def planned_draws(self, case: Case, timed: bool) -> int:
+        # A verdict on the systematic error needs more than a few tokens.
+        return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
+
+    def facts(self, case: Case) -> dict[str, object]:
+        return {"top_k": case.top_k, "tokens": case.tokens, "routing": case.routing}
+
+
+class LayerReference(Reference):
+    def __init__(self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress) -> None:
+        self._case = case
+        self._weights = weights
+        self._progress = progress
+        self._tokens = [len(batch.x) for batch in batches]
+        self._x = torch.cat([batch.x for batch in batches])
+        self._ids = torch.cat([batch.ids for batch in batches])
+        self._routing_weights = torch.cat([batch.routing_weights for batch in batches])
+        self._expected: dict[Arithmetic, Expected] = {}
+
+    def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic) -> Verdict:
+        given = list(outputs)
+        verdict = judge(torch.cat(given), self.expected(arithmetic))
+        if self._case.weights in PATTERNS and len(given) == len(self._tokens):
+            exact = self.expected(arithmetic).exact.split(self._tokens)
+            original = self._unquantized.split(self._tokens)
+            verdict.l1_errors.update(
+                kernel=_l1_errors(given, exact),
+                quantization=_l1_errors(exact, original),
+                total=_l1_errors(given, original),
+            )
+        return verdict
+
+    def first_exact(self) -> Tensor:
+        return self.expected(Arithmetic()).exact[: self._tokens[0]].clone()
+
+    def expected(self, arithmetic: Arithmetic) -> Expected:
+        if arithmetic not in self._expected:
+            self._expected[arithmetic] = self._compute(Emulation(arithmetic, self._x.dtype))
+        return self._expected[arithmetic]
+
+    def _compute(self, emulation: Emulation) -> Expected:
+        exact = torch.zeros(self._x.shape, dtype=torch.float64)
+        emulated = torch.zeros(self._x.shape)
+        squares = torch.zeros(len(exact), dtype=torch.float64)
+        for expert, tokens, mix in self._by_expert():
+            x = self._x[tokens]
+            gate, kernel_gate = emulation.products(x.double(), x.float(), self._weights.gate, expert)
+            up, kernel_up = emulation.products(x.double(), x.float(), self._weights.up, expert)
+            kernel_product = emulation.round(silu(kernel_gate) * kernel_up)
+            down, kernel_down = emulation.products(silu(gate) * up, kernel_product, self._weights.down, expert)
+            exact.index_add_(0, tokens, down * mix)
+            emulated.index_add_(0, tokens, kernel_down * mix)
+            squares.index_add_(0, tokens, (down * mix).square().mean(1))
+        return Expected(
+            exact=exact,
+            emulated=emulated.to(self._x.dtype),
+            size=torch.maximum(squares, exact.square().mean(1)).sqrt(),
+            floor=emulation.rounding_noise(ROUNDINGS, 2 * self._case.hidden + self._case.intermediate),
+            experts=self._ids,
+            calls=self._tokens,
+        )
+
+    @cached_property
+    def _unquantized(self) -> Tensor:
+        """The layer's output on the weights as they were before quantizing."""
+
+        def product(values: Tensor, name: str, expert: int) -> Tensor:
+            blocks = pattern_blocks(self._case, name, getattr(self._weights, name), expert)
+            return torch.cat([values @ block.T for block in blocks], 1)
+
+        total = torch.zeros(self._x.shape)
+        for expert, tokens, mix in self._by_expert():
+            x = self._x[tokens].float()
+            hidden = silu(product(x, "gate", expert)) * product(x, "up", expert)
+            total.index_add_(0, tokens, product(hidden, "down", expert) * mix)
+        return total
+
+    def _by_expert(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each used expert's place in the weights, its tokens, and their routing weights as a column."""
+        for slot in self._ids.unique().tolist():
+            if 0 <= slot < self._weights.experts:
+                self._progress(f"computing the reference, expert {slot + 1} of {self._weights.experts}")
+                tokens, places = (self._ids == slot).nonzero(as_tuple=True)
+                yield int(self._weights.expert_map[slot]), tokens, self._routing_weights[tokens, places, None]
+
+
+def agreement_limit(case: Case, arithmetic: Arithmetic) -> float:
+    """The relative error that is typical of this arithmetic on normal inputs, known without a reference."""
+    emulation = Emulation(arithmetic, format_of(case).activation_dtype)
+    rounding = emulation.rounding_noise(ROUNDINGS, 2 * case.hidden + case.intermediate)
+    return math.hypot(rounding, emulation.quantizing_noise(QUANTIZINGS))
+
+
+def _l1_errors(outputs: Sequence[Tensor], references: Sequence[Tensor]) -> list[float]:
+    pairs = zip(outputs, references, strict=True)
+    return [float((output.double() - reference).abs().sum() / reference.abs().sum()) for output, reference in pairs]

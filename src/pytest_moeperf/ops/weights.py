@@ -1,0 +1,107 @@
+"""Seeded expert weights: drawn as codes and scales, or quantized from a pattern."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cases.case import PATTERNS, Case
+from ..formats.floats import normal
+from ..formats.matrices import Matrices
+from .base import Progress, format_of, generator
+
+PATTERN_GROUP = 32
+# Far enough that scales held in fp16 overflow or vanish, and well inside the range of bf16.
+WIDE_EXPONENT = 20
+
+
+@dataclass(frozen=True, eq=False)
+class LayerWeights:
+    gate: Matrices
+    up: Matrices
+    down: Matrices
+    top_k: int
+    expert_map: Tensor = field(repr=False)
+    """int64 [experts]. An id of p means the matrices stored at expert_map[p]."""
+
+    @property
+    def experts(self) -> int:
+        return len(self.gate.data)
+
+    @property
+    def hidden(self) -> int:
+        return self.gate.columns
+
+    @property
+    def intermediate(self) -> int:
+        return self.gate.rows
+
+
+def layer_shapes(case: Case) -> dict[str, tuple[int, int]]:
+    inward = (case.intermediate, case.hidden)
+    return {"gate": inward, "up": inward, "down": inward[::-1]}
+
+
+def layer_weights(case: Case, progress: Progress) -> LayerWeights:
+    gate, up, down = (make_matrices(case, name, shape, progress) for name, shape in layer_shapes(case).items())
+    expert_map = torch.arange(case.experts)
+    if case.expert_map:
+        # One cycle through all experts: none stays in place, and the map is not its own inverse.
+        cycle = torch.from_numpy(generator(case, "map", case.experts).permutation(case.experts))
+        expert_map[cycle] = cycle.roll(1)
+    return LayerWeights(gate, up, down, case.top_k, expert_map)
+
+
+def make_matrices(case: Case, name: str, shape: tuple[int, int], progress: Progress) -> Matrices:
+    weight_format = format_of(case)
+    matrices = Matrices.allocate(weight_format, case.experts, *shape)
+    for expert in range(case.experts):
+        progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
+        if case.weights in PATTERNS:
+            blocks = map(weight_format.quantize, pattern_blocks(case, name, matrices, expert))
+        else:
+            rng, rms = generator(case, name, shape, expert), _drawn_rms(case, name, shape[1], expert)
+            blocks = map(
+                lambda rows: weight_format.draw(rows.stop - rows.start, shape[1], rms, case.weights, rng),
+                matrices.row_blocks(),
+            )
+        for rows, block in zip(matrices.row_blocks(), blocks, strict=True):
+            matrices.store(expert, rows, block)
+    return matrices
+
+
+def _drawn_rms(case: Case, name: str, columns: int, expert: int) -> float:
+    """Unit inputs give unit outputs, which puts the gate in SiLU's curved range."""
+    rms: float = columns**-0.5
+    if case.weights != "wide_scales":
+        return rms
+    # What up gains, down gives back, so that every expert still counts in the output.
+    exponent = float(np.linspace(-WIDE_EXPONENT, WIDE_EXPONENT, case.experts)[expert].round())
+    return float(rms * 2.0 ** {"up": exponent, "down": -exponent}.get(name, 0))
+
+
+def pattern_blocks(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
+    """The unquantized matrix, one row block at a time. It is made again whenever needed, and never kept."""
+    rng = generator(case, case.weights, name, matrices.rows, matrices.columns, expert)
+    for rows in matrices.row_blocks():
+        count = rows.stop - rows.start
+        if case.weights == "random":
+            yield normal(count, matrices.columns, rng).div_(100)
+        else:
+            yield _structured(case.weights, count, matrices.columns, rng)
+
+
+def _structured(pattern: str, rows: int, columns: int, rng: np.random.Generator) -> Tensor:
+    groups = -(-columns // PATTERN_GROUP)
+    magnitudes = {
+        "uniform_scale": torch.full((groups,), 0.02),
+        "alternating_scale": 0.015 * (1 + torch.arange(groups) % 2),
+        "ramp_scale": torch.linspace(0.005, 0.04, groups),
+    }[pattern]
+    # Rows alternate in sign. Each pair's signs are drawn per group, so that no two matrices are equal.
+    first = torch.from_numpy(rng.integers(2, size=(-(-rows // 2), groups), dtype=np.int8)) * 2 - 1
+    signs = torch.stack([first, -first], 1).flatten(0, 1)[:rows]
+    ramp = torch.linspace(-0.0005, 0.0005, PATTERN_GROUP)
+    return ((signs * magnitudes)[..., None] + ramp).flatten(1)[:, :columns].contiguous()

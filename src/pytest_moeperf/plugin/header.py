@@ -1,0 +1,46 @@
+"""The lines that say what this run is about to run on."""
+
+from collections.abc import Sequence
+
+import pytest
+
+from .. import hardware
+from ..errors import KernelFailure
+from ..kernels.registry import Adapter
+from ..runner.trial import planning_obstacle
+from ..units import show_size
+from .parametrize import job_of
+from .session import LabSession
+from .state import is_ours
+
+
+def header(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
+    settings, gpu = session.settings, hardware.gpu()
+    jobs = (job_of(item) for item in items if is_ours(item) and not item.get_closest_marker("skip"))
+    libraries: dict[object, Adapter] = {}
+    for job in jobs:
+        if job.adapter:
+            key = (
+                job.adapter.name.partition(".")[0],
+                job.adapter.requires,
+                settings.workers.python_for(job.adapter.name),
+            )
+            if key not in libraries and not planning_obstacle(job, session.planner):
+                libraries[key] = job.adapter
+    threads = settings.workers.threads.count
+    return [
+        f"moeperf: {settings.scope.sweep} sweep, seed {settings.scope.seed}, {threads} thread{'s' * (threads > 1)}, "
+        f"budget {show_size(settings.budget)}{', in process' * settings.workers.in_process}",
+        f"moeperf: {hardware.cpu_info().get('brand_raw', 'unknown CPU')}; "
+        f"{'no AMX' if hardware.why_unusable('amx') else 'AMX'}; {'no GPU' if isinstance(gpu, str) else gpu.name}",
+        *(f"moeperf: {_library(session, adapter)}" for adapter in libraries.values()),
+    ]
+
+
+def _library(session: LabSession, adapter: Adapter) -> str:
+    name = adapter.requires or adapter.name.partition(".")[0]
+    try:
+        library = session.lab.library(adapter)
+    except KernelFailure:
+        return f"{name} cannot be used"
+    return f"{name} {library.version} on {library.build}" if library else f"{name} is not installed"

@@ -1,0 +1,62 @@
+"""Command-line options and their ini twins, as text."""
+
+import pytest
+
+REPEATABLE = {
+    "kernel": ("NAME", "a kernel's name, a glob, or module:Class (default: all)"),
+    "model": ("SPEC", "a preset, or experts=8,top_k=2,hidden=1024,intermediate=512 (default: the sweep's)"),
+    "format": ("NAMES", "only these weight formats, such as int4,bf16"),
+    "tokens": ("COUNTS", "token counts, such as 1,16,256 (default: the sweep's)"),
+    "routing": ("KINDS", "uniform, skewed, same, overloaded, skipped or repeated (default: the sweep's)"),
+    "require": ("WHAT", "amx, cuda, sm100 or kernel names: fail the run if they were skipped, or hardware fell back"),
+    "python": ("[GLOB=]PATH", "the interpreter for the workers of matching kernels (default: pytest's)"),
+    "faults": ("FILE", "a TOML list of known faults, to run as strict expected failures"),
+}
+SINGLE = {
+    "sweep": ("NAME", "quick, standard (default) or full"),
+    "memory": ("SIZE", "the budget over all processes (default: 2GiB, 4GiB or 16GiB, by sweep)"),
+    "threads": ("N", "threads for every CPU kernel (default: usable cores minus one)"),
+    "interop_threads": ("N", "torch's inter-op threads (default: 1)"),
+    "numa": ("NODES", "a sub-pool of threads on each of these NUMA nodes, such as 0,1 (default: every usable node)"),
+    "layers": ("N", "copies of the layer that take turns (default: enough to defeat the cache)"),
+    "draws": ("N", "batches per case (default: enough to reach most experts)"),
+    "seed": ("N", "the seed of all weights and inputs (default: 0)"),
+    "timeout": ("SECONDS", "how long one load or call may take (default: 300)"),
+}
+
+
+def flag(name: str) -> str:
+    return f"--moe-{name.replace('_', '-')}"
+
+
+def add_to(parser: pytest.Parser) -> None:
+    group = parser.getgroup("moeperf", "Mixture-of-Experts kernels")
+    for name, (metavar, description) in REPEATABLE.items():
+        group.addoption(flag(name), action="append", metavar=metavar, help=f"{description}; repeatable")
+        parser.addini(f"moe_{name}", f"default for {flag(name)}, one to a line", type="linelist")
+    for name, (metavar, description) in SINGLE.items():
+        group.addoption(flag(name), metavar=metavar, help=description)
+        parser.addini(f"moe_{name}", f"default for {flag(name)}")
+    group.addoption(
+        "--moe-in-process", action="store_true", help="run kernels inside pytest, for debuggers and profilers"
+    )
+    parser.addini("moe_in_process", "default for --moe-in-process", type="bool", default=False)
+    parser.addini(
+        "moe_markers", "skip tests marked amx, cuda or sm100 without that hardware", type="bool", default=True
+    )
+
+
+def any_given(config: pytest.Config) -> bool:
+    return any(config.getoption(f"moe_{name}") is not None for name in (*REPEATABLE, *SINGLE))
+
+
+def as_given(config: pytest.Config) -> list[str]:
+    """The options on the command line, but for --moe-require, which a single test could not satisfy."""
+    given = [
+        f"{flag(name)}={value}"
+        for name in REPEATABLE
+        if name != "require"
+        for value in config.getoption(f"moe_{name}") or ()
+    ]
+    given += [f"{flag(name)}={value}" for name in SINGLE if (value := config.getoption(f"moe_{name}")) is not None]
+    return [*given, "--moe-in-process"] if config.getoption("moe_in_process") else given

@@ -1,0 +1,68 @@
+"""What the hooks share, and the little that has to run in every pytest session."""
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from .session import LabSession
+
+HARDWARE_MARKERS = ("amx", "cuda", "sm100")
+Record = dict[str, Any]
+"""What one test found, in plain values: its kernel, errors, timing, known faults, or why it was skipped."""
+RECORD = pytest.StashKey[Record]()
+_SESSION = pytest.StashKey["LabSession"]()
+
+
+def is_ours(item: pytest.Item) -> bool:
+    return "moe_case" in getattr(item, "fixturenames", ())
+
+
+def started_session(config: pytest.Config) -> "LabSession | None":
+    return config.stash.get(_SESSION, None)
+
+
+def lab_session(config: pytest.Config) -> "LabSession":
+    if _SESSION not in config.stash:
+        from .session import LabSession
+
+        config.stash[_SESSION] = LabSession(config)
+    return config.stash[_SESSION]
+
+
+def listed(config: pytest.Config, name: str, *, commas: bool = True) -> list[str]:
+    """The values of a repeatable option, or else of its ini twin."""
+    lines: list[object] = config.getoption(f"moe_{name}") or config.getini(f"moe_{name}")
+    parts = [part.strip() for line in map(str, lines) for part in (line.split(",") if commas else [line])]
+    # A stray comma is harmless, but an option that holds nothing else is a mistake to report.
+    return [part for part in parts if part] or parts[:1]
+
+
+class Tally:
+    """Gathers the tests' records, on the controller under xdist, and has the last word on the run."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._records: list[Record] = []
+        self._unmet: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (record := getattr(report, "moeperf", None)) is not None:
+            outcome = "xfailed" if hasattr(report, "wasxfail") and report.skipped else report.outcome
+            self._records.append({**record, "outcome": outcome})
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        required = listed(self._config, "require")
+        if required and not self._config.option.collectonly and not hasattr(self._config, "workerinput"):
+            from .gates import unmet_requirements
+
+            self._unmet = unmet_requirements(required, self._records)
+            if self._unmet and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._records or self._unmet:
+            from .summary import write_summary
+
+            write_summary(terminalreporter, self._records, self._unmet)

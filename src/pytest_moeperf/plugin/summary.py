@@ -1,0 +1,154 @@
+"""The tables at the end of a run."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import pytest
+from tabulate import tabulate
+
+from ..units import show_error, show_time
+from .state import Record
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def write_summary(terminal: pytest.TerminalReporter, records: list[Record], unmet: list[str]) -> None:
+    sections = {
+        "accuracy": _accuracy(records),
+        "relative L1 error by weight pattern": _patterns(records),
+        "speed": _speed([record["row"] for record in records if "row" in record]),
+        "known faults": _faults(records),
+        "skipped": _skips(records),
+    }
+    for title, lines in sections.items():
+        if text := "\n".join(lines).strip("\n"):
+            terminal.write_sep("=", f"moeperf: {title}")
+            terminal.write_line(text)
+    if unmet:
+        terminal.write_sep("=", "moeperf: FAILED requirements", red=True, bold=True)
+        terminal.write_line("\n".join(unmet), red=True)
+
+
+def _accuracy(records: list[Record]) -> Iterator[str]:
+    ran = [r for r in records if "version" in r and "row" not in r and r["outcome"] != "skipped"]
+    rows = []
+    for (op, kernel, weight_format), group in sorted(_grouped(ran, lambda r: (r["op"], r["kernel"], r["format"]))):
+        outcomes = Counter(r["outcome"] for r in group)
+        right = [r for r in group if r["outcome"] == "passed" and "rel_error" in r]
+        errors = ["bit-exact" if right else "-", "-"]
+        if right and op != "export":
+            worst = max(r["share_of_limit"] for r in right)
+            errors = [show_error(statistics.median(r["rel_error"] for r in right)), f"{worst:.0%}"]
+        isas = ", ".join(sorted({r["isa"] for r in group if r["isa"]})) or "-"
+        rows.append(
+            [op, kernel, weight_format, isas, *(outcomes[name] for name in ("passed", "failed", "xfailed")), *errors]
+        )
+    if rows:
+        headers = ["op", "kernel", "format", "isa", "passed", "failed", "known", "median error", "worst/limit"]
+        yield _table(rows, headers, text_columns=4)
+
+
+def _patterns(records: list[Record]) -> Iterator[str]:
+    measured = [r for r in records if "pattern" in r and r["outcome"] == "passed"]
+    for (model, name), group in sorted(_grouped(measured, lambda r: (r["pattern"]["model"], r["pattern"]["name"]))):
+        rows = []
+        for record in sorted(group, key=lambda r: (r["format"], r["kernel"])):
+            errors, total = record["pattern"], record["pattern"]["total"]
+            means = (statistics.fmean(errors[part]) for part in ("kernel", "quantization", "total"))
+            rows.append([record["kernel"], record["format"], *map(show_error, (*means, max(total), min(total)))])
+        yield f"\n{name} on {model}, {len(group[0]['pattern']['total'])} draws"
+        yield _table(
+            rows, ["kernel", "format", "kernel error", "quantization", "total: mean", "max", "min"], text_columns=2
+        )
+
+
+def _speed(rows: list[dict[str, Any]]) -> Iterator[str]:
+    def order(row: dict[str, Any]) -> tuple[object, ...]:
+        return row["op"], row["model"], row.get("tokens", 0), row["ranking"], row["median"]
+
+    for _, group in _grouped(sorted(rows, key=order), lambda row: row["ranking"]):
+        baseline = next((row for row in group if row["baseline"]), None)
+        table = [_speed_row(row, baseline) for row in group]
+        yield f"\n{_describe_workload(group[0])}"
+        yield _table([list(row.values()) for row in table], list(table[0]), text_columns=4)
+    if rows:
+        yield "\nLatency is the median. Speed-up is over the torch baseline (*). The roofline's peaks, measured in this run:"
+        peaks = sorted({(row["op"], row["peak_gb_per_s"]) for row in rows})
+        yield ", ".join(f"{rate:.3g} GB/s for {op}" for op, rate in peaks) + _compute_peaks(rows)
+
+
+def _compute_peaks(rows: list[dict[str, Any]]) -> str:
+    rates = sorted({f"{row['peak_tflops']:.3g}" for row in rows if row["flops"]}, key=float)
+    return f"; {' or '.join(rates)} TFLOP/s, by the kernel's number type" if rates else ""
+
+
+def _speed_row(row: dict[str, Any], baseline: dict[str, Any] | None) -> dict[str, str]:
+    if row["op"] == "export":
+        rates = {
+            "per pass": show_time(row["median"] * row["experts"]),
+            "GB/s": f"{row['gb_per_s']:.3g}",
+            "error": "none",
+        }
+    else:
+        rates = {
+            "tokens/s": f"{row['tokens'] / row['median']:,.{0 if row['tokens'] > 100 * row['median'] else 1}f}",
+            "GB/s": f"{row['gb_per_s']:.3g}",
+            "TFLOP/s": f"{row['tflops']:.3g}",
+            "error": show_error(row["rel_error"]),
+        }
+    return {
+        "kernel": row["kernel"] + " *" * row["baseline"],
+        "format": row["format"],
+        "isa": row["isa"],
+        "cache": row["cache"],
+        "latency": show_time(row["median"]),
+        **rates,
+        "speed-up": f"{baseline['median'] / row['median']:.2f}x" if baseline else "-",
+        "roofline": f"{row['roofline_share']:.0%}",
+    }
+
+
+def _describe_workload(row: dict[str, Any]) -> str:
+    held = f"{row['experts']} of {row['model_experts']}" if row["experts"] < row["model_experts"] else row["experts"]
+    counts = [
+        f"{row[name]} {name[:-1] if row[name] == 1 else name}" for name in ("tokens", "ranks", "threads") if name in row
+    ]
+    details = [f"{held} experts", f"{row['hidden']} x {row['intermediate']}", *counts, *row["variations"]]
+    return f"{row['op']} {row['model']}: {', '.join(details)}"
+
+
+def _faults(records: list[Record]) -> Iterator[str]:
+    matched = [{**record, "fault": fault} for record in records for fault in record.get("faults", ())]
+    for fault, group in _grouped(matched, lambda r: r["fault"]):
+        passed = sum(
+            r.get("share_of_limit", 2) <= 1 and r["outcome"] != "xfailed" and r["isa"] is not None for r in group
+        )
+        yield f"{_kernels(group)}: {fault} ({len(group)} tests{f', of which {passed} did not show it' if passed else ''})"
+    listed = dict.fromkeys(fault for record in records for fault in record.get("listed_faults", ()))
+    for fault in listed:
+        if not any(r["fault"] == fault for r in matched):
+            yield f"matched no test in this run: {fault}"
+
+
+def _skips(records: list[Record]) -> Iterator[str]:
+    for reason, group in _grouped((record for record in records if "skip" in record), lambda r: r["skip"]):
+        yield f"{len(group)} x {_kernels(group) or 'test'}: {reason}"
+
+
+def _kernels(records: list[Record], most: int = 3) -> str:
+    names = sorted({record["kernel"] for record in records if "kernel" in record})
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> list[tuple[Key, list[Record]]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return list(groups.items())
+
+
+def _table(rows: Sequence[Sequence[object]], headers: list[str], text_columns: int) -> str:
+    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
+    return tabulate(rows, headers, colalign=alignment, disable_numparse=True)

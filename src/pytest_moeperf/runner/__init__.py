@@ -1,0 +1,1 @@
+"""Running cases against kernels, with no pytest in sight."""

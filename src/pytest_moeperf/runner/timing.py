@@ -1,0 +1,140 @@
+"""Timing a checked kernel, and the facts that go with the time."""
+
+import math
+import statistics
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..cases.case import Case, digest
+from ..machine import last_level_cache
+from ..ops import OPS
+from ..ops.base import format_of
+from ..ops.emulation import DTYPE_NAMES
+from .trial import Trial
+
+SCHEMA = 1
+# The worker reports back this often, so that a hang is noticed and progress can be shown.
+BLOCK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Limits:
+    """pytest-benchmark's options of the same names."""
+
+    max_time: float
+    min_rounds: int
+    precision: float | None = None
+    confidence: float = 0.99
+    warmup_iterations: int = 0
+    disable_gc: bool = False
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: list[float]
+    facts: dict[str, Any]
+
+
+def measure(trial: Trial, limits: Limits) -> Timing:
+    peaks = measure_peaks(trial)
+    verdict = trial.check()
+    trial.lab.settle()
+    with trial.blamed("while being timed, "):
+        # One call wakes the kernel's threads.
+        _sample(trial, replace(limits, precision=None), max(limits.warmup_iterations, 1))
+        samples = _sample(trial, limits, sys.maxsize)
+    trial.check_again()
+    return Timing(samples, describe(trial, statistics.median(samples), verdict.rel_error, peaks))
+
+
+def _sample(trial: Trial, limits: Limits, most: int) -> list[float]:
+    samples: list[float] = []
+    spent = 0.0
+    while len(samples) < most and (len(samples) < max(limits.min_rounds, 1) or not _enough(samples, spent, limits)):
+        trial.lab.progress(f"timing, {len(samples)} rounds so far")
+        if spent < limits.max_time:
+            seconds, count = min(BLOCK_SECONDS, limits.max_time - spent), most - len(samples)
+        else:
+            seconds, count = BLOCK_SECONDS, max(min(limits.min_rounds, most) - len(samples), 1)
+        block, elapsed = trial.worker.ask("sample", seconds, min(count, 1 << 30), limits.disable_gc)
+        samples += block
+        spent += elapsed
+    return samples
+
+
+def _enough(samples: list[float], spent: float, limits: Limits) -> bool:
+    if spent >= limits.max_time:
+        return True
+    if not limits.precision or len(samples) < 2:
+        return False
+    quantile = statistics.NormalDist().inv_cdf(0.5 + limits.confidence / 2)
+    return quantile * statistics.stdev(samples) / math.sqrt(len(samples)) <= limits.precision * statistics.fmean(
+        samples
+    )
+
+
+def measure_peaks(trial: Trial) -> tuple[float, float]:
+    """Bytes and operations per second. Measured before the kernel is loaded, and once per run."""
+    if trial.case.op == "export":
+        return trial.lab.peak(trial.adapter, "copy"), 0
+    dtype = DTYPE_NAMES[format_of(trial.case).activation_dtype]
+    # Any kernel is free to widen its operands to float32.
+    kinds = {"fp32", dtype, *(["int8"] if trial.arithmetic.activations == "int8" else [])}
+    return trial.lab.peak(trial.adapter, "read"), max(trial.lab.peak(trial.adapter, kind) for kind in sorted(kinds))
+
+
+def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, float]) -> dict[str, Any]:
+    case, threads, operation = trial.case, trial.lab.options.threads, OPS[trial.case.op]
+    cost = operation.cost(case, trial.lab.stocks.inputs(case)[0])
+    peak_bytes, peak_flops = peaks
+    # Everything that makes two times incomparable, and nothing about the kernel that is being compared.
+    workload = {
+        "op": case.op,
+        "format": case.format,
+        "group": format_of(case).group,
+        "experts": case.experts,
+        "hidden": case.hidden,
+        "intermediate": case.intermediate,
+        **operation.facts(case),
+        "variations": case.variations,
+        "draws": case.draws,
+        "seed": case.seed,
+        "threads": threads.count,
+        "timer": "host",
+        "cache": "cold" if cost.reach * case.layers >= 2 * last_level_cache() else "warm",
+    }
+    return {
+        "schema": SCHEMA,
+        "case": case.label(trial.adapter.name),
+        "kernel": trial.adapter.name,
+        "kernel_version": trial.library.version,
+        "torch_version": trial.library.torch_version,
+        "isa": trial.isa,
+        "arithmetic": str(trial.arithmetic),
+        "baseline": trial.adapter.baseline == case.format,
+        "model": str(case.model),
+        "model_experts": case.model.experts,
+        **workload,
+        "workload": f"{digest(sorted(workload.items())):016x}"[:12],
+        "layers": case.layers,
+        "interop_threads": threads.interop,
+        "numa_nodes": list(threads.numa_nodes),
+        "bytes": round(cost.bytes),
+        "flops": round(cost.flops),
+        "gb_per_s": cost.bytes / median / 1e9,
+        "tflops": cost.flops / median / 1e12,
+        "peak_gb_per_s": peak_bytes / 1e9,
+        "peak_tflops": peak_flops / 1e12,
+        "roofline_share": max(cost.bytes / peak_bytes, cost.flops / peak_flops if cost.flops else 0) / median,
+        "rel_error": rel_error,
+    }
+
+
+def ranking_group(case: Case) -> str:
+    """Rows in one group did the same work, and may be ranked."""
+    held = f"{case.held}of{case.model.experts}" if case.held else ""
+    # A layer is the same work in any format. Any other operation works on the format itself.
+    weight_format = case.format if case.op != "layer" else ""
+    parts = [case.op, weight_format, str(case.model), held, case.size_label, *case.variations]
+    return "-".join(part for part in parts if part)

@@ -1,0 +1,147 @@
+"""One kernel on one case: what stands in its way, and checking it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..arithmetic import Arithmetic
+from ..cases.case import Case
+from ..cases.faults import KnownFault
+from ..errors import KernelFailure
+from ..hardware import cpu_flags
+from ..kernels.registry import Adapter
+from ..ops import OPS
+from ..ops.base import Reference
+from ..verdict import Verdict
+from ..worker.guards import mark_outputs
+from ..worker.host import AdapterPath, Library
+from ..worker.process import InProcess, Worker
+from .lab import Lab
+from .plan import Job, Planner
+
+# Kernels are loaded for at least this many tokens, so that one load serves a sweep of token counts.
+USUAL_MAX_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    out_of_scope: bool = False
+    """The case is not one that this kernel takes. Otherwise it is the machine that falls short."""
+
+
+def planning_obstacle(job: Job, planner: Planner) -> Obstacle | None:
+    """What rules a job out before any worker starts."""
+    if job.needs and (reason := job.needs.obstacle()):
+        return Obstacle(reason)
+    if job.adapter and (missing := [flag for flag in job.adapter.cpu_flags if flag not in cpu_flags()]):
+        return Obstacle(f"needs a CPU with {missing[0]}")
+    if reason := OPS[job.case.op].misfit(job.case):
+        return Obstacle(reason, out_of_scope=True)
+    return Obstacle(reason) if (reason := planner.over_budget(job)) else None
+
+
+@dataclass
+class Trial:
+    adapter: Adapter
+    case: Case
+    lab: Lab
+    planner: Planner
+    faults: Sequence[KnownFault]
+    verdicts: list[Verdict] = field(default_factory=list)
+    isa: str | None = None
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.adapter.arithmetic_for(self.case)
+
+    @property
+    def worker(self) -> Worker | InProcess:
+        return self.lab.worker(self.adapter)
+
+    @property
+    def library(self) -> Library:
+        library = self.lab.library(self.adapter)
+        assert library is not None
+        return library
+
+    def on(self, case: Case) -> "Trial":
+        return replace(self, case=self.planner.size(self.adapter, case, timed=False).case)
+
+    def obstacle(self) -> Obstacle | None:
+        job = Job(self.case, self.adapter)
+        if obstacle := planning_obstacle(job, self.planner):
+            return obstacle
+        if undeclared := self.case.features - set(self.adapter.features):
+            return Obstacle(f"it does not declare {min(undeclared)}", out_of_scope=True)
+        if self.lab.library(self.adapter) is None:
+            remedy = f"; get it with: {self.adapter.install}" if self.adapter.install else ""
+            return Obstacle(f"{self.adapter.requires} is not installed{remedy}")
+        if reason := self.worker.ask("unsupported", AdapterPath.of(self.adapter), self.case):
+            return Obstacle(str(reason), out_of_scope=True)
+        return Obstacle(reason) if (reason := self.lab.short_of_memory(job)) else None
+
+    def covering_faults(self) -> list[KnownFault]:
+        """Those listed for this kernel's version, whatever the case."""
+        return [fault for fault in self.faults if fault.covers(self.adapter.name, self.library.version)]
+
+    def known_faults(self) -> list[KnownFault]:
+        return [fault for fault in self.covering_faults() if fault.holds_for(self.case, self.library.build)]
+
+    def run(self, batch: Any) -> Any:
+        with self.blamed():
+            self._bind([batch])
+            output = self.worker.ask("run", 0, 0)
+            self._finish()
+            return output
+
+    def check(self, batches: Sequence[Any] = ()) -> Verdict:
+        """Judge every call of the rotation, on these batches or else the case's own. The calls stay bound."""
+        with self.blamed():
+            batches, reference = self._inputs(batches)
+            self._bind(batches)
+            for layer in range(self.case.layers):
+                verdict = self.accept(reference.judge(self._outputs(layer, len(batches)), self.arithmetic))
+            self._finish()
+            return verdict
+
+    def check_again(self) -> None:
+        """One more call, as it is still bound, for kernels that go wrong with use."""
+        with self.blamed("after timing, "):
+            self.accept(self._inputs(())[1].judge(self._outputs(0, 1), self.arithmetic))
+            self.worker.ask("check_weights")
+
+    def accept(self, verdict: Verdict) -> Verdict:
+        self.verdicts.append(verdict)
+        return verdict.enforce(self.arithmetic if self.case.op != "export" else None)
+
+    @contextmanager
+    def blamed(self, when: str = "") -> Iterator[None]:
+        """Name the kernel and the case in a failure, and give the next test a clean worker."""
+        try:
+            yield
+        except KernelFailure as failure:
+            self.lab.distrust(self.adapter, self.case)
+            raise KernelFailure(f"{self.adapter.name} on {self.case}: {when}{failure}") from None
+
+    def _inputs(self, batches: Sequence[Any]) -> tuple[Sequence[Any], Reference]:
+        self.lab.release_for(self.case)
+        if not batches:
+            return self.lab.stocks.inputs(self.case)
+        weights = self.lab.stocks.weights(self.case)
+        return batches, OPS[self.case.op].reference(self.case, weights, batches, self.lab.progress)
+
+    def _bind(self, batches: Sequence[Any]) -> None:
+        max_tokens = max(self.case.tokens, USUAL_MAX_TOKENS, *(len(getattr(batch, "x", ())) for batch in batches))
+        self.lab.load(self.adapter, self.case, max_tokens)
+        self.worker.ask("bind", mark_outputs(list(batches)))
+
+    def _outputs(self, layer: int, count: int) -> Iterator[Any]:
+        for draw in range(count):
+            self.lab.progress(f"checking layer {layer + 1} of {self.case.layers}, call {draw + 1} of {count}")
+            yield self.worker.ask("run", layer, draw)
+
+    def _finish(self) -> None:
+        self.worker.ask("check_weights")
+        self.isa = self.worker.ask("isa", self.case)

@@ -1,0 +1,51 @@
+"""Tensors that a worker maps instead of copying."""
+
+import math
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+
+import torch
+
+PAGE = 4096
+# All bits set is NaN in every float format, so a read past either end shows in the output.
+POISON = 0xFF
+
+_descriptors: dict[int, int] = {}
+
+
+def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A zeroed tensor between two poisoned pages. Its file has no name, so even a kill leaves nothing behind."""
+    size = math.prod(shape) * dtype.itemsize
+    descriptor = _nameless_file()
+    os.ftruncate(descriptor, (-(-size // PAGE) + 2) * PAGE)
+    mapping = mmap.mmap(descriptor, 0)
+    whole = torch.frombuffer(mapping, dtype=torch.uint8)
+    whole[:PAGE] = whole[PAGE + size :] = POISON
+    _descriptors[whole.data_ptr()] = descriptor
+    weakref.finalize(mapping, _forget, whole.data_ptr())
+    return whole[PAGE : PAGE + size].view(dtype).view(shape)
+
+
+def descriptor_of(tensor: torch.Tensor) -> int | None:
+    return _descriptors.get(tensor.untyped_storage().data_ptr())
+
+
+def attach(descriptor: int) -> torch.UntypedStorage:
+    """Map another process's tensor. Writes stay private, so a kernel cannot alter what the reference reads."""
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    os.close(descriptor)
+    return torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
+
+
+def _nameless_file() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("moeperf")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _forget(address: int) -> None:
+    os.close(_descriptors.pop(address))

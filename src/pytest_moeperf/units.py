@@ -1,0 +1,30 @@
+"""Sizes and times as people write them."""
+
+import re
+
+from .errors import BadInput
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([kmgt])(i?b|i)?", text.strip().lower())
+    if not match or float(match[1]) == 0:
+        raise BadInput(f"{text!r} is not a size; write it like 8GiB, 512MiB or 3.5GB")
+    base = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))
+
+
+def show_size(size: float) -> str:
+    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def show_time(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
+
+
+def show_error(fraction: float) -> str:
+    return f"{fraction:.2%}" if fraction >= 5e-4 or fraction == 0 else f"{fraction:.1e}"

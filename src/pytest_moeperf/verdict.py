@@ -1,0 +1,204 @@
+"""Output against reference. Every limit is a fixed multiple of the error of the kernel's emulated arithmetic."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .arithmetic import Arithmetic
+from .errors import KernelFailure
+from .shared_memory import POISON
+from .units import show_error
+
+TOKEN_MULTIPLE = 3.0
+OVERALL_MULTIPLE = 2.0
+ELEMENT_MULTIPLE = 3.0
+COLUMN_MULTIPLE = 3.0
+SYSTEMATIC_MULTIPLE = 2.0
+# The largest of a row's errors is about this many times their root mean square.
+PEAK = 4.0
+# With fewer tokens than this, a column's mean error says no more than its elements do.
+COLUMN_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Expected:
+    exact: Tensor
+    """float64 [rows, columns]"""
+    emulated: Tensor
+    size: Tensor
+    """Each row's root mean square, before its terms cancel."""
+    floor: float
+    """The relative error that rounding alone gives on average."""
+    experts: Tensor
+    """[rows, any]: the experts behind each row."""
+    calls: list[int]
+    """Rows in each call."""
+
+
+@dataclass
+class Verdict:
+    problems: list[str] = field(default_factory=list)
+    rel_error: float = 0.0
+    """Relative L2 error against the exact reference, with every token weighted alike."""
+    share_of_limit: float = 0.0
+    """The largest error, as a share of its limit."""
+    l1_errors: dict[str, list[float]] = field(default_factory=dict)
+    """For quantized patterns: each call's kernel, quantization and total error."""
+
+    def enforce(self, arithmetic: Arithmetic | None) -> "Verdict":
+        if self.problems:
+            declared = f" (declared arithmetic: {arithmetic})" if arithmetic else ""
+            raise KernelFailure("\n  ".join([f"wrong result{declared}", *self.problems]))
+        return self
+
+
+@dataclass(frozen=True)
+class _Measure:
+    what: str
+    error: float
+    limit: float
+
+
+def judge(output: Tensor, expected: Expected) -> Verdict:
+    """Judge `output` against as many of the expected rows as it has."""
+    count = len(output)
+    exact, size = expected.exact[:count], expected.size[:count]
+    if not expected.emulated[expected.size.isfinite()].isfinite().all():
+        return Verdict(["these inputs overflow the declared arithmetic, so nothing can be judged"])
+    if problems := list(_impossible_values(output, exact, size, expected)):
+        return Verdict(problems, math.inf, math.inf)
+    rows = (size > 0).nonzero()[:, 0]
+    if not len(rows):
+        return Verdict()
+
+    # From here on every row has size 1, so a small token counts as much as a large one.
+    reference = exact[rows] / size[rows, None]
+    error = output[rows].double() / size[rows, None] - reference
+    emulated = expected.emulated[rows].double() / size[rows, None] - reference
+    # One row's emulation can be lucky, so it is never credited with less than is typical.
+    noise = _rms(emulated, 1).clamp(min=max(float(_rms(emulated, 1).median()), expected.floor))
+
+    measures = list(_measures(error, emulated, reference, noise, rows, expected))
+    problems = [
+        f"{m.what}: error {show_error(m.error)}, limit {show_error(m.limit)}" for m in measures if m.error > m.limit
+    ]
+    if problems:
+        problems.append(_concentration(error / noise[:, None], rows, expected))
+    return Verdict(problems, float(error.norm() / reference.norm()), max(m.error / m.limit for m in measures))
+
+
+def judge_agreement(first: Tensor, second: Tensor, noise: float) -> Verdict:
+    """Judge two outputs that should be equal, but for a relative error of about `noise` in each."""
+    first, second = first.double(), second.double()
+    size = torch.maximum(_rms(first, 1), _rms(second, 1))
+    difference = torch.where(size == 0, 0, _rms(first - second, 1) / size).nan_to_num(math.inf, math.inf)
+    worst, limit = float(difference.max()), TOKEN_MULTIPLE * noise
+    problem = f"token {int(difference.argmax())} differs by {show_error(worst)}, limit {show_error(limit)}"
+    return Verdict([problem] if worst > limit else [], float(difference.mean()), worst / limit)
+
+
+def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
+    actual, expected = (tensor.contiguous().view(torch.uint8) for tensor in (actual, expected))
+    if torch.equal(actual, expected):
+        return None
+    wrong = actual != expected
+    row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
+    unwritten = ", and they were never written" if (actual[wrong] == POISON).all() else ""
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} bytes differ{unwritten}; the first is in row {row}, byte {column}: "
+        f"{int(actual[row, column]):#04x} for {int(expected[row, column]):#04x}"
+    )
+
+
+def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Expected) -> Iterator[str]:
+    finite = output.isfinite()
+    unwritten = (output.contiguous().view(torch.uint8).unflatten(1, (-1, output.element_size())) == POISON).all(2)
+    defined = size.isfinite()[:, None]
+    for what, wrong in (
+        ("were never written, or were added to instead of overwritten", unwritten & defined),
+        ("are NaN or infinite", ~finite & ~unwritten & defined),
+        ("should be exactly zero", finite & (output != 0) & (size == 0)[:, None]),
+        ("are finite although the token's input holds a NaN", finite.all(1, keepdim=True) & ~defined & finite),
+    ):
+        if wrong.any():
+            rows, columns = wrong.any(1).nonzero()[:, 0], wrong.any(0).nonzero()[:, 0]
+            yield (
+                f"{int(wrong.sum())} of {exact.numel()} elements {what}: in {len(rows)} of {len(exact)} tokens, "
+                f"first {_name_row(int(rows[0]), expected)}; columns {_ranges(columns)}"
+            )
+
+
+def _measures(
+    error: Tensor, emulated: Tensor, reference: Tensor, noise: Tensor, rows: Tensor, expected: Expected
+) -> Iterator[_Measure]:
+    count, width = error.shape
+    typical = float(noise.median())
+
+    tokens = _rms(error, 1)
+    worst = int((tokens / noise).argmax())
+    where = _name_row(int(rows[worst]), expected)
+    yield _Measure(f"worst token, {where}", float(tokens[worst]), TOKEN_MULTIPLE * float(noise[worst]))
+
+    if count >= COLUMN_TOKENS:
+        yield _Measure("all tokens", float(_rms(tokens / noise, 0)) * typical, OVERALL_MULTIPLE * typical)
+
+    # Rounding grows with the element, so one far above its row's size is allowed more.
+    allowed = torch.maximum(emulated.abs().amax(1), PEAK * noise)[:, None] + expected.floor * reference.abs()
+    row, column = divmod(int((error.abs() / allowed).argmax()), width)
+    where = f"{_name_row(int(rows[row]), expected)}, column {column}"
+    limit = ELEMENT_MULTIPLE * float(allowed[row, column])
+    yield _Measure(f"worst element, {where}", abs(float(error[row, column])), limit)
+
+    error, emulated = error / noise[:, None], emulated / noise[:, None]
+    if count >= COLUMN_TOKENS:
+        allowed = torch.maximum(_rms(emulated, 0), _rms(reference, 0)).clamp(min=1) * (1 + 2 / math.sqrt(count))
+        column = int((_rms(error, 0) / allowed).argmax())
+        limit = COLUMN_MULTIPLE * float(allowed[column]) * typical
+        yield _Measure(f"worst column, {column}", float(_rms(error[:, column], 0)) * typical, limit)
+
+    # Chance moves a mean over independent tokens by at most 1 / sqrt(count) of the noise.
+    chance = 0.125 + 1.5 / math.sqrt(count)
+    for what, direction in (("gain", reference / _rms(reference.flatten(), 0)), ("bias", torch.ones(()))):
+        seen, natural = float((error * direction).mean()), float((emulated * direction).mean())
+        limit = SYSTEMATIC_MULTIPLE * (abs(natural) + chance) * typical
+        yield _Measure(f"systematic {what}, {'up' if seen > 0 else 'down'}wards", abs(seen) * typical, limit)
+
+
+def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
+    """Where the error is, given in units of each row's noise."""
+    tokens, columns = _rms(error, 1), _rms(error, 0)
+    wrong = tokens > OVERALL_MULTIPLE
+    places = []
+    if 0 < wrong.sum() < len(wrong):
+        places.append(f"{int(wrong.sum())} of {len(wrong)} tokens ({_ranges(rows[wrong])})")
+        experts = expected.experts[rows]
+        suspects = experts[wrong].unique()
+        suspects = suspects[~torch.isin(suspects, experts[~wrong])]
+        if 0 < len(suspects) <= wrong.sum() / 2 and torch.isin(experts[wrong], suspects).any(1).all():
+            places.append(f"the tokens of expert {_ranges(suspects)}")
+    standing_out = columns > max(float(columns.median()) * (2 + 5 / math.sqrt(len(tokens))), COLUMN_MULTIPLE)
+    if standing_out.any():
+        places.append(f"columns {_ranges(standing_out.nonzero()[:, 0])}")
+    return f"concentrated in {'; '.join(places)}" if places else "spread over all tokens, experts and columns"
+
+
+def _name_row(row: int, expected: Expected) -> str:
+    experts = ", ".join(map(str, expected.experts[row].tolist()))
+    call = 0
+    while row >= expected.calls[call]:
+        row -= expected.calls[call]
+        call += 1
+    return f"token {row}{f' of call {call}' if len(expected.calls) > 1 else ''} (experts {experts})"
+
+
+def _ranges(indices: Tensor, most: int = 6) -> str:
+    runs = indices.tensor_split((indices.diff() != 1).nonzero()[:, 0] + 1)
+    shown = [f"{int(run[0])}-{int(run[-1])}" if len(run) > 1 else str(int(run[0])) for run in runs[:most]]
+    return ", ".join(shown) + (", ..." if len(runs) > most else "")
+
+
+def _rms(values: Tensor, dim: int) -> Tensor:
+    return values.square().mean(dim).sqrt()

@@ -1,0 +1,71 @@
+"""The process between pytest and a worker.
+
+It imports torch once and forks, which makes replacing a worker cheap. It runs no kernel code, so it is always awake
+to report how a worker died, and to kill the worker when pytest goes away.
+"""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from ..errors import KernelFailure
+from .host import Host
+from .transport import Channel
+
+
+def main(control_descriptor: int) -> None:
+    control = socket.socket(fileno=control_descriptor)
+    with suppress(ConnectionError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            _supervise(control, socket.socket(fileno=descriptors[0]))
+    # Tearing torch down takes a second, and there is nothing to save.
+    os._exit(0)
+
+
+def _supervise(control: socket.socket, endpoint: socket.socket) -> None:
+    worker = multiprocessing.get_context("fork").Process(target=_serve, args=(control, endpoint))
+    worker.start()
+    endpoint.close()
+    assert worker.pid is not None
+    try:
+        # A group of its own, so that compilers and other helpers die with it.
+        os.setpgid(worker.pid, worker.pid)
+        control.sendall(b"%d\n" % worker.pid)
+        # pytest says nothing while a worker lives, so `control` only wakes us by closing.
+        while worker.is_alive() and not wait([control, worker.sentinel], timeout=1):
+            pass
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        worker.join()
+    control.sendall(b"%d\n" % (worker.exitcode or 0))
+
+
+def _serve(control: socket.socket, endpoint: socket.socket) -> None:
+    control.close()
+    faulthandler.enable()
+    channel = Channel(endpoint)
+    with suppress(EOFError, ConnectionError):
+        host = Host(channel.receive())
+        host.prepare_process()
+        while True:
+            channel.send(answer(host, *channel.receive()))
+
+
+def answer(host: Host, method: str, arguments: tuple[object, ...]) -> tuple[object, str | None]:
+    """The result, or what went wrong."""
+    try:
+        return getattr(host, method)(*arguments), None
+    except KernelFailure as failure:
+        return None, str(failure)
+    except Exception as error:
+        ours = Path(__file__).parent
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent != ours]
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return None, f"the adapter raised {summary}\n{''.join(traceback.format_list(frames))}".rstrip()

@@ -1,0 +1,78 @@
+"""Pickles over a socket, with shared tensors passed as file descriptors."""
+
+import io
+import pickle
+import socket
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from ..shared_memory import attach, descriptor_of
+
+MAX_DESCRIPTORS = 64
+
+
+class Channel:
+    def __init__(self, endpoint: socket.socket) -> None:
+        self._socket = endpoint
+        self._connection = Connection(endpoint.dup().detach())
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object) -> None:
+        buffer = io.BytesIO()
+        pickler = _Pickler(buffer)
+        pickler.dump(message)
+        socket.send_fds(self._socket, [b"."], pickler.descriptors)
+        self._connection.send_bytes(buffer.getbuffer())
+
+    def receive(self) -> Any:
+        mark, descriptors, _, _ = socket.recv_fds(self._socket, 1, MAX_DESCRIPTORS)
+        if not mark:
+            raise EOFError
+        return _Unpickler(self._connection.recv_bytes(), descriptors).load()
+
+    def close(self) -> None:
+        self._socket.close()
+        self._connection.close()
+
+
+class _Pickler(pickle.Pickler):
+    """torch's own pickles are not promised to load under another release, so tensors travel as plain bytes."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.descriptors: list[int] = []
+
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, torch.Tensor) or (descriptor := descriptor_of(value)) is None:
+            return None
+        self.descriptors.append(descriptor)
+        return len(self.descriptors) - 1, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        filled = value.numel() and not value.is_meta
+        content = (
+            pickle.PickleBuffer(value.detach().contiguous().view(-1).view(torch.uint8).numpy()) if filled else None
+        )
+        return _rebuild, (content, value.dtype, tuple(value.shape), value.device.type)
+
+
+def _rebuild(content: bytearray | None, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> torch.Tensor:
+    if content is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.frombuffer(content, dtype=dtype).view(shape)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, descriptors: list[int]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._storages = [attach(descriptor) for descriptor in descriptors]
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        index, dtype, offset, shape, stride = reference
+        return torch.empty(0, dtype=dtype).set_(self._storages[index], offset, shape, stride)

@@ -1,0 +1,43 @@
+"""Shapes and routing that nobody thought of, chosen by Hypothesis."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from pytest_moeperf import Model
+
+EXAMPLES = {"quick": 3, "standard": 5, "full": 60}
+
+
+@st.composite
+def variations(draw):
+    experts = draw(st.integers(1, 9))
+    return {
+        "shape": (experts, draw(st.integers(1, experts)), draw(st.integers(1, 12)), draw(st.integers(1, 8))),
+        "tokens": draw(st.integers(1, 40)),
+        "routing": draw(st.sampled_from(["uniform", "skewed", "same", "overloaded"])),
+        "mixing": draw(st.sampled_from(["softmax", "signed", "uneven"])),
+    }
+
+
+def test_generated_cases(moe_kernel, moe_case, pytestconfig):
+    sweep = pytestconfig.getoption("moe_sweep") or pytestconfig.getini("moe_sweep") or "standard"
+    checked = []
+
+    @seed(moe_case.seed)
+    @settings(max_examples=EXAMPLES[sweep], deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(variations())
+    def check(variation):
+        (experts, top_k, *widths), fields = variation["shape"], {k: v for k, v in variation.items() if k != "shape"}
+        # Each width is rounded up until the kernel takes it.
+        for step in (32, 64, 128, 256):
+            model = Model(experts, top_k, *(-(-32 * width // step) * step for width in widths))
+            if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, **fields)):
+                checked.append(kernel.check())
+                return
+
+    check()
+    if not checked:
+        pytest.skip("the kernel takes none of the generated shapes")

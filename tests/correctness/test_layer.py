@@ -1,0 +1,94 @@
+"""A whole layer against the reference. Each test varies one thing, so that its name points at the fault."""
+
+from dataclasses import replace
+
+import pytest
+
+from pytest_moeperf import Model
+
+cases = pytest.mark.moe_cases
+DECODE_AND_PREFILL = [1, 48]
+
+
+@cases(tokens=[1, 2, "decode_limit", "first_prefill", 65])
+@cases(sweep="standard", tokens=[0, 9, 10, 31, 32, 33, 256])
+@cases(sweep="full", tokens=[*range(3, 35), 63, 64, 127, 128, 129, 255, 257, 512, 1025])
+def test_token_counts(moe_kernel):
+    """Around the sizes of tiles, and where kernels change their method."""
+    moe_kernel.check()
+
+
+@cases(routing="skewed", tokens=48)
+@cases(routing=["same", "skipped", "repeated"], tokens=DECODE_AND_PREFILL)
+@cases(sweep="standard", routing="overloaded", tokens=130)
+@cases(sweep="full", routing=["skewed", "same", "overloaded", "skipped", "repeated"], tokens=[2, 16, 33, 257])
+def test_routing(moe_kernel):
+    """Idle experts, crowded ones, ids to skip, and one expert twice in a token."""
+    moe_kernel.check()
+
+
+@cases(mixing=["signed", "uneven"], tokens=24)
+@cases(sweep="standard", mixing=["signed", "uneven"], tokens=1)
+def test_routing_weights(moe_kernel):
+    """A kernel must not normalise, clamp or drop them."""
+    moe_kernel.check()
+
+
+@cases(activations=["magnitudes", "large", "outliers"], tokens=24)
+@cases(sweep="standard", activations="sparse", tokens=96)
+@cases(sweep="standard", activations="nan", tokens=24)
+@cases(sweep="standard", activations=["large", "outliers"], tokens=1)
+@cases(sweep="full", activations=["small", "magnitudes", "sparse", "nan"], tokens=[1, 7])
+def test_activations(moe_kernel):
+    """From zero to past the overflow of exp, with outlier channels, and so sparse that single weights count."""
+    moe_kernel.check()
+
+
+@cases(weights=["signed_scales", "zero_scales", "wide_scales"], tokens=48)
+@cases(sweep="standard", weights=["signed_scales", "zero_scales", "wide_scales"], tokens=1)
+@cases(sweep="standard", group=[32, 64, 128], tokens=DECODE_AND_PREFILL)
+def test_scales(moe_kernel):
+    moe_kernel.check()
+
+
+@cases(weights="extreme_codes", activations="flat", tokens=DECODE_AND_PREFILL)
+@cases(weights=["code_bands", "subnormal_codes"], tokens=DECODE_AND_PREFILL)
+def test_codes(moe_kernel):
+    """All drawn weights use every code. These fill narrow accumulators, and give small codes a say."""
+    moe_kernel.check()
+
+
+@cases(expert_map=True, tokens=24)
+def test_expert_map(moe_kernel):
+    moe_kernel.check()
+
+
+@cases(model=Model(4, 2, 256, 352), tokens=[1, 24])  # Gemma 4's experts on two ranks
+@cases(sweep="standard", model=Model(4, 2, 416, 128), tokens=[1, 24])
+@cases(sweep="standard", model=Model(3, 2, 272, 144), tokens=[1, 24])
+@cases(sweep="standard", model=Model(2, 2, 7168, 128), tokens=[1, 12])  # DeepSeek-V3's hidden width
+@cases(sweep="standard", model=Model(2, 1, 128, 2176), tokens=[1, 12])
+@cases(sweep="standard", model=Model(264, 8, 128, 128), tokens=40)  # more experts than a byte can count
+@cases(sweep="full", model=Model(4, 2, 520, 264), tokens=[1, 24])
+@cases(sweep="full", model=Model(4, 4, 2880, 2880), tokens=[1, 24])  # gpt-oss
+@cases(sweep="full", model=Model(8, 6, 2048, 1408), tokens=[1, 24])  # DeepSeek-V2-Lite
+@cases(sweep="full", model=Model(4, 2, 7168, 2048), tokens=[1, 24])  # DeepSeek-V3 and Kimi-K2
+def test_shapes(moe_kernel):
+    """Ragged widths, real ones, and many experts."""
+    moe_kernel.check()
+
+
+@cases(tokens=40)
+def test_calls_in_sequence(moe_kernel, moe_batch):
+    """Nothing may linger from a larger call, or from the same call made before."""
+
+    def part(rows):
+        return replace(moe_batch, **{name: tensor[rows] for name, tensor in vars(moe_batch).items()})
+
+    moe_kernel.check(moe_batch, part(slice(-1, None)), part(slice(-7, None)), moe_batch, moe_batch)
+
+
+@cases(neighbour=True, tokens=24)
+def test_beside_another_instance(moe_kernel):
+    """Models have many layers, and they must not share weights or results."""
+    moe_kernel.check()
