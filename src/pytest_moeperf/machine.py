@@ -68,7 +68,7 @@ def _cpu_quotas() -> Iterator[float]:
 def _memory_headroom() -> Iterator[int]:
     for folder in _cgroups("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
+        if limit.isdigit() and int(limit) < psutil.virtual_memory().total:
             stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             # The usage counters include page cache, which the kernel gives back on demand.
             yield int(limit) - sum(int(stat.get(name, 0)) for name in _held_counters(stat))

@@ -27,7 +27,13 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
     checked = []
 
     @seed(moe_case.seed)
-    @settings(max_examples=EXAMPLES[sweep], deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=EXAMPLES[sweep],
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
     @given(variations())
     def check(variation):
         (experts, top_k, *widths), fields = variation["shape"], {k: v for k, v in variation.items() if k != "shape"}

@@ -16,7 +16,7 @@ LIMITS = {"tokens": 1 << 20, "draws": 1 << 16, "layers": 1 << 10, "ranks": 1 << 
 MAX_SEED = (1 << 63) - 1
 
 # Odd counts and unequal widths, so that no index can be confused with another and go unnoticed.
-PROBE = Model(experts=12, top_k=3, hidden=384, intermediate=256)
+PROBE = Model(experts=9, top_k=3, hidden=384, intermediate=256)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """Known faults of kernel releases, kept as data."""
 
 import ast
+import math
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,9 +20,23 @@ CASE_NAMES = (
     *(f.name for f in fields(Case) if f.name not in ("model", "held")),
     *("experts", "top_k", "hidden", "intermediate"),
 )
+FUNCTIONS = {"gcd": math.gcd, "min": min, "max": max}
+NAMES = (*CASE_NAMES, "build", "pools", "busiest", *FUNCTIONS)
 _SYNTAX = (
     *(ast.Expression, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Compare, ast.Name, ast.Constant, ast.Tuple, ast.List),
-    *(ast.boolop, ast.unaryop, ast.cmpop, ast.Load, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
+    *(
+        ast.boolop,
+        ast.unaryop,
+        ast.cmpop,
+        ast.Load,
+        ast.Add,
+        ast.Sub,
+        ast.Mult,
+        ast.Div,
+        ast.FloorDiv,
+        ast.Mod,
+        ast.Call,
+    ),
 )
 
 
@@ -42,10 +57,13 @@ class KnownFault:
     def names(self, kernel: str) -> bool:
         return any(fnmatchcase(kernel, pattern) for pattern in self.kernels)
 
-    def holds_for(self, case: Case, build: str) -> bool:
-        facts = {name: getattr(case, name) for name in CASE_NAMES}
+    def holds_for(self, case: Case, build: str, pools: int, busiest: Callable[[], int]) -> bool:
+        """`busiest` gives the most tokens that any one expert gets in a call."""
+        facts = {name: getattr(case, name) for name in CASE_NAMES} | {"build": build, "pools": pools}
+        if "busiest" in self.when.co_names:
+            facts["busiest"] = busiest()
         try:
-            return bool(eval(self.when, {"__builtins__": {}, "build": build, **facts}))
+            return bool(eval(self.when, {"__builtins__": {}, **FUNCTIONS, **facts}))
         except (TypeError, ArithmeticError) as error:
             raise BadInput(f"{self.source}: the condition of {self.description!r} fails on {case}: {error}") from error
 
@@ -91,7 +109,7 @@ def _compile(condition: str) -> CodeType:
         raise BadInput(f"when = {condition!r} is not an expression: {error.msg}") from error
     for node in ast.walk(tree):
         if not isinstance(node, _SYNTAX):
-            raise BadInput(f"when = {condition!r} may only use comparisons, arithmetic, and, or and not")
-        if isinstance(node, ast.Name) and node.id not in (*CASE_NAMES, "build"):
-            raise BadInput(f"unknown name {node.id!r} in when; the names are {', '.join(CASE_NAMES)} and build")
+            raise BadInput(f"when = {condition!r} may only use comparisons, arithmetic, and, or, not, gcd, min and max")
+        if isinstance(node, ast.Name) and node.id not in NAMES:
+            raise BadInput(f"unknown name {node.id!r} in when; the names are {', '.join(NAMES)}")
     return compile(tree, "<when>", "eval")

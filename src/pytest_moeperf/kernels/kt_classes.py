@@ -36,7 +36,7 @@ class KtClass:
 
 CLASSES = [
     KtClass("AMXInt4_KGroup", "int4", 4, "group", 32, (64, 128), exports=True),
-    KtClass("AMXInt4_KGroupBlocked", "int4", 4, "group", 32, (64, 128), exports=True),
+    KtClass("AMXInt4_KGroupBlocked", "int4", 4, "group", 64, (64, 128), exports=True),
     KtClass("AMXBF16", "bf16", 16, tiles=True, exports=True),
     KtClass("AMXInt8", "int8_absmax", 8, "row", 64, tiles=True, at_load=True),
     KtClass("AMXInt4", "int4_absmax", 4, "row", 128, tiles=True, at_load=True),

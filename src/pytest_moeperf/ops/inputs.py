@@ -30,6 +30,12 @@ def draw_ids(case: Case, draw: int) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
 
 
+def busiest_expert(case: Case) -> int:
+    """The most tokens that one expert gets in any of the case's calls."""
+    drawn = (draw_ids(case, draw) for draw in range(case.draws))
+    return max(int(ids[(ids >= 0) & (ids < case.experts)].bincount(minlength=1).max()) for ids in drawn)
+
+
 def draw_routing_weights(case: Case, draw: int) -> Tensor:
     """float32 [tokens, top_k]"""
     rng = generator(case, "mixing", case.mixing, case.top_k, case.tokens, draw)

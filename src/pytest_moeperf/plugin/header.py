@@ -27,6 +27,8 @@ def header(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
             )
             if key not in libraries and not planning_obstacle(job, session.planner):
                 libraries[key] = job.adapter
+    for adapter in libraries.values():
+        session.lab.worker(adapter).warm_up()
     threads = settings.workers.threads.count
     return [
         f"moeperf: {settings.scope.sweep} sweep, seed {settings.scope.seed}, {threads} thread{'s' * (threads > 1)}, "

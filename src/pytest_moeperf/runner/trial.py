@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from ..arithmetic import Arithmetic
 from ..cases.case import Case
@@ -13,6 +16,7 @@ from ..hardware import cpu_flags
 from ..kernels.registry import Adapter
 from ..ops import OPS
 from ..ops.base import Reference
+from ..ops.inputs import busiest_expert
 from ..verdict import Verdict
 from ..worker.guards import mark_outputs
 from ..worker.host import AdapterPath, Library
@@ -22,6 +26,7 @@ from .plan import Job, Planner
 
 # Kernels are loaded for at least this many tokens, so that one load serves a sweep of token counts.
 USUAL_MAX_TOKENS = 256
+SMALL_MATRIX = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,8 @@ class Trial:
         return [fault for fault in self.faults if fault.covers(self.adapter.name, self.library.version)]
 
     def known_faults(self) -> list[KnownFault]:
-        return [fault for fault in self.covering_faults() if fault.holds_for(self.case, self.library.build)]
+        facts = self.library.build, len(self.lab.options.threads.numa_nodes), partial(busiest_expert, self.case)
+        return [fault for fault in self.covering_faults() if fault.holds_for(self.case, *facts)]
 
     def run(self, batch: Any) -> Any:
         with self.blamed():
@@ -98,7 +104,7 @@ class Trial:
 
     def check(self, batches: Sequence[Any] = ()) -> Verdict:
         """Judge every call of the rotation, on these batches or else the case's own. The calls stay bound."""
-        with self.blamed():
+        with self.blamed(), _own_threads(self.case):
             batches, reference = self._inputs(batches)
             self._bind(batches)
             for layer in range(self.case.layers):
@@ -145,3 +151,15 @@ class Trial:
     def _finish(self) -> None:
         self.worker.ask("check_weights")
         self.isa = self.worker.ask("isa", self.case)
+
+
+@contextmanager
+def _own_threads(case: Case) -> Iterator[None]:
+    """Small references gain nothing from threads, and lose much when those contend with a spinning worker."""
+    before = torch.get_num_threads()
+    if case.hidden * case.intermediate <= SMALL_MATRIX:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -33,6 +34,8 @@ main(int(control))
 """
 OUTPUT_LIMIT = 20_000
 START_TIMEOUT = 300
+# faulthandler goes on through our own frames, and then lists every extension module.
+OUR_PART_OF_A_DUMP = r'  File ".*/worker/host.py", .*\n(?:  File .*\n)*|\nExtension modules: .*\n?'
 
 
 class Worker:
@@ -69,6 +72,11 @@ class Worker:
             raise KernelFailure(problem)
         return result
 
+    def warm_up(self) -> None:
+        """Let the supervisor import torch while something else goes on."""
+        if self._supervisor is None:
+            self._start_supervisor()
+
     def private_memory(self) -> int:
         if self.pid is None:
             return 0
@@ -81,7 +89,8 @@ class Worker:
         """What the process has printed since this was last asked."""
         end = os.fstat(self._log.fileno()).st_size
         start, self._read_up_to = max(self._read_up_to, end - OUTPUT_LIMIT), end
-        return os.pread(self._log.fileno(), end - start, start).decode(errors="replace")
+        text = os.pread(self._log.fileno(), end - start, start).decode(errors="replace")
+        return re.sub(OUR_PART_OF_A_DUMP, "", text)
 
     def replace(self) -> None:
         if self._channel:
@@ -99,8 +108,7 @@ class Worker:
         self._supervisor = self._channel = self.pid = None
 
     def _start(self) -> Channel:
-        if self._supervisor is None:
-            self._start_supervisor()
+        self.warm_up()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
@@ -188,6 +196,9 @@ class InProcess:
             torch.set_flush_denormal(False)
             # Buffered C output would otherwise escape pytest's capture.
             ctypes.CDLL(None).fflush(None)
+
+    def warm_up(self) -> None:
+        pass
 
     def private_memory(self) -> int:
         return 0
