@@ -43,7 +43,9 @@ class Needs:
 
 
 def why_unusable(marker: str) -> str | None:
-    return {"amx": _amx_obstacle, "cuda": _cuda_obstacle, "sm100": _sm100_obstacle}[marker]()
+    if marker == "amx":
+        return _amx_obstacle()
+    return _cuda_obstacle() if marker == "cuda" else _sm100_obstacle()
 
 
 @cache

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .arithmetic import Arithmetic
 from .errors import KernelFailure
-from .shared_memory import POISON
 from .units import show_error
 
+# Outputs are filled with this before a call. It is a NaN in every float type, and not one that arithmetic makes.
+UNWRITTEN = (0xD5, 0x7F)
 TOKEN_MULTIPLE = 3.0
 OVERALL_MULTIPLE = 2.0
 ELEMENT_MULTIPLE = 3.0
@@ -106,7 +107,7 @@ def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
         return None
     wrong = actual != expected
     row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
-    unwritten = ", and they were never written" if (actual[wrong] == POISON).all() else ""
+    unwritten = ", and they were never written" if _unwritten(actual[wrong]).all() else ""
     return (
         f"{int(wrong.sum())} of {wrong.numel()} bytes differ{unwritten}; the first is in row {row}, byte {column}: "
         f"{int(actual[row, column]):#04x} for {int(expected[row, column]):#04x}"
@@ -115,11 +116,11 @@ def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
 
 def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Expected) -> Iterator[str]:
     finite = output.isfinite()
-    unwritten = (output.contiguous().view(torch.uint8).unflatten(1, (-1, output.element_size())) == POISON).all(2)
+    unwritten = _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
     defined = size.isfinite()[:, None]
     for what, wrong in (
-        ("were never written, or were added to instead of overwritten", unwritten & defined),
-        ("are NaN or infinite", ~finite & ~unwritten & defined),
+        ("were never written, or were added to instead of overwritten", unwritten & ~finite & defined),
+        ("are NaN or infinite", ~finite & ~unwritten & ~finite & defined),
         ("should be exactly zero", finite & (output != 0) & (size == 0)[:, None]),
         ("are finite although the token's input holds a NaN", finite.all(1, keepdim=True) & ~defined & finite),
     ):
@@ -198,6 +199,10 @@ def _ranges(indices: Tensor, most: int = 6) -> str:
     runs = indices.tensor_split((indices.diff() != 1).nonzero()[:, 0] + 1)
     shown = [f"{int(run[0])}-{int(run[-1])}" if len(run) > 1 else str(int(run[0])) for run in runs[:most]]
     return ", ".join(shown) + (", ..." if len(runs) > most else "")
+
+
+def _unwritten(content: Tensor) -> Tensor:
+    return (content == UNWRITTEN[0]) | (content == UNWRITTEN[1])
 
 
 def _rms(values: Tensor, dim: int) -> Tensor:

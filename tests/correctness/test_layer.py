@@ -20,7 +20,7 @@ def test_token_counts(moe_kernel):
 
 @cases(routing="skewed", tokens=48)
 @cases(routing=["same", "skipped", "repeated"], tokens=DECODE_AND_PREFILL)
-@cases(sweep="standard", routing="overloaded", tokens=257)
+@cases(sweep="standard", routing="overloaded", tokens=260)
 @cases(sweep="full", routing=["skewed", "same", "overloaded", "skipped", "repeated"], tokens=[2, 16, 33, 130])
 def test_routing(moe_kernel):
     """Idle experts, crowded ones, ids to skip, and one expert twice in a token."""
@@ -65,16 +65,16 @@ def test_expert_map(moe_kernel):
 
 @cases(model=Model(4, 2, 256, 352), tokens=[1, 24])  # Gemma 4's experts on two ranks
 @cases(sweep="standard", model=Model(4, 2, 416, 128), tokens=[1, 24])
-@cases(sweep="standard", model=Model(3, 2, 272, 144), tokens=[1, 24])
+@cases(sweep="standard", model=Model(3, 2, 264, 144), tokens=[1, 24])
 @cases(sweep="standard", model=Model(2, 2, 7168, 128), tokens=[1, 12])  # DeepSeek-V3's hidden width
 @cases(sweep="standard", model=Model(2, 1, 128, 7296), tokens=[1, 6, 12])  # past the usual block of K
 @cases(sweep="standard", model=Model(264, 8, 128, 128), tokens=40)  # more experts than a byte can count
-@cases(sweep="full", model=Model(4, 2, 520, 264), tokens=[1, 24])
+@cases(sweep="full", model=Model(4, 2, 272, 520), tokens=[1, 24])
 @cases(sweep="full", model=Model(4, 4, 2880, 2880), tokens=[1, 24])  # gpt-oss
 @cases(sweep="full", model=Model(8, 6, 2048, 1408), tokens=[1, 24])  # DeepSeek-V2-Lite
 @cases(sweep="full", model=Model(4, 2, 7168, 2048), tokens=[1, 24])  # DeepSeek-V3 and Kimi-K2
 @cases(sweep="full", model=Model(2, 2, 1024, 14336), tokens=[1, 4, 24])  # Mixtral's intermediate width
-@cases(sweep="full", model=Model(3, 2, 256, 256), tokens=[1, 24])  # an odd count of experts with an even top_k
+@cases(sweep="standard", model=Model(3, 2, 128, 128), tokens=8)  # an odd count of experts with an even top_k
 def test_shapes(moe_kernel):
     """Ragged widths, real ones, and many experts."""
     moe_kernel.check()

@@ -99,7 +99,7 @@ def _parse(entry: Mapping[str, object], source: Path) -> KnownFault:
         specifiers = SpecifierSet(versions)
     except InvalidSpecifier as error:
         raise BadInput(f'versions must be like "==0.7.2" or ">=0.6,<0.7", not {versions!r}') from error
-    return KnownFault(tuple(kernels), specifiers, _compile(when), description, source)
+    return KnownFault(tuple(map(str, kernels)), specifiers, _compile(when), description, source)
 
 
 def _compile(condition: str) -> CodeType:

@@ -1,6 +1,6 @@
 """Turning a test's `moe_cases` markers and the user's options into cases."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from typing import Any
@@ -26,9 +26,9 @@ class Scope:
 
 
 def expand(declared: Mapping[str, Any], scope: Scope) -> Iterator[Case]:
-    """Every combination of a marker's values, unless it belongs to a larger sweep."""
+    """Every combination of a marker's values, if it belongs to this sweep."""
     declared = dict(declared)
-    if SWEEPS.index(one_of("sweep", declared.pop("sweep", "quick"), SWEEPS)) > SWEEPS.index(scope.sweep):
+    if scope.sweep not in _sweeps(declared.pop("sweep", "quick")):
         return
     choices = {
         one_of("moe_cases argument", name, MARKER_FIELDS): value if isinstance(value, list | tuple | range) else [value]
@@ -37,6 +37,13 @@ def expand(declared: Mapping[str, Any], scope: Scope) -> Iterator[Case]:
     choices.update(scope.overrides)
     for values in product(*choices.values()):
         yield _case(dict(zip(choices, values, strict=True)), scope.seed)
+
+
+def _sweeps(declared: str | Sequence[str]) -> Sequence[str]:
+    """One name means that sweep and the larger ones. A list means just those."""
+    if isinstance(declared, list | tuple):
+        return [one_of("sweep", name, SWEEPS) for name in declared]
+    return SWEEPS[SWEEPS.index(one_of("sweep", str(declared), SWEEPS)) :]
 
 
 def _case(values: dict[str, Any], seed: int) -> Case:

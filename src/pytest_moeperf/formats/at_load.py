@@ -22,7 +22,7 @@ class _Absmax(ScaledFormat):
 
     def draw_codes(self, rows: int, columns: int, rng: np.random.Generator) -> Tensor:
         values = self.values(super().draw_codes(rows, columns, rng))
-        peaks = torch.from_numpy(rng.choice(np.float32(self.extremes), rows))
+        peaks = torch.from_numpy(rng.choice(np.array(self.extremes, np.float32), rows))
         values[torch.arange(rows), torch.from_numpy(rng.integers(columns, size=rows))] = peaks
         return self.encode(values)
 

@@ -69,7 +69,7 @@ class Format(ABC):
         """Why a matrix of this shape cannot be stored."""
         for width, step in ((columns, max(self.group, self.values_per_element)), (rows, self.row_group)):
             if width % step:
-                return f"{self.name} weights need widths in multiples of {step}, and {width} is not"
+                return f"{self.name} weights need widths in multiples of {step}, not {width}"
         return None
 
 
@@ -103,7 +103,7 @@ class ScaledFormat(Format):
     def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
         scales = draw_scales(self.scale_shape(rows, columns), style, rng) * rms
         if style == "extreme_codes":
-            runs = torch.from_numpy(rng.choice(np.float32(self.extremes), (rows, -(-columns // RUN))))
+            runs = torch.from_numpy(rng.choice(np.array(self.extremes, np.float32), (rows, -(-columns // RUN))))
             data = self.encode(runs.repeat_interleave(RUN, 1)[:, :columns])
             return Block(data, self.store_scales(scales / self.top))
         return Block(self.draw_codes(rows, columns, rng), self.store_scales(scales / self.code_rms))
@@ -137,7 +137,7 @@ def draw_scales(shape: tuple[int, int], style: str, rng: np.random.Generator) ->
     """Factors near 1 that differ enough for a scale taken from the wrong place to show."""
     scales = 0.4 + 1.1 * rng.random(shape, np.float32)
     if style == "signed_scales":
-        scales *= rng.choice(np.float32([-1, 1]), shape)
+        scales *= rng.choice([-1, 1], shape)
     if style == "zero_scales":
         scales *= rng.random(shape) > 0.125
     return torch.from_numpy(scales)

@@ -12,7 +12,7 @@ from .base import BLOCK_ROWS, Block, Format
 
 @dataclass(frozen=True, eq=False)
 class Matrices:
-    """`data`, `scales` and `offsets` have the expert first, and then the format's layout of a [rows, columns] matrix."""
+    """`data`, `scales` and `offsets` have the expert first, then the format's layout of one matrix."""
 
     format: Format
     rows: int

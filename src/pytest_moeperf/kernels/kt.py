@@ -107,13 +107,12 @@ class _Kt(Kernel):
         return call
 
     def _max_len(self, weights: LayerWeights) -> int:
-        """The quantizers refuse all but multiples of 32. KGroup's scratch needs (max_len * k + E) * width % 512 == 0."""
+        """The quantizers take only multiples of 32. KGroup needs (max_len * k + E) * width to divide by 512."""
         if self.spec.at_load:
             return -(-self.max_tokens // 32) * 32
+        share = weights.intermediate // len(self.numa_nodes)
         rows = (length * weights.top_k + weights.experts for length in range(self.max_tokens, self.max_tokens + 16))
-        aligned = (
-            n for n, count in enumerate(rows) if not (count * weights.hidden | count * weights.intermediate) % 512
-        )
+        aligned = (n for n, count in enumerate(rows) if not (count * weights.hidden | count * share) % 512)
         return self.max_tokens + next(aligned, 0)
 
 

@@ -1,6 +1,7 @@
 """Whole layers in plain torch: the baselines."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import ClassVar
 
 import torch
@@ -147,6 +148,12 @@ def _repack_int4(matrices: Matrices, place: int) -> tuple[Tensor, Tensor]:
     return packed, torch.stack([scales, torch.zeros_like(scales)], 2)
 
 
+@lru_cache(maxsize=1)
+def _scratch(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Shared by every layer in a rotation."""
+    return torch.empty(size, dtype=dtype, device=device)
+
+
 class _Gathered(_Layer):
     """Copies out a matrix for every token and expert, as naive implementations do."""
 
@@ -164,12 +171,15 @@ class _Gathered(_Layer):
     def bind(self, batch: LayerBatch) -> Call:
         weights = self.weights
         x = batch.x[:, None].expand(-1, weights.top_k, -1)
+        scratch = _scratch(batch.ids.numel() * weights.hidden * weights.intermediate, x.dtype, x.device)
 
         def call() -> None:
             places = weights.expert_map[batch.ids]
 
             def project(values: Tensor, matrices: Matrices) -> Tensor:
-                return self.product(values, matrices.data.index_select(0, places.view(-1)).unflatten(0, places.shape))
+                gathered = scratch.view(-1, matrices.rows, matrices.columns) if len(x) else matrices.data[:0]
+                torch.index_select(matrices.data, 0, places.view(-1), out=gathered)
+                return self.product(values, gathered.unflatten(0, places.shape))
 
             hidden = silu(project(x, weights.gate)) * project(x, weights.up)
             batch.out.copy_((project(hidden, weights.down) * batch.routing_weights[..., None]).sum(1))

@@ -64,4 +64,4 @@ class Emulation:
         scales = groups.abs().amax(2, keepdim=True) / top
         units = (groups * torch.where(scales > 0, 1 / scales, 0)).clamp(-top, top)
         codes = units.round() if kind == "int8" else units.to(torch.float8_e4m3fn).float()
-        return (codes * scales).flatten(1)[:, :width]
+        return torch.flatten(codes * scales, 1)[:, :width]

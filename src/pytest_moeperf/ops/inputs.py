@@ -41,7 +41,8 @@ def draw_routing_weights(case: Case, draw: int) -> Tensor:
     rng = generator(case, "mixing", case.mixing, case.top_k, case.tokens, draw)
     weights = rng.standard_normal((case.tokens, case.top_k))
     if case.mixing != "signed":
-        weights = np.exp(weights * (4 if case.mixing == "uneven" else 1))
+        # Plain weights stay close together, or a fault could hide behind a small one.
+        weights = np.exp(weights * (4 if case.mixing == "uneven" else 0.5))
         weights /= weights.sum(1, keepdims=True)
     if case.mixing == "uneven":
         weights *= rng.permutation(np.geomspace(30, 1e-3, case.tokens))[:, None]

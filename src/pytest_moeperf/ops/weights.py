@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..cases.case import PATTERNS, Case
+from ..formats.base import Block
 from ..formats.floats import normal
 from ..formats.matrices import Matrices
 from .base import Progress, format_of, generator
@@ -55,21 +56,22 @@ def layer_weights(case: Case, progress: Progress) -> LayerWeights:
 
 
 def make_matrices(case: Case, name: str, shape: tuple[int, int], progress: Progress) -> Matrices:
-    weight_format = format_of(case)
-    matrices = Matrices.allocate(weight_format, case.experts, *shape)
+    matrices = Matrices.allocate(format_of(case), case.experts, *shape)
     for expert in range(case.experts):
         progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
-        if case.weights in PATTERNS:
-            blocks = map(weight_format.quantize, pattern_blocks(case, name, matrices, expert))
-        else:
-            rng, rms = generator(case, name, shape, expert), _drawn_rms(case, name, shape[1], expert)
-            blocks = map(
-                lambda rows: weight_format.draw(rows.stop - rows.start, shape[1], rms, case.weights, rng),
-                matrices.row_blocks(),
-            )
-        for rows, block in zip(matrices.row_blocks(), blocks, strict=True):
+        for rows, block in zip(matrices.row_blocks(), _blocks(case, name, matrices, expert), strict=True):
             matrices.store(expert, rows, block)
     return matrices
+
+
+def _blocks(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Block]:
+    if case.weights in PATTERNS:
+        yield from map(matrices.format.quantize, pattern_blocks(case, name, matrices, expert))
+        return
+    rng = generator(case, name, (matrices.rows, matrices.columns), expert)
+    rms = _drawn_rms(case, name, matrices.columns, expert)
+    for rows in matrices.row_blocks():
+        yield matrices.format.draw(rows.stop - rows.start, matrices.columns, rms, case.weights, rng)
 
 
 def _drawn_rms(case: Case, name: str, columns: int, expert: int) -> float:

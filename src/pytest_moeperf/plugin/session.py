@@ -74,7 +74,7 @@ class LabSession:
         """Add the test's findings to its record, and make a failure read well."""
         record, trial, output = item.stash[RECORD], self._trial, self.lab.take_output()
         if trial:
-            record.update(version=trial.library.version, build=trial.library.build, isa=trial.isa)
+            record.update(version=trial.library.version, build=trial.library.build, isas=sorted(trial.isas))
             if judged := trial.verdicts:
                 record["rel_error"] = max(verdict.rel_error for verdict in judged)
                 record["share_of_limit"] = max(verdict.share_of_limit for verdict in judged)
@@ -84,10 +84,11 @@ class LabSession:
                         "model": str(trial.case.model),
                         **judged[-1].l1_errors,
                     }
-        if report.failed and call.excinfo and isinstance(call.excinfo.value, KernelFailure | BadInput):
-            if not self.settings.workers.in_process:
-                notes = getattr(call.excinfo.value, "__notes__", [])
-                report.longrepr = "\n".join([str(call.excinfo.value), *notes, "", f"Rerun: {self._rerun(item)}"])
+        error = call.excinfo and call.excinfo.value
+        if report.failed and isinstance(error, KernelFailure | BadInput):
+            report.longrepr = "\n".join(
+                [str(error), *getattr(error, "__notes__", []), "", f"Rerun: {self._rerun(item)}"]
+            )
         if output and report.failed:
             report.sections.append(("Captured worker output", output))
 

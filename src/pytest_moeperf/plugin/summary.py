@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import pytest
 from tabulate import tabulate
 
+from ..cases.faults import BUILT_IN
 from ..units import show_error, show_time
-from .state import Record
+from .settings import settings
+from .state import Record, listed
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -19,8 +21,8 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], unme
         "accuracy": _accuracy(records),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed([record["row"] for record in records if "row" in record]),
-        "known faults": _faults(records),
-        "skipped": _skips(records),
+        "known faults": _faults(records, terminal.config),
+        "skipped": _skips(records, terminal.config.get_verbosity()),
     }
     for title, lines in sections.items():
         if text := "\n".join(lines).strip("\n"):
@@ -33,6 +35,8 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], unme
 
 def _accuracy(records: list[Record]) -> Iterator[str]:
     ran = [r for r in records if "version" in r and "row" not in r and r["outcome"] != "skipped"]
+    if all(r["outcome"] == "xfailed" for r in ran):
+        return
     rows = []
     for (op, kernel, weight_format), group in sorted(_grouped(ran, lambda r: (r["op"], r["kernel"], r["format"]))):
         outcomes = Counter(r["outcome"] for r in group)
@@ -41,7 +45,7 @@ def _accuracy(records: list[Record]) -> Iterator[str]:
         if right and op != "export":
             worst = max(r["share_of_limit"] for r in right)
             errors = [show_error(statistics.median(r["rel_error"] for r in right)), f"{worst:.0%}"]
-        isas = ", ".join(sorted({r["isa"] for r in group if r["isa"]})) or "-"
+        isas = ", ".join(sorted({isa for r in group for isa in r["isas"]})) or "-"
         rows.append(
             [op, kernel, weight_format, isas, *(outcomes[name] for name in ("passed", "failed", "xfailed")), *errors]
         )
@@ -74,7 +78,7 @@ def _speed(rows: list[dict[str, Any]]) -> Iterator[str]:
         yield f"\n{_describe_workload(group[0])}"
         yield _table([list(row.values()) for row in table], list(table[0]), text_columns=4)
     if rows:
-        yield "\nLatency is the median. Speed-up is over the torch baseline (*). The roofline's peaks, measured in this run:"
+        yield "\nLatency is the median. Speed-up is over the torch baseline (*). The roofline's peaks:"
         peaks = sorted({(row["op"], row["peak_gb_per_s"]) for row in rows})
         yield ", ".join(f"{rate:.3g} GB/s for {op}" for op, rate in peaks) + _compute_peaks(rows)
 
@@ -119,22 +123,36 @@ def _describe_workload(row: dict[str, Any]) -> str:
     return f"{row['op']} {row['model']}: {', '.join(details)}"
 
 
-def _faults(records: list[Record]) -> Iterator[str]:
-    matched = [{**record, "fault": fault} for record in records for fault in record.get("faults", ())]
-    for fault, group in _grouped(matched, lambda r: r["fault"]):
-        passed = sum(
-            r.get("share_of_limit", 2) <= 1 and r["outcome"] != "xfailed" and r["isa"] is not None for r in group
-        )
-        yield f"{_kernels(group)}: {fault} ({len(group)} tests{f', of which {passed} did not show it' if passed else ''})"
-    listed = dict.fromkeys(fault for record in records for fault in record.get("listed_faults", ()))
-    for fault in listed:
-        if not any(r["fault"] == fault for r in matched):
-            yield f"matched no test in this run: {fault}"
+def _faults(records: list[Record], config: pytest.Config) -> Iterator[str]:
+    matched = dict(
+        _grouped(({**r, "fault": fault} for r in records for fault in r.get("faults", ())), lambda r: r["fault"])
+    )
+    for fault, group in matched.items():
+        yield f"{len(group)} x {_kernels(group)}: {fault}"
+    # The user's own entries count even if no kernel or version matches them, since that may be a typing mistake.
+    own = (
+        [fault.description for fault in settings(config).faults if fault.source != BUILT_IN]
+        if listed(config, "faults")
+        else []
+    )
+    applicable = dict.fromkeys([*own, *(fault for record in records for fault in record.get("listed_faults", ()))])
+    unmatched = [fault for fault in applicable if fault not in matched]
+    shown = unmatched if config.get_verbosity() > 0 else [fault for fault in unmatched if fault in own]
+    yield from (f"matched no test in this run: {fault}" for fault in shown)
+    if len(shown) < len(unmatched):
+        yield f"built-in entries that matched no test in this run: {len(unmatched) - len(shown)} (-v lists them)"
 
 
-def _skips(records: list[Record]) -> Iterator[str]:
-    for reason, group in _grouped((record for record in records if "skip" in record), lambda r: r["skip"]):
-        yield f"{len(group)} x {_kernels(group) or 'test'}: {reason}"
+def _skips(records: list[Record], verbosity: int) -> Iterator[str]:
+    groups = _grouped((record for record in records if "skip" in record), lambda r: r["skip"])
+    refused = [group for _, group in groups if group[0].get("out_of_scope")]
+    # A sweep of ragged shapes has many such reasons, and they would bury those that call for action.
+    brief = len(refused) > 5 and verbosity <= 0
+    for reason, group in groups:
+        if not (brief and group[0].get("out_of_scope")):
+            yield f"{len(group)} x {_kernels(group) or 'test'}: {reason}"
+    if brief:
+        yield f"{sum(map(len, refused))} x cases that a format or a library does not take (-v lists them)"
 
 
 def _kernels(records: list[Record], most: int = 3) -> str:

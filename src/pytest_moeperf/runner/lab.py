@@ -3,9 +3,8 @@
 import os
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
 import psutil
 
@@ -13,8 +12,7 @@ from ..cases.case import Case
 from ..errors import KernelFailure
 from ..kernels.registry import Adapter
 from ..machine import available_memory, last_level_cache
-from ..ops import OPS
-from ..ops.base import Progress, Reference
+from ..ops.base import Progress
 from ..units import MIB, show_size
 from ..worker.host import AdapterPath, Library, Threads
 from ..worker.process import InProcess, Worker

@@ -55,7 +55,7 @@ class Trial:
     planner: Planner
     faults: Sequence[KnownFault]
     verdicts: list[Verdict] = field(default_factory=list)
-    isa: str | None = None
+    isas: set[str] = field(default_factory=set)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -98,8 +98,8 @@ class Trial:
     def run(self, batch: Any) -> Any:
         with self.blamed():
             self._bind([batch])
-            output = self.worker.ask("run", 0, 0)
-            self._finish()
+            output = next(self._outputs(0, 1))
+            self.worker.ask("check_weights")
             return output
 
     def check(self, batches: Sequence[Any] = ()) -> Verdict:
@@ -109,7 +109,7 @@ class Trial:
             self._bind(batches)
             for layer in range(self.case.layers):
                 verdict = self.accept(reference.judge(self._outputs(layer, len(batches)), self.arithmetic))
-            self._finish()
+            self.worker.ask("check_weights")
             return verdict
 
     def check_again(self) -> None:
@@ -146,11 +146,9 @@ class Trial:
     def _outputs(self, layer: int, count: int) -> Iterator[Any]:
         for draw in range(count):
             self.lab.progress(f"checking layer {layer + 1} of {self.case.layers}, call {draw + 1} of {count}")
-            yield self.worker.ask("run", layer, draw)
-
-    def _finish(self) -> None:
-        self.worker.ask("check_weights")
-        self.isa = self.worker.ask("isa", self.case)
+            output, isa = self.worker.ask("run", layer, draw, self.case)
+            self.isas.add(isa)
+            yield output
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import KernelFailure
 from ..shared_memory import PAGE, POISON
+from ..verdict import UNWRITTEN
 from .trees import map_tensors, named_tensors
 
 # Not NaN, so that adding to a band changes it. Inputs lie between NaNs instead, which a stray read carries out.
@@ -30,7 +31,7 @@ class Guarded:
             self._original = self._bytes.clone()
 
     def poison(self) -> None:
-        self._bytes.fill_(POISON)
+        self._bytes[0::2], self._bytes[1::2] = UNWRITTEN
 
     def damage(self) -> str | None:
         for side, band in (("before", self._whole[: self._band]), ("past the end of", self._whole[-self._band :])):

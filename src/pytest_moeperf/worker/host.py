@@ -54,9 +54,16 @@ class Library:
 
 
 class Host:
+    _kernels: list[Kernel]
+    _neighbour: Kernel | None
+    _sources: list[object]
+    _watch: WeightWatch | None
+    _batches: list[GuardedBatch]
+    _calls: list[Call]
+    _neighbour_calls: list[Call]
+
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._kernels: list[Kernel] = []
         self.unload()
 
     def prepare_process(self) -> None:
@@ -99,22 +106,22 @@ class Host:
         self._neighbour_calls = [_bound(self._neighbour, each.batch) for each in self._batches if self._neighbour]
         self._next = 0
 
-    def run(self, layer: int, draw: int) -> Any:
-        """One call's output. Fails if the call touched anything else."""
+    def run(self, layer: int, draw: int, case: Case) -> tuple[Any, str]:
+        """One call's output and instruction set. Fails if the call touched anything else."""
         guarded = self._batches[draw]
         if self._neighbour_calls:
             self._neighbour_calls[draw]()
         guarded.poison_outputs()
-        result = self._calls[draw * len(self._kernels) + layer]()
+        call, results = self._calls[draw * len(self._kernels) + layer], []
+        # An adapter that watches a call to learn its instruction set watches this one.
+        isa = self._kernels[layer].isa(case, lambda: results.append(call()))
+        result = results[-1] if results else call()
         guarded.check()
-        return checked_output(result, guarded.batch.out)
+        return checked_output(result, guarded.batch.out), str(isa)
 
     def check_weights(self) -> None:
         assert self._watch is not None
         self._watch.check()
-
-    def isa(self, case: Case) -> str:
-        return str(self._kernels[0].isa(case, self._calls[0]))
 
     def sample(self, seconds: float, most: int, disable_gc: bool) -> tuple[list[float], float]:
         """Time at least one call, going on with the rotation from where it stopped. Also gives the time spent."""
@@ -127,13 +134,8 @@ class Host:
         return peaks.measure(kind, cache)
 
     def unload(self) -> None:
-        self._calls: list[Call] = []
-        self._neighbour_calls: list[Call] = []
-        self._batches: list[GuardedBatch] = []
-        self._kernels = []
-        self._neighbour: Kernel | None = None
-        self._sources: list[object] = []
-        self._watch: WeightWatch | None = None
+        self._calls, self._neighbour_calls, self._batches, self._kernels, self._sources = [], [], [], [], []
+        self._neighbour = self._watch = None
 
     def _instance(self, path: AdapterPath, max_tokens: int) -> Kernel:
         kernel = path.resolve()()

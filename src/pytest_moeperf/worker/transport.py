@@ -55,10 +55,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        filled = value.numel() and not value.is_meta
-        content = (
-            pickle.PickleBuffer(value.detach().contiguous().view(-1).view(torch.uint8).numpy()) if filled else None
-        )
+        content = None
+        if value.numel() and not value.is_meta:
+            content = pickle.PickleBuffer(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
         return _rebuild, (content, value.dtype, tuple(value.shape), value.device.type)
 
 

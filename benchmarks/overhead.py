@@ -1,0 +1,67 @@
+"""What the plugin costs: its timer against a bare loop around the same kernel, and an unrelated pytest's start."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pytest_moeperf import Case, Model
+from pytest_moeperf.kernels.registry import select
+from pytest_moeperf.runner.lab import Lab, WorkerOptions
+from pytest_moeperf.runner.plan import Planner
+from pytest_moeperf.runner.stocks import Stocks
+from pytest_moeperf.runner.timing import Limits, measure
+from pytest_moeperf.runner.trial import Trial
+from pytest_moeperf.units import GIB, show_time
+from pytest_moeperf.worker.host import Threads
+
+TURNS = 40
+SECONDS = 0.2
+
+
+def quiet(_):
+    pass
+
+
+def bare_loop(call):
+    time.sleep(0.1)
+    call()
+    samples, deadline = [], time.perf_counter() + SECONDS
+    while (start := time.perf_counter()) < deadline:
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def timer_against_bare_loop(model):
+    adapter = select(["kt.AMXInt4_KGroup"])[0]
+    case = Case(model=model, format="int4", layers=1, draws=1)
+    lab = Lab(WorkerOptions(Threads(1, 1, (0,)), timeout=60), Stocks(quiet), quiet)
+    trial = Trial(adapter, case, lab, Planner([adapter], (), 4 * GIB), [])
+    kernel = adapter()
+    kernel.threads, kernel.numa_nodes, kernel.max_tokens = 1, (0,), 256
+    kernel.load(lab.stocks.weights(case))
+    call = kernel.bind(lab.stocks.inputs(case)[0][0])
+    turns = [(statistics.median(measure(trial, Limits(SECONDS, 5)).samples), bare_loop(call)) for _ in range(TURNS)]
+    lab.close()
+    ratio = statistics.median(ours / bare for ours, bare in turns)
+    return f"{show_time(statistics.median(bare for _, bare in turns))} kernel: reported / bare loop = {ratio:.3f}"
+
+
+def start_up():
+    def seconds(folder, *options):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "pytest", "-q", *options], cwd=folder, capture_output=True, check=True)
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "test_unrelated.py").write_text("def test_it(): pass")
+        delays = [seconds(folder) - seconds(folder, "-p", "no:moeperf") for _ in range(TURNS)]
+    return f"an unrelated pytest run takes {statistics.median(delays) * 1e3:.1f} ms longer"
+
+
+if __name__ == "__main__":
+    results = [start_up(), *map(timer_against_bare_loop, [Model(8, 2, 1024, 384), Model(8, 8, 7168, 2048)])]
+    print("", *results, sep="\n")

@@ -1,0 +1,48 @@
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pytest_moeperf.hardware import cpu_flags
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    """Run pytest in a process of its own, in an empty folder, with our test kernels importable."""
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "unit"), prepend=os.pathsep)
+    monkeypatch.setenv("COLUMNS", "200")
+    for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
+        monkeypatch.delenv(name, raising=False)
+    pytester.makeini("[pytest]")
+    return lambda *arguments: pytester.runpytest_subprocess(
+        "-c", "tox.ini", "-p", "no:cacheprovider", *arguments, timeout=900
+    )
+
+
+@pytest.fixture
+def saved_rows(pytester):
+    return lambda name="run.json": json.loads((pytester.path / name).read_text())["benchmarks"]
+
+
+@pytest.fixture
+def correctness():
+    return TESTS / "correctness"
+
+
+@pytest.fixture
+def perf():
+    return TESTS / "perf"
+
+
+@pytest.fixture
+def real_kt():
+    if importlib.util.find_spec("kt_kernel") is None or "avx512bw" not in cpu_flags():
+        pytest.skip("needs kt-kernel and a CPU with AVX-512")

@@ -1,0 +1,263 @@
+"""Kernels that are wrong on purpose. Each changes one step of a sound one, and the standard sweep must reject it."""
+
+import ctypes
+from dataclasses import replace
+
+import torch
+from torch.nn.functional import gelu, silu
+
+from pytest_moeperf import Arithmetic, Kernel
+from pytest_moeperf.formats import nibbles
+from pytest_moeperf.kernels.torch_export import Copy
+
+FAULTY = []
+
+
+def register(name, base, **changes):
+    adapter = type(name, (base,), {"name": f"faulty.{name}", "__module__": __name__, **changes})
+    globals()[name] = adapter
+    FAULTY.append(adapter)
+
+
+def fault(name, base, **steps):
+    """`base` with some steps replaced by plain functions."""
+    register(name, base, **{step: staticmethod(function) for step, function in steps.items()})
+
+
+def same(value, *_):
+    return value
+
+
+def bf16(values):
+    return values.bfloat16().float()
+
+
+def quantize_groups(values, group=32, rounding=torch.round):
+    groups = values.unflatten(1, (-1, group))
+    scales = groups.abs().amax(2, keepdim=True) / 127
+    return (rounding(groups / scales).nan_to_num(0) * scales).flatten(1)
+
+
+class SoundBf16(Kernel):
+    """Decodes int4 weights and multiplies bf16 activations, in steps that a fault can replace."""
+
+    name = "sound.bf16"
+    formats = ("int4",)
+    features = ("expert_map", "skipped_ids")
+
+    codes = scales = matrix = operand = gate = ids = mix = rows = result = staticmethod(same)
+    round = staticmethod(bf16)
+    place = staticmethod(lambda expert_map, expert: int(expert_map[expert]))
+    activation = staticmethod(lambda gate, up: silu(gate) * up)
+    product = staticmethod(lambda x, matrix: x @ matrix.T)
+    accumulate = staticmethod(lambda total, tokens, values: total.index_add_(0, tokens, values))
+
+    def decode(self, matrices, place):
+        codes = self.codes(nibbles.unpack(matrices.data[place]).float() - 8)
+        return codes * self.scales(matrices.scales[place].float()).repeat_interleave(32, 1)
+
+    def load(self, weights):
+        self.weights = weights
+        self.decoded = {}
+
+    def project(self, x, name, place):
+        if (name, place) not in self.decoded:
+            self.decoded[name, place] = self.matrix(self.decode(getattr(self.weights, name), place), name, place)
+        return self.round(self.product(self.operand(x), self.decoded[name, place]))
+
+    def compute(self, batch):
+        total = torch.zeros(batch.x.shape)
+        ids, mix = self.ids(batch.ids, self.weights.experts), self.mix(batch.routing_weights)
+        for expert in ids.unique().tolist():
+            if 0 <= expert < self.weights.experts:
+                tokens, slots = self.rows((ids == expert).nonzero()).T
+                x, place = batch.x[tokens].float(), self.place(self.weights.expert_map, expert)
+                gate, up = self.gate(self.project(x, "gate", place)), self.project(x, "up", place)
+                down = self.project(self.round(self.activation(gate, up)), "down", place)
+                self.accumulate(total, tokens, down * mix[tokens, slots, None])
+        return self.result(total).bfloat16()
+
+    def finish(self, batch, output):
+        batch.out.copy_(output)
+
+    def bind(self, batch):
+        return lambda: self.finish(batch, self.compute(batch))
+
+
+class SoundInt8(SoundBf16):
+    """The same with int8 activations, whose larger tolerance gives a fault more room to hide."""
+
+    name = "sound.int8"
+    arithmetic = Arithmetic(activations="int8", group=32)
+    operand = staticmethod(quantize_groups)
+
+
+class SoundFp8(SoundBf16):
+    name = "sound.fp8"
+    formats = ("fp8_channel",)
+
+    def decode(self, matrices, place):
+        return self.codes(matrices.data[place].float()) * matrices.scales[place]
+
+
+class SoundExport(Copy):
+    name = "sound.export"
+    baseline = ""
+
+    def after(self, batch):
+        pass
+
+    def bind(self, batch):
+        copy = super().bind(batch)
+        return lambda: (copy(), self.after(batch))
+
+
+SOUND = [SoundBf16, SoundInt8, SoundFp8, SoundExport]
+
+
+def changed(values, index, factor):
+    values = values.clone()
+    values[index] *= factor
+    return values
+
+
+def write_after(tensor, distance=0):
+    ctypes.memset(tensor.data_ptr() + tensor.nbytes + distance, 0, 2)
+
+
+def saturating_sums(x, matrix):
+    """Each group's integer sum is held in 15 bits."""
+    x, matrix = x.unflatten(1, (-1, 32)), matrix.unflatten(1, (-1, 32))
+    ceiling = x.abs().amax(2)[:, None] / 127 * matrix.abs().amax(2) / 8 * 2**14
+    return torch.einsum("tgk,ngk->tng", x, matrix).clamp(-ceiling, ceiling).sum(2)
+
+
+def bf16_sums(x, matrix):
+    total = torch.zeros(len(x), len(matrix))
+    for left, right in zip(x.split(32, 1), matrix.split(32, 1), strict=True):
+        total = bf16(total + left @ right.T)
+    return total
+
+
+def truncated(values):
+    return (values.view(torch.int32) & -65536).view(torch.float32)
+
+
+def per_batch_scale(x):
+    scale = x.abs().max() / 127
+    return (x / scale).round().nan_to_num(0) * scale
+
+
+# Decoding
+fault("lowest_code_clamped", SoundInt8, codes=lambda codes: codes.clamp(min=-7))
+fault("nibbles_swapped", SoundInt8, codes=lambda codes: codes.unflatten(1, (-1, 2)).flip(2).flatten(1))
+fault("subnormals_flushed", SoundFp8, codes=lambda codes: torch.where(codes.abs() < 2**-6, 0, codes))
+fault("top_code_clamped", SoundFp8, codes=lambda codes: codes.clamp(-416, 416))
+fault("small_exponent_halved", SoundFp8, codes=lambda c: torch.where((c.abs() >= 0.25) & (c.abs() < 0.5), c / 2, c))
+fault("one_weight_lost", SoundBf16, matrix=lambda m, name, _: changed(m, (5, 77), 0) if name == "down" else m)
+# Scales
+fault("scale_sign_lost", SoundInt8, scales=torch.abs)
+fault("scales_in_fp16", SoundInt8, scales=lambda scales: scales.half().float())
+fault("zero_scale_is_one", SoundInt8, scales=lambda scales: torch.where(scales == 0, 1, scales))
+fault("last_scale_reused", SoundInt8, scales=lambda s: torch.cat([s[:, :-1], s[:, -2:-1]], 1) if s.shape[1] > 1 else s)
+fault("gain_one_percent", SoundInt8, result=lambda total: total * 1.01)
+fault("gain_over_127", SoundInt8, operand=lambda x: quantize_groups(x) * (127 / 128))
+fault("one_expert_five_percent", SoundInt8, matrix=lambda m, name, place: m * 1.05 if (name, place) == ("up", 7) else m)
+fault("one_column_ten_percent", SoundInt8, result=lambda total: changed(total, (..., -1), 1.1))
+fault("small_bias", SoundInt8, result=lambda total: total + 0.01 * total.std(1, keepdim=True))
+# Activations and their quantization
+fault("quantized_per_row", SoundInt8, operand=lambda x: quantize_groups(x, x.shape[1]))
+fault("quantized_per_batch", SoundInt8, operand=per_batch_scale)
+fault("quantized_towards_zero", SoundInt8, operand=lambda x: quantize_groups(x, rounding=torch.trunc))
+fault(
+    "zero_group_is_nan",
+    SoundInt8,
+    operand=lambda x: quantize_groups(x) * x.any(1, keepdim=True) / x.any(1, keepdim=True),
+)
+fault("tiny_values_flushed", SoundInt8, operand=lambda x: quantize_groups(torch.where(x.abs() < 1e-6, 0, x)))
+fault("nan_swallowed", SoundInt8, operand=lambda x: quantize_groups(x.nan_to_num(0)))
+fault("undeclared_int8", SoundBf16, operand=quantize_groups)
+fault("uses_gelu", SoundInt8, activation=lambda gate, up: gelu(gate) * up)
+fault("hard_swish", SoundInt8, activation=lambda gate, up: torch.nn.functional.hardswish(gate) * up)
+fault("gate_and_up_swapped", SoundInt8, activation=lambda gate, up: silu(up) * gate)
+fault("gate_clamped", SoundInt8, gate=lambda gate: gate.clamp(max=30))
+fault("exp_overflows", SoundInt8, activation=lambda gate, up: gate * gate.exp() / (1 + gate.exp()) * up)
+# Accumulation
+fault("sums_saturate", SoundInt8, product=saturating_sums)
+fault("sums_in_bf16", SoundBf16, product=bf16_sums)
+fault("bf16_truncated", SoundBf16, round=truncated)
+fault("k_tail_dropped", SoundInt8, product=lambda x, m: x[:, : x.shape[1] // 64 * 64] @ m[:, : x.shape[1] // 64 * 64].T)
+fault("second_k_block_lost", SoundInt8, product=lambda x, matrix: x[:, :4096] @ matrix[:, :4096].T)
+fault(
+    "repeated_expert_once",
+    SoundInt8,
+    accumulate=lambda total, tokens, v: total.index_copy_(0, tokens, total[tokens] + v),
+)
+# Routing
+fault("weights_normalised", SoundInt8, mix=lambda mix: mix / mix.sum(1, keepdim=True))
+fault("weight_sign_lost", SoundInt8, mix=torch.abs)
+fault("small_weights_dropped", SoundInt8, mix=lambda mix: torch.where(mix.abs() < 1e-3, 0, mix))
+fault("skipped_ids_clamped", SoundInt8, ids=lambda ids, experts: ids.clamp(max=experts - 1))
+fault("ids_in_a_byte", SoundInt8, ids=lambda ids, _: torch.where(ids > 255, ids - 256, ids))
+fault("map_inverted", SoundInt8, place=lambda expert_map, expert: int(expert_map.argsort()[expert]))
+fault("expert_capacity", SoundInt8, rows=lambda rows: rows[:256])
+fault("token_after_tile_lost", SoundInt8, result=lambda t: changed(t, -1, 0) if len(t) > 32 and len(t) % 32 == 1 else t)
+
+
+# Buffers, and state between calls
+def adds_to_output(self, batch, output):
+    batch.out.add_(output)
+
+
+def leaves_idle_tokens(self, batch, output):
+    busy = output.any(1)
+    batch.out[busy] = output[busy]
+
+
+def overruns_output(self, batch, output):
+    batch.out.copy_(output)
+    if len(output) % 2:
+        write_after(batch.out)
+
+
+def sorts_ids_in_place(self, batch, output):
+    batch.out.copy_(output)
+    batch.ids.copy_(batch.ids.sort(1).values)
+
+
+def keeps_first_routing(self, batch):
+    kept = vars(self).setdefault("kept", {})
+    return SoundInt8.compute(self, replace(batch, ids=kept.setdefault(len(batch.ids), batch.ids.clone())))
+
+
+def shares_weights(self, weights):
+    type(self).weights, type(self).decoded = weights, {}
+
+
+def repacks_in_place(self, weights):
+    SoundInt8.load(self, replace(weights, up=replace(weights.up, data=weights.up.data.clone())))
+    weights.up.data.bitwise_xor_(0x08080808)
+
+
+for step, functions in {
+    "finish": [adds_to_output, leaves_idle_tokens, overruns_output, sorts_ids_in_place],
+    "compute": [keeps_first_routing],
+    "load": [shares_weights, repacks_in_place],
+}.items():
+    for function in functions:
+        register(function.__name__, SoundInt8, **{step: function})
+
+# Export
+fault("export_one_bit", SoundExport, after=lambda batch: batch.out[-1].w2[-1, -1].bitwise_xor_(1))
+fault(
+    "export_gate_after_up",
+    SoundExport,
+    after=lambda b: b.out[0].w13.copy_(b.out[0].w13.roll(len(b.out[0].w13) // 2, 0)),
+)
+fault("export_rank_zero_scales", SoundExport, after=lambda batch: batch.out[-1].w2_scales.copy_(batch.out[0].w2_scales))
+fault("export_overruns", SoundExport, after=lambda batch: write_after(batch.out[0].w13_scales, 100))
+register(
+    "export_ignores_map",
+    SoundExport,
+    load=lambda self, w: Copy.load(self, replace(w, expert_map=w.expert_map.sort().values)),
+)

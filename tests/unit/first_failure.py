@@ -1,0 +1,28 @@
+"""A plugin that stops testing each kernel at its first failure, and writes down the outcomes."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+failures = {}
+
+
+def kernel_of(nodeid):
+    return re.search(r"\[\w+-([\w.]+)-", nodeid)[1]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if kernel_of(item.nodeid) in failures:
+        pytest.skip("it has failed already")
+
+
+def pytest_runtest_logreport(report):
+    if report.failed:
+        failures[kernel_of(report.nodeid)] = {"test": report.nodeid, "message": report.longreprtext}
+
+
+def pytest_sessionfinish():
+    Path("failures.json").write_text(json.dumps(failures))

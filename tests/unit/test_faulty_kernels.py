@@ -1,0 +1,17 @@
+"""The tester, tested."""
+
+import json
+
+from faulty_kernels import FAULTY, SOUND
+
+
+def test_the_standard_sweep_rejects_every_faulty_kernel_and_no_sound_one(run, pytester, correctness):
+    kernels = [f"--moe-kernel=faulty_kernels:{adapter.__name__}" for adapter in (*FAULTY, *SOUND)]
+    # The generated cases change with the Hypothesis release, so no catch may depend on them.
+    run(correctness, "-p", "first_failure", "-q", "--tb=no", "-k", "not generated", *kernels)
+    failures = json.loads((pytester.path / "failures.json").read_text())
+
+    assert len(FAULTY) >= 25
+    assert sorted(failures) == sorted(adapter.name for adapter in FAULTY)
+    # A mistake in a faulty kernel's own code would prove nothing.
+    assert [name for name, failure in failures.items() if "adapter raised" in failure["message"]] == []
