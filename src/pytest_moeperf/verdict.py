@@ -76,9 +76,9 @@ def judge(output: Tensor, expected: Expected) -> Verdict:
         return Verdict()
 
     # From here on every row has size 1, so a small token counts as much as a large one.
-    reference = exact[rows] / size[rows, None]
-    error = output[rows].double() / size[rows, None] - reference
-    emulated = expected.emulated[rows].double() / size[rows, None] - reference
+    exact, size = exact[rows], size[rows, None]
+    error, emulated = (values[rows].double().sub_(exact).div_(size).float() for values in (output, expected.emulated))
+    reference = exact.div_(size).float()
     # One row's emulation can be lucky, so it is never credited with less than is typical.
     noise = _rms(emulated, 1).clamp(min=max(float(_rms(emulated, 1).median()), expected.floor))
 
