@@ -41,7 +41,7 @@ def timer_against_bare_loop(model):
     lab = Lab(WorkerOptions(Threads(1, 1, (0,)), timeout=60), Stocks(quiet), quiet)
     trial = Trial(adapter, case, lab, Planner([adapter], (), 4 * GIB), [])
     kernel = adapter()
-    kernel.threads, kernel.numa_nodes, kernel.max_tokens = 1, (0,), 256
+    kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
     kernel.load(lab.stocks.weights(case))
     call = kernel.bind(lab.stocks.inputs(case)[0][0])
     turns = [(statistics.median(measure(trial, Limits(SECONDS, 5)).samples), bare_loop(call)) for _ in range(TURNS)]
@@ -64,4 +64,4 @@ def start_up():
 
 if __name__ == "__main__":
     results = [start_up(), *map(timer_against_bare_loop, [Model(8, 2, 1024, 384), Model(8, 8, 7168, 2048)])]
-    print("", *results, sep="\n")
+    print("", *results, sep="\n", flush=True)

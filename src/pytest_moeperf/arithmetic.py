@@ -22,6 +22,8 @@ class Arithmetic:
     """The dtype that decoded weights are rounded to, if the kernel scales them before the product."""
     offset_on_exact_input: bool = False
     """Weight offsets multiply the activations before quantization, and codes multiply them after it."""
+    partial_sums: int = 1
+    """A product's K may be split into this many parts, which are rounded and added as intermediates."""
 
     def __post_init__(self) -> None:
         if self.activations is not None:
@@ -29,6 +31,7 @@ class Arithmetic:
         for dtype in (self.intermediates, self.weights):
             if dtype is not None:
                 one_of("float type", dtype, FLOATS)
+        whole_number("partial_sums", self.partial_sums, 1, 64)
         if self.group is not None:
             whole_number("an activation group", self.group, 1, 1 << 20)
             if not self.quantizes:
@@ -44,6 +47,7 @@ class Arithmetic:
             self.activations and f"{self.activations} activations{per}",
             self.intermediates and f"{self.intermediates} intermediates",
             self.weights and f"weights decoded to {self.weights}",
+            self.partial_sums > 1 and f"{self.partial_sums} partial sums",
             self.offset_on_exact_input and "offsets on the exact input",
         ]
         return ", ".join(part for part in parts if part) or "the batch's dtype throughout"

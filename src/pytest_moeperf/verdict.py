@@ -37,6 +37,8 @@ class Expected:
     """[rows, any]: the experts behind each row."""
     calls: list[int]
     """Rows in each call."""
+    unit: str = "token"
+    """What a row is called."""
 
 
 @dataclass
@@ -120,14 +122,15 @@ def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Ex
     defined = size.isfinite()[:, None]
     for what, wrong in (
         ("were never written, or were added to instead of overwritten", unwritten & ~finite & defined),
-        ("are NaN or infinite", ~finite & ~unwritten & ~finite & defined),
+        ("are NaN or infinite", ~finite & ~unwritten & defined),
         ("should be exactly zero", finite & (output != 0) & (size == 0)[:, None]),
         ("are finite although the token's input holds a NaN", finite.all(1, keepdim=True) & ~defined & finite),
     ):
         if wrong.any():
             rows, columns = wrong.any(1).nonzero()[:, 0], wrong.any(0).nonzero()[:, 0]
             yield (
-                f"{int(wrong.sum())} of {exact.numel()} elements {what}: in {len(rows)} of {len(exact)} tokens, "
+                f"{int(wrong.sum())} of {exact.numel()} elements {what}: "
+                f"in {len(rows)} of {len(exact)} {expected.unit}s, "
                 f"first {_name_row(int(rows[0]), expected)}; columns {_ranges(columns)}"
             )
 
@@ -141,10 +144,10 @@ def _measures(
     tokens = _rms(error, 1)
     worst = int((tokens / noise).argmax())
     where = _name_row(int(rows[worst]), expected)
-    yield _Measure(f"worst token, {where}", float(tokens[worst]), TOKEN_MULTIPLE * float(noise[worst]))
+    yield _Measure(f"worst {expected.unit}, {where}", float(tokens[worst]), TOKEN_MULTIPLE * float(noise[worst]))
 
     if count >= COLUMN_TOKENS:
-        yield _Measure("all tokens", float(_rms(tokens / noise, 0)) * typical, OVERALL_MULTIPLE * typical)
+        yield _Measure(f"all {expected.unit}s", float(_rms(tokens / noise, 0)) * typical, OVERALL_MULTIPLE * typical)
 
     # Rounding grows with the element, so one far above its row's size is allowed more.
     allowed = torch.maximum(emulated.abs().amax(1), PEAK * noise)[:, None] + expected.floor * reference.abs()
@@ -174,16 +177,18 @@ def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
     wrong = tokens > OVERALL_MULTIPLE
     places = []
     if 0 < wrong.sum() < len(wrong):
-        places.append(f"{int(wrong.sum())} of {len(wrong)} tokens ({_ranges(rows[wrong])})")
+        places.append(f"{int(wrong.sum())} of {len(wrong)} {expected.unit}s ({_ranges(rows[wrong])})")
         experts = expected.experts[rows]
         suspects = experts[wrong].unique()
         suspects = suspects[~torch.isin(suspects, experts[~wrong])]
         if 0 < len(suspects) <= wrong.sum() / 2 and torch.isin(experts[wrong], suspects).any(1).all():
-            places.append(f"the tokens of expert {_ranges(suspects)}")
+            places.append(f"the {expected.unit}s of expert {_ranges(suspects)}")
     standing_out = columns > max(float(columns.median()) * (2 + 5 / math.sqrt(len(tokens))), COLUMN_MULTIPLE)
     if standing_out.any():
         places.append(f"columns {_ranges(standing_out.nonzero()[:, 0])}")
-    return f"concentrated in {'; '.join(places)}" if places else "spread over all tokens, experts and columns"
+    return (
+        f"concentrated in {'; '.join(places)}" if places else f"spread over all {expected.unit}s, experts and columns"
+    )
 
 
 def _name_row(row: int, expected: Expected) -> str:
@@ -192,7 +197,7 @@ def _name_row(row: int, expected: Expected) -> str:
     while row >= expected.calls[call]:
         row -= expected.calls[call]
         call += 1
-    return f"token {row}{f' of call {call}' if len(expected.calls) > 1 else ''} (experts {experts})"
+    return f"{expected.unit} {row}{f' of call {call}' if len(expected.calls) > 1 else ''} (experts {experts})"
 
 
 def _ranges(indices: Tensor, most: int = 6) -> str:

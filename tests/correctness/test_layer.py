@@ -21,6 +21,7 @@ def test_token_counts(moe_kernel):
 @cases(routing="skewed", tokens=48)
 @cases(routing=["same", "skipped", "repeated"], tokens=DECODE_AND_PREFILL)
 @cases(sweep="standard", routing="overloaded", tokens=260)
+@cases(sweep="standard", routing="same", model=Model(4, 2, 128, 128), tokens=[31, 32, 33, 65, 97, 129])
 @cases(sweep="full", routing=["skewed", "same", "overloaded", "skipped", "repeated"], tokens=[2, 16, 33, 130])
 def test_routing(moe_kernel):
     """Idle experts, crowded ones, ids to skip, and one expert twice in a token."""
@@ -37,7 +38,7 @@ def test_routing_weights(moe_kernel):
 @cases(activations=["magnitudes", "large", "outliers"], tokens=24)
 @cases(sweep="standard", activations="sparse", tokens=96)
 @cases(sweep="standard", activations="nan", tokens=24)
-@cases(sweep="standard", activations=["large", "outliers"], tokens=1)
+@cases(sweep="standard", activations=["magnitudes", "large", "outliers"], tokens=1)
 @cases(sweep="full", activations=["small", "magnitudes", "sparse", "nan"], tokens=[1, 7])
 def test_activations(moe_kernel):
     """From zero to past the overflow of exp, with outlier channels, and so sparse that single weights count."""
@@ -59,6 +60,7 @@ def test_codes(moe_kernel):
 
 
 @cases(expert_map=True, tokens=24)
+@cases(sweep="standard", expert_map=True, tokens=1)
 def test_expert_map(moe_kernel):
     moe_kernel.check()
 
@@ -68,7 +70,7 @@ def test_expert_map(moe_kernel):
 @cases(sweep="standard", model=Model(3, 2, 264, 144), tokens=[1, 24])
 @cases(sweep="standard", model=Model(2, 2, 7168, 128), tokens=[1, 12])  # DeepSeek-V3's hidden width
 @cases(sweep="standard", model=Model(2, 1, 128, 7296), tokens=[1, 6, 12])  # past the usual block of K
-@cases(sweep="standard", model=Model(264, 8, 128, 128), tokens=40)  # more experts than a byte can count
+@cases(sweep="standard", model=Model(270, 10, 128, 128), tokens=[1, 112])  # past a byte's count, and past top 8
 @cases(sweep="full", model=Model(4, 2, 272, 520), tokens=[1, 24])
 @cases(sweep="full", model=Model(4, 4, 2880, 2880), tokens=[1, 24])  # gpt-oss
 @cases(sweep="full", model=Model(8, 6, 2048, 1408), tokens=[1, 24])  # DeepSeek-V2-Lite
@@ -88,6 +90,11 @@ def test_calls_in_sequence(moe_kernel, moe_batch):
         return replace(moe_batch, **{name: tensor[rows] for name, tensor in vars(moe_batch).items()})
 
     moe_kernel.check(moe_batch, part(slice(-1, None)), part(slice(-7, None)), moe_batch, moe_batch)
+
+
+@cases(sweep="standard", tokens=1, draws=40)
+def test_many_calls(moe_kernel):
+    moe_kernel.check()
 
 
 @cases(neighbour=True, tokens=24)

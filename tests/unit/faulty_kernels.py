@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, silu
 from pytest_moeperf import Arithmetic, Kernel
 from pytest_moeperf.formats import nibbles
 from pytest_moeperf.kernels.torch_export import Copy
+from pytest_moeperf.kernels.torch_twins import MarlinLayoutGemm, Nvfp4Layout, marlin_gemm
 
 FAULTY = []
 
@@ -112,7 +113,31 @@ class SoundExport(Copy):
         return lambda: (copy(), self.after(batch))
 
 
-SOUND = [SoundBf16, SoundInt8, SoundFp8, SoundExport]
+class SoundRouted(MarlinLayoutGemm):
+    """`tamper` gets the arguments of Marlin's call, by position."""
+
+    name = "sound.routed"
+    tamper = staticmethod(lambda arguments: {})
+
+    def gemm(self):
+        def tampered(*arguments):
+            changes = self.tamper(arguments)
+            marlin_gemm(*(changes.get(place, value) for place, value in enumerate(arguments)))
+
+        return tampered
+
+
+class SoundMasked(Nvfp4Layout):
+    name = "sound.masked"
+    tamper = staticmethod(same)
+    after = staticmethod(same)
+
+    def bind(self, batch):
+        call = super().bind(self.tamper(batch))
+        return lambda: (call(), self.after(batch))
+
+
+SOUND = [SoundBf16, SoundInt8, SoundFp8, SoundExport, SoundRouted, SoundMasked]
 
 
 def changed(values, index, factor):
@@ -203,8 +228,39 @@ fault("map_inverted", SoundInt8, place=lambda expert_map, expert: int(expert_map
 fault("expert_capacity", SoundInt8, rows=lambda rows: rows[:256])
 fault("token_after_tile_lost", SoundInt8, result=lambda t: changed(t, -1, 0) if len(t) > 32 and len(t) % 32 == 1 else t)
 
+fault("ninth_expert_dropped", SoundInt8, mix=lambda mix: changed(mix, (..., slice(8, None)), 0))
+fault("third_tile_edge_lost", SoundInt8, rows=lambda rows: rows[:-1] if len(rows) == 97 else rows)
+
+
+def only_at(tokens, name, faulty):
+    """Kernels have separate code for decode and prefill, and a fault may be in just one."""
+
+    def compute(self, batch):
+        kernel = (faulty if tokens(len(batch.x)) else SoundInt8)()
+        kernel.weights, kernel.decoded = self.weights, self.decoded
+        return kernel.compute(batch)
+
+    register(name, SoundInt8, compute=compute)
+
+
+named = {adapter.__name__: adapter for adapter in FAULTY}
+only_at(lambda count: count == 1, "map_inverted_in_decode", named["map_inverted"])
+only_at(lambda count: count == 1, "zero_token_in_decode", named["zero_group_is_nan"])
+only_at(lambda count: count == 1, "ids_in_a_byte_in_decode", named["ids_in_a_byte"])
+only_at(lambda count: count > 108, "ids_in_a_byte_in_prefill", named["ids_in_a_byte"])
+
 
 # Buffers, and state between calls
+def wrong_every_29th_call(self, batch, output):
+    self.calls = vars(self).get("calls", 0) + 1
+    batch.out.copy_(output * (1.2 if self.calls % 29 == 0 else 1))
+
+
+def computes_while_binding(self, batch):
+    output = self.compute(batch)
+    return lambda: output
+
+
 def adds_to_output(self, batch, output):
     batch.out.add_(output)
 
@@ -240,7 +296,8 @@ def repacks_in_place(self, weights):
 
 
 for step, functions in {
-    "finish": [adds_to_output, leaves_idle_tokens, overruns_output, sorts_ids_in_place],
+    "finish": [adds_to_output, leaves_idle_tokens, overruns_output, sorts_ids_in_place, wrong_every_29th_call],
+    "bind": [computes_while_binding],
     "compute": [keeps_first_routing],
     "load": [shares_weights, repacks_in_place],
 }.items():
@@ -255,9 +312,51 @@ fault(
     after=lambda b: b.out[0].w13.copy_(b.out[0].w13.roll(len(b.out[0].w13) // 2, 0)),
 )
 fault("export_rank_zero_scales", SoundExport, after=lambda batch: batch.out[-1].w2_scales.copy_(batch.out[0].w2_scales))
+fault("export_scale_sign_lost", SoundExport, after=lambda batch: batch.out[0].w2_scales.abs_())
+fault("export_late_expert", SoundExport, after=lambda b: b.out[0].w2.bitwise_xor_(int(b.expert > 15)))
 fault("export_overruns", SoundExport, after=lambda batch: write_after(batch.out[0].w13_scales, 100))
 register(
     "export_ignores_map",
     SoundExport,
     load=lambda self, w: Copy.load(self, replace(w, expert_map=w.expert_map.sort().values)),
 )
+
+# The routed product
+SCALES, SLOTS, OWNERS, PADDED, MIX, BLOCK, MULTIPLY, FP32_REDUCE = 4, 10, 11, 12, 13, 14, 16, 24
+
+
+def one_group_permuted_like_many(arguments):
+    scales = arguments[SCALES]
+    return {SCALES: scales.view(-1, 8, 8).mT.reshape(scales.shape)} if scales.shape[1] == 1 else {}
+
+
+fault("routed_never_multiplies", SoundRouted, tamper=lambda _: {MULTIPLY: False})
+fault("routed_always_multiplies", SoundRouted, tamper=lambda _: {MULTIPLY: True})
+fault("routed_block_48_loses_last", SoundRouted, tamper=lambda a: {PADDED: a[PADDED] - 48} if a[BLOCK] == 48 else {})
+fault("routed_whole_row_scales", SoundRouted, tamper=one_group_permuted_like_many)
+fault("routed_owners_in_int8", SoundRouted, tamper=lambda a: {OWNERS: a[OWNERS] % 128})
+fault("routed_fp32_reduce_gain", SoundRouted, tamper=lambda a: {SCALES: a[SCALES] * 1.02} if a[FP32_REDUCE] else {})
+
+
+# The masked product
+def reads_a_masked_row(batch):
+    for group, rows in enumerate(batch.masked_m.tolist()):
+        if 0 < rows < batch.out.shape[1]:
+            batch.out[group, rows - 1] += 0 * batch.x_scales[group, rows, 0].float()
+
+
+def spills_into_next_group(batch):
+    for group, rows in enumerate(batch.masked_m.tolist()[:-1]):
+        if rows == batch.out.shape[1]:
+            batch.out[group + 1, 0] = 0
+
+
+fault("masked_first_alpha", SoundMasked, tamper=lambda b: replace(b, alpha=b.alpha[:1].expand_as(b.alpha)))
+fault("masked_alpha_in_fp16", SoundMasked, tamper=lambda b: replace(b, alpha=b.alpha.half().float()))
+fault("masked_tile_edge", SoundMasked, tamper=lambda b: replace(b, masked_m=b.masked_m - (b.masked_m == 129).int()))
+fault(
+    "masked_stops_at_empty", SoundMasked, tamper=lambda b: replace(b, masked_m=b.masked_m * (b.masked_m > 0).cumprod(0))
+)
+fault("masked_lowest_code", SoundMasked, tamper=lambda b: replace(b, x=torch.where(b.x & 15 == 15, b.x - 1, b.x)))
+fault("masked_row_read", SoundMasked, after=reads_a_masked_row)
+fault("masked_group_spills", SoundMasked, after=spills_into_next_group)

@@ -15,9 +15,12 @@ from pytest_moeperf.formats.base import Block
 from pytest_moeperf.formats.matrices import Matrices
 
 seeds = st.integers(0, 2**32)
-every_format = pytest.mark.parametrize("name", FORMATS)
+# NVFP4 takes a global scale too, and has tests of its own.
+SELF_CONTAINED = [name for name in FORMATS if name != "nvfp4"]
+every_format = pytest.mark.parametrize("name", SELF_CONTAINED)
 # The largest error of quantizing, as a share of the largest weight.
 WORST_ERROR = {"int4": 0.51 / 7, "gptq": 0.51 / 7, "int8": 0.51 / 127, "mxfp4": 1 / 3, "fp16": 2**-11, "fp32": 0}
+WORST_ERROR |= {"int4_fp16": 0.51 / 7, "int8_k": 0.51 / 127, "int8_k_fp16": 0.55 / 127}
 WORST_ERROR |= {"bf16": 2**-8, "int8_absmax": 1.01 / 127, "int4_absmax": 0.53 / 7}
 WORST_ERROR |= dict.fromkeys(["fp8_block", "fp8_channel", "mxfp8"], 2**-4) | dict.fromkeys(
     ["int4_minmax", "int4_minmax_k"], 1.06 / 15
@@ -47,7 +50,9 @@ def test_zeros_quantize_to_zeros(name):
     assert not get_format(name).decode(get_format(name).quantize(torch.zeros(128, 128))).any()
 
 
-@pytest.mark.parametrize(("name", "style"), [(name, style) for name in FORMATS for style in FORMATS[name].styles])
+@pytest.mark.parametrize(
+    ("name", "style"), [(name, style) for name in SELF_CONTAINED for style in FORMATS[name].styles]
+)
 def test_drawn_weights_are_finite_and_of_the_size_asked_for(name, style):
     block = drawn(name, style=style, rows=512)
     assert [(t.shape, t.dtype) for t in block if t is not None] == get_format(name).layout(512, 256)
@@ -124,3 +129,14 @@ def test_fp4_decodes_and_rounds_as_ml_dtypes_does():
     values = torch.arange(-128, 128)[None] / 16
     rounded = fp4.decode(Block(fp4.encode(values), torch.ones(1, 8)))
     np.testing.assert_array_equal(rounded, values.numpy().astype(ml_dtypes.float4_e2m1fn).astype(np.float32))
+
+
+@given(seed=seeds, exponent=st.integers(-20, 20))
+def test_nvfp4_uses_every_code_and_decodes_as_ml_dtypes_does(seed, exponent):
+    values = torch.randn(8, 256, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
+    block, global_scale = get_format("nvfp4").quantize_tensor(values)
+    codes = torch.stack([block.data & 15, block.data >> 4], 2).flatten(1)
+    expected = as_numpy(codes, ml_dtypes.float4_e2m1fn) * as_numpy(block.scales, ml_dtypes.float8_e4m3fn).repeat(16, 1)
+    np.testing.assert_array_equal(get_format("nvfp4").decode(block), expected)
+    assert (len(codes.unique()), block.scales.float().max()) == (16, 448)
+    assert (torch.from_numpy(expected) * global_scale - values).norm() < 0.11 * values.norm()

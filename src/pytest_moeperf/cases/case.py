@@ -3,16 +3,21 @@
 import hashlib
 from dataclasses import dataclass
 
-from ..errors import one_of, whole_number
+from ..errors import BadInput, one_of, whole_number
 from .model import Model
 
-OPERATIONS = ("layer", "export")
+OPERATIONS = ("layer", "export", "routed_gemm", "grouped_gemm")
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
 ROUTINGS = ("uniform", "skewed", "same", "overloaded", "skipped", "repeated")
 MIXINGS = ("softmax", "signed", "uneven")
 ACTIVATIONS = ("normal", "small", "magnitudes", "large", "outliers", "sparse", "flat", "nan")
-LIMITS = {"tokens": 1 << 20, "draws": 1 << 16, "layers": 1 << 10, "ranks": 1 << 10, "group": 1 << 20}
+LIMITS = {"tokens": 1 << 20, "draws": 1 << 16, "layers": 1 << 10, "ranks": 1 << 10, "capacity": 1 << 20}
+BLOCKS = (8, 16, 32, 48, 64)
+REDUCTIONS = ("atomic", "fp32", "plain")
+CACHES = ("cold", "warm")
+WHOLE_ROW = -1
+USUAL_CAPACITY = 4096
 MAX_SEED = (1 << 63) - 1
 
 # Odd counts and unequal widths, so that no index can be confused with another and go unnoticed.
@@ -26,7 +31,7 @@ class Case:
     format: str = ""
     """Empty in a sweep stands for every format that the kernel takes."""
     group: int = 0
-    """Weights per scale, where it is not the format's usual number."""
+    """Weights per scale, where it is not the format's usual number. -1 is the whole row."""
     weights: str = "drawn"
     expert_map: bool = False
     tokens: int = 1
@@ -34,6 +39,16 @@ class Case:
     mixing: str = "softmax"
     activations: str = "normal"
     ranks: int = 1
+    block: int = 0
+    """routed_gemm: slots to a block. 0 is what production chooses for the token count."""
+    multiply: bool = False
+    """routed_gemm: scale each slot by its routing weight."""
+    reduce: str = "atomic"
+    capacity: int = USUAL_CAPACITY
+    """grouped_gemm: rows that each group has room for. `tokens` is the number expected."""
+    rows: tuple[int, ...] = ()
+    """grouped_gemm: each group's valid rows, where they are not drawn."""
+    cache: str = "cold"
     neighbour: bool = False
     """A second layer with other weights is loaded too, and runs before every call."""
     draws: int = 0
@@ -50,8 +65,17 @@ class Case:
         one_of("routing", self.routing, ROUTINGS)
         one_of("mixing", self.mixing, MIXINGS)
         one_of("kind of activations", self.activations, ACTIVATIONS)
+        one_of("reduction", self.reduce, REDUCTIONS)
+        one_of("cache state", self.cache, CACHES)
+        one_of("block size", str(self.block), [str(block) for block in (0, *BLOCKS)])
+        whole_number("group", self.group, WHOLE_ROW, 1 << 20)
+        for flag in ("expert_map", "multiply", "neighbour"):
+            if not isinstance(getattr(self, flag), bool):
+                raise BadInput(f"{flag} must be True or False, not {getattr(self, flag)!r}")
+        for count in self.rows:
+            whole_number("a group's rows", count, 0, LIMITS["capacity"])
         for field, limit in LIMITS.items():
-            whole_number(field, getattr(self, field), 1 if field == "ranks" else 0, limit)
+            whole_number(field, getattr(self, field), 1 if field in ("ranks", "capacity") else 0, limit)
 
     @property
     def experts(self) -> int:
@@ -94,12 +118,18 @@ class Case:
             self.routing != "uniform" and self.routing,
             self.mixing != "softmax" and f"{self.mixing}_mix",
             self.activations != "normal" and f"{self.activations}_x",
+            self.block and f"b{self.block}",
+            self.multiply and "multiply",
+            self.reduce != "atomic" and f"{self.reduce}_reduce",
+            self.capacity != USUAL_CAPACITY and f"cap{self.capacity}",
+            self.rows and "m" + "_".join(map(str, self.rows)),
+            self.cache != "cold" and self.cache,
             self.neighbour and "neighbour",
         ]
         return [word for word in words if word]
 
     def label(self, kernel: str = "") -> str:
-        weight_format = f"{self.format}_g{self.group}" if self.group else self.format
+        weight_format = f"{self.format}_g{self.group if self.group > 0 else 'row'}" if self.group else self.format
         parts = [self.op, kernel, weight_format, str(self.model), self.size_label, *self.variations]
         return "-".join(part for part in parts if part)
 

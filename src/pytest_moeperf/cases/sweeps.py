@@ -34,6 +34,8 @@ def expand(declared: Mapping[str, Any], scope: Scope) -> Iterator[Case]:
         one_of("moe_cases argument", name, MARKER_FIELDS): value if isinstance(value, list | tuple | range) else [value]
         for name, value in declared.items()
     }
+    if empty := [name for name, values in choices.items() if not values]:
+        raise BadInput(f"moe_cases was given no values for {empty[0]}")
     choices.update(scope.overrides)
     for values in product(*choices.values()):
         yield _case(dict(zip(choices, values, strict=True)), scope.seed)
@@ -53,6 +55,8 @@ def _case(values: dict[str, Any], seed: int) -> Case:
         raise BadInput(f"model must be a preset's name, a shape or a Model, not {model!r}")
     if values.get("tokens") in _RELATIVE_TOKENS:
         values["tokens"] = 4 * model.experts // model.top_k + _RELATIVE_TOKENS[values["tokens"]]
+    if not isinstance(values.get("rows", ()), tuple):
+        raise BadInput("rows takes a list of tuples, such as rows=[(128, 0)]")
     case = Case(model=model, seed=seed, **values)
     # Export has no tokens to count or route.
     return replace(case, tokens=1, routing="uniform", draws=0) if case.op == "export" else case

@@ -6,20 +6,24 @@ from ..errors import one_of
 from .at_load import Int4Absmax, Int4Minmax, Int4MinmaxGrouped, Int8Absmax
 from .base import Format
 from .floats import Bf16, Fp16, Fp32
-from .fp4 import Mxfp4
+from .fp4 import Mxfp4, Nvfp4
 from .fp8 import Fp8Block, Fp8Channel, Mxfp8
-from .int4 import Gptq, Int4
-from .int8 import Int8
+from .int4 import Gptq, Int4, Int4Fp16
+from .int8 import Int8, Int8Grouped, Int8GroupedFp16
 
 FORMATS: dict[str, Format] = {
     weight_format.name: weight_format
     for weight_format in (
         Int4(32),
+        Int4Fp16(128),
         Gptq(128),
         Int8(),
+        Int8Grouped(128),
+        Int8GroupedFp16(128),
         Fp8Block(128),
         Fp8Channel(),
         Mxfp4(32),
+        Nvfp4(16),
         Mxfp8(32),
         Int8Absmax(),
         Int4Absmax(),
@@ -34,4 +38,4 @@ FORMATS: dict[str, Format] = {
 
 def get_format(name: str, group: int = 0) -> Format:
     usual = FORMATS[one_of("format", name, FORMATS)]
-    return replace(usual, group=group) if group else usual
+    return replace(usual, group=max(group, 0)) if group else usual

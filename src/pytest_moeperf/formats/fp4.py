@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from . import nibbles
-from .base import Format, ScaledFormat, look_up
+from .base import Block, Format, ScaledFormat, look_up
 
 MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 @cache
-def _pairs() -> Tensor:
+def byte_values() -> Tensor:
     """Both values of every byte."""
     values = torch.tensor([sign * magnitude for sign in (1.0, -1.0) for magnitude in MAGNITUDES])
     return values[nibbles.unpack(torch.arange(256, dtype=torch.uint8)[:, None]).long()]
@@ -27,14 +27,14 @@ class E2m1(ScaledFormat):
 
     def encode(self, values: Tensor) -> Tensor:
         # Steps are 0.5 up to 2, 1 up to 4 and 2 above. Rounding in each range sends ties to the even code.
-        size = values.abs().clamp_(max=self.top)
+        size = values.abs().nan_to_num_(0).clamp_(max=self.top)
         codes = torch.where(
             size < 2, (size * 2).round_(), torch.where(size < 4, size.round() + 2, (size / 2).round_() + 4)
         )
         return nibbles.pack(codes.add_(values.signbit() * 8))
 
     def values(self, data: Tensor) -> Tensor:
-        return look_up(_pairs(), data).flatten(-2)
+        return look_up(byte_values(), data).flatten(-2)
 
 
 class Mxfp4(E2m1):
@@ -46,3 +46,20 @@ class Mxfp4(E2m1):
 
     def store_scales(self, scales: Tensor) -> Tensor:
         return scales.log2().ceil_().clamp_(-126, 127).exp2_().bfloat16()
+
+
+class Nvfp4(E2m1):
+    """An e4m3 scale per 16. A global scale, which the operation's alpha carries, keeps those in range."""
+
+    name = "nvfp4"
+    scale_dtype = torch.float8_e4m3fn
+    styles = (*Format.styles, "extreme_codes")
+    largest = 448 * 6
+
+    def store_scales(self, scales: Tensor) -> Tensor:
+        return scales.clamp(max=448).to(torch.float8_e4m3fn)
+
+    def quantize_tensor(self, values: Tensor) -> tuple[Block, float]:
+        """Also gives the global scale: the decoded block times that is near `values`."""
+        global_scale = float(values.abs().max()) / self.largest or 1.0
+        return self.quantize(values.float() / global_scale), global_scale

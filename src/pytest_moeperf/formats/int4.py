@@ -33,3 +33,9 @@ class Gptq(Int4):
     name = "gptq"
     scale_dtype = torch.float32
     transposed = True
+
+
+class Int4Fp16(Int4):
+    name = "int4_fp16"
+    scale_dtype = activation_dtype = torch.float16
+    styles = tuple(style for style in Int4.styles if style != "wide_scales")

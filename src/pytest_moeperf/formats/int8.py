@@ -11,7 +11,7 @@ from .base import ScaledFormat
 class Int8(ScaledFormat):
     name = "int8"
     data_dtype = torch.int8
-    scale_dtype = torch.float32
+    scale_dtype: ClassVar[torch.dtype] = torch.float32
     top = 127
     code_rms = 73.9
     extremes: ClassVar[tuple[float, float]] = (-128, 127)
@@ -21,3 +21,16 @@ class Int8(ScaledFormat):
 
     def values(self, data: Tensor) -> Tensor:
         return data.float()
+
+
+class Int8Grouped(Int8):
+    """A bf16 scale per group of columns."""
+
+    name = "int8_k"
+    scale_dtype: ClassVar[torch.dtype] = torch.bfloat16
+
+
+class Int8GroupedFp16(Int8Grouped):
+    name = "int8_k_fp16"
+    scale_dtype = activation_dtype = torch.float16
+    styles = tuple(style for style in Int8.styles if style != "wide_scales")

@@ -4,12 +4,15 @@ import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
+
 from ..arithmetic import Arithmetic
 from ..cases.case import Case
 from ..cases.memory import Memory
 from ..hardware import Needs
 
 Call = Callable[[], object]
+UNKNOWN = "unknown"
 FEATURES = ("expert_map", "skipped_ids")
 
 
@@ -33,11 +36,16 @@ class Kernel:
     """The command that installs that module."""
     baseline: ClassVar[str] = ""
     """The format in which other kernels' speed-ups are measured against this one."""
+    twin: ClassVar[str] = ""
+    """The name of another build of the same kernel, which must agree with this one."""
+    compiles: ClassVar[bool] = False
+    """Its first call on a new shape may compile for minutes, which is not a hang."""
 
     # Set before any instance method is called.
     threads: int
     numa_nodes: tuple[int, ...]
     max_tokens: int
+    device: str
 
     def load(self, weights: Any) -> None:
         """Repack the weights. Not timed."""
@@ -52,11 +60,11 @@ class Kernel:
         return None
 
     def version(self) -> str:
-        return str(getattr(sys.modules.get(self.requires or type(self).__module__), "__version__", "unknown"))
+        return str(getattr(sys.modules.get(self.requires or type(self).__module__), "__version__", UNKNOWN))
 
     def build(self) -> str:
         """The widest instruction set that the library is using in this process."""
-        return "unknown"
+        return "sm_{}{}".format(*torch.cuda.get_device_capability()) if self.device == "cuda" else UNKNOWN
 
     def isa(self, case: Case, call: Call) -> str:
         """The instruction set that this call runs on."""
@@ -74,3 +82,8 @@ class Kernel:
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
         """What it takes beyond the `weight_bytes` that it is given."""
         return Memory(copy=weight_bytes)
+
+
+def device_of(adapter: type[Kernel] | None) -> str:
+    """Where its batches live."""
+    return "cuda" if adapter and adapter.hardware and adapter.hardware.marker != "amx" else "cpu"

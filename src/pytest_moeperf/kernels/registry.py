@@ -7,18 +7,20 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 
 from ..arithmetic import Arithmetic
-from ..cases.case import OPERATIONS
+from ..cases.case import OPERATIONS, Case
+from ..cases.memory import Memory
 from ..errors import BadInput, one_of
 from ..formats import FORMATS
 from ..hardware import Needs
-from . import kt, torch_export, torch_layer
+from . import flashinfer, kt, sglang, torch_export, torch_gemm, torch_layer, torch_twins
 from .base import FEATURES, Kernel
 
 Adapter = type[Kernel]
 
 
 def registered() -> list[Adapter]:
-    return [*kt.KERNELS, *torch_layer.KERNELS, *torch_export.KERNELS]
+    modules = (kt, sglang, flashinfer, torch_layer, torch_export, torch_gemm, torch_twins)
+    return [adapter for module in modules for adapter in module.KERNELS]
 
 
 def select(specs: Sequence[str]) -> list[Adapter]:
@@ -80,3 +82,10 @@ def _validate(adapter: Adapter) -> None:
     for method in ("hardware_for", "arithmetic_for", "memory"):
         if not inspect.ismethod(getattr(adapter, method)):
             raise BadInput(f"{method} must be a @classmethod, because it is asked before the worker starts")
+    case = Case(op=adapter.operation, format=adapter.formats[0], draws=1, layers=1)
+    if not isinstance(adapter.memory(case, 1), Memory):
+        raise BadInput("memory() must return a Memory, such as Memory(copy=weight_bytes)")
+    if not isinstance(adapter.arithmetic_for(case), Arithmetic):
+        raise BadInput("arithmetic_for() must return an Arithmetic")
+    if not isinstance(adapter.hardware_for(case), Needs | None):
+        raise BadInput("hardware_for() must return a Needs, or None")

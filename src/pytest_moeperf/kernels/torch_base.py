@@ -3,12 +3,14 @@
 import ctypes
 import os
 import re
+import sys
 import tempfile
 
 import torch
 
 from ..cases.case import Case
 from ..cases.memory import Memory
+from ..hardware import Needs
 from .base import Call, Kernel
 
 
@@ -16,16 +18,34 @@ class TorchKernel(Kernel):
     requires = "torch"
 
     def build(self) -> str:
+        if self.device == "cuda":
+            return super().build()
         capped = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "all"
         allowed = "amx" in capped.lower() or capped.lower() in ("all", "default")
         return "amx" if allowed and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx() else _vector_isa()
 
     def isa(self, case: Case, call: Call) -> str:
+        if self.device == "cuda":
+            return self.build()
         return isa_from_log(_onednn_log(call), self.build(), _vector_isa())
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
         return Memory(scratch=32 * case.tokens * case.top_k * (case.hidden + case.intermediate))
+
+
+def on_cuda(adapter: type[Kernel]) -> type[Kernel]:
+    """The same kernel on the GPU, as torch.cuda.*"""
+    declared = {
+        "__module__": adapter.__module__,
+        "name": adapter.name.replace("torch.", "torch.cuda."),
+        "hardware": Needs("cuda"),
+        "hardware_for": vars(Kernel)["hardware_for"],
+    }
+    twin = type(f"Cuda{adapter.__name__}", (adapter,), declared)
+    # Workers import adapters by name.
+    setattr(sys.modules[adapter.__module__], twin.__name__, twin)
+    return twin
 
 
 def isa_from_log(log: str, build: str, vector_isa: str) -> str:

@@ -1,6 +1,7 @@
 """Whole layers in plain torch: the baselines."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar
 
@@ -17,7 +18,7 @@ from ..hardware import Needs
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call, Kernel
-from .torch_base import TorchKernel
+from .torch_base import TorchKernel, on_cuda
 
 FLOATS = ("fp32", "fp16", "bf16")
 TILES_IF_ANY = Needs("amx", fallback=True)
@@ -27,7 +28,9 @@ class _Layer(TorchKernel):
     features: ClassVar[tuple[str, ...]] = ("expert_map",)
 
     def load(self, weights: LayerWeights) -> None:
-        self.weights = weights
+        parts = (weights.gate, weights.up, weights.down)
+        gate, up, down = (replace(matrices, data=matrices.data.to(self.device)) for matrices in parts)
+        self.weights = replace(weights, gate=gate, up=up, down=down, expert_map=weights.expert_map.to(self.device))
 
 
 class _Loop(_Layer):
@@ -93,6 +96,7 @@ class Int8Prequantized(Int8):
     """The same, with the input quantized outside the timed call."""
 
     name = "torch.int8_prequantized"
+    twin = Int8.name
 
     def bind(self, batch: LayerBatch) -> Call:
         codes, scales = quantize_rows(batch.x)
@@ -228,3 +232,4 @@ class GroupedMm(_Layer):
 
 
 KERNELS: list[type[Kernel]] = [Expert, Bmm, Einsum, GroupedMm, Int8, Int8Prequantized, Int4]
+KERNELS += map(on_cuda, [Expert, Bmm, Einsum, GroupedMm])

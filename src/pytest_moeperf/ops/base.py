@@ -40,6 +40,11 @@ class Reference(ABC):
 
 
 class Operation(ABC, Generic[WeightsT, BatchT]):
+    may_hold_fewer = True
+    """Whether experts may be left out to fit the budget."""
+    roundings, products = 1, 1
+    """How often a result is rounded, and how many products take a quantized input, on the way to the output."""
+
     @abstractmethod
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
         """Rows and columns of each matrix that an expert has."""
@@ -60,11 +65,15 @@ class Operation(ABC, Generic[WeightsT, BatchT]):
     def working_bytes(self, case: Case) -> int:
         """Memory for the batches, their outputs and the reference."""
 
+    def buffer_bytes(self, case: Case) -> int:
+        """Memory for the batches on the kernel's device, where it is worth counting."""
+        return 0
+
     @abstractmethod
     def planned_draws(self, case: Case, timed: bool) -> int: ...
 
     @abstractmethod
-    def facts(self, case: Case) -> dict[str, object]:
+    def facts(self, case: Case, batches: Sequence[BatchT]) -> dict[str, object]:
         """What describes the inputs in a saved row, beyond the weights."""
 
     def misfit(self, case: Case) -> str | None:

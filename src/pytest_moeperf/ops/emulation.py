@@ -1,6 +1,7 @@
 """A kernel's declared arithmetic, carried out in torch."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class Emulation:
             exact_parts.append(exact @ decoded.double().T)
             if self.arithmetic.weights:
                 decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
-            product = operand @ decoded.T
+            product = self._sum_in_parts(operand, decoded)
             if self.arithmetic.offset_on_exact_input and block.offsets is not None:
                 lost = (emulated - operand).unflatten(1, (block.offsets.shape[1], -1)).sum(2)
                 product += lost @ block.offsets.T
@@ -47,11 +48,18 @@ class Emulation:
         coarsest = max(torch.finfo(dtype).eps for dtype in (self.intermediates, self.dtype))
         return _ROUNDING_RMS * math.sqrt(roundings * coarsest**2 + depth * torch.finfo(torch.float32).eps ** 2)
 
-    def quantizing_noise(self, steps: int) -> float:
-        """The same for quantizing normal activations so many times."""
+    def typical_error(self, roundings: int, quantizings: int, depth: int) -> float:
+        """The relative error of this arithmetic on normal inputs, known without a reference."""
+        further = self.arithmetic.partial_sums / 2 + bool(self.arithmetic.weights) * quantizings
         once = _QUANTIZING_RMS.get(self.arithmetic.activations or "", 0)
         # Codes without their offset are twice as large as the weights.
-        return once * math.sqrt(steps) * (2 if self.arithmetic.offset_on_exact_input else 1)
+        quantizing = once * math.sqrt(quantizings) * (2 if self.arithmetic.offset_on_exact_input else 1)
+        return math.hypot(self.rounding_noise(roundings + int(further), depth), quantizing)
+
+    def _sum_in_parts(self, operand: Tensor, decoded: Tensor) -> Tensor:
+        parts = zip(*(matrix.chunk(self.arithmetic.partial_sums, 1) for matrix in (operand, decoded)), strict=True)
+        products: list[Tensor] = [left @ right.T for left, right in parts]
+        return reduce(lambda total, part: self.round(total) + self.round(part), products)
 
     def _operand(self, values: Tensor) -> Tensor:
         kind = self.arithmetic.activations

@@ -66,7 +66,7 @@ class Export(Operation[LayerWeights, ExportBatch]):
     def planned_draws(self, case: Case, timed: bool) -> int:
         return case.experts
 
-    def facts(self, case: Case) -> dict[str, object]:
+    def facts(self, case: Case, batches: Sequence[ExportBatch]) -> dict[str, object]:
         return {"ranks": case.ranks}
 
 

@@ -62,9 +62,11 @@ def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Te
             # Past 88, exp overflows float32. The product of gate and up must still fit the dtype.
             x *= 8 if narrow else 32
         case "magnitudes":
-            x *= rng.permutation(np.geomspace(4, 2.0 ** (-4 if narrow else -12), rows))[:, None]
-            x[1::5] = 0
-            x[2::5, : case.hidden // 2] = 0
+            # Tokens are numbered through the draws, so that calls of one token meet every kind too.
+            number = draw * rows + np.arange(rows)
+            x *= np.geomspace(4, 2.0 ** (-4 if narrow else -12), 8)[number * 3 % 8, None]
+            x[number % 5 == 1] = 0
+            x[number % 5 == 2, : case.hidden // 2] = 0
         case "outliers":
             x[:, rng.choice(case.hidden, max(1, case.hidden // 128), replace=False)] *= 30
             x /= 3

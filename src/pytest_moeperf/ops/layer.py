@@ -12,16 +12,12 @@ from torch.nn.functional import silu
 from ..arithmetic import Arithmetic
 from ..cases.case import PATTERNS, Case
 from ..cases.memory import draws_to_cover
-from ..verdict import Expected, Verdict, judge
-from .base import Cost, Operation, Progress, Reference, format_of
+from ..verdict import Expected, Verdict
+from .base import Cost, Operation, Progress, format_of
 from .emulation import Emulation
 from .inputs import draw_activations, draw_ids, draw_routing_weights
+from .rows import RowReference
 from .weights import LayerWeights, layer_shapes, layer_weights, pattern_blocks
-
-# Gate, up, their product, the expert's output and the sum.
-ROUNDINGS = 5
-# Gate and up each see the quantized input, and down the quantized product.
-QUANTIZINGS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +33,9 @@ class LayerBatch:
 
 
 class Layer(Operation[LayerWeights, LayerBatch]):
+    # Gate, up, their product, the expert's output and the sum are rounded.
+    roundings, products = 5, 3
+
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
         return list(layer_shapes(case).values())
 
@@ -74,12 +73,13 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         # A verdict on the systematic error needs more than a few tokens.
         return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
 
-    def facts(self, case: Case) -> dict[str, object]:
+    def facts(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, object]:
         return {"top_k": case.top_k, "tokens": case.tokens, "routing": case.routing}
 
 
-class LayerReference(Reference):
+class LayerReference(RowReference):
     def __init__(self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress) -> None:
+        super().__init__(batches[0].x.dtype)
         self._case = case
         self._weights = weights
         self._progress = progress
@@ -87,11 +87,10 @@ class LayerReference(Reference):
         self._x = torch.cat([batch.x for batch in batches])
         self._ids = torch.cat([batch.ids for batch in batches])
         self._routing_weights = torch.cat([batch.routing_weights for batch in batches])
-        self._expected: dict[Arithmetic, Expected] = {}
 
     def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic) -> Verdict:
         given = list(outputs)
-        verdict = judge(torch.cat(given), self.expected(arithmetic))
+        verdict = super().judge(given, arithmetic)
         if self._case.weights in PATTERNS and len(given) == len(self._tokens):
             exact = self.expected(arithmetic).exact.split(self._tokens)
             original = self._unquantized.split(self._tokens)
@@ -102,15 +101,7 @@ class LayerReference(Reference):
             )
         return verdict
 
-    def first_exact(self) -> Tensor:
-        return self.expected(Arithmetic()).exact[: self._tokens[0]].clone()
-
-    def expected(self, arithmetic: Arithmetic) -> Expected:
-        if arithmetic not in self._expected:
-            self._expected[arithmetic] = self._compute(Emulation(arithmetic, self._x.dtype))
-        return self._expected[arithmetic]
-
-    def _compute(self, emulation: Emulation) -> Expected:
+    def compute(self, emulation: Emulation) -> Expected:
         exact = torch.zeros(self._x.shape, dtype=torch.float64)
         emulated = torch.zeros(self._x.shape)
         squares = torch.zeros(len(exact), dtype=torch.float64)
@@ -127,7 +118,7 @@ class LayerReference(Reference):
             exact=exact,
             emulated=emulated.to(self._x.dtype),
             size=torch.maximum(squares, exact.square().mean(1)).sqrt(),
-            floor=emulation.rounding_noise(ROUNDINGS, 2 * self._case.hidden + self._case.intermediate),
+            floor=emulation.rounding_noise(Layer.roundings, 2 * self._case.hidden + self._case.intermediate),
             experts=self._ids,
             calls=self._tokens,
         )
@@ -154,13 +145,6 @@ class LayerReference(Reference):
                 self._progress(f"computing the reference, expert {slot + 1} of {self._weights.experts}")
                 tokens, places = (self._ids == slot).nonzero(as_tuple=True)
                 yield int(self._weights.expert_map[slot]), tokens, self._routing_weights[tokens, places, None]
-
-
-def agreement_limit(case: Case, arithmetic: Arithmetic) -> float:
-    """The relative error that is typical of this arithmetic on normal inputs, known without a reference."""
-    emulation = Emulation(arithmetic, format_of(case).activation_dtype)
-    rounding = emulation.rounding_noise(ROUNDINGS, 2 * case.hidden + case.intermediate)
-    return math.hypot(rounding, emulation.quantizing_noise(QUANTIZINGS))
 
 
 def _l1_errors(outputs: Sequence[Tensor], references: Sequence[Tensor]) -> list[float]:

@@ -1,6 +1,6 @@
 """Seeded expert weights: drawn as codes and scales, or quantized from a pattern."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,8 @@ from ..formats.matrices import Matrices
 from .base import Progress, format_of, generator
 
 PATTERN_GROUP = 32
+# No pattern has a larger weight.
+PATTERN_PEAK = 0.045
 # Far enough that scales held in fp16 overflow or vanish, and well inside the range of bf16.
 WIDE_EXPONENT = 20
 
@@ -40,6 +42,15 @@ class LayerWeights:
         return self.gate.rows
 
 
+@dataclass(frozen=True, eq=False)
+class GemmWeights:
+    matrices: Matrices
+
+    @property
+    def experts(self) -> int:
+        return len(self.matrices.data)
+
+
 def layer_shapes(case: Case) -> dict[str, tuple[int, int]]:
     inward = (case.intermediate, case.hidden)
     return {"gate": inward, "up": inward, "down": inward[::-1]}
@@ -55,21 +66,28 @@ def layer_weights(case: Case, progress: Progress) -> LayerWeights:
     return LayerWeights(gate, up, down, case.top_k, expert_map)
 
 
-def make_matrices(case: Case, name: str, shape: tuple[int, int], progress: Progress) -> Matrices:
+def make_matrices(
+    case: Case, name: str, shape: tuple[int, int], progress: Progress, gains: Sequence[float] = ()
+) -> Matrices:
+    """`gains` scale each expert's weights, for formats with a global scale."""
     matrices = Matrices.allocate(format_of(case), case.experts, *shape)
     for expert in range(case.experts):
         progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
-        for rows, block in zip(matrices.row_blocks(), _blocks(case, name, matrices, expert), strict=True):
+        for rows, block in zip(
+            matrices.row_blocks(), _blocks(case, name, matrices, expert, gains[expert] if gains else 1), strict=True
+        ):
             matrices.store(expert, rows, block)
     return matrices
 
 
-def _blocks(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Block]:
+def _blocks(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[Block]:
     if case.weights in PATTERNS:
-        yield from map(matrices.format.quantize, pattern_blocks(case, name, matrices, expert))
+        yield from (
+            matrices.format.quantize(block.mul_(gain)) for block in pattern_blocks(case, name, matrices, expert)
+        )
         return
     rng = generator(case, name, (matrices.rows, matrices.columns), expert)
-    rms = _drawn_rms(case, name, matrices.columns, expert)
+    rms = _drawn_rms(case, name, matrices.columns, expert) * gain
     for rows in matrices.row_blocks():
         yield matrices.format.draw(rows.stop - rows.start, matrices.columns, rms, case.weights, rng)
 

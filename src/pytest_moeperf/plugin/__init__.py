@@ -5,11 +5,12 @@ from typing import Any
 
 import pytest
 
+from ..errors import KernelFailure
 from . import options
-from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_weights
+from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
 from .state import HARDWARE_MARKERS, RECORD, Tally, is_ours, lab_session, started_session
 
-__all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_weights"]
+__all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_twin", "moe_weights"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,18 +41,19 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if started_session(config):
+    if session := started_session(config):
         from .parametrize import drop_placeholders
 
-        drop_placeholders(items)
+        session.without_cases = drop_placeholders(items)
 
 
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
-    if config.option.collectonly or config.option.no_header or not any(map(is_ours, items)):
+    session = started_session(config)
+    if not session or config.option.collectonly or config.option.no_header:
         return []
     from .header import header
 
-    return header(lab_session(config), items)
+    return header(session, items)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -69,8 +71,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
-    yield
-    # Reached only by a test that passed.
+    try:
+        yield
+    except KernelFailure:
+        if is_ours(item):
+            lab_session(item.config).excuse_known_fault(item)
+        raise
     if is_ours(item):
         lab_session(item.config).publish_timing(item)
 

@@ -11,7 +11,6 @@ import pytest
 from ..history.provenance import commit_message, machine_differences, machine_facts
 
 if TYPE_CHECKING:
-    from ..cases.case import Case
     from ..runner.timing import Limits, Timing
 
 _clock = [0.0]
@@ -56,23 +55,22 @@ class Recorder:
             disable_gc=option("disable_gc"),
         )
 
-    def publish(self, case: "Case") -> dict[str, Any] | None:
+    def publish(self) -> dict[str, Any] | None:
         """Hand the timing to pytest-benchmark. Returns the row for our own summary."""
         from ..runner.timing import ranking_group
 
         if self.timing is None:
             return None
         benchmark, facts = self._benchmark, self.timing.facts
-        benchmark.group = benchmark.group or ranking_group(case)
+        ranking = ranking_group(self.timing.case, "device" in facts)
+        benchmark.group = benchmark.group or ranking
         # Runs are matched on this. With no path it survives a move, and a changed workload is a different row.
         benchmark.fullname = f"{benchmark.name}@{facts['workload']}"
-        own_params = {name: value for name, value in benchmark.params.items() if name != "moe_case"}
-        benchmark.params = {
-            name: facts.get(name) for name in ("op", "kernel", "format", "model", "tokens")
-        } | own_params
+        ours = {name: facts.get(name) for name in ("op", "kernel", "format", "model", "tokens")}
+        benchmark.params = {**ours, **benchmark.params, "moe_case": facts["case"]}
         benchmark.extra_info.update(facts)
         self._replay(self.timing.samples)
-        return {**facts, "ranking": ranking_group(case), "median": statistics.median(self.timing.samples)}
+        return {**facts, "ranking": ranking, "median": statistics.median(self.timing.samples)}
 
     def close(self) -> None:
         # A kernel that failed its check is not timed, which is no cause for pytest-benchmark's warning.

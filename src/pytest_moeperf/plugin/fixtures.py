@@ -41,6 +41,14 @@ def moe_kernel(request: pytest.FixtureRequest, moe_case: "Case") -> "KernelHandl
 
 
 @pytest.fixture
+def moe_twin(request: pytest.FixtureRequest, moe_kernel: "KernelHandle") -> "KernelHandle":
+    """The other build of `moe_kernel`, on the same case. Only kernels that name a twin get such a test."""
+    from .handles import KernelHandle
+
+    return KernelHandle(lab_session(request.config).twin(request.node))
+
+
+@pytest.fixture
 def moe_reference(request: pytest.FixtureRequest, moe_case: "Case") -> "ReferenceHandle":
     """The right answer for `moe_batch`: `check(output)` against it, or read it as `exact`."""
     from .handles import ReferenceHandle

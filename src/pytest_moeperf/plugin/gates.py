@@ -44,7 +44,7 @@ def _shortfalls(wanted: str, records: list[Record]) -> Iterator[str]:
     ]
     # A shape that a library refuses says nothing about the machine, so long as other cases ran.
     skipped = [r for r in relevant if r["outcome"] == "skipped" and not r.get("out_of_scope")]
-    ran = [r for r in relevant if r["outcome"] != "skipped"]
+    ran = [r for r in relevant if r["outcome"] not in ("skipped", "xfailed")]
     if skipped:
         yield f"{len(skipped)} of its tests were skipped: {skipped[0].get('skip', 'by the test itself')}"
     elif not ran:

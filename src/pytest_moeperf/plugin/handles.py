@@ -7,7 +7,9 @@ from torch import Tensor
 from ..arithmetic import Arithmetic
 from ..cases.case import Case
 from ..errors import BadInput
-from ..ops.layer import agreement_limit
+from ..ops import OPS
+from ..ops.base import format_of
+from ..ops.emulation import Emulation
 from ..runner.stocks import Stocks
 from ..runner.timing import measure
 from ..runner.trial import Trial
@@ -38,8 +40,15 @@ class KernelHandle:
 
     def check_agreement(self, first: Tensor, second: Tensor) -> None:
         """Fail unless two outputs are equal but for the noise of the kernel's arithmetic. Uses no reference."""
+        if first.shape != second.shape:
+            raise BadInput(
+                f"check_agreement() takes two outputs of one shape, not {[*first.shape]} and {[*second.shape]}"
+            )
+        case, operation = self._trial.case, OPS[self._trial.case.op]
+        emulation = Emulation(self.arithmetic, format_of(case).activation_dtype)
+        noise = emulation.typical_error(operation.roundings, operation.products, 2 * case.hidden + case.intermediate)
         with self._trial.blamed():
-            self._trial.accept(judge_agreement(first, second, agreement_limit(self._trial.case, self.arithmetic)))
+            self._trial.accept(judge_agreement(first, second, noise))
 
     def on(self, case: Case) -> "KernelHandle | None":
         """The same kernel on another case. None if it cannot run that case, or has a known fault there."""
@@ -63,10 +72,22 @@ class ReferenceHandle:
     def check(self, output: Any, arithmetic: Arithmetic | None = None) -> float:
         """Judge an output for `moe_batch`, by default under `moe_kernel`'s arithmetic. Returns the relative error."""
         arithmetic = arithmetic or (self._trial.arithmetic if self._trial else Arithmetic())
-        out = self._batches[0].out
-        if not isinstance(output, type(out)):
+        batch = self._batches[0]
+        if not isinstance(output, type(batch.out)):
             raise BadInput(f"moe_reference.check() takes an output like moe_batch.out, not a {type(output).__name__}")
-        verdict = self._reference.judge([checked_output(output, output if isinstance(out, list) else out)], arithmetic)
+        # What the kernel's run() gave has lost its masked rows already.
+        trimmed = hasattr(batch, "judged_part") and output.dim() < batch.out.dim()
+        if (
+            isinstance(output, Tensor)
+            and not trimmed
+            and (output.shape, output.dtype) != (batch.out.shape, batch.out.dtype)
+        ):
+            raise BadInput(
+                f"moe_reference.check() takes an output like moe_batch.out, {batch.out.dtype} {[*batch.out.shape]}, "
+                f"not {output.dtype} {[*output.shape]}"
+            )
+        given = checked_output(output, batch) if isinstance(output, Tensor) and not trimmed else output
+        verdict = self._reference.judge([given], arithmetic)
         return verdict.enforce(arithmetic).rel_error
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from .. import hardware
 from ..errors import KernelFailure
+from ..kernels.base import UNKNOWN, device_of
 from ..kernels.registry import Adapter
 from ..runner.trial import planning_obstacle
 from ..units import show_size
@@ -15,16 +16,21 @@ from .state import is_ours
 
 
 def header(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
+    lines = _setting(session, items) if any(map(is_ours, items)) else []
+    if names := session.without_cases:
+        shown = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        lines.append(f"moeperf: these kernels, formats and sweep leave no case for {shown}")
+    return lines
+
+
+def _setting(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
     settings, gpu = session.settings, hardware.gpu()
     jobs = (job_of(item) for item in items if is_ours(item) and not item.get_closest_marker("skip"))
     libraries: dict[object, Adapter] = {}
     for job in jobs:
         if job.adapter:
-            key = (
-                job.adapter.name.partition(".")[0],
-                job.adapter.requires,
-                settings.workers.python_for(job.adapter.name),
-            )
+            python = settings.workers.python_for(job.adapter.name)
+            key = job.adapter.name.partition(".")[0], job.adapter.requires, device_of(job.adapter), python
             if key not in libraries and not planning_obstacle(job, session.planner):
                 libraries[key] = job.adapter
     for adapter in libraries.values():
@@ -45,4 +51,10 @@ def _library(session: LabSession, adapter: Adapter) -> str:
         library = session.lab.library(adapter)
     except KernelFailure:
         return f"{name} cannot be used"
-    return f"{name} {library.version} on {library.build}" if library else f"{name} is not installed"
+    if isinstance(library, str):
+        return library.partition(";")[0]
+    return (
+        name
+        + f" {library.version}" * (library.version != UNKNOWN)
+        + f" on {library.build}" * (library.build != UNKNOWN)
+    )

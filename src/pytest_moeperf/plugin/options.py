@@ -20,6 +20,7 @@ SINGLE = {
     "numa": ("NODES", "a sub-pool of threads on each of these NUMA nodes, such as 0,1 (default: every usable node)"),
     "layers": ("N", "copies of the layer that take turns (default: enough to defeat the cache)"),
     "draws": ("N", "batches per case (default: enough to reach most experts)"),
+    "cache": ("STATE", "cold (default) or warm"),
     "seed": ("N", "the seed of all weights and inputs (default: 0)"),
     "timeout": ("SECONDS", "how long one load or call may take (default: 300)"),
 }

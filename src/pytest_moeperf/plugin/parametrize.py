@@ -1,5 +1,7 @@
 """One test for each case and kernel."""
 
+from collections import Counter
+
 import pytest
 
 from ..cases.sweeps import expand
@@ -18,14 +20,22 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         problem = f"{metafunc.definition.name}: {error}"
     else:
         # pytest would report an empty list as a skip, though nothing was asked for that could not run.
-        params = [pytest.param(job, id=job.label, marks=_markers(job)) for job in jobs] or [pytest.param(_NO_CASES)]
-        metafunc.parametrize("moe_case", params, indirect=True)
+        labels = Counter(job.label for job in jobs)
+        params = [pytest.param(job, id=_id(job, labels), marks=_markers(job)) for job in jobs]
+        metafunc.parametrize("moe_case", params or [_NO_CASES], indirect=True)
         return
     pytest.fail(problem, pytrace=False)
 
 
-def drop_placeholders(items: list[pytest.Item]) -> None:
-    items[:] = [item for item in items if not (is_ours(item) and _param(item) is _NO_CASES)]
+def drop_placeholders(items: list[pytest.Item]) -> list[str]:
+    """Returns the names of the tests that had no case."""
+    empty = {item: item.name.partition("[")[0] for item in items if is_ours(item) and _param(item) is _NO_CASES}
+    items[:] = [item for item in items if item not in empty]
+    return list(dict.fromkeys(empty.values()))
+
+
+def _id(job: Job, labels: Counter[str]) -> str:
+    return job.label + f"-d{job.case.draws}l{job.case.layers}" * (labels[job.label] > 1)
 
 
 def job_of(item: pytest.Item) -> Job:
@@ -46,7 +56,8 @@ def _jobs(metafunc: pytest.Metafunc) -> list[Job]:
     declarations = [marker.kwargs for marker in markers] or [{}]
     cases = [case for declared in declarations for case in expand(declared, session.settings.scope)]
     fixtures = metafunc.fixturenames
-    return session.planner.jobs(cases, with_kernel="moe_kernel" in fixtures, timed="moe_benchmark" in fixtures)
+    jobs = session.planner.jobs(cases, with_kernel="moe_kernel" in fixtures, timed="moe_benchmark" in fixtures)
+    return [job for job in jobs if "moe_twin" not in fixtures or (job.adapter and job.adapter.twin)]
 
 
 def _markers(job: Job) -> list[pytest.MarkDecorator]:

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,6 +11,7 @@ import pytest
 from ..cases.case import Case
 from ..cases.faults import KnownFault
 from ..errors import BadInput, KernelFailure
+from ..kernels.registry import registered
 from ..runner.lab import Lab
 from ..runner.plan import Planner
 from ..runner.stocks import Stocks
@@ -29,6 +31,7 @@ class LabSession:
         self.planner = Planner(self.settings.adapters, self.settings.formats, self.settings.budget)
         self.lab = Lab(self.settings.workers, Stocks(self._progress), self._progress)
         self.recorder: bridge.Recorder | None = None
+        self.without_cases: list[str] = []
         self._trial: Trial | None = None
         self._label = ""
         self._quiet_since = time.monotonic()
@@ -63,11 +66,28 @@ class LabSession:
             raise BadInput(f"{item.name} must name moe_kernel among its arguments, so that it is run for each kernel")
         return self._trial
 
+    def twin(self, item: pytest.Item) -> Trial:
+        trial = self.trial(item)
+        named = (trial.adapter.twin, trial.adapter.operation)
+        adapter = next((a for a in (*self.settings.adapters, *registered()) if (a.name, a.operation) == named), None)
+        if adapter is None:
+            _skip(item.stash[RECORD], Obstacle(f"its twin {trial.adapter.twin} is not among the kernels"))
+        twin = replace(trial, adapter=adapter, verdicts=[], isas=set())
+        if obstacle := twin.obstacle():
+            _skip(item.stash[RECORD], replace(obstacle, reason=f"its twin {adapter.name}: {obstacle.reason}"))
+        return twin
+
     def trial_if_any(self) -> Trial | None:
         return self._trial
 
+    def excuse_known_fault(self, item: pytest.Item) -> None:
+        """A test that cuts its batch may meet a fault that its case does not have."""
+        if self._trial and not item.stash[RECORD]["faults"] and (faults := self._trial.faults_of_cut_batches()):
+            item.stash[RECORD]["faults"] = list(dict.fromkeys(fault.description for fault in faults))
+            pytest.xfail(_reason(faults[:1]))
+
     def publish_timing(self, item: pytest.Item) -> None:
-        if self.recorder and (row := self.recorder.publish(job_of(item).case)):
+        if self.recorder and (row := self.recorder.publish()):
             item.stash[RECORD]["row"] = row
 
     def complete(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 from .. import machine
-from ..cases.case import LIMITS, MAX_SEED, ROUTINGS
+from ..cases.case import CACHES, LIMITS, MAX_SEED, ROUTINGS
 from ..cases.faults import BUILT_IN, KnownFault, read_faults
 from ..cases.memory import BUDGETS
 from ..cases.model import parse_model
@@ -115,6 +115,8 @@ def _scope(options: _Options) -> Scope:
     for name in ("layers", "draws"):
         if count := options.one(name, _number("it", 1, LIMITS[name]), 0):
             overrides[name] = (count,)
+    if cache := options.one("cache", lambda text: one_of("cache state", text, CACHES), ""):
+        overrides["cache"] = (cache,)
     return Scope(
         sweep=options.one("sweep", lambda text: one_of("sweep", text, SWEEPS), "standard"),
         seed=options.one("seed", _number("it", 0, MAX_SEED), 0),

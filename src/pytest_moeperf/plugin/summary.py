@@ -13,6 +13,8 @@ from ..units import show_error, show_time
 from .settings import settings
 from .state import Record, listed
 
+# Times the measured peak, which is torch's and may be beaten, but not by this much.
+IMPOSSIBLE = 4
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -77,9 +79,21 @@ def _speed(rows: list[dict[str, Any]]) -> Iterator[str]:
         table = [_speed_row(row, baseline) for row in group]
         yield f"\n{_describe_workload(group[0])}"
         yield _table([list(row.values()) for row in table], list(table[0]), text_columns=4)
+        for row in group:
+            if row.get("throttled"):
+                yield f"{row['kernel']}: the GPU was throttled ({', '.join(row['throttled'])})"
+            if row["cache"] == "cold" and row["gb_per_s"] > IMPOSSIBLE * row["peak_gb_per_s"]:
+                yield f"{row['kernel']}: too fast to have read the weights; does bind(), untimed, do the work?"
+            if row.get("launches_hidden") is False:
+                yield f"{row['kernel']}: the call waits for the GPU, so its time includes launch gaps"
     if rows:
         yield "\nLatency is the median. Speed-up is over the torch baseline (*). The roofline's peaks:"
-        peaks = sorted({(row["op"], row["peak_gb_per_s"]) for row in rows})
+        peaks = sorted(
+            {
+                ("export" if row["op"] == "export" else row.get("device", "reading"), row["peak_gb_per_s"])
+                for row in rows
+            }
+        )
         yield ", ".join(f"{rate:.3g} GB/s for {op}" for op, rate in peaks) + _compute_peaks(rows)
 
 
@@ -102,6 +116,9 @@ def _speed_row(row: dict[str, Any], baseline: dict[str, Any] | None) -> dict[str
             "TFLOP/s": f"{row['tflops']:.3g}",
             "error": show_error(row["rel_error"]),
         }
+    if row["op"] == "grouped_gemm":
+        del rates["tokens/s"]
+        rates = {"valid rows": str(row["valid_rows"]), "scaled": show_time(row.get("scaled_seconds", 0)), **rates}
     return {
         "kernel": row["kernel"] + " *" * row["baseline"],
         "format": row["format"],
@@ -119,8 +136,9 @@ def _describe_workload(row: dict[str, Any]) -> str:
     counts = [
         f"{row[name]} {name[:-1] if row[name] == 1 else name}" for name in ("tokens", "ranks", "threads") if name in row
     ]
+    place = f" on {row['device']}" if "device" in row else ""
     details = [f"{held} experts", f"{row['hidden']} x {row['intermediate']}", *counts, *row["variations"]]
-    return f"{row['op']} {row['model']}: {', '.join(details)}"
+    return f"{row['op']} {row['model']}{place}: {', '.join(details)}"
 
 
 def _faults(records: list[Record], config: pytest.Config) -> Iterator[str]:

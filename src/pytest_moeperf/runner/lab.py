@@ -10,6 +10,7 @@ import psutil
 
 from ..cases.case import Case
 from ..errors import KernelFailure
+from ..kernels.base import device_of
 from ..kernels.registry import Adapter
 from ..machine import available_memory, last_level_cache
 from ..ops.base import Progress
@@ -54,8 +55,8 @@ class Lab:
         self.progress = progress
         self._workers: dict[tuple[str, str], Worker | InProcess] = {}
         self._fresh_memory: dict[int | None, int] = {}
-        self._libraries: dict[Adapter, Library | KernelFailure | None] = {}
-        self._peaks: dict[tuple[str, str], float] = {}
+        self._libraries: dict[Adapter, Library | KernelFailure | str] = {}
+        self._peaks: dict[tuple[str, str, str], float] = {}
         self._loaded: _Loaded | None = None
 
     def worker(self, adapter: Adapter) -> Worker | InProcess:
@@ -67,7 +68,8 @@ class Lab:
             )
         return self._workers[key]
 
-    def library(self, adapter: Adapter) -> Library | None:
+    def library(self, adapter: Adapter) -> Library | str:
+        """What is missing, if the library cannot run here."""
         if adapter not in self._libraries:
             worker = self.worker(adapter)
             try:
@@ -83,6 +85,11 @@ class Lab:
         return found
 
     def short_of_memory(self, job: Job) -> str | None:
+        library = self.library(job.adapter) if job.adapter else None
+        if isinstance(library, Library) and library.gpu and job.device_memory > library.gpu.free_memory:
+            return (
+                f"needs {show_size(job.device_memory)} on the GPU, which has {show_size(library.gpu.free_memory)} free"
+            )
         own = psutil.Process().memory_info().rss - self.stocks.size()
         ours = max(own, 0) + self.stocks.size() + sum(worker.private_memory() for worker in self._workers.values())
         room = ours + available_memory() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
@@ -129,12 +136,12 @@ class Lab:
             self.stocks.forget(case)
 
     def peak(self, adapter: Adapter, kind: str) -> float:
-        key = self.options.python_for(adapter.name), kind
+        key = self.options.python_for(adapter.name), device_of(adapter), kind
         if key not in self._peaks:
             self.unload()
             self.progress(f"measuring this machine's {kind} peak")
             self.settle()
-            self._peaks[key] = self.worker(adapter).ask("peak", kind, last_level_cache())
+            self._peaks[key] = self.worker(adapter).ask("peak", kind, last_level_cache(), device_of(adapter))
         return self._peaks[key]
 
     def settle(self) -> None:

@@ -11,11 +11,14 @@ from ..machine import last_level_cache
 from ..ops import OPS
 from ..ops.base import format_of
 from ..ops.emulation import DTYPE_NAMES
+from .gpu_state import GpuState
 from .trial import Trial
 
 SCHEMA = 1
 # The worker reports back this often, so that a hang is noticed and progress can be shown.
 BLOCK_SECONDS = 0.25
+# After timing, this many calls are checked, or as many as take this long.
+RECHECKS, RECHECK_SECONDS = 12, 0.1
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Timing:
+    case: Case
     samples: list[float]
     facts: dict[str, Any]
 
@@ -43,12 +47,19 @@ def measure(trial: Trial, limits: Limits) -> Timing:
     with trial.blamed("while being timed, "):
         # One call wakes the kernel's threads.
         _sample(trial, replace(limits, precision=None), max(limits.warmup_iterations, 1))
-        samples = _sample(trial, limits, sys.maxsize)
-    trial.check_again()
-    return Timing(samples, describe(trial, statistics.median(samples), verdict.rel_error, peaks))
+        gpu = GpuState(card.uuid) if (card := trial.library.gpu) else None
+        samples = _sample(trial, limits, sys.maxsize, gpu)
+    device = (
+        {"device": card.name, "launches_hidden": trial.worker.ask("hides_launches"), **gpu.facts()}
+        if card and gpu
+        else {}
+    )
+    median = statistics.median(samples)
+    trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
+    return Timing(trial.case, samples, describe(trial, median, verdict.rel_error, peaks) | device)
 
 
-def _sample(trial: Trial, limits: Limits, most: int) -> list[float]:
+def _sample(trial: Trial, limits: Limits, most: int, gpu: GpuState | None = None) -> list[float]:
     samples: list[float] = []
     spent = 0.0
     while len(samples) < most and (len(samples) < max(limits.min_rounds, 1) or not _enough(samples, spent, limits)):
@@ -57,7 +68,11 @@ def _sample(trial: Trial, limits: Limits, most: int) -> list[float]:
             seconds, count = min(BLOCK_SECONDS, limits.max_time - spent), most - len(samples)
         else:
             seconds, count = BLOCK_SECONDS, max(min(limits.min_rounds, most) - len(samples), 1)
-        block, elapsed = trial.worker.ask("sample", seconds, min(count, 1 << 30), limits.disable_gc)
+        block, elapsed = trial.worker.ask(
+            "sample", seconds, min(count, 1 << 30), limits.disable_gc, trial.case.cache == "cold"
+        )
+        if gpu:
+            gpu.read()
         samples += block
         spent += elapsed
     return samples
@@ -86,7 +101,9 @@ def measure_peaks(trial: Trial) -> tuple[float, float]:
 
 def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, float]) -> dict[str, Any]:
     case, threads, operation = trial.case, trial.lab.options.threads, OPS[trial.case.op]
-    cost = operation.cost(case, trial.lab.stocks.inputs(case)[0])
+    batches = trial.lab.stocks.inputs(case)[0]
+    cost, on_gpu = operation.cost(case, batches), trial.library.gpu is not None
+    cold = case.cache == "cold" if on_gpu else cost.reach * case.layers >= 2 * last_level_cache()
     peak_bytes, peak_flops = peaks
     # Everything that makes two times incomparable, and nothing about the kernel that is being compared.
     workload = {
@@ -96,13 +113,13 @@ def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, 
         "experts": case.experts,
         "hidden": case.hidden,
         "intermediate": case.intermediate,
-        **operation.facts(case),
+        **operation.facts(case, batches),
         "variations": case.variations,
         "draws": case.draws,
         "seed": case.seed,
-        "threads": threads.count,
-        "timer": "host",
-        "cache": "cold" if cost.reach * case.layers >= 2 * last_level_cache() else "warm",
+        "threads": 1 if on_gpu else threads.count,
+        "timer": "cuda_events" if on_gpu else "host",
+        "cache": "cold" if cold else "warm",
     }
     return {
         "schema": SCHEMA,
@@ -128,13 +145,21 @@ def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, 
         "peak_tflops": peak_flops / 1e12,
         "roofline_share": max(cost.bytes / peak_bytes, cost.flops / peak_flops if cost.flops else 0) / median,
         "rel_error": rel_error,
+        **_scaled_time(workload, median),
     }
 
 
-def ranking_group(case: Case) -> str:
+def _scaled_time(workload: dict[str, Any], median: float) -> dict[str, float]:
+    """The time for exactly the expected rows. It misleads where weights dominate, so nothing compares on it."""
+    if not workload.get("valid_rows"):
+        return {}
+    return {"scaled_seconds": median * workload["tokens"] * workload["experts"] / workload["valid_rows"]}
+
+
+def ranking_group(case: Case, on_gpu: bool) -> str:
     """Rows in one group did the same work, and may be ranked."""
     held = f"{case.held}of{case.model.experts}" if case.held else ""
-    # A layer is the same work in any format. Any other operation works on the format itself.
-    weight_format = case.format if case.op != "layer" else ""
-    parts = [case.op, weight_format, str(case.model), held, case.size_label, *case.variations]
+    # A product is the same work in any format, but export moves the format itself.
+    weight_format = case.format if case.op == "export" else ""
+    parts = [case.op, "cuda" if on_gpu else "", weight_format, str(case.model), held, case.size_label, *case.variations]
     return "-".join(part for part in parts if part)

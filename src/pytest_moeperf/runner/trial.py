@@ -27,6 +27,7 @@ from .plan import Job, Planner
 # Kernels are loaded for at least this many tokens, so that one load serves a sweep of token counts.
 USUAL_MAX_TOKENS = 256
 SMALL_MATRIX = 1 << 20
+COMPILE_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Trial:
     faults: Sequence[KnownFault]
     verdicts: list[Verdict] = field(default_factory=list)
     isas: set[str] = field(default_factory=set)
+    token_counts: set[int] = field(default_factory=set)
+    """Of the batches that were run, which a test may have cut from the case's."""
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -68,11 +71,11 @@ class Trial:
     @property
     def library(self) -> Library:
         library = self.lab.library(self.adapter)
-        assert library is not None
+        assert isinstance(library, Library)
         return library
 
     def on(self, case: Case) -> "Trial":
-        return replace(self, case=self.planner.size(self.adapter, case, timed=False).case)
+        return replace(self, case=self.planner.size(self.adapter, case, timed=False).case, token_counts=set())
 
     def obstacle(self) -> Obstacle | None:
         job = Job(self.case, self.adapter)
@@ -80,9 +83,8 @@ class Trial:
             return obstacle
         if undeclared := self.case.features - set(self.adapter.features):
             return Obstacle(f"it does not declare {min(undeclared)}", out_of_scope=True)
-        if self.lab.library(self.adapter) is None:
-            remedy = f"; get it with: {self.adapter.install}" if self.adapter.install else ""
-            return Obstacle(f"{self.adapter.requires} is not installed{remedy}")
+        if isinstance(missing := self.lab.library(self.adapter), str):
+            return Obstacle(missing)
         if reason := self.worker.ask("unsupported", AdapterPath.of(self.adapter), self.case):
             return Obstacle(str(reason), out_of_scope=True)
         return Obstacle(reason) if (reason := self.lab.short_of_memory(job)) else None
@@ -94,6 +96,10 @@ class Trial:
     def known_faults(self) -> list[KnownFault]:
         facts = self.library.build, len(self.lab.options.threads.numa_nodes), partial(busiest_expert, self.case)
         return [fault for fault in self.covering_faults() if fault.holds_for(self.case, *facts)]
+
+    def faults_of_cut_batches(self) -> list[KnownFault]:
+        cut = (replace(self, case=replace(self.case, tokens=count)) for count in self.token_counts)
+        return [fault for trial in cut for fault in trial.known_faults()]
 
     def run(self, batch: Any) -> Any:
         with self.blamed():
@@ -112,10 +118,11 @@ class Trial:
             self.worker.ask("check_weights")
             return verdict
 
-    def check_again(self) -> None:
-        """One more call, as it is still bound, for kernels that go wrong with use."""
-        with self.blamed("after timing, "):
-            self.accept(self._inputs(())[1].judge(self._outputs(0, 1), self.arithmetic))
+    def check_again(self, calls: int = 1) -> None:
+        """More of the first call, as it is still bound, for kernels that go wrong with use or now and then."""
+        with self.blamed("after timing, "), _own_threads(self.case):
+            for _ in range(calls):
+                self.accept(self._inputs(())[1].judge(self._outputs(0, 1), self.arithmetic))
             self.worker.ask("check_weights")
 
     def accept(self, verdict: Verdict) -> Verdict:
@@ -139,14 +146,16 @@ class Trial:
         return batches, OPS[self.case.op].reference(self.case, weights, batches, self.lab.progress)
 
     def _bind(self, batches: Sequence[Any]) -> None:
-        max_tokens = max(self.case.tokens, USUAL_MAX_TOKENS, *(len(getattr(batch, "x", ())) for batch in batches))
+        self.token_counts.update(len(batch.ids) for batch in batches if hasattr(batch, "ids"))
+        max_tokens = max(self.case.tokens, USUAL_MAX_TOKENS, *self.token_counts)
         self.lab.load(self.adapter, self.case, max_tokens)
         self.worker.ask("bind", mark_outputs(list(batches)))
 
     def _outputs(self, layer: int, count: int) -> Iterator[Any]:
+        patience = max(self.lab.options.timeout, COMPILE_SECONDS if self.adapter.compiles else 0)
         for draw in range(count):
             self.lab.progress(f"checking layer {layer + 1} of {self.case.layers}, call {draw + 1} of {count}")
-            output, isa = self.worker.ask("run", layer, draw, self.case)
+            output, isa = self.worker.ask("run", layer, draw, self.case, timeout=patience)
             self.isas.add(isa)
             yield output
 

@@ -16,6 +16,16 @@ OUTPUT_BAND = 0xA5
 MAX_BAND = 16 * PAGE
 
 
+def poison(tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        tensor.fill_(torch.nan)
+        return
+    content = tensor.view(-1).view(torch.uint8)
+    pairs = len(content) // 2 * 2
+    content[:pairs].view(torch.int16).fill_(int.from_bytes(UNWRITTEN, "little"))
+    content[pairs:].fill_(UNWRITTEN[0])
+
+
 class Guarded:
     """A tensor between two bands of known bytes. A `meta` tensor stands for an output."""
 
@@ -29,9 +39,6 @@ class Guarded:
         if not self.is_output:
             self.tensor.copy_(source)
             self._original = self._bytes.clone()
-
-    def poison(self) -> None:
-        self._bytes[0::2], self._bytes[1::2] = UNWRITTEN
 
     def damage(self) -> str | None:
         for side, band in (("before", self._whole[: self._band]), ("past the end of", self._whole[-self._band :])):
@@ -56,7 +63,11 @@ class GuardedBatch:
     def poison_outputs(self) -> None:
         for buffer in self._buffers.values():
             if buffer.is_output:
-                buffer.poison()
+                poison(buffer.tensor)
+
+    def holds(self, tensor: Tensor) -> bool:
+        address = tensor.untyped_storage().data_ptr()
+        return any(buffer.tensor.untyped_storage().data_ptr() == address for buffer in self._buffers.values())
 
     def check(self) -> None:
         if damage := [f"{found} {path}" for path, buffer in self._buffers.items() if (found := buffer.damage())]:

@@ -10,7 +10,8 @@ import torch
 
 from ..shared_memory import attach, descriptor_of
 
-MAX_DESCRIPTORS = 64
+# Linux passes at most 253 in a message. Further tensors are copied.
+MAX_DESCRIPTORS = 250
 
 
 class Channel:
@@ -48,6 +49,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> object:
         if not isinstance(value, torch.Tensor) or (descriptor := descriptor_of(value)) is None:
+            return None
+        if len(self.descriptors) == MAX_DESCRIPTORS:
             return None
         self.descriptors.append(descriptor)
         return len(self.descriptors) - 1, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()

@@ -1,0 +1,135 @@
+"""Calling a function with Marlin's signature, as one routed product or as a whole layer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from ..arithmetic import Arithmetic
+from ..cases.case import WHOLE_ROW, Case
+from ..cases.memory import Memory
+from ..formats import get_format
+from ..formats.matrices import Matrices
+from ..ops.emulation import DTYPE_NAMES
+from ..ops.layer import LayerBatch
+from ..ops.routed_gemm import RoutedBatch, production_block
+from ..ops.weights import GemmWeights, LayerWeights
+from .base import Call, Kernel
+from .marlin_layout import align_blocks, code_bits, repack
+
+# The ids of SGLang's scalar types uint4b8 and uint8b128.
+TYPE_IDS = {4: 1125899907892224, 8: 1125899923621888}
+
+
+@dataclass(frozen=True)
+class WeightType:
+    id: int
+
+
+@dataclass(frozen=True)
+class _Packed:
+    codes: Tensor
+    scales: Tensor
+    bits: int
+
+
+class Marlin(Kernel):
+    formats: ClassVar[tuple[str, ...]] = ("int4", "int4_fp16", "int8_k", "int8_k_fp16")
+    groups: ClassVar[tuple[int, ...]] = (32, 64, 128, WHOLE_ROW)
+
+    def gemm(self) -> Callable[..., object]:
+        raise NotImplementedError
+
+    def weight_type(self, bits: int) -> object:
+        return WeightType(TYPE_IDS[bits])
+
+    def misfit(self, k: int, n: int) -> str | None:
+        return "Marlin needs N in multiples of 128 and K in multiples of 64" if n % 128 or k % 64 else None
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        # It scales weights in the activation dtype, and multiprocessors that share a column each add a part of K.
+        parts = 1 if case.reduce == "fp32" else min(max(case.hidden // 128, 1), 16)
+        return Arithmetic(weights=DTYPE_NAMES[get_format(case.format).activation_dtype], partial_sums=parts)
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        activations = 8 * case.draws * case.tokens * case.top_k * (case.hidden + case.intermediate)
+        return Memory(copy=weight_bytes, scratch=24 * case.hidden * case.intermediate + activations, keeps_source=False)
+
+    def pack(self, stacked: Sequence[Matrices], places: Sequence[int]) -> _Packed:
+        """Several matrices with one K become one with their Ns side by side."""
+        k, n, bits = stacked[0].columns, sum(matrices.rows for matrices in stacked), code_bits(stacked[0])
+        source_scales = stacked[0].scales
+        assert source_scales is not None
+        codes = torch.empty(len(places), k // 16, n * bits // 2, dtype=torch.int32, device=self.device)
+        scales = torch.empty(len(places), source_scales.shape[2], n, dtype=source_scales.dtype, device=self.device)
+        for expert, place in enumerate(places):
+            parts = [repack(matrices, place) for matrices in stacked]
+            codes[expert], scales[expert] = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+        on_gpu = self.device == "cuda"
+        multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count if on_gpu else 1
+        self.workspace = torch.zeros(4 * multiprocessors, dtype=torch.int32, device=self.device)
+        return _Packed(codes, scales, bits)
+
+    def product(
+        self, a: Tensor, packed: _Packed, c: Tensor, blocks: Sequence[Tensor], mix: Tensor, block: int, **how: Any
+    ) -> Call:
+        """`how` holds top_k, multiply and reduce."""
+        tensors = (a, c, packed.codes, None, packed.scales, None, None, None, None, self.workspace, *blocks, mix)
+        routing = (block, how["top_k"], how["multiply"], False)
+        shape = (self.weight_type(packed.bits), len(a), c.shape[1], a.shape[1])
+        flags = (True, how["reduce"] == "atomic", how["reduce"] == "fp32", False)
+        return partial(self.gemm(), *tensors, *routing, *shape, *flags)
+
+
+class MarlinGemm(Marlin):
+    operation = "routed_gemm"
+
+    def unsupported(self, case: Case) -> str | None:
+        return self.misfit(case.hidden, case.intermediate)
+
+    def load(self, weights: GemmWeights) -> None:
+        self.packed = self.pack([weights.matrices], range(weights.experts))
+
+    def bind(self, batch: RoutedBatch) -> Call:
+        blocks = align_blocks(batch.ids, len(self.packed.codes), batch.block)
+        how = {"top_k": batch.ids.shape[1], "multiply": batch.multiply, "reduce": batch.reduce}
+        return self.product(batch.x, self.packed, batch.out, blocks, batch.routing_weights, batch.block, **how)
+
+
+class MarlinLayer(Marlin):
+    """Gate and up in one call, then down. Aligning the slots is part of the layer, and is timed with it."""
+
+    formats = ("int4",)
+    groups = (128,)
+    features = ("expert_map",)
+
+    def unsupported(self, case: Case) -> str | None:
+        return self.misfit(case.hidden, 2 * case.intermediate) or self.misfit(case.intermediate, case.hidden)
+
+    def load(self, weights: LayerWeights) -> None:
+        places = weights.expert_map.tolist()
+        self.gate_up, self.down = self.pack([weights.gate, weights.up], places), self.pack([weights.down], places)
+
+    def bind(self, batch: LayerBatch) -> Call:
+        (tokens, top_k), experts, mix = batch.ids.shape, len(self.down.codes), batch.routing_weights
+        block = production_block(tokens, top_k, experts)
+        first, second = (batch.x.new_empty(tokens * top_k, each.scales.shape[2]) for each in (self.gate_up, self.down))
+        gate, up = first.chunk(2, 1)
+
+        def call() -> None:
+            blocks = align_blocks(batch.ids, experts, block)
+            self.product(
+                batch.x, self.gate_up, first, blocks, mix, block, top_k=top_k, multiply=False, reduce="atomic"
+            )()
+            self.product(
+                silu(gate) * up, self.down, second, blocks, mix, block, top_k=1, multiply=True, reduce="atomic"
+            )()
+            torch.sum(second.unflatten(0, (tokens, top_k)), 1, out=batch.out)
+
+        return call

@@ -1,0 +1,95 @@
+"""SGLang's Marlin MoE kernels, compiled on first use (JIT) or shipped compiled (AOT)."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..cases.case import Case
+from ..hardware import Needs
+from .base import Kernel
+from .marlin_base import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer
+
+# Since 0.5.17, and from 0.5.10 until then.
+JIT_MODULES = ("sglang.kernels.ops.moe.moe_wna16_marlin", "sglang.jit_kernel.moe_wna16_marlin")
+
+
+@cache
+def jit_gemm() -> Callable[..., object] | None:
+    for name in JIT_MODULES:
+        try:
+            module = import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+        else:
+            _provide_scalar_types()
+            return module.moe_wna16_marlin_gemm  # type: ignore[no-any-return]
+    return None
+
+
+def _provide_scalar_types() -> None:
+    """At group size 32 the wrapper imports all of sgl_kernel, which is tied to one torch, to ask if weights are FP8."""
+    try:
+        import_module("sgl_kernel.scalar_type")
+    except ImportError:
+        stand_in: Any = SimpleNamespace(scalar_types=SimpleNamespace(float8_e4m3fn=None))
+        sys.modules["sgl_kernel.scalar_type"] = stand_in
+
+
+class _Jit(Marlin):
+    name = "sglang.marlin_jit"
+    hardware = Needs("cuda")
+    compiles = True
+    requires = "sglang"
+    install = "pip install sglang==1.0.1 (it compiles with nvcc)"
+
+    def gemm(self) -> Callable[..., object]:
+        gemm = jit_gemm()
+        assert gemm is not None
+        return gemm
+
+    def unsupported(self, case: Case) -> str | None:
+        return super().unsupported(case) if jit_gemm() else f"sglang {self.version()} has no JIT Marlin; 0.5.10 has"
+
+
+class _Aot(Marlin):
+    name = "sglang.marlin_aot"
+    hardware = Needs("cuda")
+    requires = "sgl_kernel"
+    install = "pip install sgl-kernel==0.3.21 torch==2.9.1 in an environment of its own, and name it in --moe-python"
+
+    def gemm(self) -> Callable[..., object]:
+        gemm: Callable[..., object] = torch.ops.sgl_kernel.moe_wna16_marlin_gemm.default
+        return gemm
+
+    def weight_type(self, bits: int) -> object:
+        return TYPE_IDS[bits]
+
+    def unsupported(self, case: Case) -> str | None:
+        if not hasattr(torch.ops.sgl_kernel, "moe_wna16_marlin_gemm"):
+            return f"sgl_kernel {self.version()} has no compiled Marlin; {self.install}"
+        return super().unsupported(case)
+
+
+class JitGemm(_Jit, MarlinGemm):
+    pass
+
+
+class JitLayer(_Jit, MarlinLayer):
+    pass
+
+
+class AotGemm(_Aot, MarlinGemm):
+    twin = _Jit.name
+
+
+class AotLayer(_Aot, MarlinLayer):
+    twin = _Jit.name
+
+
+KERNELS: list[type[Kernel]] = [JitGemm, AotGemm, JitLayer, AotLayer]

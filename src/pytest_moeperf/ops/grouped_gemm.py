@@ -1,0 +1,186 @@
+"""A masked grouped product: out[g, :m] = alpha[g] * x[g, :m] @ W[g].T, where m = masked_m[g]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cases.case import PATTERNS, Case
+from ..formats.base import Block, Format
+from ..formats.fp4 import Nvfp4
+from ..shared_memory import POISON, shared_empty
+from ..verdict import Expected
+from .base import Cost, Operation, Progress, format_of, generator
+from .emulation import Emulation
+from .inputs import draw_activations
+from .rows import RowReference
+from .weights import PATTERN_PEAK, GemmWeights, make_matrices
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedBatch:
+    x: Tensor
+    """[groups, capacity, K] in bf16, or with NVFP4 weights its codes, uint8 [groups, capacity, K / 2]."""
+    x_scales: Tensor | None
+    """With NVFP4 weights, e4m3 [groups, capacity, K / 16]. Rows past `masked_m` are NaN, here or in `x`."""
+    masked_m: Tensor
+    """int32 [groups]"""
+    alpha: Tensor
+    """float32 [groups]. It holds the global scales of both operands."""
+    out: Tensor
+    """bf16 [groups, capacity, N]"""
+
+    def judged_part(self, out: Tensor) -> Tensor:
+        """The valid rows. A kernel may leave anything in the others."""
+        return torch.cat([group[:rows] for group, rows in zip(out, self.masked_m.tolist(), strict=True)])
+
+
+class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
+    # The number of groups is the workload itself.
+    may_hold_fewer = False
+
+    def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
+        return [(case.intermediate, case.hidden)]
+
+    def misfit(self, case: Case) -> str | None:
+        if case.rows and (len(case.rows) != case.experts or max(case.rows) > case.capacity):
+            return f"rows must give each of {case.experts} groups at most {case.capacity} rows"
+        if case.tokens > case.capacity:
+            return f"a group holds at most {case.capacity} rows"
+        return super().misfit(case)
+
+    def weights(self, case: Case, progress: Progress) -> GemmWeights:
+        return GemmWeights(make_matrices(case, "grouped", self.matrix_shapes(case)[0], progress, _weight_gains(case)))
+
+    def batches(self, case: Case) -> list[GroupedBatch]:
+        return [_batch(case, draw) for draw in range(case.draws)]
+
+    def reference(
+        self, case: Case, weights: GemmWeights, batches: Sequence[GroupedBatch], progress: Progress
+    ) -> "GroupedReference":
+        return GroupedReference(weights, batches, progress)
+
+    def cost(self, case: Case, batches: Sequence[GroupedBatch]) -> Cost:
+        rows = torch.stack([batch.masked_m for batch in batches])
+        valid, busy = int(rows.sum()) / len(batches), int(rows.count_nonzero()) / len(batches)
+        return Cost(
+            bytes=valid * (_row_bytes(case) + 2 * case.intermediate) + busy * self.expert_bytes(case),
+            flops=2 * valid * case.intermediate * case.hidden,
+            reach=int(rows.any(0).sum()) * self.expert_bytes(case),
+        )
+
+    def experts_reached(self, case: Case) -> int:
+        return int(np.count_nonzero(draw_rows(case, 0)))
+
+    def buffer_bytes(self, case: Case) -> int:
+        # The worker keeps each input twice, to see that it is unchanged.
+        return case.draws * case.experts * case.capacity * 2 * (_row_bytes(case) + case.intermediate)
+
+    def working_bytes(self, case: Case) -> int:
+        rows = draw_rows(case, 0) if self.misfit(case) is None else np.zeros(1)
+        ours = case.experts * case.capacity * _row_bytes(case) + 40 * int(rows.sum()) * case.intermediate
+        return case.draws * ours + 24 * int(rows.max()) * case.hidden
+
+    def planned_draws(self, case: Case, timed: bool) -> int:
+        return 1
+
+    def facts(self, case: Case, batches: Sequence[GroupedBatch]) -> dict[str, object]:
+        valid = round(sum(int(batch.masked_m.sum()) for batch in batches) / len(batches))
+        return {"tokens": case.tokens, "routing": case.routing, "capacity": case.capacity, "valid_rows": valid}
+
+
+def draw_rows(case: Case, draw: int) -> np.ndarray:
+    """Valid rows in each group. `tokens` is the expected number."""
+    if case.rows:
+        return np.array(case.rows)
+    rng = generator(case, "rows", case.routing, case.experts, case.tokens, draw)
+    rows = case.tokens * rng.uniform(0.7, 1.3, case.experts)
+    order = rng.permutation(case.experts)
+    if case.routing == "skewed":
+        rows *= case.experts / (1 + order) / (1 / (1 + order)).sum()
+    elif case.routing == "same":
+        rows *= case.experts * (order == 0)
+    elif case.routing == "overloaded":
+        rows[order == 0] = case.capacity
+    elif case.routing == "skipped":
+        rows[order % 2 == 1] = 0
+    return np.asarray(rows.round().clip(max=case.capacity), np.int64)
+
+
+def _row_bytes(case: Case) -> int:
+    return format_of(case).matrix_bytes(1, case.hidden) if isinstance(format_of(case), Nvfp4) else 2 * case.hidden
+
+
+def _weight_gains(case: Case) -> list[float]:
+    """Each group's global scale, which brings NVFP4's block scales into e4m3's range. Alpha takes it out again."""
+    spread = generator(case, "gains", case.experts).uniform(0.5, 1, case.experts)
+    if isinstance(format_of(case), Nvfp4):
+        if case.weights in PATTERNS:
+            spread *= Nvfp4.largest / PATTERN_PEAK
+        else:
+            # `wide_scales` goes from subnormal scales in the first group to the largest in the last.
+            rms = np.geomspace(2**-4, 800, case.experts) if case.weights == "wide_scales" else 128
+            spread *= rms * case.hidden**0.5
+    return [float(gain) for gain in spread]
+
+
+def _batch(case: Case, draw: int) -> GroupedBatch:
+    weight_format, rows, shape = format_of(case), draw_rows(case, draw), (case.experts, case.capacity)
+    layout = (
+        weight_format.layout(1, case.hidden)
+        if isinstance(weight_format, Nvfp4)
+        else [((1, case.hidden), torch.bfloat16)]
+    )
+    operands = [shared_empty((*shape, width), dtype) for (_, width), dtype in layout]
+    alpha = 1 / torch.tensor(_weight_gains(case))
+    for operand in operands:
+        operand.view(torch.uint8).fill_(POISON)
+    for group, count in enumerate(rows.tolist()):
+        if count:
+            x = draw_activations(case, count, torch.bfloat16, draw * case.experts + group)
+            block = Block(x)
+            if isinstance(weight_format, Nvfp4):
+                block, global_scale = weight_format.quantize_tensor(x)
+                alpha[group] *= global_scale
+            for operand, values in zip(operands, (part for part in block if part is not None), strict=True):
+                operand[group, :count] = values
+    out = torch.empty((*shape, case.intermediate), dtype=torch.bfloat16)
+    return GroupedBatch(operands[0], operands[1] if operands[1:] else None, torch.from_numpy(rows).int(), alpha, out)
+
+
+def _valid_input(batch: GroupedBatch, group: int, rows: int, weight_format: Format) -> Tensor:
+    if batch.x_scales is None:
+        return batch.x[group, :rows].float()
+    return weight_format.decode(Block(batch.x[group, :rows], batch.x_scales[group, :rows]))
+
+
+class GroupedReference(RowReference):
+    def __init__(self, weights: GemmWeights, batches: Sequence[GroupedBatch], progress: Progress) -> None:
+        super().__init__(torch.bfloat16)
+        self._matrices, self._batches, self._progress = weights.matrices, batches, progress
+
+    def compute(self, emulation: Emulation) -> Expected:
+        groups = torch.cat([torch.repeat_interleave(batch.masked_m.long()) for batch in self._batches])
+        exact = torch.empty(len(groups), self._matrices.rows, dtype=torch.float64)
+        emulated = torch.empty_like(exact, dtype=torch.bfloat16)
+        start = 0
+        for batch in self._batches:
+            for group, rows in enumerate(batch.masked_m.tolist()):
+                self._progress(f"computing the reference, group {group + 1} of {len(batch.masked_m)}")
+                if rows:
+                    x = _valid_input(batch, group, rows, self._matrices.format)
+                    product, kernel_product = emulation.products(x.double(), x, self._matrices, group)
+                    exact[start : start + rows] = product * batch.alpha[group]
+                    emulated[start : start + rows] = kernel_product * batch.alpha[group]
+                    start += rows
+        return Expected(
+            exact=exact,
+            emulated=emulated,
+            size=exact.norm(dim=1) / self._matrices.rows**0.5,
+            floor=emulation.rounding_noise(1, self._matrices.columns),
+            experts=groups[:, None],
+            calls=[int(batch.masked_m.sum()) for batch in self._batches],
+            unit="valid row",
+        )

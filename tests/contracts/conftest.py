@@ -1,0 +1,18 @@
+"""Contracts with the real GPU libraries that hold without a GPU. `tox -e contracts` installs them."""
+
+import pytest
+
+from pytest_moeperf.ops import OPS
+
+
+@pytest.fixture
+def bound_call():
+    """An adapter's real call, on CPU tensors."""
+
+    def bind(adapter, case):
+        kernel, operation = adapter(), OPS[case.op]
+        kernel.device = "cpu"
+        kernel.load(operation.weights(case, lambda _: None))
+        return kernel.bind(operation.batches(case)[0])
+
+    return bind
