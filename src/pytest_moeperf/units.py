@@ -1,5 +1,6 @@
 """Sizes and times as people write them."""
 
+import math
 import re
 
 from .errors import BadInput
@@ -14,6 +15,16 @@ def parse_size(text: str) -> int:
         raise BadInput(f"{text!r} is not a size; write it like 8GiB, 512MiB or 3.5GB")
     base = 1000 if match[3] == "b" else 1024
     return int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))
+
+
+def parse_seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise BadInput(f"it must be a number of seconds above 0 and up to a million, not {text!r}")
+    return seconds
 
 
 def show_size(size: float) -> str:

@@ -1,11 +1,13 @@
 import importlib.util
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from pytest_moeperf.cli import main
 from pytest_moeperf.hardware import cpu_flags
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -46,3 +48,23 @@ def perf():
 def real_kt():
     if importlib.util.find_spec("kt_kernel") is None or "avx512bw" not in cpu_flags():
         pytest.skip("needs kt-kernel and a CPU with AVX-512")
+
+
+@pytest.fixture
+def moeperf(tmp_path, monkeypatch, capsys):
+    """The command, in an empty folder: its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: (main(arguments), *capsys.readouterr())
+
+
+@pytest.fixture
+def commit():
+    """Commit everything in the working folder."""
+
+    def commit_all(message):
+        identity = ["-c", "user.name=a", "-c", "user.email=a@b", "-c", "commit.gpgsign=false"]
+        for command in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-q", "--allow-empty", "-m", message]):
+            subprocess.run(["git", *command], check=True, capture_output=True)
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+
+    return commit_all

@@ -1,6 +1,5 @@
-"""Which machine and which commit a run came from."""
+"""Which machine a run came from."""
 
-import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,13 +25,5 @@ def machine_facts() -> dict[str, Any]:
     }
 
 
-def machine_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     return [f"{key}: {first[key]} -> {second[key]}" for key in first if key in second and first[key] != second[key]]
-
-
-def commit_message(commit: Mapping[str, Any]) -> str | None:
-    """The subject of the commit that pytest-benchmark found, if it found one in git."""
-    if not commit.get("time"):
-        return None
-    shown = subprocess.run(["git", "show", "-s", "--format=%s", "HEAD", "--"], capture_output=True, check=False)
-    return shown.stdout.decode(errors="replace").strip() or None

@@ -8,7 +8,7 @@ import pytest
 from ..errors import KernelFailure
 from . import options
 from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
-from .state import HARDWARE_MARKERS, RECORD, Tally, is_ours, lab_session, started_session
+from .state import HARDWARE_MARKERS, RECORD, TALLY, Tally, is_ours, is_timed, lab_session, started_session
 
 __all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_twin", "moe_weights"]
 
@@ -25,7 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "moe_cases(sweep='quick', **fields): run on every combination of these Case fields, from that sweep up",
     ):
         config.addinivalue_line("markers", line)
-    config.pluginmanager.register(Tally(config), "moeperf-tally")
+    config.pluginmanager.register(Tally(config), TALLY)
     if options.any_given(config) and not config.option.help:
         from .settings import validate
 
@@ -47,6 +47,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         session.without_cases = drop_placeholders(items)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if not session.config.option.collectonly and any(map(is_timed, session.items)):
+        from .keeping import start_keeping
+
+        start_keeping(session.config)
+
+
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     session = started_session(config)
     if not session or config.option.collectonly or config.option.no_header:
@@ -59,6 +67,9 @@ def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Ite
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if any(marker.name == "skip" for marker in item.iter_markers()):
+        # A gate must learn that its benchmarks were skipped.
+        if is_timed(item):
+            item.stash[RECORD] = {"hardware": [], "timed": item.name}
         return
     if is_ours(item) or any(marker.name in HARDWARE_MARKERS for marker in item.iter_markers()):
         from .gates import gate
@@ -97,14 +108,6 @@ def pytest_runtest_makereport(
 def pytest_unconfigure(config: pytest.Config) -> None:
     if session := started_session(config):
         session.lab.close()
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_benchmark_update_json(config: pytest.Config, benchmarks: list[Any], output_json: dict[str, Any]) -> None:
-    if started_session(config):
-        from .bridge import complete_saved_run
-
-        complete_saved_run(benchmarks, output_json)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

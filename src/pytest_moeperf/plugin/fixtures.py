@@ -63,6 +63,7 @@ def moe_benchmark(request: pytest.FixtureRequest, moe_case: "Case", benchmark: A
     from .bridge import Recorder
     from .handles import BenchmarkHandle
 
-    recorder = lab_session(request.config).recorder = Recorder(benchmark, request.node)
-    yield BenchmarkHandle(recorder)
+    session = lab_session(request.config)
+    recorder = session.recorder = Recorder(benchmark, request.node)
+    yield BenchmarkHandle(recorder, session.measure)
     recorder.close()

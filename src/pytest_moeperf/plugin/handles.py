@@ -1,5 +1,6 @@
 """What the fixtures hand to tests. Everything without an underscore here is public API."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from ..ops import OPS
 from ..ops.base import format_of
 from ..ops.emulation import Emulation
 from ..runner.stocks import Stocks
-from ..runner.timing import measure
+from ..runner.timing import Limits, Timing
 from ..runner.trial import Trial
 from ..verdict import judge_agreement
 from ..worker.host import checked_output
@@ -92,7 +93,8 @@ class ReferenceHandle:
 
 
 class BenchmarkHandle:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, measure: Callable[[Trial, Limits], Timing]) -> None:
+        self._measure = measure
         self._recorder = recorder
 
     def __call__(self, kernel: KernelHandle) -> None:
@@ -102,6 +104,6 @@ class BenchmarkHandle:
             raise BadInput("moe_benchmark can be called only once in a test")
         trial = kernel._trial
         if self._recorder.enabled and not trial.known_faults():
-            self._recorder.timing = measure(trial, self._recorder.limits())
+            self._recorder.timing = self._measure(trial, self._recorder.limits())
         else:
             trial.check()

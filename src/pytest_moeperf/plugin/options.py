@@ -22,7 +22,13 @@ SINGLE = {
     "draws": ("N", "batches per case (default: enough to reach most experts)"),
     "cache": ("STATE", "cold (default) or warm"),
     "seed": ("N", "the seed of all weights and inputs (default: 0)"),
+    "compare": ("RUN", "fail each benchmark that is slower than in this saved run: a number, a file or a git ref"),
+    "threshold": ("PERCENT", "the slowdown that --moe-compare lets pass (default: 3%%)"),
     "timeout": ("SECONDS", "how long one load or call may take (default: 300)"),
+}
+SWITCHES = {
+    "in_process": "run kernels inside pytest, for debuggers and profilers",
+    "allow_other_hardware": "let --moe-compare use a run from different hardware",
 }
 
 
@@ -38,10 +44,9 @@ def add_to(parser: pytest.Parser) -> None:
     for name, (metavar, description) in SINGLE.items():
         group.addoption(flag(name), metavar=metavar, help=description)
         parser.addini(f"moe_{name}", f"default for {flag(name)}")
-    group.addoption(
-        "--moe-in-process", action="store_true", help="run kernels inside pytest, for debuggers and profilers"
-    )
-    parser.addini("moe_in_process", "default for --moe-in-process", type="bool", default=False)
+    for name, description in SWITCHES.items():
+        group.addoption(flag(name), action="store_true", help=description)
+        parser.addini(f"moe_{name}", f"default for {flag(name)}", type="bool", default=False)
     parser.addini(
         "moe_markers", "skip tests marked amx, cuda or sm100 without that hardware", type="bool", default=True
     )
@@ -60,4 +65,4 @@ def as_given(config: pytest.Config) -> list[str]:
         for value in config.getoption(f"moe_{name}") or ()
     ]
     given += [f"{flag(name)}={value}" for name in SINGLE if (value := config.getoption(f"moe_{name}")) is not None]
-    return [*given, "--moe-in-process"] if config.getoption("moe_in_process") else given
+    return given + [flag(name) for name in SWITCHES if config.getoption(f"moe_{name}")]

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -15,11 +16,12 @@ from ..kernels.registry import registered
 from ..runner.lab import Lab
 from ..runner.plan import Planner
 from ..runner.stocks import Stocks
+from ..runner.timing import Limits, Timing, measure
 from ..runner.trial import Obstacle, Trial, planning_obstacle
 from . import bridge, options
 from .parametrize import job_of
 from .settings import settings
-from .state import RECORD, Record
+from .state import RECORD, Record, is_timed
 
 PROGRESS_SECONDS = 10
 
@@ -29,8 +31,10 @@ class LabSession:
         self._config = config
         self.settings = settings(config)
         self.planner = Planner(self.settings.adapters, self.settings.formats, self.settings.budget)
-        self.lab = Lab(self.settings.workers, Stocks(self._progress), self._progress)
+        self.lab = Lab(self.settings.workers, Stocks(self.progress), self.progress)
         self.recorder: bridge.Recorder | None = None
+        self.measure: Callable[[Trial, Limits], Timing] = measure
+        self.after_timing: Callable[[pytest.Item], None] = lambda _: None
         self.without_cases: list[str] = []
         self._trial: Trial | None = None
         self._label = ""
@@ -42,7 +46,8 @@ class LabSession:
         self._label, self._quiet_since = job.label, time.monotonic()
         if job.adapter:
             item.stash[RECORD].update(kernel=job.adapter.name, op=job.case.op, format=job.case.format)
-        if "moe_benchmark" in getattr(item, "fixturenames", ()):
+        if is_timed(item):
+            item.stash[RECORD]["timed"] = item.name
             bridge.install_clock(item)
 
     def admit(self, item: pytest.Item) -> Case:
@@ -89,10 +94,13 @@ class LabSession:
     def publish_timing(self, item: pytest.Item) -> None:
         if self.recorder and (row := self.recorder.publish()):
             item.stash[RECORD]["row"] = row
+        if self.recorder:
+            self.after_timing(item)
 
     def complete(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         """Add the test's findings to its record, and make a failure read well."""
         record, trial, output = item.stash[RECORD], self._trial, self.lab.take_output()
+        self._trial = None
         if trial:
             record.update(version=trial.library.version, build=trial.library.build, isas=sorted(trial.isas))
             if judged := trial.verdicts:
@@ -106,6 +114,8 @@ class LabSession:
                     }
         error = call.excinfo and call.excinfo.value
         if report.failed and isinstance(error, KernelFailure | BadInput):
+            if isinstance(error, KernelFailure):
+                record["wrong"] = ": ".join(line.strip() for line in str(error).splitlines()[:2])
             report.longrepr = "\n".join(
                 [str(error), *getattr(error, "__notes__", []), "", f"Rerun: {self._rerun(item)}"]
             )
@@ -129,7 +139,7 @@ class LabSession:
         )
         return shlex.join(["pytest", f"{path}::{item.nodeid.partition('::')[2]}", *given])
 
-    def _progress(self, doing: str) -> None:
+    def progress(self, doing: str) -> None:
         if time.monotonic() - self._quiet_since < PROGRESS_SECONDS:
             return
         self._quiet_since = time.monotonic()

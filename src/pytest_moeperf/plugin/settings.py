@@ -1,6 +1,5 @@
 """The options, parsed once."""
 
-import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -19,7 +18,8 @@ from ..cases.memory import BUDGETS
 from ..cases.model import parse_model
 from ..cases.sweeps import SWEEPS, Scope
 from ..errors import BadInput, one_of, whole_number
-from ..units import parse_size
+from ..history.evidence import THRESHOLD, parse_threshold
+from ..units import parse_seconds, parse_size
 from .options import flag
 from .state import HARDWARE_MARKERS, listed
 
@@ -40,6 +40,9 @@ class Settings:
     budget: int
     workers: "WorkerOptions"
     faults: list[KnownFault]
+    baseline: str
+    threshold: float
+    allow_other_hardware: bool
 
 
 def validate(config: pytest.Config) -> None:
@@ -69,6 +72,9 @@ class _Options:
         with self.blaming(name):
             return tuple(map(parse, listed(self.config, name, commas=commas)))
 
+    def switch(self, name: str) -> bool:
+        return bool(self.config.getoption(f"moe_{name}") or self.config.getini(f"moe_{name}"))
+
     def path(self, name: str, text: str) -> Path:
         """Paths in an ini file are relative to it."""
         from_ini = self.config.getoption(f"moe_{name}") is None
@@ -88,6 +94,7 @@ def _parse(options: _Options) -> Settings:
     budget = options.one("memory", parse_size, BUDGETS[scope.sweep])
     own_faults = options.each("faults", lambda text: read_faults(options.path("faults", text)), commas=False)
     faults = [fault for faults in (read_faults(BUILT_IN), *own_faults) for fault in faults]
+    threshold = options.one("threshold", parse_threshold, THRESHOLD)
 
     # The cheap mistakes are out of the way. The rest needs torch.
     from ..formats import FORMATS
@@ -103,7 +110,8 @@ def _parse(options: _Options) -> Settings:
         raise BadInput(f"none of the chosen kernels takes {' or '.join(formats)} weights")
     names = list(dict.fromkeys(adapter.name for adapter in adapters))
     options.each("require", lambda text: _known(text, [*HARDWARE_MARKERS, *names]))
-    return Settings(scope, adapters, formats, budget, _workers(options, names), faults)
+    gate = options.one("compare", str, ""), threshold, options.switch("allow_other_hardware")
+    return Settings(scope, adapters, formats, budget, _workers(options, names), faults, *gate)
 
 
 def _scope(options: _Options) -> Scope:
@@ -132,8 +140,8 @@ def _workers(options: _Options, kernels: list[str]) -> "WorkerOptions":
     nodes = options.one("numa", lambda text: _nodes(text, count), tuple(machine.numa_nodes()[:count]))
     workers = WorkerOptions(
         threads=Threads(count, options.one("interop_threads", _number("it", 1, MAX_THREADS), 1), nodes),
-        timeout=options.one("timeout", _seconds, 300.0),
-        in_process=options.config.getoption("moe_in_process") or options.config.getini("moe_in_process"),
+        timeout=options.one("timeout", parse_seconds, 300.0),
+        in_process=options.switch("in_process"),
         pythons=options.each("python", lambda text: _python(text, kernels, options), commas=False),
     )
     if workers.in_process and workers.pythons:
@@ -143,16 +151,6 @@ def _workers(options: _Options, kernels: list[str]) -> "WorkerOptions":
 
 def _number(what: str, low: int, high: int) -> Callable[[str], int]:
     return lambda text: whole_number(what, int(text) if text.isdecimal() and len(text) < 30 else text, low, high)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text.removesuffix("s"))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e6:
-        raise BadInput(f"it must be a number of seconds above 0 and up to a million, not {text!r}")
-    return seconds
 
 
 def _nodes(text: str, threads: int) -> tuple[int, ...]:

@@ -11,11 +11,16 @@ HARDWARE_MARKERS = ("amx", "cuda", "sm100")
 Record = dict[str, Any]
 """What one test found, in plain values: its kernel, errors, timing, known faults, or why it was skipped."""
 RECORD = pytest.StashKey[Record]()
+TALLY = "moeperf-tally"
 _SESSION = pytest.StashKey["LabSession"]()
 
 
 def is_ours(item: pytest.Item) -> bool:
     return "moe_case" in getattr(item, "fixturenames", ())
+
+
+def is_timed(item: pytest.Item) -> bool:
+    return "moe_benchmark" in getattr(item, "fixturenames", ())
 
 
 def started_session(config: pytest.Config) -> "LabSession | None":
@@ -46,19 +51,31 @@ class Tally:
         self._records: list[Record] = []
         self._unmet: list[str] = []
 
+    def fail_run(self, reason: str) -> None:
+        self._unmet.append(reason)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (record := getattr(report, "moeperf", None)) is not None:
             outcome = "xfailed" if hasattr(report, "wasxfail") and report.skipped else report.outcome
             self._records.append({**record, "outcome": outcome})
 
+    @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        required = listed(self._config, "require")
-        if required and not self._config.option.collectonly and not hasattr(self._config, "workerinput"):
+        config = self._config
+        if config.option.collectonly or hasattr(config, "workerinput"):
+            return
+        if required := listed(config, "require"):
             from .gates import unmet_requirements
 
-            self._unmet = unmet_requirements(required, self._records)
-            if self._unmet and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._unmet += unmet_requirements(required, self._records)
+        stock_gate = config.getoption("benchmark_compare_fail", None) and any("timed" in r for r in self._records)
+        gated = stock_gate or config.getoption("moe_compare") or config.getini("moe_compare")
+        if gated and not any("compared" in record for record in self._records):
+            self.fail_run(
+                "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
+            )
+        if self._unmet and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -9,6 +9,8 @@ import pytest
 from tabulate import tabulate
 
 from ..cases.faults import BUILT_IN
+from ..history.comparison import WEAK_EVIDENCE
+from ..history.tables import HEADERS
 from ..units import show_error, show_time
 from .settings import settings
 from .state import Record, listed
@@ -23,6 +25,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], unme
         "accuracy": _accuracy(records),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed([record["row"] for record in records if "row" in record]),
+        "against the baseline": _compared(records),
         "known faults": _faults(records, terminal.config),
         "skipped": _skips(records, terminal.config.get_verbosity()),
     }
@@ -31,7 +34,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], unme
             terminal.write_sep("=", f"moeperf: {title}")
             terminal.write_line(text)
     if unmet:
-        terminal.write_sep("=", "moeperf: FAILED requirements", red=True, bold=True)
+        terminal.write_sep("=", "moeperf: FAILED", red=True, bold=True)
         terminal.write_line("\n".join(unmet), red=True)
 
 
@@ -139,6 +142,14 @@ def _describe_workload(row: dict[str, Any]) -> str:
     place = f" on {row['device']}" if "device" in row else ""
     details = [f"{held} experts", f"{row['hidden']} x {row['intermediate']}", *counts, *row["variations"]]
     return f"{row['op']} {row['model']}{place}: {', '.join(details)}"
+
+
+def _compared(records: list[Record]) -> Iterator[str]:
+    if rows := [record["compared"] for record in records if record.get("compared")]:
+        yield _table(rows, list(HEADERS), text_columns=1)
+        yield WEAK_EVIDENCE
+    if unmatched := [record["unmatched"] for record in records if "unmatched" in record]:
+        yield from (f"not compared: {line}" for line in unmatched)
 
 
 def _faults(records: list[Record], config: pytest.Config) -> Iterator[str]:

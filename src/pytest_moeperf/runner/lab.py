@@ -5,6 +5,7 @@ import sys
 import time
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import psutil
 
@@ -33,6 +34,8 @@ class WorkerOptions:
     in_process: bool = False
     pythons: tuple[tuple[str, str], ...] = ()
     """Pairs of a glob over kernel names and an interpreter. The last match counts."""
+    folder: Path | None = None
+    """A worktree to run in."""
 
     def python_for(self, kernel: str) -> str:
         return next((path for glob, path in reversed(self.pythons) if fnmatchcase(kernel, glob)), sys.executable)
@@ -62,9 +65,9 @@ class Lab:
     def worker(self, adapter: Adapter) -> Worker | InProcess:
         key = python, _ = self.options.python_for(adapter.name), adapter.name.partition(".")[0]
         if key not in self._workers:
-            threads = self.options.threads
+            threads, timeout, folder = self.options.threads, self.options.timeout, self.options.folder
             self._workers[key] = (
-                InProcess(threads) if self.options.in_process else Worker(python, threads, self.options.timeout)
+                InProcess(threads) if self.options.in_process else Worker(python, threads, timeout, folder)
             )
         return self._workers[key]
 
@@ -134,6 +137,13 @@ class Lab:
         self.worker(adapter).replace()
         if self.options.in_process:
             self.stocks.forget(case)
+
+    def renew(self, adapter: Adapter, supervisor: bool) -> None:
+        self._loaded, worker = None, self.worker(adapter)
+        worker.replace()
+        if supervisor:
+            worker.close()
+            worker.warm_up()
 
     def peak(self, adapter: Adapter, kind: str) -> float:
         key = self.options.python_for(adapter.name), device_of(adapter), kind

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..cases.case import Case, digest
+from ..history.runs import SCHEMA
 from ..machine import last_level_cache
 from ..ops import OPS
 from ..ops.base import format_of
@@ -14,7 +15,6 @@ from ..ops.emulation import DTYPE_NAMES
 from .gpu_state import GpuState
 from .trial import Trial
 
-SCHEMA = 1
 # The worker reports back this often, so that a hang is noticed and progress can be shown.
 BLOCK_SECONDS = 0.25
 # After timing, this many calls are checked, or as many as take this long.
@@ -39,6 +39,10 @@ class Timing:
     samples: list[float]
     facts: dict[str, Any]
 
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
 
 def measure(trial: Trial, limits: Limits) -> Timing:
     peaks = measure_peaks(trial)
@@ -49,11 +53,7 @@ def measure(trial: Trial, limits: Limits) -> Timing:
         _sample(trial, replace(limits, precision=None), max(limits.warmup_iterations, 1))
         gpu = GpuState(card.uuid) if (card := trial.library.gpu) else None
         samples = _sample(trial, limits, sys.maxsize, gpu)
-    device = (
-        {"device": card.name, "launches_hidden": trial.worker.ask("hides_launches"), **gpu.facts()}
-        if card and gpu
-        else {}
-    )
+    device = {"launches_hidden": trial.worker.ask("hides_launches"), **gpu.facts()} if gpu else {}
     median = statistics.median(samples)
     trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
     return Timing(trial.case, samples, describe(trial, median, verdict.rel_error, peaks) | device)
@@ -105,7 +105,7 @@ def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, 
     cost, on_gpu = operation.cost(case, batches), trial.library.gpu is not None
     cold = case.cache == "cold" if on_gpu else cost.reach * case.layers >= 2 * last_level_cache()
     peak_bytes, peak_flops = peaks
-    # Everything that makes two times incomparable, and nothing about the kernel that is being compared.
+    # history.runs.WORKLOAD_FIELDS names these.
     workload = {
         "op": case.op,
         "format": case.format,
@@ -145,6 +145,7 @@ def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, 
         "peak_tflops": peak_flops / 1e12,
         "roofline_share": max(cost.bytes / peak_bytes, cost.flops / peak_flops if cost.flops else 0) / median,
         "rel_error": rel_error,
+        **({"device": trial.library.gpu.name} if trial.library.gpu else {}),
         **_scaled_time(workload, median),
     }
 

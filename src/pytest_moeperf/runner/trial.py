@@ -118,6 +118,11 @@ class Trial:
             self.worker.ask("check_weights")
             return verdict
 
+    def bind(self) -> None:
+        """Make the case's calls ready, unjudged."""
+        with self.blamed():
+            self._bind(self._inputs(())[0])
+
     def check_again(self, calls: int = 1) -> None:
         """More of the first call, as it is still bound, for kernels that go wrong with use or now and then."""
         with self.blamed("after timing, "), _own_threads(self.case):

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -41,7 +42,7 @@ class AdapterPath:
         return cls(adapter.__module__, adapter.__name__, str(file.absolute().parents[depth]))
 
     def resolve(self) -> type[Kernel]:
-        if self.module.partition(".")[0] not in sys.modules and self.root not in sys.path:
+        if (top := self.module.partition(".")[0]) not in sys.modules and find_spec(top) is None:
             sys.path.append(self.root)
         adapter: type[Kernel] = getattr(import_module(self.module), self.name)
         return adapter
@@ -161,6 +162,9 @@ class Host:
             samples = timers.on_host(self._calls, self._next, seconds, most, disable_gc)
         self._next = (self._next + len(samples)) % len(self._calls)
         return samples, perf_counter() - start
+
+    def rewind(self) -> None:
+        self._next = 0
 
     def hides_launches(self) -> bool:
         return self._device_timer is not None and self._device_timer.hides_launches

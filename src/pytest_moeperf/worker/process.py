@@ -41,7 +41,9 @@ OUR_PART_OF_A_DUMP = r'  File ".*/worker/host.py", .*\n(?:  File .*\n)*|\nExtens
 class Worker:
     """Starts a process when asked something, and forgets one that has died."""
 
-    def __init__(self, python: str, threads: Threads, timeout: float) -> None:
+    def __init__(self, python: str, threads: Threads, timeout: float, folder: Path | None = None) -> None:
+        """With a `folder`, the process runs there and takes no import paths from our environment."""
+        self._folder = folder
         self._python = python
         self._threads = threads
         self._timeout = timeout
@@ -77,6 +79,12 @@ class Worker:
         if self._supervisor is None:
             self._start_supervisor()
 
+    def freeze(self) -> None:
+        self._signal_group(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._signal_group(signal.SIGCONT)
+
     def private_memory(self) -> int:
         if self.pid is None:
             return 0
@@ -107,6 +115,11 @@ class Worker:
             self._supervisor.wait()
         self._supervisor = self._channel = self.pid = None
 
+    def _signal_group(self, which: signal.Signals) -> None:
+        if self.pid:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, which)
+
     def _start(self) -> Channel:
         self.warm_up()
         ours, theirs = socket.socketpair()
@@ -127,6 +140,7 @@ class Worker:
         with theirs:
             self._supervisor = subprocess.Popen(
                 [self._python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
+                cwd=self._folder,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -135,6 +149,7 @@ class Worker:
                 start_new_session=True,
                 env={
                     **os.environ,
+                    **({"PYTHONPATH": ""} if self._folder else {}),
                     "PYTHONUNBUFFERED": "1",
                     "OMP_NUM_THREADS": threads,
                     "OPENBLAS_NUM_THREADS": threads,
@@ -159,9 +174,7 @@ class Worker:
                 line = self._replies.readline()
         if not line:
             started = self.pid is not None
-            if self.pid:
-                with suppress(ProcessLookupError):
-                    os.killpg(self.pid, signal.SIGKILL)
+            self._signal_group(signal.SIGKILL)
             self.pid = None
             self.close()
             return (
@@ -210,3 +223,4 @@ class InProcess:
         self._host.unload()
 
     close = replace
+    freeze = thaw = warm_up

@@ -1,0 +1,63 @@
+"""One self-contained page about many saved runs, or a picture of its charts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jinja2
+
+from ..errors import BadInput, one_of
+from ..machine import allowed_cpus
+from ..units import show_error, show_time
+from .charts import CaseChart, Chart, render, workload_charts
+from .comparison import WEAK_EVIDENCE
+from .journal import replace_file
+from .runs import Run
+from .timeline import changes, points_of, series_of
+
+MOST_CHANGES = 200
+# Beyond this a picture is too tall for viewers to open.
+MOST_IN_A_PICTURE = 60
+
+
+def write_report(runs: Sequence[Run], output: Path, keyword: str) -> None:
+    kind = one_of("kind of output", output.suffix.lower(), (".html", ".htm", ".svg", ".png"))[1:]
+    if not runs:
+        raise BadInput("there are no saved runs; save one with --benchmark-autosave, or name the --storage")
+    points = points_of(runs)
+    series = series_of(points, keyword)
+    steps = changes(points, series, keyword)
+    if not series and not (steps and kind.startswith("htm")):
+        raise BadInput(f"no timed case's name contains {keyword!r}" if keyword else "these runs have no timed case")
+    workloads = list(workload_charts(series))
+    charts: list[Chart] = [*map(CaseChart.of, series), *workloads]
+    if kind in ("svg", "png"):
+        if len(charts) > MOST_IN_A_PICTURE:
+            raise BadInput(f"a picture holds {MOST_IN_A_PICTURE} charts, and there are {len(charts)}; choose with -k")
+        replace_file(output, render(charts, kind, titles=True))
+        return
+    with ProcessPoolExecutor(min(len(allowed_cpus()), 8)) as pool:
+        pictures = list(pool.map(_inline_svg, charts))
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    environment.filters.update(time=show_time, error=show_error)
+    page = environment.get_template("report.html.j2").render(
+        points=points,
+        runs=runs,
+        series=series,
+        case_pictures=pictures[: len(series)],
+        workloads=list(zip(workloads, pictures[len(series) :], strict=True)),
+        steps=steps[:MOST_CHANGES],
+        more_steps=len(steps) - MOST_CHANGES,
+        tally=Counter(word for step in steps for word in (step.compared.verdict, step.compared.accuracy)),
+        machines=list(dict.fromkeys(each.machine for each in series)),
+        caveat=WEAK_EVIDENCE.replace("`", ""),
+    )
+    replace_file(output, page.encode())
+
+
+def _inline_svg(chart: Chart) -> str:
+    """matplotlib has escaped the text in it."""
+    picture = render([chart], "svg").decode()
+    start, end = picture.index("<metadata>"), picture.index("</metadata>") + len("</metadata>")
+    return picture[picture.index("<svg") : start] + picture[end:]

@@ -1,0 +1,83 @@
+"""A comparison as terminal text, Markdown, CSV or JSON."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, fields
+
+from tabulate import tabulate
+
+from ..units import show_error, show_time
+from .comparison import Compared, Comparison
+
+ORDER = ("wrong", "slower", "faster", "unclear", "same")
+HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "verdict")
+
+
+def printable(text: str) -> str:
+    """Names and messages come from files, and must not steer a terminal or break a line."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def cells(case: Compared) -> list[str]:
+    if case.ratio is None:
+        return [case.case, *["-"] * 6, case.verdict]
+    errors = dict.fromkeys(show_error(error or 0) for error in (case.base_error, case.new_error))
+    return [
+        case.case,
+        *(show_time(seconds or 0) for seconds in (case.base_seconds, case.new_seconds)),
+        f"{case.ratio:.3f}",
+        f"{case.low:.2f} to {case.high:.2f}",
+        f"{case.base_runs}+{case.new_runs}",
+        " -> ".join(errors),
+        ", ".join(filter(None, (case.verdict, case.accuracy))),
+    ]
+
+
+def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> str:
+    cases = sorted(comparison.cases, key=lambda case: ORDER.index(case.verdict))
+    counts = Counter(case.verdict for case in cases)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "nothing was compared"
+    rows = [[*map(escape, cells(case))] for case in cases]
+    alignment = ("left", *["right"] * 6, "left")
+    remarks = [f"{case.case}: {case.note}" for case in cases if case.note]
+    remarks += [f"{each.case}: not compared, {each.reason}" for each in comparison.unmatched]
+    blocks = [
+        f"- base: {escape(comparison.base)}\n- new: {escape(comparison.new)}",
+        tabulate(rows, HEADERS, style, colalign=alignment, disable_numparse=True) if rows else "",
+        "\n".join(f"- {escape(remark)}" for remark in remarks),
+        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.",
+        *map(escape, comparison.notes),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _markdown_text(text: str) -> str:
+    # A zero-width space keeps a forge from mentioning people and linking issues.
+    return re.sub(r"([@#])", "\\1\u200b", re.sub(r"([\\`*_\[\]<>|~&$!])", r"\\\1", printable(text)))
+
+
+def _csv(comparison: Comparison) -> str:
+    output = io.StringIO()
+    writer = csv.DictWriter(output, [field.name for field in fields(Compared)], lineterminator="\n")
+    writer.writeheader()
+    unmatched = [Compared(each.case, "unmatched", note=each.reason) for each in comparison.unmatched]
+    for case in (*comparison.cases, *unmatched):
+        writer.writerow({name: _inert(value) for name, value in asdict(case).items()})
+    return output.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value)) if isinstance(value, str) else value
+
+
+FORMATS: dict[str, Callable[[Comparison], str]] = {
+    "terminal": lambda comparison: _text(comparison, printable, "simple"),
+    "markdown": lambda comparison: _text(comparison, _markdown_text, "pipe"),
+    "csv": _csv,
+    "json": lambda comparison: json.dumps(asdict(comparison), indent=2) + "\n",
+}
