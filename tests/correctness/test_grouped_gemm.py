@@ -11,7 +11,7 @@ cases = partial(pytest.mark.moe_cases, op="grouped_gemm", model=Model(4, 1, 384,
 
 @cases(tokens=[1, 140])
 @cases(tokens=40, routing=["skewed", "skipped", "overloaded"])
-@cases(sweep="standard", rows=[(127, 128, 129, 257)])
+@cases(sweep="standard", rows=[(127, 128, 129, 257), (0, 5, 0, 33)])
 @cases(sweep="standard", model=Model(1, 1, 384, 256), tokens=40)
 def test_group_sizes(moe_kernel):
     """Empty, skewed and full groups, and sizes around a tile."""

@@ -34,6 +34,10 @@ class Reference(ABC):
     def judge(self, outputs: Iterable[Any], arithmetic: Arithmetic) -> Verdict:
         """Judge the outputs of the batches in order. There may be fewer outputs than batches."""
 
+    def prepare(self, arithmetic: Arithmetic) -> object:
+        """Do the part of judging that needs no output."""
+        return None
+
     @abstractmethod
     def first_exact(self) -> Any:
         """The right output for the first batch."""

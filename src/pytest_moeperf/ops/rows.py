@@ -27,6 +27,9 @@ class RowReference(Reference):
             self._expected[arithmetic] = self.compute(Emulation(arithmetic, self._dtype))
         return self._expected[arithmetic]
 
+    def prepare(self, arithmetic: Arithmetic) -> Expected:
+        return self.expected(arithmetic)
+
     def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic) -> Verdict:
         return judge(torch.cat(list(outputs)), self.expected(arithmetic))
 

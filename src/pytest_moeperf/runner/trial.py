@@ -1,6 +1,7 @@
 """One kernel on one case: what stands in its way, and checking it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -112,9 +113,10 @@ class Trial:
         """Judge every call of the rotation, on these batches or else the case's own. The calls stay bound."""
         with self.blamed(), _own_threads(self.case):
             batches, reference = self._inputs(batches)
-            self._bind(batches)
+            outputs = self._first_outputs(batches, reference)
             for layer in range(self.case.layers):
-                verdict = self.accept(reference.judge(self._outputs(layer, len(batches)), self.arithmetic))
+                outputs = self._outputs(layer, len(batches)) if layer else outputs
+                verdict = self.accept(reference.judge(outputs, self.arithmetic))
             self.worker.ask("check_weights")
             return verdict
 
@@ -150,6 +152,16 @@ class Trial:
         weights = self.lab.stocks.weights(self.case)
         return batches, OPS[self.case.op].reference(self.case, weights, batches, self.lab.progress)
 
+    def _first_outputs(self, batches: Sequence[Any], reference: Reference) -> Iterable[Any]:
+        """A small reference is computed while the worker runs. A large one could not be interrupted in a thread."""
+        if not _is_small(self.case) or self.lab.options.in_process:
+            self._bind(batches)
+            return self._outputs(0, len(batches))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(reference.prepare, self.arithmetic)
+            self._bind(batches)
+            return list(self._outputs(0, len(batches)))
+
     def _bind(self, batches: Sequence[Any]) -> None:
         self.token_counts.update(len(batch.ids) for batch in batches if hasattr(batch, "ids"))
         max_tokens = max(self.case.tokens, USUAL_MAX_TOKENS, *self.token_counts)
@@ -165,11 +177,15 @@ class Trial:
             yield output
 
 
+def _is_small(case: Case) -> bool:
+    return case.hidden * case.intermediate <= SMALL_MATRIX
+
+
 @contextmanager
 def _own_threads(case: Case) -> Iterator[None]:
     """Small references gain nothing from threads, and lose much when those contend with a spinning worker."""
     before = torch.get_num_threads()
-    if case.hidden * case.intermediate <= SMALL_MATRIX:
+    if _is_small(case):
         torch.set_num_threads(1)
     try:
         yield

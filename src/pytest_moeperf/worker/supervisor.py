@@ -5,12 +5,14 @@ to report how a worker died, and to kill the worker when pytest goes away.
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
 import socket
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -21,6 +23,9 @@ from .transport import Channel
 
 def main(control_descriptor: int) -> None:
     control = socket.socket(fileno=control_descriptor)
+    # Neither is then paid for again in each worker: the built-in adapters, and a collector that copies every page.
+    import_module("..kernels.registry", __package__)
+    gc.freeze()
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
             _supervise(control, socket.socket(fileno=descriptors[0]))
