@@ -1,21 +1,29 @@
 """The `moeperf` command. Exit 0: fine. 1: slower or wrong. 2: bad usage, or nothing was compared."""
 
 import argparse
+import json
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from .errors import BadInput
+from .cases.case import LIMITS
+from .cases.memory import BUDGETS
+from .cases.model import rank_share
+from .cases.model_spec import parse_model
+from .errors import BadInput, whole_number
 from .history.comparison import Comparison, compare_runs
 from .history.evidence import THRESHOLD, parse_threshold
 from .history.journal import replace_file
 from .history.storage import DEFAULT_FOLDER, Storage
 from .history.tables import FORMATS, printable
-from .units import parse_seconds
+from .units import parse_seconds, parse_size
+
+if TYPE_CHECKING:
+    from .kernels.registry import Adapter
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -38,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="moeperf",
-        description="Compare Mixture-of-Experts kernels across commits.",
+        description="Inspect and compare Mixture-of-Experts kernels.",
         epilog=str(__doc__).partition(". ")[2],
     )
     parser.add_argument("--version", action="version", version=version("pytest-moeperf"))
@@ -51,6 +59,25 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=run)
         return added
 
+    listing, model = command(_list), command(_model)
+    model.add_argument("spec", help="a preset, a config.json, a model's folder, a hub id or a shape")
+    model.add_argument("--json", action="store_true", help="print JSON")
+    for name, kind in (("tp", "tensor"), ("ep", "expert")):
+        model.add_argument(
+            f"--{name}", f"--moe-{name}", type=_checked(_ranks), default=1, metavar="N", help=f"{kind}-parallel ranks"
+        )
+    model.add_argument(
+        "--memory",
+        "--moe-memory",
+        type=_checked(parse_size),
+        default=BUDGETS["standard"],
+        metavar="SIZE",
+        help="the budget (default: 4GiB)",
+    )
+    for each in (listing, model):
+        each.add_argument(
+            "--kernel", "--moe-kernel", action="append", default=[], help="a name, a glob or module:Class; repeatable"
+        )
     compare, report = command(_compare), command(_report)
     ab = command(_ab, usage="%(prog)s BASE NEW [options] [-- pytest arguments]")
     for side in ("base", "new"):
@@ -94,6 +121,36 @@ def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(error) from error
 
     return checked
+
+
+def _ranks(text: str) -> int:
+    return whole_number("it", int(text) if text.isdecimal() else text, 1, LIMITS["ranks"])
+
+
+def _list(options: argparse.Namespace) -> int:
+    """Show the hardware, kernels and formats, and what cannot run here."""
+    from .kernels.registry import registered
+    from .overview import listing
+
+    print(*listing(_adapters(options) if options.kernel else registered()), sep="\n\n")
+    return 0
+
+
+def _model(options: argparse.Namespace) -> int:
+    """Show a model's shape as understood, and its memory plan."""
+    model = rank_share(parse_model(options.spec), options.tp, options.ep)
+    from .overview import model_facts, model_text
+
+    facts = model_facts(model, _adapters(options), options.memory)
+    print(json.dumps(facts, indent=2) if options.json else "\n\n".join(model_text(facts)))
+    return 0
+
+
+def _adapters(options: argparse.Namespace) -> "list[Adapter]":
+    from .kernels.registry import select
+
+    sys.path.append(str(Path.cwd()))
+    return select([spec for specs in options.kernel for spec in specs.split(",")] or ["*"])
 
 
 def _compare(options: argparse.Namespace) -> int:

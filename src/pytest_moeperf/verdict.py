@@ -50,6 +50,8 @@ class Verdict:
     """The largest error, as a share of its limit."""
     l1_errors: dict[str, list[float]] = field(default_factory=dict)
     """For quantized patterns: each call's kernel, quantization and total error."""
+    format_errors: dict[str, float] = field(default_factory=dict)
+    """For a checkpoint: the relative L2 error against its own weights, of the format alone and with the kernel's."""
 
     def enforce(self, arithmetic: Arithmetic | None) -> "Verdict":
         if self.problems:

@@ -40,7 +40,7 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
         # Each width is rounded up until the kernel takes it.
         for step in (32, 64, 128, 256):
             model = Model(experts, top_k, *(-(-32 * width // step) * step for width in widths))
-            if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, **fields)):
+            if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, source=None, **fields)):
                 checked.append(kernel.check())
                 return
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_moeperf import Case, Model
-from pytest_moeperf.cases.model import PRESETS
+from pytest_moeperf.cases.model_spec import PRESETS
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.runner.plan import Planner
 from pytest_moeperf.units import GIB

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import BadInput, one_of, whole_number
 from .model import Model
+from .model_files import ModelFiles
 
 OPERATIONS = ("layer", "export", "routed_gemm", "grouped_gemm")
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
@@ -22,6 +23,17 @@ MAX_SEED = (1 << 63) - 1
 
 # Odd counts and unequal widths, so that no index can be confused with another and go unnoticed.
 PROBE = Model(experts=9, top_k=3, hidden=384, intermediate=256)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A layer of a real checkpoint."""
+
+    files: ModelFiles
+    layer: int
+    fingerprint: str
+    routes: bool
+    """It has a router."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +70,8 @@ class Case:
     held: int = 0
     """Experts in memory, where the plan holds fewer than the model has."""
     seed: int = 0
+    source: Source | None = None
+    """Its weights take the place of drawn ones, and its router that of uniform routing and softmax mixing."""
 
     def __post_init__(self) -> None:
         one_of("operation", self.op, OPERATIONS)
@@ -103,7 +117,7 @@ class Case:
     def weights_key(self) -> tuple[object, ...]:
         """Equal for cases that have the same weights."""
         shape = (self.experts, self.top_k, self.hidden, self.intermediate)
-        return (self.op, *shape, self.format, self.group, self.weights, self.expert_map, self.seed)
+        return (self.op, *shape, self.format, self.group, self.weights, self.expert_map, self.seed, self.source)
 
     @property
     def size_label(self) -> str:

@@ -17,7 +17,7 @@ from .case import Case
 
 BUILT_IN = Path(__file__).with_name("known_faults.toml")
 CASE_NAMES = (
-    *(f.name for f in fields(Case) if f.name not in ("model", "held")),
+    *(f.name for f in fields(Case) if f.name not in ("model", "held", "source")),
     *("experts", "top_k", "hidden", "intermediate"),
 )
 FUNCTIONS = {"gcd": math.gcd, "min": min, "max": max}

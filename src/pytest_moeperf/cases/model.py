@@ -1,11 +1,10 @@
 """The shape of one MoE layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ..errors import BadInput, whole_number
 
 LIMITS = {"experts": 1 << 16, "top_k": 1 << 10, "hidden": 1 << 20, "intermediate": 1 << 20}
-EXAMPLE = "experts=8,top_k=2,hidden=1024,intermediate=512"
 
 
 @dataclass(frozen=True)
@@ -15,10 +14,12 @@ class Model:
     hidden: int
     intermediate: int
     name: str = ""
+    activation: str = field(default="silu", kw_only=True, compare=False)
+    """The model's own. The suite always runs SiLU."""
 
     def __post_init__(self) -> None:
-        for field, limit in LIMITS.items():
-            whole_number(field, getattr(self, field), 1, limit)
+        for name, limit in LIMITS.items():
+            whole_number(name, getattr(self, name), 1, limit)
         if self.top_k > self.experts:
             raise BadInput(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
 
@@ -26,29 +27,22 @@ class Model:
         return self.name or f"e{self.experts}k{self.top_k}h{self.hidden}i{self.intermediate}"
 
 
-PRESETS = {
-    model.name: model
-    for model in (
-        Model(256, 8, 7168, 2048, "deepseek-v3"),
-        Model(384, 8, 7168, 2048, "kimi-k2"),
+def rank_share(model: Model, tp: int, ep: int) -> Model:
+    """Tensor parallelism divides each expert's width, and expert parallelism the experts."""
+    if model.intermediate % tp:
+        raise BadInput(f"{tp} tensor-parallel ranks cannot share {model}'s expert width of {model.intermediate}")
+    if model.experts % ep:
+        raise BadInput(f"{ep} expert-parallel ranks cannot share {model}'s {model.experts} experts")
+    name = model.name and model.name + f"_tp{tp}" * (tp > 1) + f"_ep{ep}" * (ep > 1)
+    experts = model.experts // ep
+    return replace(
+        model, experts=experts, top_k=min(model.top_k, experts), intermediate=model.intermediate // tp, name=name
     )
-}
 
 
-def parse_model(spec: str) -> Model:
-    """A preset's name, or an explicit shape."""
-    if preset := PRESETS.get(spec.strip().lower()):
-        return preset
-    if "=" not in spec:
-        raise BadInput(f"unknown model {spec!r}; give a preset ({', '.join(PRESETS)}) or a shape like {EXAMPLE}")
-    shape: dict[str, int] = {}
-    for part in filter(str.strip, spec.split(",")):
-        field, _, value = (piece.strip() for piece in part.partition("="))
-        if field not in LIMITS:
-            raise BadInput(f"unknown field {field!r}; a shape looks like {EXAMPLE}")
-        if field in shape:
-            raise BadInput(f"{field} is given twice in {spec!r}")
-        shape[field] = whole_number(field, int(value) if value[:20].isdecimal() else value, 1, LIMITS[field])
-    if missing := [field for field in LIMITS if field not in shape]:
-        raise BadInput(f"{spec!r} lacks {' and '.join(missing)}; a shape looks like {EXAMPLE}")
-    return Model(shape["experts"], shape["top_k"], shape["hidden"], shape["intermediate"])
+def activation_note(model: Model) -> str | None:
+    return (
+        None
+        if model.activation == "silu"
+        else f"{model} uses {model.activation}, but the suite runs its shape with SiLU"
+    )

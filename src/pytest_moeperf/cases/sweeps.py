@@ -6,11 +6,12 @@ from itertools import product
 from typing import Any
 
 from ..errors import BadInput, one_of
-from .case import PROBE, Case
-from .model import Model, parse_model
+from .case import PROBE, Case, Source
+from .model import Model
+from .model_spec import parse_model
 
 SWEEPS = ("quick", "standard", "full")
-MARKER_FIELDS = tuple(f.name for f in fields(Case) if f.name not in ("held", "seed"))
+MARKER_FIELDS = tuple(f.name for f in fields(Case) if f.name not in ("held", "seed", "source"))
 # Token counts that depend on the shape: kernels commonly change their method once experts average four tokens.
 _RELATIVE_TOKENS = {"decode_limit": 0, "first_prefill": 1}
 
@@ -23,6 +24,7 @@ class Scope:
     seed: int = 0
     overrides: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Values that replace those of every marker, by field."""
+    source: Source | None = None
 
 
 def expand(declared: Mapping[str, Any], scope: Scope) -> Iterator[Case]:
@@ -38,7 +40,12 @@ def expand(declared: Mapping[str, Any], scope: Scope) -> Iterator[Case]:
         raise BadInput(f"moe_cases was given no values for {empty[0]}")
     choices.update(scope.overrides)
     for values in product(*choices.values()):
-        yield _case(dict(zip(choices, values, strict=True)), scope.seed)
+        case = _case(dict(zip(choices, values, strict=True)), scope.seed)
+        if scope.source is None:
+            yield case
+        # The other cases are about made-up weights, or about single products.
+        elif case.weights == "drawn" and case.op in ("layer", "export"):
+            yield replace(case, source=scope.source)
 
 
 def _sweeps(declared: str | Sequence[str]) -> Sequence[str]:

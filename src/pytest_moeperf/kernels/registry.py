@@ -2,9 +2,13 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import PurePath
 
 from ..arithmetic import Arithmetic
 from ..cases.case import OPERATIONS, Case
@@ -16,22 +20,38 @@ from . import flashinfer, kt, sglang, torch_export, torch_gemm, torch_layer, tor
 from .base import FEATURES, Kernel
 
 Adapter = type[Kernel]
+ENTRY_POINTS = "pytest_moeperf.kernels"
+_MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
 
 
 def registered() -> list[Adapter]:
     modules = (kt, sglang, flashinfer, torch_layer, torch_export, torch_gemm, torch_twins)
-    return [adapter for module in modules for adapter in module.KERNELS]
+    return [adapter for module in modules for adapter in module.KERNELS] + installed()[0]
+
+
+@cache
+def installed() -> tuple[list[Adapter], list[str]]:
+    """The adapters that other packages register, and what is wrong with those that cannot be used."""
+    adapters, problems = [], []
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            adapters.append(import_adapter(entry.value))
+        except BadInput as error:
+            problems.append(f"the entry point {entry.name} in {ENTRY_POINTS} is broken: {error}")
+    return adapters, problems
 
 
 def select(specs: Sequence[str]) -> list[Adapter]:
     """The adapters that names, globs and `module:Class` paths stand for. All registered ones if there are none."""
-    known = registered()
+    known, broken = registered(), installed()[1]
+    if broken and not specs:
+        raise BadInput(f"{broken[0]}; mend it, or choose other kernels with --moe-kernel")
     chosen: list[Adapter] = []
     for spec in specs or ["*"]:
         found = [import_adapter(spec)] if ":" in spec else [a for a in known if fnmatchcase(a.name, spec)]
         if not found:
             names = ", ".join(dict.fromkeys(adapter.name for adapter in known))
-            raise BadInput(f"no kernel matches {spec!r}; give module:Class, or one of {names}")
+            raise BadInput("; ".join([f"no kernel matches {spec!r}", *broken, f"give module:Class, or one of {names}"]))
         chosen += [adapter for adapter in found if adapter not in chosen]
     seen: dict[tuple[str, str], Adapter] = {}
     for adapter in chosen:
@@ -42,6 +62,10 @@ def select(specs: Sequence[str]) -> list[Adapter]:
 
 def import_adapter(spec: str) -> Adapter:
     module_name, _, class_name = spec.partition(":")
+    if "/" in module_name or module_name.endswith(".py"):
+        raise BadInput(
+            f"{spec} names a file; give its module, as in {PurePath(module_name).stem}:{class_name}, from its folder"
+        )
     try:
         module = import_module(module_name)
     except Exception as error:
@@ -56,6 +80,13 @@ def import_adapter(spec: str) -> Adapter:
     except BadInput as error:
         raise BadInput(f"{spec}: {error}") from error
     return adapter
+
+
+def _check_call(function: Callable[..., object], count: int, advice: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        raise BadInput(advice) from None
 
 
 def _validate(adapter: Adapter) -> None:
@@ -79,6 +110,17 @@ def _validate(adapter: Adapter) -> None:
     for method, argument in (("load", "weights"), ("bind", "batch")):
         if getattr(adapter, method) is getattr(Kernel, method):
             raise BadInput(f"define {method}(self, {argument})")
+        _check_call(getattr(adapter, method), 2, f"{method} must take (self, {argument})")
+    _check_call(adapter, 0, "its __init__ must take no arguments; do the set-up in load(self, weights)")
+    # A misspelt declaration would be ignored in silence. Helpers and private names are the author's affair.
+    own = [n for n, value in vars(adapter).items() if n not in _MEMBERS and n[0] != "_" and not callable(value)]
+    unset = [
+        member
+        for member in ("arithmetic", "hardware", "operation", "features", "requires")
+        if member not in vars(adapter)
+    ]
+    if misspelt := [(n, close[0]) for n in own if (close := get_close_matches(n, unset, 1, 0.88))]:
+        raise BadInput("rename {} to {}, or else to something less like it".format(*misspelt[0]))
     for method in ("hardware_for", "arithmetic_for", "memory"):
         if not inspect.ismethod(getattr(adapter, method)):
             raise BadInput(f"{method} must be a @classmethod, because it is asked before the worker starts")

@@ -5,12 +5,15 @@ import torch
 from torch import Tensor
 
 from ..cases.case import Case
+from ..checkpoints.layer import real_layer
 from ..formats.base import RUN
 from .base import generator
 
 
 def draw_ids(case: Case, draw: int) -> Tensor:
     """int64 [tokens, top_k]"""
+    if uses_router(case):
+        return _router_choice(case, draw)[1]
     rng = generator(case, "ids", case.routing, case.experts, case.top_k, case.tokens, draw)
     scores = rng.gumbel(size=(case.tokens, case.experts))
     if case.routing == "skewed":
@@ -30,6 +33,18 @@ def draw_ids(case: Case, draw: int) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
 
 
+def uses_router(case: Case) -> bool:
+    return bool(case.source and case.source.routes) and (case.routing, case.activations) == ("uniform", "normal")
+
+
+def _router_choice(case: Case, draw: int) -> tuple[Tensor, Tensor]:
+    """The largest logits among the experts held, and their ids. They do not depend on the kernel's dtype."""
+    assert case.source is not None
+    x = draw_activations(case, case.tokens, torch.float64, draw)
+    logits, ids = (x @ real_layer(case.source).router[: case.experts].T).topk(case.top_k, 1)
+    return logits, ids
+
+
 def busiest_expert(case: Case) -> int:
     """The most tokens that one expert gets in any of the case's calls."""
     drawn = (draw_ids(case, draw) for draw in range(case.draws))
@@ -38,6 +53,8 @@ def busiest_expert(case: Case) -> int:
 
 def draw_routing_weights(case: Case, draw: int) -> Tensor:
     """float32 [tokens, top_k]"""
+    if uses_router(case) and case.mixing == "softmax":
+        return _router_choice(case, draw)[0].softmax(1).float()
     rng = generator(case, "mixing", case.mixing, case.top_k, case.tokens, draw)
     weights = rng.standard_normal((case.tokens, case.top_k))
     if case.mixing != "signed":

@@ -15,9 +15,9 @@ from ..cases.memory import draws_to_cover
 from ..verdict import Expected, Verdict
 from .base import Cost, Operation, Progress, format_of
 from .emulation import Emulation
-from .inputs import draw_activations, draw_ids, draw_routing_weights
+from .inputs import draw_activations, draw_ids, draw_routing_weights, uses_router
 from .rows import RowReference
-from .weights import LayerWeights, layer_shapes, layer_weights, pattern_blocks
+from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
 
     def facts(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, object]:
-        return {"top_k": case.top_k, "tokens": case.tokens, "routing": case.routing}
+        return {"top_k": case.top_k, "tokens": case.tokens, "routing": "router" if uses_router(case) else case.routing}
 
 
 class LayerReference(RowReference):
@@ -99,6 +99,15 @@ class LayerReference(RowReference):
                 quantization=_l1_errors(exact, original),
                 total=_l1_errors(given, original),
             )
+        if (
+            self._case.source
+            and self._case.activations == "normal"
+            and len(given) == len(self._tokens)
+            and len(self._x)
+        ):
+            size = float(self._unquantized.norm()) or math.inf
+            results = {"quantization_error": self.expected(arithmetic).exact, "total_error": torch.cat(given).double()}
+            verdict.format_errors = {name: float((y - self._unquantized).norm()) / size for name, y in results.items()}
         return verdict
 
     def compute(self, emulation: Emulation) -> Expected:
@@ -128,7 +137,7 @@ class LayerReference(RowReference):
         """The layer's output on the weights as they were before quantizing."""
 
         def product(values: Tensor, name: str, expert: int) -> Tensor:
-            blocks = pattern_blocks(self._case, name, getattr(self._weights, name), expert)
+            blocks = unquantized_blocks(self._case, name, getattr(self._weights, name), expert)
             return torch.cat([values @ block.T for block in blocks], 1)
 
         total = torch.zeros(self._x.shape)

@@ -1,4 +1,4 @@
-"""Seeded expert weights: drawn as codes and scales, or quantized from a pattern."""
+"""Seeded expert weights: drawn as codes and scales, or quantized from a pattern or a checkpoint."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..cases.case import PATTERNS, Case
+from ..checkpoints.layer import real_layer
 from ..formats.base import Block
 from ..formats.floats import normal
 from ..formats.matrices import Matrices
@@ -81,9 +82,12 @@ def make_matrices(
 
 
 def _blocks(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[Block]:
+    if case.source:
+        yield from real_layer(case.source).blocks(name, matrices, expert)
+        return
     if case.weights in PATTERNS:
         yield from (
-            matrices.format.quantize(block.mul_(gain)) for block in pattern_blocks(case, name, matrices, expert)
+            matrices.format.quantize(block.mul_(gain)) for block in unquantized_blocks(case, name, matrices, expert)
         )
         return
     rng = generator(case, name, (matrices.rows, matrices.columns), expert)
@@ -102,8 +106,11 @@ def _drawn_rms(case: Case, name: str, columns: int, expert: int) -> float:
     return float(rms * 2.0 ** {"up": exponent, "down": -exponent}.get(name, 0))
 
 
-def pattern_blocks(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
+def unquantized_blocks(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
     """The unquantized matrix, one row block at a time. It is made again whenever needed, and never kept."""
+    if case.source:
+        yield from real_layer(case.source).values(name, matrices, expert)
+        return
     rng = generator(case, case.weights, name, matrices.rows, matrices.columns, expert)
     for rows in matrices.row_blocks():
         count = rows.stop - rows.start

@@ -105,6 +105,8 @@ class Ab:
             self._journals[name] = Journal(self._stock, [Destination(self._stock, f"ab-{name}")], side.commit)
 
     def _measure(self, new: Trial, _: Limits) -> Timing:
+        if new.lab.options.in_process:
+            pytest.skip("it times a function inside pytest, which has no two sides; write an adapter")
         base = replace(new, lab=self._base_lab, verdicts=[], isas=set(), token_counts=set())
         try:
             if reason := next(self._obstacles(base, new), None):

@@ -59,11 +59,11 @@ def moe_reference(request: pytest.FixtureRequest, moe_case: "Case") -> "Referenc
 
 @pytest.fixture
 def moe_benchmark(request: pytest.FixtureRequest, moe_case: "Case", benchmark: Any) -> "Iterator[BenchmarkHandle]":
-    """Call it with `moe_kernel` to check the kernel and then time it. The time is kept only if the test passes."""
+    """Checks and then times `moe_kernel`, or a function of `moe_batch`. The time is kept only if the test passes."""
     from .bridge import Recorder
     from .handles import BenchmarkHandle
 
     session = lab_session(request.config)
     recorder = session.recorder = Recorder(benchmark, request.node)
-    yield BenchmarkHandle(recorder, session.measure)
+    yield BenchmarkHandle(recorder, session, moe_case, lambda: request.getfixturevalue("moe_batch"))
     recorder.close()

@@ -1,6 +1,7 @@
 """What the fixtures hand to tests. Everything without an underscore here is public API."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,15 +9,16 @@ from torch import Tensor
 from ..arithmetic import Arithmetic
 from ..cases.case import Case
 from ..errors import BadInput
+from ..kernels.function import adapter_for
 from ..ops import OPS
 from ..ops.base import format_of
 from ..ops.emulation import Emulation
 from ..runner.stocks import Stocks
-from ..runner.timing import Limits, Timing
 from ..runner.trial import Trial
 from ..verdict import judge_agreement
 from ..worker.host import checked_output
 from .bridge import Recorder
+from .session import LabSession
 
 
 class KernelHandle:
@@ -93,17 +95,31 @@ class ReferenceHandle:
 
 
 class BenchmarkHandle:
-    def __init__(self, recorder: Recorder, measure: Callable[[Trial, Limits], Timing]) -> None:
-        self._measure = measure
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, session: LabSession, case: Case, batch: Callable[[], Any]) -> None:
+        self._recorder, self._session, self._case, self._batch = recorder, session, case, batch
 
-    def __call__(self, kernel: KernelHandle) -> None:
-        if not isinstance(kernel, KernelHandle):
-            raise BadInput(f"moe_benchmark takes the moe_kernel fixture, not a {type(kernel).__name__}")
+    def __call__(
+        self, kernel: KernelHandle | Callable[..., object], *arguments: object, arithmetic: Arithmetic | None = None
+    ) -> None:
+        """Check and time `moe_kernel`, or a function that returns or fills the output for `moe_batch`."""
         if self._recorder.timing:
             raise BadInput("moe_benchmark can be called only once in a test")
-        trial = kernel._trial
+        if not isinstance(kernel, KernelHandle):
+            trial = self._function_trial(kernel, arguments, arithmetic or Arithmetic())
+        elif arguments or arithmetic:
+            raise BadInput("moe_benchmark(moe_kernel) takes nothing more: its adapter declares the arithmetic")
+        else:
+            trial = kernel._trial
         if self._recorder.enabled and not trial.known_faults():
-            self._recorder.timing = self._measure(trial, self._recorder.limits())
+            self._recorder.timing = self._session.measure(trial, self._recorder.limits())
         else:
             trial.check()
+
+    def _function_trial(self, function: object, arguments: tuple[object, ...], arithmetic: Arithmetic) -> Trial:
+        if not callable(function):
+            raise BadInput(f"moe_benchmark takes the moe_kernel fixture or a function, not a {type(function).__name__}")
+        if not isinstance(out := self._batch().out, Tensor):
+            raise BadInput("export can be timed only through an adapter")
+        title = getattr(function, "__name__", type(function).__name__)
+        adapter = adapter_for(partial(function, *arguments), title, out, self._case, arithmetic)
+        return self._session.trial_in_pytest(adapter, self._case)

@@ -1,10 +1,12 @@
 """The lines that say what this run is about to run on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pytest
 
 from .. import hardware
+from ..cases.model import activation_note
+from ..cases.sweeps import Scope
 from ..errors import KernelFailure
 from ..kernels.base import UNKNOWN, device_of
 from ..kernels.registry import Adapter
@@ -41,8 +43,15 @@ def _setting(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
         f"budget {show_size(settings.budget)}{', in process' * settings.workers.in_process}",
         f"moeperf: {hardware.cpu_info().get('brand_raw', 'unknown CPU')}; "
         f"{'no AMX' if hardware.why_unusable('amx') else 'AMX'}; {'no GPU' if isinstance(gpu, str) else gpu.name}",
+        *(f"moeperf: {note}" for note in _model_notes(settings.scope)),
         *(f"moeperf: {_library(session, adapter)}" for adapter in libraries.values()),
     ]
+
+
+def _model_notes(scope: Scope) -> Iterator[str]:
+    yield from filter(None, map(activation_note, scope.overrides.get("model", ())))
+    if scope.source and not scope.source.routes:
+        yield "the checkpoint's layer has no router by a known name, so routing is drawn"
 
 
 def _library(session: LabSession, adapter: Adapter) -> str:

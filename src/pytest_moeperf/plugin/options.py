@@ -4,7 +4,7 @@ import pytest
 
 REPEATABLE = {
     "kernel": ("NAME", "a kernel's name, a glob, or module:Class (default: all)"),
-    "model": ("SPEC", "a preset, or experts=8,top_k=2,hidden=1024,intermediate=512 (default: the sweep's)"),
+    "model": ("SPEC", "a preset, config.json, folder, hub id, or experts=8,top_k=2,hidden=1024,intermediate=512"),
     "format": ("NAMES", "only these weight formats, such as int4,bf16"),
     "tokens": ("COUNTS", "token counts, such as 1,16,256 (default: the sweep's)"),
     "routing": ("KINDS", "uniform, skewed, same, overloaded, skipped or repeated (default: the sweep's)"),
@@ -14,6 +14,10 @@ REPEATABLE = {
 }
 SINGLE = {
     "sweep": ("NAME", "quick, standard (default) or full"),
+    "tp": ("N", "one rank's share of the model under tensor parallelism"),
+    "ep": ("N", "one rank's share of the model under expert parallelism"),
+    "checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from these safetensors"),
+    "layer": ("N", "the checkpoint's layer (default: the first with experts)"),
     "memory": ("SIZE", "the budget over all processes (default: 2GiB, 4GiB or 16GiB, by sweep)"),
     "threads": ("N", "threads for every CPU kernel (default: usable cores minus one)"),
     "interop_threads": ("N", "torch's inter-op threads (default: 1)"),

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +13,7 @@ import pytest
 from ..cases.case import Case
 from ..cases.faults import KnownFault
 from ..errors import BadInput, KernelFailure
-from ..kernels.registry import registered
+from ..kernels.registry import Adapter, registered
 from ..runner.lab import Lab
 from ..runner.plan import Planner
 from ..runner.stocks import Stocks
@@ -82,6 +83,13 @@ class LabSession:
             _skip(item.stash[RECORD], replace(obstacle, reason=f"its twin {adapter.name}: {obstacle.reason}"))
         return twin
 
+    def trial_in_pytest(self, adapter: Adapter, case: Case) -> Trial:
+        return Trial(adapter, replace(case, draws=1, layers=1), self._lab_in_pytest, self.planner, [])
+
+    @cached_property
+    def _lab_in_pytest(self) -> Lab:
+        return Lab(replace(self.settings.workers, in_process=True), self.lab.stocks, self.progress)
+
     def trial_if_any(self) -> Trial | None:
         return self._trial
 
@@ -106,6 +114,7 @@ class LabSession:
             if judged := trial.verdicts:
                 record["rel_error"] = max(verdict.rel_error for verdict in judged)
                 record["share_of_limit"] = max(verdict.share_of_limit for verdict in judged)
+                record.update(judged[-1].format_errors)
                 if judged[-1].l1_errors:
                     record["pattern"] = {
                         "name": trial.case.weights,

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 from .. import machine
-from ..cases.case import CACHES, LIMITS, MAX_SEED, ROUTINGS
+from ..cases.case import CACHES, LIMITS, MAX_SEED, ROUTINGS, Source
 from ..cases.faults import BUILT_IN, KnownFault, read_faults
 from ..cases.memory import BUDGETS
-from ..cases.model import parse_model
+from ..cases.model import Model, rank_share
+from ..cases.model_files import ModelFiles
+from ..cases.model_spec import parse_model
 from ..cases.sweeps import SWEEPS, Scope
 from ..errors import BadInput, one_of, whole_number
 from ..history.evidence import THRESHOLD, parse_threshold
@@ -115,8 +117,9 @@ def _parse(options: _Options) -> Settings:
 
 
 def _scope(options: _Options) -> Scope:
+    models, source = _models(options)
     overrides: dict[str, tuple[Any, ...]] = {
-        "model": options.each("model", parse_model, commas=False),
+        "model": models,
         "tokens": options.each("tokens", _number("a token count", 1, LIMITS["tokens"])),
         "routing": options.each("routing", lambda text: one_of("routing", text, ROUTINGS)),
     }
@@ -129,7 +132,33 @@ def _scope(options: _Options) -> Scope:
         sweep=options.one("sweep", lambda text: one_of("sweep", text, SWEEPS), "standard"),
         seed=options.one("seed", _number("it", 0, MAX_SEED), 0),
         overrides={name: values for name, values in overrides.items() if values},
+        source=source,
     )
+
+
+def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None]:
+    tp, ep = (options.one(name, _number("it", 1, LIMITS["ranks"]), 1) for name in ("tp", "ep"))
+    layer = options.one("layer", _number("it", 0, 1 << 20), None)
+    files = options.one("checkpoint", lambda text: ModelFiles.at(text, options.path("checkpoint", ".")), None)
+    if files and options.config.getoption("moe_model"):
+        raise BadInput("--moe-checkpoint brings its own shape, so --moe-model cannot apply")
+    if layer is not None and not files:
+        raise BadInput(
+            "--moe-layer chooses a layer of a --moe-checkpoint; --moe-layers sets how many copies take turns"
+        )
+    source = None
+    if files:
+        from ..checkpoints.layer import RealLayer
+
+        with options.blaming("checkpoint"):
+            real = RealLayer(files, layer)
+            models: tuple[Model, ...] = (real.model,)
+            source = real.source
+    else:
+        models = options.each("model", lambda text: parse_model(text, options.path("model", ".")), commas=False)
+    if tp * ep > 1 and not models:
+        raise BadInput("--moe-tp and --moe-ep divide a model, so name one with --moe-model or --moe-checkpoint")
+    return tuple(rank_share(model, tp, ep) for model in models), source
 
 
 def _workers(options: _Options, kernels: list[str]) -> "WorkerOptions":

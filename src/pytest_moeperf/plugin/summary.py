@@ -42,7 +42,7 @@ def _accuracy(records: list[Record]) -> Iterator[str]:
     ran = [r for r in records if "version" in r and "row" not in r and r["outcome"] != "skipped"]
     if all(r["outcome"] == "xfailed" for r in ran):
         return
-    rows = []
+    rows, real_weights = [], any("quantization_error" in record for record in ran)
     for (op, kernel, weight_format), group in sorted(_grouped(ran, lambda r: (r["op"], r["kernel"], r["format"]))):
         outcomes = Counter(r["outcome"] for r in group)
         right = [r for r in group if r["outcome"] == "passed" and "rel_error" in r]
@@ -50,13 +50,16 @@ def _accuracy(records: list[Record]) -> Iterator[str]:
         if right and op != "export":
             worst = max(r["share_of_limit"] for r in right)
             errors = [show_error(statistics.median(r["rel_error"] for r in right)), f"{worst:.0%}"]
+        if real_weights:
+            costs = [r["quantization_error"] for r in right if "quantization_error" in r]
+            errors.append(show_error(statistics.median(costs)) if costs else "-")
         isas = ", ".join(sorted({isa for r in group for isa in r["isas"]})) or "-"
         rows.append(
             [op, kernel, weight_format, isas, *(outcomes[name] for name in ("passed", "failed", "xfailed")), *errors]
         )
     if rows:
         headers = ["op", "kernel", "format", "isa", "passed", "failed", "known", "median error", "worst/limit"]
-        yield _table(rows, headers, text_columns=4)
+        yield _table(rows, headers + ["quantization"] * real_weights, text_columns=4)
 
 
 def _patterns(records: list[Record]) -> Iterator[str]:
@@ -119,6 +122,8 @@ def _speed_row(row: dict[str, Any], baseline: dict[str, Any] | None) -> dict[str
             "TFLOP/s": f"{row['tflops']:.3g}",
             "error": show_error(row["rel_error"]),
         }
+    if "total_error" in row:
+        rates |= {"quantization": show_error(row["quantization_error"]), "total": show_error(row["total_error"])}
     if row["op"] == "grouped_gemm":
         del rates["tokens/s"]
         rates = {"valid rows": str(row["valid_rows"]), "scaled": show_time(row.get("scaled_seconds", 0)), **rates}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..errors import KernelFailure
 from ..history.evidence import LOOKS, MIN_PAIRS, Change
+from ..verdict import Verdict
 from .timing import Timing, describe, measure_peaks
 from .trial import Trial
 
@@ -37,7 +38,7 @@ def duel(base: Trial, new: Trial, judge: Callable[[list[float]], Change], second
     deadline, sides = time.monotonic() + seconds, {"base": base, "new": new}
     # Both rooflines are this machine's.
     peaks = measure_peaks(new)
-    errors = _check(sides)
+    verdicts = _check(sides)
     with _blaming("new", new):
         typical = statistics.median(_turn(new, 3))
     calls = math.ceil(TURN_SECONDS / typical)
@@ -54,22 +55,24 @@ def duel(base: Trial, new: Trial, judge: Callable[[list[float]], Change], second
         if (over or len(ratios) in LOOKS) and ((change := judge(ratios)).verdict != "unclear" or over):
             break
     timings = {
-        side: Timing(trial.case, samples[side], describe(trial, statistics.median(samples[side]), errors[side], peaks))
+        side: Timing(
+            trial.case, samples[side], describe(trial, statistics.median(samples[side]), verdicts[side], peaks)
+        )
         for side, trial in sides.items()
     }
     return Outcome(change, len(ratios), timings)
 
 
-def _check(sides: Mapping[str, Trial]) -> dict[str, float]:
-    errors, failures = {}, {}
+def _check(sides: Mapping[str, Trial]) -> dict[str, Verdict]:
+    verdicts, failures = {}, {}
     for side, trial in sides.items():
         try:
-            errors[side] = trial.check().rel_error
+            verdicts[side] = trial.check()
         except KernelFailure as failure:
             failures[side] = str(failure)
     if failures:
         raise Wrong(failures)
-    return errors
+    return verdicts
 
 
 def _renew(sides: Mapping[str, Trial], pair: int) -> None:

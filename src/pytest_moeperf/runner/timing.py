@@ -12,6 +12,7 @@ from ..machine import last_level_cache
 from ..ops import OPS
 from ..ops.base import format_of
 from ..ops.emulation import DTYPE_NAMES
+from ..verdict import Verdict
 from .gpu_state import GpuState
 from .trial import Trial
 
@@ -56,7 +57,7 @@ def measure(trial: Trial, limits: Limits) -> Timing:
     device = {"launches_hidden": trial.worker.ask("hides_launches"), **gpu.facts()} if gpu else {}
     median = statistics.median(samples)
     trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
-    return Timing(trial.case, samples, describe(trial, median, verdict.rel_error, peaks) | device)
+    return Timing(trial.case, samples, describe(trial, median, verdict, peaks) | device)
 
 
 def _sample(trial: Trial, limits: Limits, most: int, gpu: GpuState | None = None) -> list[float]:
@@ -99,7 +100,7 @@ def measure_peaks(trial: Trial) -> tuple[float, float]:
     return trial.lab.peak(trial.adapter, "read"), max(trial.lab.peak(trial.adapter, kind) for kind in sorted(kinds))
 
 
-def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, float]) -> dict[str, Any]:
+def describe(trial: Trial, median: float, verdict: Verdict, peaks: tuple[float, float]) -> dict[str, Any]:
     case, threads, operation = trial.case, trial.lab.options.threads, OPS[trial.case.op]
     batches = trial.lab.stocks.inputs(case)[0]
     cost, on_gpu = operation.cost(case, batches), trial.library.gpu is not None
@@ -115,6 +116,7 @@ def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, 
         "intermediate": case.intermediate,
         **operation.facts(case, batches),
         "variations": case.variations,
+        **({"source": case.source.fingerprint} if case.source else {}),
         "draws": case.draws,
         "seed": case.seed,
         "threads": 1 if on_gpu else threads.count,
@@ -144,7 +146,8 @@ def describe(trial: Trial, median: float, rel_error: float, peaks: tuple[float, 
         "peak_gb_per_s": peak_bytes / 1e9,
         "peak_tflops": peak_flops / 1e12,
         "roofline_share": max(cost.bytes / peak_bytes, cost.flops / peak_flops if cost.flops else 0) / median,
-        "rel_error": rel_error,
+        "rel_error": verdict.rel_error,
+        **verdict.format_errors,
         **({"device": trial.library.gpu.name} if trial.library.gpu else {}),
         **_scaled_time(workload, median),
     }

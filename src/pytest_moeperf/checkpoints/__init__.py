@@ -1,0 +1,1 @@
+"""One layer of a real model, read from safetensors."""
