@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from importlib.util import find_spec
 from typing import Any
 
 from tabulate import tabulate
@@ -57,7 +58,9 @@ def _status(adapter: Adapter, lab: Lab, planner: Planner) -> str:
     if obstacle is None:
         fallback = (needs := adapter.hardware_for(case)) and hardware.why_unusable(needs.marker)
         return f"runs: version {trial.library.version}, {trial.library.build} build" + ", without AMX" * bool(fallback)
-    remedy = adapter.install and adapter.install not in obstacle.reason and obstacle.reason.startswith("needs")
+    # Hardware is asked about first, so the reason may not have come to the library.
+    missing = adapter.requires and not find_spec(adapter.requires.partition(".")[0])
+    remedy = missing and adapter.install and adapter.install not in obstacle.reason
     return obstacle.reason + f". Its library: {adapter.install}" * bool(remedy)
 
 

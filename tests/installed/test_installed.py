@@ -1,0 +1,72 @@
+"""The package as users get it: in a clean environment, outside the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+CHOICE = ["-q", "--moe-kernel=torch.int4,torch.copy", "--moe-sweep=quick", "--moe-layers=1"]
+TIMING = ["--benchmark-max-time=0.02", "--benchmark-quiet"]
+
+
+def call(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    venv.create(folder := tmp_path_factory.mktemp("environment"), with_pip=True)
+    call(folder / "bin/pip", "install", "--no-compile", f"torch=={version('torch').partition('+')[0]}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def from_the_checkout(tmp_path_factory):
+    file = tmp_path_factory.mktemp("checkout") / "run.json"
+    output = call(sys.executable, "-m", "pytest", *CHOICE, *TIMING, f"--benchmark-json={file}", cwd=CHECKOUT)
+    return file, output.splitlines()[-1].partition(" in ")[0]
+
+
+def wheel(folder):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """Of the files as they are now, committed or not."""
+    shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    identity = ["-c", "user.name=a", "-c", "user.email=a@b", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "-A"], [*identity, "commit", "-m", "All"]):
+        call("git", *command, cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_both_suites_run_and_compare_with_a_checkouts(tmp_path, environment, from_the_checkout, source):
+    tools, (checkout_run, checkout_outcomes) = environment / "bin", from_the_checkout
+    call(tools / "pip", "uninstall", "-y", "pytest-moeperf")
+    call(tools / "pip", "install", "--no-compile", source(tmp_path / "source"))
+    assert list(environment.glob("lib/*/site-packages/pytest_moeperf/py.typed"))
+
+    (work := tmp_path / "work").mkdir()
+    suite = ["--pyargs", "pytest_moeperf.suite"]
+    output = call(tools / "pytest", *suite, *CHOICE, *TIMING, "--benchmark-json=run.json", cwd=work)
+    assert output.splitlines()[-1].partition(" in ")[0] == checkout_outcomes
+
+    # Brief runs are noisy, so the verdict and its exit code are no concern here.
+    compare = [tools / "moeperf", "compare", checkout_run, "run.json", "--json=compared.json"]
+    subprocess.run(compare, cwd=work, capture_output=True, check=False)
+    compared = json.loads((work / "compared.json").read_text())
+    assert (len(compared["cases"]), compared["unmatched"]) == (3, [])
+    assert [case["new_error"] for case in compared["cases"]] == pytest.approx(
+        [case["base_error"] for case in compared["cases"]]
+    )
+    call(tools / "moeperf", "report", "run.json", cwd=work)

@@ -1,0 +1,144 @@
+"""Real weights, from small checkpoints that the tests write."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from moe_blocks import error_against_block
+from safetensors.torch import save_file
+
+from pytest_moeperf import Case
+from pytest_moeperf.cases.model import rank_share
+from pytest_moeperf.cases.model_files import ModelFiles
+from pytest_moeperf.checkpoints.layer import RealLayer
+from pytest_moeperf.errors import BadInput
+from pytest_moeperf.ops import OPS
+
+E, HIDDEN, WIDTH = 4, 128, 256
+CONFIG = {"num_local_experts": E, "num_experts_per_tok": 2, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
+BLOCK = "model.layers.3.mlp."
+SHAPES = {"gate": (E, WIDTH, HIDDEN), "up": (E, WIDTH, HIDDEN), "down": (E, HIDDEN, WIDTH)}
+SEEDED = torch.Generator().manual_seed(0)
+MATRICES = {name: (torch.randn(shape, generator=SEEDED) / 12).bfloat16() for name, shape in SHAPES.items()}
+GATE_UP = torch.cat([MATRICES["gate"], MATRICES["up"]], 1)
+
+
+def per_expert(matrices, suffix="weight"):
+    return {f"experts.{e}.{name}_proj.{suffix}": matrices[name][e] for name in matrices for e in range(E)}
+
+
+LAYOUTS = {
+    "per_expert": per_expert(MATRICES),
+    "fused": {"experts.gate_up_proj": GATE_UP, "experts.down_proj": MATRICES["down"]},
+    "transposed": {"experts.gate_up_proj": GATE_UP.mT, "experts.down_proj": MATRICES["down"].mT},
+}
+
+
+def write(folder, tensors, config=CONFIG):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({BLOCK + name: t.contiguous().clone() for name, t in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def weights_of(folder, weight_format, tp=1, layer=None):
+    real = RealLayer(ModelFiles(folder), layer)
+    case = Case(model=rank_share(real.model, tp, 1), format=weight_format, source=real.source)
+    return OPS["layer"].weights(case, lambda _: None)
+
+
+def tiny_model(family, **fields):
+    torch.manual_seed(0)
+    small = {"num_hidden_layers": 2, "vocab_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = getattr(transformers, f"{family}Config")(**{**CONFIG, **small, **fields}, initializer_range=0.1)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "600KB"])
+@pytest.mark.parametrize(
+    ("family", "block", "fields"),
+    [
+        ("Mixtral", "mlp", {}),
+        ("GraniteMoe", "block_sparse_moe", {}),
+        ("Qwen3Moe", "mlp", {"moe_intermediate_size": 64, "norm_topk_prob": True}),
+    ],
+)
+def test_the_reference_and_the_router_give_what_transformers_gives(tmp_path, family, block, fields, shard_size):
+    model = tiny_model(family, **fields)
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    blocks = [getattr(layer, block) for layer in model.model.layers]
+    assert error_against_block(ModelFiles(tmp_path), 1, blocks[1]) < 1e-5
+    assert error_against_block(ModelFiles(tmp_path), 1, blocks[0]) > 0.5
+
+
+def test_only_the_layers_own_shards_are_opened(tmp_path):
+    model = tiny_model("Mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="600KB")
+    shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    others = set(shards.values()) - {file for name, file in shards.items() if ".layers.1." in name}
+    assert others
+    for file in others:
+        (tmp_path / file).unlink()
+    assert error_against_block(ModelFiles(tmp_path), 1, model.model.layers[1].mlp) < 1e-5
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_matrices(tmp_path, layout, tp):
+    weights = weights_of(write(tmp_path, LAYOUTS[layout]), "bf16", tp)
+    assert torch.equal(weights.gate.data, MATRICES["gate"][:, : WIDTH // tp])
+    assert torch.equal(weights.up.data, MATRICES["up"][:, : WIDTH // tp])
+    assert torch.equal(weights.down.data, MATRICES["down"][:, :, : WIDTH // tp])
+
+
+@pytest.mark.parametrize("group", [32, 128])
+def test_compressed_tensors_int4_goes_in_unchanged(tmp_path, group):
+    codes = {name: torch.randint(-8, 8, shape, dtype=torch.int8, generator=SEEDED) for name, shape in SHAPES.items()}
+    packed = {name: torch.stack([pack_to_int32(expert, 4) for expert in each]) for name, each in codes.items()}
+    scales = {name: each[:, :, ::group].abs() for name, each in MATRICES.items()}
+    write(tmp_path, per_expert(packed, "weight_packed") | per_expert(scales, "weight_scale"))
+    as_int4, as_fp32 = weights_of(tmp_path, "int4"), weights_of(tmp_path, "fp32")
+    for name in SHAPES:
+        values = codes[name] * scales[name].float().repeat_interleave(group, 2)
+        assert torch.equal(getattr(as_int4, name).data, packed[name])
+        assert torch.equal(getattr(as_int4, name).decode(2), values[2])
+        assert torch.equal(getattr(as_fp32, name).data, values)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"down_proj.weight": GATE_UP}, "no tensor is named like an expert's"),
+        ({**LAYOUTS["fused"], "experts.down_proj_bias": GATE_UP[:, 0]}, "without biases"),
+        ({name: t.to(torch.float8_e4m3fn) for name, t in LAYOUTS["fused"].items()}, "is F8_E4M3"),
+        ({name: t[:3] for name, t in LAYOUTS["fused"].items()}, r"is \[3, 512, 128\], but the config makes it \[4,"),
+        ({name: t for name, t in LAYOUTS["per_expert"].items() if ".3.up" not in name}, "no model.*experts.3.up_proj"),
+        ({name: t / 0 for name, t in LAYOUTS["fused"].items()}, "NaN or infinity"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, tensors, cause):
+    with pytest.raises(BadInput, match=cause):
+        weights_of(write(tmp_path, tensors), "bf16")
+
+
+def test_a_cut_file_and_a_missing_layer_are_named(tmp_path):
+    file = write(tmp_path, LAYOUTS["fused"]) / "model.safetensors"
+    with pytest.raises(BadInput, match="layer 0 has no experts; those that do run from 3 to 3"):
+        weights_of(tmp_path, "bf16", layer=0)
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(BadInput, match="not downloaded whole"):
+        weights_of(tmp_path, "bf16")
+
+
+def test_both_suites_run_and_show_what_each_format_costs(run, pytester, saved_rows, correctness, perf):
+    write(pytester.mkdir("my model"), LAYOUTS["fused"] | {"gate.weight": MATRICES["up"][:, 0]})
+    kernels = ["--moe-kernel=torch.expert,torch.int8,torch.int4,torch.copy", "--moe-format=bf16,int8,int4"]
+    quick = ["--moe-sweep=quick", "--moe-tokens=8", "--moe-layers=1", "--benchmark-max-time=0.01"]
+    result = run(correctness, perf, "--moe-checkpoint=my model", *kernels, *quick, "--benchmark-json=run.json")
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["layer my_model_L3: 4 experts*", "kernel * error * quantization * total *"])
+    facts = {row["extra_info"]["kernel"]: row["extra_info"] for row in saved_rows()}
+    costs = [facts[f"torch.{name}"]["quantization_error"] for name in ("expert", "int8", "int4")]
+    assert costs[0] < 1e-5 < 0.003 < costs[1] < 0.03 < costs[2] < 0.3
+    assert facts["torch.int4"]["routing"] == "router"

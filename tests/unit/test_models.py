@@ -1,0 +1,131 @@
+"""From what people write for a model to its shape."""
+
+import json
+import sys
+
+import pytest
+import transformers
+
+from pytest_moeperf import Model
+from pytest_moeperf.cases.model import rank_share
+from pytest_moeperf.cases.model_spec import PRESETS, parse_model
+from pytest_moeperf.errors import BadInput
+
+SHAPE = Model(24, 3, 1536, 352)
+E, K, HIDDEN, WIDTH, DENSE = 24, 3, 1536, 352, 5120
+PLAIN = {"num_local_experts": E, "num_experts_per_tok": K, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
+WITH_DENSE = {"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "intermediate_size": DENSE}
+QWEN = {"num_experts": E, "num_experts_per_tok": K, **WITH_DENSE}
+DEEPSEEK = {"n_routed_experts": E, "num_experts_per_tok": K, **WITH_DENSE}
+FAMILIES = {
+    "Mixtral": PLAIN,
+    "GraniteMoe": PLAIN,
+    "GptOss": PLAIN,
+    "Phimoe": PLAIN,
+    "MiniMaxM2": PLAIN,
+    "Qwen2Moe": QWEN,
+    "Qwen3Moe": QWEN,
+    "Qwen3Next": QWEN,
+    "Lfm2Moe": QWEN,
+    "DeepseekV2": DEEPSEEK,
+    "DeepseekV3": DEEPSEEK,
+    "Glm4Moe": DEEPSEEK,
+    "Dots1": DEEPSEEK,
+    "NemotronH": DEEPSEEK,
+    "Olmoe": {"num_experts": E, "num_experts_per_tok": K, "hidden_size": HIDDEN, "intermediate_size": WIDTH},
+    "Jamba": {"num_experts": E, "num_experts_per_tok": K, "hidden_size": HIDDEN, "intermediate_size": WIDTH},
+    "HunYuanMoEV1": {"num_experts": E, "moe_topk": [K] * 32, "hidden_size": HIDDEN, "intermediate_size": WIDTH},
+    "Ernie4_5_Moe": {"moe_num_experts": E, "moe_k": K, **WITH_DENSE},
+    "LongcatFlash": {"n_routed_experts": E, "moe_topk": K, "hidden_size": HIDDEN, "expert_ffn_hidden_size": WIDTH},
+    "Dbrx": {"d_model": HIDDEN, "ffn_config": {"moe_num_experts": E, "moe_top_k": K, "ffn_hidden_size": WIDTH}},
+    "Llama4": {"text_config": {**PLAIN, "intermediate_size_mlp": DENSE}},
+    "Qwen3VLMoe": {"text_config": QWEN},
+    "Glm4vMoe": {"text_config": DEEPSEEK},
+    "Qwen3OmniMoe": {"thinker_config": {"text_config": QWEN}},
+    "Gemma4": {"text_config": {"enable_moe_block": True, "num_experts": E, "top_k_experts": K, **WITH_DENSE}},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_text(text, encoding="utf-8"):
+        (tmp_path / "config.json").write_bytes((text if isinstance(text, str) else json.dumps(text)).encode(encoding))
+        return parse_model("config.json", tmp_path)
+
+    return read_text
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_configs_as_transformers_writes_them(tmp_path, family):
+    getattr(transformers, f"{family}Config")(**FAMILIES[family]).save_pretrained(tmp_path)
+    assert parse_model(str(tmp_path)) == parse_model(str(tmp_path / "config.json")) == SHAPE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("indent", "newline"), [(None, "\n"), (4, "\r\n"), ("\t", "\n")])
+def test_configs_as_people_save_them(read, encoding, indent, newline):
+    text = json.dumps({**QWEN, "note": "模型"}, indent=indent, ensure_ascii=False) + "\n\n"
+    assert read(text.replace("\n", newline), encoding) == SHAPE
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (transformers.LlamaConfig().to_json_string(), "dense model"),
+        (transformers.Gemma4Config().to_json_string(), "dense model"),
+        ({**PLAIN, "num_experts": 8}, "ambiguous: num_local_experts is 24 but num_experts is 8"),
+        ({"encoder": PLAIN, "decoder": {**PLAIN, "hidden_size": 64}}, "ambiguous: encoder is .* but decoder is"),
+        ({**PLAIN, "num_experts_per_tok": [2, 4]}, "num_experts_per_tok lists different values"),
+        ({**PLAIN, "num_experts_per_tok": None}, "experts but no top_k"),
+        ({**PLAIN, "num_experts_per_tok": 25}, "cannot exceed experts"),
+        ({**PLAIN, "hidden_size": "wide"}, "hidden_size must be"),
+        ({**PLAIN, "hidden_size": 1 << 40}, "hidden_size must be"),
+        ('{"num_experts": 8,', "as JSON: .* line 1"),
+        ("", "as JSON"),
+        ("[]", "must hold a JSON object"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_config_names_its_cause(read, config, cause):
+    with pytest.raises(BadInput, match=cause):
+        read(config)
+
+
+def test_another_activation_is_said(moeperf, tmp_path):
+    transformers.Gemma4Config(**FAMILIES["Gemma4"]).save_pretrained(tmp_path / "gemma")
+    transformers.MixtralConfig(**PLAIN).save_pretrained(tmp_path / "mixtral")
+    said = {
+        spec: "but the suite runs its shape with SiLU" in moeperf("model", spec)[1] for spec in ("gemma", "mixtral")
+    }
+    assert said == {"gemma": True, "mixtral": False}
+
+
+@pytest.mark.parametrize(
+    ("preset", "family"), [("deepseek-v3", "DeepseekV3"), ("glm-4.5-air", "Glm4Moe"), ("mixtral-8x7b", "Mixtral")]
+)
+def test_presets_equal_the_defaults_of_transformers(read, preset, family):
+    assert str(read(getattr(transformers, f"{family}Config")().to_json_string())) == "e{}k{}h{}i{}".format(
+        *(getattr(PRESETS[preset], name) for name in ("experts", "top_k", "hidden", "intermediate"))
+    )
+
+
+def test_a_ranks_share():
+    assert rank_share(PRESETS["kimi-k2"], 4, 8) == Model(48, 8, 7168, 512, "kimi-k2_tp4_ep8")
+    assert rank_share(PRESETS["mixtral-8x7b"], 1, 8) == Model(1, 1, 4096, 14336, "mixtral-8x7b_ep8")
+    with pytest.raises(BadInput, match="5 expert-parallel ranks cannot share"):
+        rank_share(PRESETS["kimi-k2"], 1, 5)
+
+
+def test_the_command_shows_the_shape_and_the_plan(moeperf):
+    code, out, _ = moeperf("model", "Kimi-K2", "--json", "--tp=2", "--memory=3GiB", "--kernel=torch.int4")
+    facts = json.loads(out)
+    assert (code, *(facts[name] for name in ("experts", "top_k", "hidden", "intermediate"))) == (0, 384, 8, 7168, 1024)
+    (plan,) = facts["plan"]
+    assert 8 <= plan["experts"] < 384
+    assert 0 < plan["bytes"] <= 3 << 30
+
+
+def test_a_hub_id_without_the_extra_says_what_to_install(moeperf, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    code, _, err = moeperf("model", "someone/something")
+    assert (code, "install the `hub` extra" in err) == (2, True)
