@@ -4,8 +4,6 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from ..cases.model_files import ModelFiles, read_json
 from ..errors import BadInput
 
@@ -34,12 +32,15 @@ class Tensors:
         """A view that reads only what it is sliced to. Nothing is kept open, so those pages can be dropped."""
         if name not in self.shards:
             raise BadInput(f"the checkpoint has no {name}")
-        try:
-            return self._open(self.shards[name]).get_slice(name)
-        except SafetensorError as error:
-            raise BadInput(f"{self.shards[name]} lacks {name}, which the index puts there") from error
+        shard = self._open(self.shards[name])
+        if name not in shard.keys():  # noqa: SIM118
+            raise BadInput(f"{self.shards[name]} lacks {name}, which the index puts there")
+        return shard.get_slice(name)
 
     def _open(self, file: str) -> Any:
+        # A worker imports this module too, under an interpreter that may lack the library.
+        from safetensors import SafetensorError, safe_open
+
         path = self._files.need(file)
         try:
             return safe_open(path, "pt")
