@@ -2,12 +2,18 @@
 
 import json
 import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
 
+import huggingface_hub
 import pytest
 import transformers
 
 from pytest_moeperf import Model
 from pytest_moeperf.cases.model import rank_share
+from pytest_moeperf.cases.model_files import ModelFiles
 from pytest_moeperf.cases.model_spec import PRESETS, parse_model
 from pytest_moeperf.errors import BadInput
 
@@ -129,3 +135,29 @@ def test_a_hub_id_without_the_extra_says_what_to_install(moeperf, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     code, _, err = moeperf("model", "someone/something")
     assert (code, "install the `hub` extra" in err) == (2, True)
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A hub on this machine that serves a folder, and like most mirrors gives a bare 404 for the rest."""
+
+    class Files(SimpleHTTPRequestHandler):
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", f'"{Path(self.path).name}"')
+            super().end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever).start()
+        here = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **here))
+        yield tmp_path
+        server.shutdown()
+
+
+def test_a_hub_id(mirror):
+    transformers.MixtralConfig(**PLAIN).save_pretrained(mirror / "acme/moe/resolve/main")
+    assert parse_model("acme/moe") == SHAPE
+    assert ModelFiles("acme/moe").find("model.safetensors.index.json") is None
+    with pytest.raises(BadInput, match=r"no folder acme/other, and the hub did not give its config\.json"):
+        parse_model("acme/other")

@@ -87,9 +87,10 @@ def _download(repository: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name))
     except Exception as error:
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
+        # Mirrors of the hub answer with a bare 404, which does not say whether the model or the file is missing.
+        if name != "config.json" and isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
             return None
-        cause = str(error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error)
         raise BadInput(
-            f"there is no folder {repository}, and the hub did not give its {name}: {' '.join(cause.split())}"
+            f"there is no folder {repository}, and the hub did not give its {name}: {' '.join(str(cause).split())}"
         ) from error
