@@ -18,6 +18,8 @@ from pytest_moeperf.units import GIB, show_time
 from pytest_moeperf.worker.host import Threads
 
 TURNS = 40
+# Each load lies elsewhere in memory, which alone moves its time by a few per cent.
+TURNS_PER_LOAD = 2
 SECONDS = 0.2
 
 
@@ -40,11 +42,15 @@ def timer_against_bare_loop(model):
     case = Case(model=model, format="int4", layers=1, draws=1)
     lab = Lab(WorkerOptions(Threads(1, 1, (0,)), timeout=60), Stocks(quiet), quiet)
     trial = Trial(adapter, case, lab, Planner([adapter], (), 4 * GIB), [])
-    kernel = adapter()
-    kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
-    kernel.load(lab.stocks.weights(case))
-    call = kernel.bind(lab.stocks.inputs(case)[0][0])
-    turns = [(statistics.median(measure(trial, Limits(SECONDS, 5)).samples), bare_loop(call)) for _ in range(TURNS)]
+    turns = []
+    while len(turns) < TURNS:
+        lab.renew(adapter, supervisor=False)
+        kernel = adapter()
+        kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
+        kernel.load(lab.stocks.weights(case))
+        call = kernel.bind(lab.stocks.inputs(case)[0][0])
+        for _ in range(TURNS_PER_LOAD):
+            turns.append((statistics.median(measure(trial, Limits(SECONDS, 5)).samples), bare_loop(call)))
     lab.close()
     ratio = statistics.median(ours / bare for ours, bare in turns)
     return f"{show_time(statistics.median(bare for _, bare in turns))} kernel: reported / bare loop = {ratio:.3f}"

@@ -42,6 +42,7 @@ def tool(run, pytester):
 def ab(tool, pytester, *arguments):
     done = tool("pytest_moeperf", "ab", "--json=ab.json", *arguments)
     assert (pytester.path / "ab.json").exists(), done.stderr
+    assert "moeperf: speed" not in done.stderr
     return done.returncode, json.loads((pytester.path / "ab.json").read_text())["cases"]
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
+@cache
 def _download(repository: str, name: str) -> Path | None:
+    """Even a file that is on disk costs a request, and a shard is opened for every matrix."""
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:

@@ -61,6 +61,7 @@ class Ab:
             self._cases = max(sum(not _lacks_hardware(item) for item in items), 1)
             self._start(config)
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (record := getattr(report, "moeperf", None)) is None:
             return
