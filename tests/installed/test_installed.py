@@ -1,6 +1,7 @@
 """The package as users get it: in a clean environment, outside the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,12 @@ def from_the_checkout(tmp_path_factory):
     return file, output.splitlines()[-1].partition(" in ")[0]
 
 
+def commit(folder):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@b", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "-A"], [*identity, "commit", "-m", "All"]):
+        call("git", *command, cwd=folder)
+
+
 def wheel(folder):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, CHECKOUT)
     return next(folder.glob("*.whl"))
@@ -43,9 +50,7 @@ def wheel(folder):
 def git_url(folder):
     """Of the files as they are now, committed or not."""
     shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    identity = ["-c", "user.name=a", "-c", "user.email=a@b", "-c", "commit.gpgsign=false"]
-    for command in (["init"], ["add", "-A"], [*identity, "commit", "-m", "All"]):
-        call("git", *command, cwd=folder)
+    commit(folder)
     return f"git+{folder.as_uri()}"
 
 
@@ -70,3 +75,29 @@ def test_both_suites_run_and_compare_with_a_checkouts(tmp_path, environment, fro
         [case["base_error"] for case in compared["cases"]]
     )
     call(tools / "moeperf", "report", "run.json", cwd=work)
+
+
+def test_ab_builds_each_ref_of_the_example_with_pip(tmp_path):
+    project = shutil.copytree(CHECKOUT / "examples/acme-moe", tmp_path / "acme")
+    commit(project)
+    library = project / "src/acme_moe/__init__.py"
+    library.write_text(library.read_text().replace("np.float32(8)", "np.float32(7)"))
+    commit(project)
+    ab = [
+        sys.executable,
+        "-m",
+        "pytest_moeperf",
+        "ab",
+        "HEAD^",
+        "HEAD",
+        "--build=pip install --no-deps .",
+        "--format=json",
+    ]
+    choice = ["--moe-kernel=acme_moe.adapter:AcmeInt4", "--moe-sweep=quick", "--moe-tokens=1", "--moe-layers=1"]
+    # pytest gets the adapter from a third copy, which neither side may use.
+    call(sys.executable, "-m", "pip", "install", "--no-deps", f"--target={tmp_path / 'site'}", project)
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    done = subprocess.run([*ab, "--", *choice], cwd=project, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 1, done.stderr
+    (case,) = json.loads(done.stdout)["cases"]
+    assert case["note"].startswith("the new side is wrong")

@@ -19,6 +19,8 @@ from pytest_moeperf.kernels.registry import import_adapter, registered
         ({"operation": "moe"}, "unknown operation 'moe'"),
         ({"arithmetic": 0.01}, "arithmetic must be an Arithmetic"),
         ({"hardware": "cuda"}, "hardware must be a Needs"),
+        ({"requires": "kt-kernel"}, "requires must be the name of one module"),
+        ({"requires": ("torch", "numpy")}, "requires must be the name of one module"),
         ({"bind": Kernel.bind}, "define bind"),
         ({"memory": lambda self, case, size: 0}, "must be a @classmethod"),
     ],

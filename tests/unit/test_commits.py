@@ -75,6 +75,19 @@ def test_every_tool_shows_the_slowdown(run, tool, pytester, commit):
     assert (pytester.path / "mine.py").read_text() == before
     assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1
     assert "Slow down" in tool("pytest_moeperf", "compare", "4", "5").stdout
+    subprocess.run(["git", "checkout", "-q", "mine.py"], check=True)
+    run(CHOICE, "--benchmark-compare", "--benchmark-max-time=0.01").stdout.fnmatch_lines(
+        ["*0005_ab-new.json is a side of `moeperf ab`, so it is not the baseline", "*(0003_*"]
+    )
+
+
+def test_a_kernel_in_neither_ref_and_a_broken_test_are_not_compared(tool, pytester, commit):
+    pytester.makepyfile(test_typo=BENCH.replace("test_speed", "test_typo").replace("(moe_kernel)", "(kernel)"))
+    commit("Start")
+    pytester.makepyfile(mine=KERNEL.format(delay=0, gain=1))
+    assert ab(tool, pytester, "HEAD", "HEAD", "--", CHOICE) == (2, [])
+    same, typo = (each["reason"] for each in json.loads((pytester.path / "ab.json").read_text())["unmatched"])
+    assert ("mine.py, so they would run the same code" in same, typo) == (True, "the test itself failed")
 
 
 def test_a_side_is_built_in_its_own_environment_and_a_wrong_one_gets_no_time(tool, pytester, commit):

@@ -3,8 +3,8 @@
 import json
 import sys
 from functools import partial
+from hashlib import sha256
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from threading import Thread
 
 import huggingface_hub
@@ -144,7 +144,7 @@ def mirror(tmp_path, monkeypatch):
     class Files(SimpleHTTPRequestHandler):
         def end_headers(self):
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", f'"{Path(self.path).name}"')
+            self.send_header("ETag", sha256(self.path.encode()).hexdigest())
             super().end_headers()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=tmp_path)) as server:
@@ -160,7 +160,9 @@ def test_a_hub_id(mirror, monkeypatch):
     assert parse_model("acme/moe") == SHAPE
     # The hub is asked once for each file.
     (mirror / "acme/moe/resolve/main/config.json").write_text("{}")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, force_download=True))
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, force_download=True)
+    )
     assert parse_model("acme/moe") == SHAPE
     assert ModelFiles("acme/moe").find("model.safetensors.index.json") is None
     with pytest.raises(BadInput, match=r"no folder acme/other, and the hub did not give its config\.json"):

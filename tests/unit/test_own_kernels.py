@@ -22,6 +22,11 @@ def my_layer(matrices, batch, gain):
 @pytest.mark.moe_cases(format="fp32", tokens=4)
 def test_mine(moe_weights, moe_batch, moe_benchmark, gain):
     moe_benchmark(my_layer, [m.data for m in (moe_weights.gate, moe_weights.up, moe_weights.down)], moe_batch, gain)
+
+@pytest.mark.moe_cases(format="fp32", tokens=256)
+@pytest.mark.parametrize("give", [torch.clone, torch.Tensor.numpy])
+def test_mistakes(moe_reference, moe_benchmark, give):
+    moe_benchmark(give, moe_reference.exact.float())
 """
 
 
@@ -65,10 +70,15 @@ def test_a_broken_entry_point_is_named_and_hides_no_other_kernel(run, site, corr
 def test_a_function_is_checked_and_timed_without_an_adapter(run, pytester, saved_rows):
     pytester.makepyfile(FUNCTION)
     result = run(*BRIEF, "--benchmark-json=run.json")
-    result.assert_outcomes(passed=1, failed=1)
+    result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines(["function.my_layer on layer-fp32-*: wrong result*"])
-    (row,) = saved_rows()
+    result.stdout.fnmatch_lines(["*the call returned a ndarray*", "function.clone: too fast to have used the weights*"])
+    row, _ = saved_rows()
     assert (row["extra_info"]["kernel"], "1.01" in row["name"]) == ("function.my_layer", False)
+
+
+def test_options_without_tests_point_to_the_suite(run):
+    run("--moe-sweep=quick").stdout.fnmatch_lines(["*--pyargs pytest_moeperf.suite*"])
 
 
 def test_the_accuracy_suite_spreads_over_gateways(run, correctness):

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from ..errors import BadInput
 from .evidence import from_separate_runs
@@ -73,7 +74,9 @@ def rows_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[Row]]:
     for run in sorted(runs, key=lambda run: run.saved):
         for row in run.rows:
             found[row.key].append(row)
-    return {key: [row for row in rows if _build(row) == _build(rows[-1])] for key, rows in found.items()}
+    return {
+        key: [row for row in rows if build_of(row.facts) == build_of(rows[-1].facts)] for key, rows in found.items()
+    }
 
 
 def compare_rows(base: Sequence[Row], new: Sequence[Row], threshold: float) -> Compared:
@@ -87,7 +90,7 @@ def compare_rows(base: Sequence[Row], new: Sequence[Row], threshold: float) -> C
         new_error=new[-1].facts["rel_error"],
         base_runs=len(base),
         new_runs=len(new),
-        note="; ".join(differences(_build(base[-1]), _build(new[-1]))),
+        note="; ".join(differences(build_of(base[-1].facts), build_of(new[-1].facts))),
     )
 
 
@@ -111,7 +114,7 @@ def compare_runs(base: Sequence[Run], new: Sequence[Run], threshold: float, over
     result.notes.append(WEAK_EVIDENCE)
 
     base_rows, new_rows = rows_by_key(base), rows_by_key(new)
-    base_failed, new_failed = ({f.name: f.message for run in side for f in run.status.failed} for side in (base, new))
+    base_failed, new_failed = map(_failures, (base, new))
     result.cases += [Compared(name, "wrong", note=message) for name, message in new_failed.items()]
     result.cases += [
         compare_rows(base_rows[key], rows, threshold)
@@ -133,8 +136,13 @@ def workload_difference(base: Row, new: Row) -> str:
     return f"the workload differs: {'; '.join(differences(first, second)) or 'its fingerprint'}"
 
 
-def _build(row: Row) -> dict[str, str]:
-    return {"version": row.facts["kernel_version"], "isa": row.facts["isa"]}
+def build_of(facts: dict[str, Any]) -> dict[str, str]:
+    return {"version": facts["kernel_version"], "isa": facts["isa"]}
+
+
+def _failures(runs: Sequence[Run]) -> dict[str, str]:
+    """One failure is enough, since a race does not show in every run."""
+    return {each.name: f"in run {run.label}, {each.message}" for run in runs for each in run.status.failed}
 
 
 def _side_name(runs: Sequence[Run]) -> str:

@@ -41,6 +41,7 @@ class Status(msgspec.Struct):
     complete: bool = True
     gate_failed: bool = False
     failed: list[Failure] = []
+    ab_side: bool = False
 
 
 class _Facts(msgspec.Struct):

@@ -35,7 +35,10 @@ class Checkout:
 
     def link_paths(self) -> None:
         """After what the build installed, imports find what ours do, with the worktree for the repository."""
-        paths = [self.counterpart(Path.cwd()), *(self.counterpart(Path(path)) for path in sys.path if path)]
+        # pip hides whatever is linked here from an isolated build, which still needs the standard library.
+        standard = Path(sysconfig.get_path("stdlib")).resolve()
+        linked = (self.counterpart(Path(path)) for path in (".", *sys.path) if path)
+        paths = [path for path in linked if path not in (standard, standard / "lib-dynload")]
         site = sysconfig.get_path("purelib", "venv", {"base": str(self.environment)})
         # Named to be read last.
         Path(site, "zz_moeperf.pth").write_text("".join(f"{path}\n" for path in paths))

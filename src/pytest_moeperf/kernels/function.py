@@ -8,14 +8,13 @@ from torch import Tensor
 from ..arithmetic import Arithmetic
 from ..cases.case import Case
 from ..cases.memory import Memory
-from ..errors import BadInput
 from .base import Call, Kernel
 
 
 def adapter_for(
     function: Callable[[], object], title: str, out: Tensor, case: Case, rounding: Arithmetic
 ) -> type[Kernel]:
-    """`function` returns its output, or fills `out`."""
+    """`function` returns its output, or fills `out` and returns None."""
 
     class Function(Kernel):
         name = f"function.{re.sub(r'[^A-Za-z0-9_]', '', title)}"
@@ -31,11 +30,7 @@ def adapter_for(
             pass
 
         def bind(self, batch: object) -> Call:
-            if isinstance(first := function(), Tensor) and first.is_cuda:
-                raise BadInput(
-                    "a function is timed on the host's clock; a GPU kernel needs an adapter with Needs('cuda')"
-                )
-            return function if isinstance(first, Tensor) else lambda: (function(), out)[1]
+            return function if function() is not None else lambda: (function(), out)[1]
 
     # Adapters are found by name.
     globals()[Function.__name__] = Function

@@ -99,6 +99,8 @@ def _validate(adapter: Adapter) -> None:
     for field in ("formats", "groups", "features", "cpu_flags"):
         if not isinstance(value := getattr(adapter, field), tuple | list):
             raise BadInput(f"{field} must be a tuple: write ({value!r},)")
+    if not isinstance(adapter.requires, str) or not re.fullmatch(r"(\w+(\.\w+)*)?", adapter.requires):
+        raise BadInput(f"requires must be the name of one module, as `import` takes it, not {adapter.requires!r}")
     for weight_format in adapter.formats:
         one_of("format", weight_format, FORMATS)
     for feature in adapter.features:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from ..history.comparison import Compared, Comparison, Unmatched
+from ..history.comparison import Compared, Comparison, Unmatched, build_of
 from ..history.evidence import from_pairs
 from ..history.provenance import differences
 from ..history.runs import Failure, case_name
@@ -71,17 +71,15 @@ class Ab:
             row = self._stock.rows()[-1]
             for side, timing in outcome.timings.items():
                 self._rows[side].append(self._stock.with_timing(row, timing))
-        elif report.failed:
-            reason = record.get("wrong") or report.longreprtext.strip().rpartition("\n")[2]
-            failures = outcome.failures if isinstance(outcome, Wrong) else {"new": reason}
+        elif "wrong" in record:
+            failures = outcome.failures if isinstance(outcome, Wrong) else {"new": record["wrong"]}
             summaries = {side: ": ".join(map(str.strip, text.splitlines()[:2])) for side, text in failures.items()}
             note = "; ".join(f"the {side} side is wrong: {text}" for side, text in summaries.items())
             self.comparison.cases.append(Compared(name, "wrong", note=note))
             for side, text in summaries.items():
                 self._journals[side].status.failed.append(Failure(name, text))
         else:
-            reason = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else "not timed"
-            self.comparison.unmatched.append(Unmatched(name, reason))
+            self.comparison.unmatched.append(Unmatched(name, _why_not_timed(report)))
             return
         for side, journal in self._journals.items():
             journal.write(self._rows[side])
@@ -104,6 +102,7 @@ class Ab:
         session.measure = self._measure
         for name, side in self._sides.items():
             self._journals[name] = Journal(self._stock, [Destination(self._stock, f"ab-{name}")], side.commit)
+            self._journals[name].status.ab_side = True
 
     def _measure(self, new: Trial, _: Limits) -> Timing:
         if new.lab.options.in_process:
@@ -130,6 +129,11 @@ class Ab:
             raise Wrong({"base": str(failure)}) from None
         if obstacle:
             yield f"on the base side: {obstacle.reason}"
+        if any(side.checkout for side in self._sides.values()) and base.library.files == new.library.files:
+            yield (
+                f"both sides import {new.library.files[-1]}, so they would run the same code; commit the kernel, "
+                "install it with --build, or name its module in the adapter's `requires`"
+            )
         base_faults, new_faults = (replace(trial, faults=self._faults).known_faults() for trial in (base, new))
         if base_faults and new_faults:
             yield f"a known fault of both sides: {new_faults[0].description}"
@@ -145,6 +149,12 @@ def _options(options: WorkerOptions, side: Side) -> WorkerOptions:
     return replace(options, pythons=(("*", side.python),), folder=folder)
 
 
+def _why_not_timed(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return "the test itself failed" if report.failed else "not timed"
+
+
 def _lacks_hardware(item: pytest.Item) -> bool:
     needs = getattr(item, "callspec").params["moe_case"].needs  # noqa: B009
     return bool(needs and needs.obstacle())
@@ -152,7 +162,6 @@ def _lacks_hardware(item: pytest.Item) -> bool:
 
 def _compared(name: str, outcome: Outcome) -> Compared:
     base, new = (timing.facts for timing in outcome.timings.values())
-    builds = ({"version": facts["kernel_version"], "isa": facts["isa"]} for facts in (base, new))
     return Compared(
         case=name,
         **asdict(outcome.change),
@@ -162,7 +171,7 @@ def _compared(name: str, outcome: Outcome) -> Compared:
         new_error=new["rel_error"],
         base_runs=outcome.pairs,
         new_runs=outcome.pairs,
-        note="; ".join(differences(*builds)),
+        note="; ".join(differences(build_of(base), build_of(new))),
     )
 
 
@@ -177,4 +186,4 @@ def run_pytest(ab: Ab, arguments: list[str]) -> int:
         status = pytest.main([str(suite / "perf"), *quiet, *ab.configuration, *arguments], plugins=[ab])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         ab.comparison.notes.append("pytest did not run to its end, so cases may be missing.")
-    return min(int(status), 2)
+    return 2 if status else 0

@@ -68,5 +68,7 @@ def _unfit(file: Path) -> str | None:
     # pytest-benchmark has the say on files that are not ours.
     with suppress(BadInput):
         status = read_run(file).status
+        if status.ab_side:
+            return "is a side of `moeperf ab`"
         return "failed its gate" if status.gate_failed else None if status.complete else "is incomplete"
     return None

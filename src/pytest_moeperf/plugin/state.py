@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .options import any_given
+
 if TYPE_CHECKING:
     from .session import LabSession
 
@@ -78,8 +80,12 @@ class Tally:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
+    ) -> None:
         if self._records or self._unmet:
             from .summary import write_summary
 
             write_summary(terminalreporter, self._records, self._unmet)
+        elif exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any_given(config) and not started_session(config):
+            terminalreporter.write_line("moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours")

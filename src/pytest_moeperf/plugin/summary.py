@@ -15,8 +15,8 @@ from ..units import show_error, show_time
 from .settings import settings
 from .state import Record, listed
 
-# Times the measured peak, which is torch's and may be beaten, but not by this much.
-IMPOSSIBLE = 4
+# Times the measured peaks, which are torch's and may be beaten, but not by this much. FP4 has four times bf16's rate.
+IMPOSSIBLE_READING, IMPOSSIBLE_COMPUTING = 4, 8
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -88,8 +88,9 @@ def _speed(rows: list[dict[str, Any]]) -> Iterator[str]:
         for row in group:
             if row.get("throttled"):
                 yield f"{row['kernel']}: the GPU was throttled ({', '.join(row['throttled'])})"
-            if row["cache"] == "cold" and row["gb_per_s"] > IMPOSSIBLE * row["peak_gb_per_s"]:
-                yield f"{row['kernel']}: too fast to have read the weights; does bind(), untimed, do the work?"
+            unread = row["cache"] == "cold" and row["gb_per_s"] > IMPOSSIBLE_READING * row["peak_gb_per_s"]
+            if unread or row["tflops"] > IMPOSSIBLE_COMPUTING * row["peak_tflops"]:
+                yield f"{row['kernel']}: too fast to have used the weights; is the work done before the timed call?"
             if row.get("launches_hidden") is False:
                 yield f"{row['kernel']}: the call waits for the GPU, so its time includes launch gaps"
     if rows:

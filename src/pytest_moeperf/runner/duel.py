@@ -40,7 +40,10 @@ def duel(base: Trial, new: Trial, judge: Callable[[list[float]], Change], second
     peaks = measure_peaks(new)
     verdicts = _check(sides)
     with _blaming("new", new):
-        typical = statistics.median(_turn(new, 3))
+        started = time.monotonic()
+        turn = _turn(new, 3)
+    # A GPU's sample also empties the cache and holds the stream, which can take far longer than the call.
+    typical = (time.monotonic() - started) / (len(turn) + 1) if new.library.gpu else statistics.median(turn)
     calls = math.ceil(TURN_SECONDS / typical)
     rounds = 2 * max(round(PAIR_SECONDS / (4 * (calls + 1) * typical)), 2)
     samples: dict[str, list[float]] = {side: [] for side in sides}

@@ -1,5 +1,6 @@
 """Loads, runs and times kernels. It lives in the worker, or in pytest itself under --moe-in-process."""
 
+import os
 import sys
 from dataclasses import dataclass
 from importlib import import_module
@@ -8,6 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,6 +63,8 @@ class Library:
     build: str
     torch_version: str
     gpu: "Card | None" = None
+    files: tuple[str, ...] = ()
+    """Where the adapter and its library were imported from."""
 
 
 class Host:
@@ -101,7 +105,9 @@ class Host:
                 return f"{required} is not installed" + (f"; get it with: {adapter.install}" if adapter.install else "")
             raise
         kernel = self._instance(path, 0)
-        return Library(str(kernel.version()), str(kernel.build()), str(torch.__version__), card)
+        modules = (sys.modules[name] for name in (path.module, required) if name)
+        files = tuple(os.path.realpath(getattr(module, "__file__", None) or "") for module in modules)
+        return Library(str(kernel.version()), str(kernel.build()), str(torch.__version__), card, files)
 
     def unsupported(self, path: AdapterPath, case: Case) -> str | None:
         return self._instance(path, case.tokens).unsupported(case) or None
@@ -136,6 +142,8 @@ class Host:
         # An adapter that watches a call to learn its instruction set watches this one.
         isa = self._kernels[layer].isa(case, lambda: results.append(call()))
         result = results[-1] if results else call()
+        if isinstance(result, Tensor) and result.is_cuda and self._device != "cuda":
+            raise KernelFailure('the host\'s clock cannot time a GPU; write an adapter with hardware = Needs("cuda")')
         if isinstance(result, Tensor) and not guarded.holds(result) and not self._returned:
             # A call that only hands back what `bind` computed would be timed doing nothing.
             self._returned = True
@@ -206,8 +214,10 @@ def _untouched(out: object) -> bool:
 def checked_output(result: object, batch: Any) -> Any:
     """A copy of what a call returned, or else of what it filled."""
     out = batch.out
-    if isinstance(result, tuple | list) and any(isinstance(part, Tensor) for part in result) and _untouched(out):
-        raise KernelFailure(f"the call returned a {type(result).__name__}; return the output alone, or fill batch.out")
+    if isinstance(result, tuple | list | dict | np.ndarray) and _untouched(out):
+        raise KernelFailure(
+            f"the call returned a {type(result).__name__}; return the output alone, as a tensor, or fill batch.out"
+        )
     if isinstance(result, Tensor) and isinstance(out, Tensor):
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             raise KernelFailure(
