@@ -158,12 +158,9 @@ def mirror(tmp_path, monkeypatch):
 def test_a_hub_id(mirror, monkeypatch):
     transformers.MixtralConfig(**PLAIN).save_pretrained(mirror / "acme/moe/resolve/main")
     assert parse_model("acme/moe") == SHAPE
-    # The hub is asked once for each file.
-    (mirror / "acme/moe/resolve/main/config.json").write_text("{}")
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, force_download=True)
-    )
-    assert parse_model("acme/moe") == SHAPE
     assert ModelFiles("acme/moe").find("model.safetensors.index.json") is None
     with pytest.raises(BadInput, match=r"no folder acme/other, and the hub did not give its config\.json"):
         parse_model("acme/other")
+    # The hub is asked once for each file.
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    assert parse_model("acme/moe") == SHAPE
