@@ -9,7 +9,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -214,7 +213,8 @@ def _untouched(out: object) -> bool:
 def checked_output(result: object, batch: Any) -> Any:
     """A copy of what a call returned, or else of what it filled."""
     out = batch.out
-    if isinstance(result, tuple | list | dict | np.ndarray) and _untouched(out):
+    parts = result if isinstance(result, tuple | list) else [result]
+    if not isinstance(result, Tensor) and any(hasattr(part, "__array__") for part in parts) and _untouched(out):
         raise KernelFailure(
             f"the call returned a {type(result).__name__}; return the output alone, as a tensor, or fill batch.out"
         )
