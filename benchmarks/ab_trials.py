@@ -1,4 +1,4 @@
-"""How often `moeperf ab` is right: the real kt.AMXInt4_KGroup against itself, slowed by known amounts."""
+"""How often `moeperf ab` is right: a real kernel against itself, slowed by known amounts."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ ADAPTER = """
 from time import perf_counter
 from pytest_moeperf.kernels.registry import select
 
-class Slowed(select(["kt.AMXInt4_KGroup"])[0]):
+class Slowed(select([{kernel!r}])[0]):
     def bind(self, batch):
         call = super().bind(batch)
 
@@ -30,8 +30,8 @@ class Slowed(select(["kt.AMXInt4_KGroup"])[0]):
 """
 
 
-def commit(folder, percent):
-    Path(folder, "slowed.py").write_text(ADAPTER.format(factor=1 + percent / 100))
+def commit(folder, kernel, percent):
+    Path(folder, "slowed.py").write_text(ADAPTER.format(kernel=kernel, factor=1 + percent / 100))
     identity = ["-c", "user.name=a", "-c", "user.email=a@b", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "slowed.py"], [*identity, "commit", "--allow-empty", "-m", f"{percent}%"]):
         subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
@@ -62,11 +62,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("percents", nargs="*", type=int, default=[0, 5, 10])
     parser.add_argument("--trials", type=int, default=20)
+    parser.add_argument("--kernel", default="kt.AMXInt4_KGroup")
     parser.add_argument("--model", default="experts=8,top_k=2,hidden=1024,intermediate=512")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        base_commit = commit(scratch, 0)
-        commits = {percent: commit(scratch, percent) for percent in options.percents}
+        base_commit = commit(scratch, options.kernel, 0)
+        commits = {percent: commit(scratch, options.kernel, percent) for percent in options.percents}
         results = {percent: [] for percent in commits}
         for number in range(options.trials):
             for percent, new_commit in commits.items():
