@@ -9,7 +9,7 @@ import torch
 from pytest_moeperf import Case, Model
 from pytest_moeperf.cases.case import PATTERNS
 from pytest_moeperf.ops import OPS
-from pytest_moeperf.ops.inputs import busiest_expert, draw_ids
+from pytest_moeperf.ops.inputs import busiest_expert, draw_activations, draw_ids
 
 LAYER = OPS["layer"]
 CASE = Case(model=Model(16, 4, 128, 64), format="int4", tokens=200, draws=1)
@@ -71,3 +71,12 @@ def test_bytes_count_each_used_expert_once():
     cost = LAYER.cost(case, LAYER.batches(case))
     expert = 3 * 128 * 64 // 2 + 2 * 3 * 128 * 64 // 32
     assert (cost.bytes, cost.flops) == (4 * expert + 2 * 200 * 128 * 2, 6 * 128 * 64 * 4 * 200)
+
+
+@pytest.mark.parametrize(("tokens", "draws", "lanes"), [(24, 1, 8), (1, 3, 3)])
+def test_nans_fall_in_different_vector_lanes_under_every_seed(tokens, draws, lanes):
+    """A kernel that drops a NaN from all lanes but one must not pass by luck."""
+    for seed in range(50):
+        case = replace(CASE, activations="nan", seed=seed)
+        x = torch.cat([draw_activations(case, tokens, torch.bfloat16, draw) for draw in range(draws)])
+        assert len((x.isnan().nonzero()[:, 1] % 16).unique()) == lanes

@@ -95,5 +95,8 @@ def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Te
         case "flat":
             x = np.sign(x[:, ::RUN]).repeat(RUN, axis=1)[:, : case.hidden] / RUN**0.5
         case "nan":
-            x[rows // 2 : rows // 2 + 1, rng.integers(case.hidden)] = np.nan
+            # A vector maximum keeps a NaN from some lanes only, so each token and each draw uses another column.
+            tokens = np.arange(0, rows, 3)
+            first = generator(case, "nan column").integers(case.hidden) + draw * len(tokens)
+            x[tokens, (first + np.arange(len(tokens))) % case.hidden] = np.nan
     return torch.from_numpy(np.ascontiguousarray(x)).to(dtype)
