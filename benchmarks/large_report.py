@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-TEMPLATE = Path(__file__).parents[1] / "tests/unit/saved_runs/schema_1.json"
+TEMPLATE = Path(__file__).parents[1] / "tests/unit/released/schema_1.json"
 RUNS, KERNELS, TOKENS, SAMPLES = 200, 20, (1, 4, 16, 64, 256), 1000
 
 

@@ -5,7 +5,7 @@ import json
 import statistics
 from pathlib import Path
 
-RELEASED = Path(__file__).with_name("saved_runs") / "schema_1.json"
+RELEASED = Path(__file__).with_name("released") / "schema_1.json"
 
 
 def make_run(folder, number, medians, *, commit="a" * 40, message="Tune", cpu=None, status=None, **facts):

@@ -1,0 +1,69 @@
+"""What the first release gave, and every later one must. The files in `released/` were written by that release."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_moeperf import Case, Model, machine
+
+RELEASED = Path(__file__).with_name("released")
+BRIEF = ["--moe-kernel=torch.grouped_mm,torch.copy", "--benchmark-max-time=0.001", "--moe-threads=2"]
+ONE_POOL, TWO_POOLS = "--moe-numa=0", "--moe-numa=0,0"
+
+
+@pytest.fixture
+def user_tests(pytester):
+    return pytester.makepyfile(test_user=(RELEASED / "user_tests.py").read_text())
+
+
+def test_the_suites_test_ids_remain(run, correctness):
+    collected = run(correctness, "--moe-sweep=full", "--collect-only", "-q").outlines
+    ids = {re.sub(r".*::", "", line) for line in collected}
+    assert set((RELEASED / "ids.txt").read_text().split()) - ids == set()
+
+
+def test_cases_keep_their_ids_and_bytes(run, pytester, user_tests):
+    assert run("-k", "test_bytes").ret == pytest.ExitCode.OK
+    found, pinned = ((folder / "bytes.txt").read_text().splitlines() for folder in (pytester.path, RELEASED))
+    assert sorted(found) == sorted(pinned)
+
+
+@pytest.mark.skipif(0 not in machine.numa_nodes(), reason="the released runs are from NUMA node 0")
+@pytest.mark.parametrize(("pools", "file"), [(ONE_POOL, "one_pool.json"), (TWO_POOLS, "two_pools.json")])
+def test_a_released_run_matches_a_new_one(run, pytester, user_tests, pools, file):
+    result = run(
+        "-k", "test_speed", *BRIEF, pools, "--benchmark-json=new.json", f"--benchmark-compare={RELEASED / file}"
+    )
+    result.assert_outcomes(passed=9)
+    assert result.stdout.str().count("(NOW)") == 9
+
+    compare = ["compare", RELEASED / file, "new.json", "--allow-other-hardware", "--format=json"]
+    comparison = json.loads(pytester.run(sys.executable, "-m", "pytest_moeperf", *compare).stdout.str())
+    assert comparison["unmatched"] == []
+    assert len(comparison["cases"]) == 9
+
+
+def test_a_case_takes_and_gives_every_released_field():
+    given = {
+        **{"op": "routed_gemm", "model": Model(8, 2, 64, 32), "format": "int4", "group": 64, "weights": "random"},
+        **{"expert_map": True, "tokens": 3, "routing": "same", "mixing": "signed", "activations": "large"},
+        **{"ranks": 2, "block": 16, "multiply": True, "reduce": "plain", "capacity": 8, "rows": (1, 2)},
+        **{"cache": "warm", "neighbour": True, "draws": 5, "layers": 6, "held": 4, "seed": 7, "source": None},
+    }
+    case = Case(**given)
+    assert {name: getattr(case, name) for name in given} == given
+    assert case.experts == 4
+    assert str(case) == (
+        "routed_gemm-int4_g64-e8k2h64i32-t3-random-mapped-same-signed_mix-large_x-"
+        "b16-multiply-plain_reduce-cap8-m1_2-warm-neighbour"
+    )
+    changed = {"op": "export", "ranks": 4, "block": 0, "held": 0, "draws": 1}
+    assert replace(case, **changed) == Case(**given | changed)
+    assert hash(replace(case)) == hash(case)
+    assert Case(block=0, capacity=4096) == Case()
+    with pytest.raises(TypeError, match="token"):
+        Case(token=1)
