@@ -15,7 +15,7 @@ ADAPTER = """
 from time import perf_counter
 from pytest_moeperf.kernels.registry import select
 
-class Slowed(select([{kernel!r}])[0]):
+class Slowed(select([{kernel!r}])[0].adapter):
     def bind(self, batch):
         call = super().bind(batch)
 

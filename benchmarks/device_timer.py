@@ -6,9 +6,9 @@ from triton.testing import do_bench
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.kernels.sglang import JitGemm
-from pytest_moeperf.ops import OPS
+from pytest_moeperf.ops import operation_of
 from pytest_moeperf.units import show_time
-from pytest_moeperf.worker.device import DeviceTimer
+from pytest_moeperf.worker.devices.cuda import Cuda
 from pytest_moeperf.worker.trees import map_tensors
 
 TURNS = 5
@@ -16,14 +16,14 @@ TURNS = 5
 
 def ratio(tokens):
     case = Case(op="routed_gemm", model=Model(8, 2, 4096, 4096), format="int4_fp16", tokens=tokens, block=64, draws=1)
-    kernel, operation = JitGemm(), OPS[case.op]
+    kernel, operation = JitGemm(), operation_of(case)
     kernel.device = "cuda"
     kernel.load(operation.weights(case, lambda _: None))
     call = kernel.bind(map_tensors(operation.batches(case)[0], lambda _, tensor: tensor.cuda()))
     call()
-    timer = DeviceTimer(cold=True)
+    timer = Cuda()
     turns = [
-        (statistics.median(timer.sample([call], 0, 0.2, 1000)), do_bench(call, return_mode="median") / 1e3)
+        (statistics.median(timer.sample([call], 0, 0.2, 1000, cold=True)), do_bench(call, return_mode="median") / 1e3)
         for _ in range(TURNS)
     ]
     ours, theirs = map(statistics.median, zip(*turns, strict=True))

@@ -9,22 +9,15 @@ from pathlib import Path
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.kernels.registry import select
-from pytest_moeperf.runner.lab import Lab, WorkerOptions
-from pytest_moeperf.runner.plan import Planner
-from pytest_moeperf.runner.stocks import Stocks
-from pytest_moeperf.runner.timing import Limits, measure
+from pytest_moeperf.runner.pool import WorkerPool
+from pytest_moeperf.runner.timing import Limits, check_and_time
 from pytest_moeperf.runner.trial import Trial
-from pytest_moeperf.units import GIB, show_time
-from pytest_moeperf.worker.host import Threads
+from pytest_moeperf.units import show_time
 
 TURNS = 40
 # Each load lies elsewhere in memory, which alone moves its time by a few per cent.
 TURNS_PER_LOAD = 2
 SECONDS = 0.2
-
-
-def quiet(_):
-    pass
 
 
 def bare_loop(call):
@@ -38,20 +31,19 @@ def bare_loop(call):
 
 
 def timer_against_bare_loop(model):
-    adapter = select(["kt.AMXInt4_KGroup"])[0]
-    case = Case(model=model, format="int4", layers=1, draws=1)
-    lab = Lab(WorkerOptions(Threads(1, 1, (0,)), timeout=60), Stocks(quiet), quiet)
-    trial = Trial(adapter, case, lab, Planner([adapter], (), 4 * GIB), [])
+    spec, pool = select(["kt.AMXInt4_KGroup"])[0], WorkerPool()
+    trial = Trial(spec, Case(model=model, format="int4", layers=1, draws=1), pool)
     turns = []
     while len(turns) < TURNS:
-        lab.renew(adapter, supervisor=False)
-        kernel = adapter()
+        pool.restart_worker(trial.job, trial.seat)
+        kernel = spec.adapter()
         kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
-        kernel.load(lab.stocks.weights(case))
-        call = kernel.bind(lab.stocks.inputs(case)[0][0])
+        kernel.load(pool.inputs.weights(trial.case))
+        call = kernel.bind(pool.inputs.batches_and_reference(trial.case)[0][0])
         for _ in range(TURNS_PER_LOAD):
-            turns.append((statistics.median(measure(trial, Limits(SECONDS, 5)).samples), bare_loop(call)))
-    lab.close()
+            (timing,) = check_and_time([trial], Limits(SECONDS, 5))
+            turns.append((timing.row.seconds, bare_loop(call)))
+    pool.close()
     ratio = statistics.median(ours / bare for ours, bare in turns)
     return f"{show_time(statistics.median(bare for _, bare in turns))} kernel: reported / bare loop = {ratio:.3f}"
 

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .arithmetic import Arithmetic
-    from .cases.case import Case
-    from .cases.memory import Memory
-    from .cases.model import Model
     from .errors import KernelFailure
     from .hardware import Needs
     from .kernels.base import Kernel
+    from .memory import Memory
+    from .models.model import Model
+    from .ops.case import Case
 
 __all__ = ["Arithmetic", "Case", "Kernel", "KernelFailure", "Memory", "Model", "Needs"]
 
 # Loaded on first use: every pytest run imports this package, and most of them have no use for torch.
 _HOMES = {
     "Arithmetic": "arithmetic",
-    "Case": "cases.case",
+    "Case": "ops.case",
     "Kernel": "kernels.base",
     "KernelFailure": "errors",
-    "Memory": "cases.memory",
-    "Model": "cases.model",
+    "Memory": "memory",
+    "Model": "models.model",
     "Needs": "hardware",
 }
 

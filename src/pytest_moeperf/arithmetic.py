@@ -10,7 +10,10 @@ QUANTIZED = ("int8", "fp8")
 
 @dataclass(frozen=True, kw_only=True)
 class Arithmetic:
-    """The default is a kernel that keeps everything in the batch's dtype and accumulates in fp32."""
+    """How a kernel rounds, from which the suite derives its tolerance.
+
+    The default is a kernel that keeps everything in the batch's dtype and accumulates in fp32.
+    """
 
     activations: str | None = None
     """What each matrix product's input is rounded or quantized to."""

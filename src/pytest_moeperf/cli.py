@@ -1,7 +1,6 @@
 """The `moeperf` command. Exit 0: fine. 1: slower or wrong. 2: bad usage, or nothing was compared."""
 
 import argparse
-import json
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -10,20 +9,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from .cases.case import LIMITS
-from .cases.memory import BUDGETS
-from .cases.model import rank_share
-from .cases.model_spec import parse_model
 from .errors import BadInput, whole_number
 from .history.comparison import Comparison, compare_runs
 from .history.evidence import THRESHOLD, parse_threshold
 from .history.journal import replace_file
 from .history.storage import DEFAULT_FOLDER, Storage
-from .history.tables import FORMATS, printable
+from .history.tables import FORMATS
+from .memory import BUDGETS
+from .models.model import MAX_RANKS, rank_share
+from .models.presets import parse_model
+from .text import printable
 from .units import parse_seconds, parse_size
 
 if TYPE_CHECKING:
-    from .kernels.registry import Adapter
+    from .kernels.spec import KernelSpec
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -124,29 +123,28 @@ def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def _ranks(text: str) -> int:
-    return whole_number("it", int(text) if text.isdecimal() else text, 1, LIMITS["ranks"])
+    return whole_number("it", int(text) if text.isdecimal() else text, 1, MAX_RANKS)
 
 
 def _list(options: argparse.Namespace) -> int:
     """Show the hardware, kernels and formats, and what cannot run here."""
+    from .commands.overview import listing
     from .kernels.registry import registered
-    from .overview import listing
 
-    print(*listing(_adapters(options) if options.kernel else registered()), sep="\n\n")
+    print(*listing(_kernels(options) if options.kernel else registered()), sep="\n\n")
     return 0
 
 
 def _model(options: argparse.Namespace) -> int:
     """Show a model's shape as understood, and its memory plan."""
     model = rank_share(parse_model(options.spec), options.tp, options.ep)
-    from .overview import model_facts, model_text
+    from .commands.overview import describe_model
 
-    facts = model_facts(model, _adapters(options), options.memory)
-    print(json.dumps(facts, indent=2) if options.json else "\n\n".join(model_text(facts)))
+    print(describe_model(model, _kernels(options), options.memory, options.json))
     return 0
 
 
-def _adapters(options: argparse.Namespace) -> "list[Adapter]":
+def _kernels(options: argparse.Namespace) -> "list[KernelSpec]":
     from .kernels.registry import select
 
     sys.path.append(str(Path.cwd()))
@@ -173,13 +171,12 @@ def _ab(options: argparse.Namespace) -> int:
     sys.dont_write_bytecode = True
     with ExitStack() as stack:
         base, new = (stack.enter_context(prepared(spec, options.build)) for spec in (options.base, options.new))
-        from .plugin.ab import Ab, run_pytest
+        from .commands.ab import ab
 
-        ab = Ab(base, new, options.threshold, options.time)
         storage = [f"--benchmark-storage={options.storage}"] if options.storage else []
         with redirect_stdout(sys.stderr):
-            trouble = run_pytest(ab, [*storage, *options.pytest_arguments])
-    return _show(ab.comparison, options) or trouble
+            comparison = ab(base, new, options.threshold, options.time, [*storage, *options.pytest_arguments])
+    return _show(comparison, options)
 
 
 def _report(options: argparse.Namespace) -> int:

@@ -11,6 +11,11 @@ class KernelFailure(AssertionError):
     """A kernel gave a wrong result, raised, crashed or hung."""
 
 
+def headline(failure: KernelFailure) -> str:
+    """A failure in one line, for tables and saved runs."""
+    return ": ".join(line.strip() for line in str(failure).splitlines()[:2])
+
+
 def one_of(what: str, value: str, choices: Collection[str]) -> str:
     if value not in choices:
         raise BadInput(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
@@ -21,3 +26,8 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise BadInput(f"{what} must be a whole number from {low} to {high}, not {value!r}")
     return value
+
+
+def true_or_false(what: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise BadInput(f"{what} must be True or False, not {value!r}")

@@ -3,12 +3,13 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 from .errors import BadInput, one_of
+from .markers import HARDWARE
 
-MARKERS = ("amx", "cuda", "sm100")
 AMX_FLAGS = ("amx_tile", "amx_int8", "amx_bf16")
 # The compute capabilities that FlashInfer's block-scaled grouped GEMM accepts.
 SM100_FAMILY = ((10, 0), (10, 3), (10, 7))
@@ -26,7 +27,7 @@ class Needs:
     """Also run without that hardware: anywhere if True, or on a CPU with the flag named here."""
 
     def __post_init__(self) -> None:
-        one_of("hardware", self.marker, MARKERS)
+        one_of("hardware", self.marker, HARDWARE)
         if not isinstance(self.fallback, bool | str):
             raise BadInput(f"fallback is True or the name of a CPU flag, not {self.fallback!r}")
 
@@ -43,9 +44,12 @@ class Needs:
 
 
 def why_unusable(marker: str) -> str | None:
-    if marker == "amx":
-        return _amx_obstacle()
-    return _cuda_obstacle() if marker == "cuda" else _sm100_obstacle()
+    probes: dict[str, Callable[[], str | None]] = {
+        "amx": _amx_obstacle,
+        "cuda": _cuda_obstacle,
+        "sm100": _sm100_obstacle,
+    }
+    return probes[marker]()
 
 
 @cache
@@ -53,6 +57,10 @@ def cpu_info() -> dict[str, object]:
     import cpuinfo
 
     return dict(cpuinfo.get_cpu_info())
+
+
+def cpu_name() -> str:
+    return str(cpu_info().get("brand_raw", "unknown CPU"))
 
 
 def cpu_flags() -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Sizes and times as people write them."""
+"""Sizes, times and errors as people write them."""
 
 import math
 import re

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .arithmetic import Arithmetic
 from .errors import KernelFailure
+from .row import L1Errors
 from .units import show_error
 
 # Outputs are filled with this before a call. It is a NaN in every float type, and not one that arithmetic makes.
@@ -26,6 +27,8 @@ COLUMN_TOKENS = 8
 
 @dataclass(frozen=True)
 class Expected:
+    """The right output, and the output that the kernel's declared arithmetic gives."""
+
     exact: Tensor
     """float64 [rows, columns]"""
     emulated: Tensor
@@ -43,15 +46,18 @@ class Expected:
 
 @dataclass
 class Verdict:
+    """Whether a kernel's output is right, which it is if there are no problems, and how far off it is."""
+
     problems: list[str] = field(default_factory=list)
     rel_error: float = 0.0
     """Relative L2 error against the exact reference, with every token weighted alike."""
     share_of_limit: float = 0.0
     """The largest error, as a share of its limit."""
-    l1_errors: dict[str, list[float]] = field(default_factory=dict)
-    """For quantized patterns: each call's kernel, quantization and total error."""
-    format_errors: dict[str, float] = field(default_factory=dict)
-    """For a checkpoint: the relative L2 error against its own weights, of the format alone and with the kernel's."""
+    l1_errors: L1Errors | None = None
+    quantization_error: float | None = None
+    """For a checkpoint, the relative L2 error that the format alone makes against the checkpoint's own weights."""
+    total_error: float | None = None
+    """For a checkpoint, the same with the kernel's error included."""
 
     def enforce(self, arithmetic: Arithmetic | None) -> "Verdict":
         if self.problems:

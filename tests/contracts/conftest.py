@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_moeperf.ops import OPS
+from pytest_moeperf.ops import operation_of
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def bound_call():
     """An adapter's real call, on CPU tensors."""
 
     def bind(adapter, case):
-        kernel, operation = adapter(), OPS[case.op]
+        kernel, operation = adapter(), operation_of(case)
         kernel.device = "cpu"
         kernel.load(operation.weights(case, lambda _: None))
         return kernel.bind(operation.batches(case)[0])

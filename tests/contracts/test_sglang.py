@@ -18,7 +18,7 @@ from pytest_moeperf.formats import nibbles
 from pytest_moeperf.kernels import sglang as adapters
 from pytest_moeperf.kernels.marlin_base import TYPE_IDS
 from pytest_moeperf.kernels.marlin_layout import code_bits, repack
-from pytest_moeperf.ops import OPS
+from pytest_moeperf.ops import operation_of
 
 ROUTED = Case(op="routed_gemm", model=Model(3, 2, 384, 256), format="int4_fp16", tokens=5, multiply=True, draws=1)
 LAYER = Case(model=ROUTED.model, format="int4", tokens=5, draws=1)
@@ -52,7 +52,7 @@ def packer(tmp_path_factory):
 @pytest.mark.parametrize("name", ["int4", "int4_fp16", "int8_k", "int8_k_fp16"])
 def test_weights_and_scales_equal_sglangs(packer, name, group):
     case = Case(op="routed_gemm", model=ROUTED.model, format=name, group=group)
-    matrices = OPS[case.op].weights(case, lambda _: None).matrices
+    matrices = operation_of(case).weights(case, lambda _: None).matrices
     bits, data = code_bits(matrices), matrices.data[1]
     codes = nibbles.unpack(data).int() if bits == 4 else data.int() + 128
     packed, scales = repack(matrices, 1)

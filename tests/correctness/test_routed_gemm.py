@@ -21,7 +21,9 @@ def test_blocks_and_options(moe_kernel):
 
 
 @cases(tokens=21, group=[32, 64, 128, -1], format=["int4", "int4_fp16", "int8_k", "int8_k_fp16"])
-@cases(sweep="standard", tokens=21, format=ONE_OF_EACH_KIND, weights=["signed_scales", "zero_scales", "wide_scales"])
+@cases(sweep="standard", tokens=21, format=["int4", "int8_k_fp16", "fp8_channel"], weights="signed_scales")
+@cases(sweep="standard", tokens=21, format=ONE_OF_EACH_KIND, weights="zero_scales")
+@cases(sweep="standard", tokens=21, format=["int4", "bf16", "fp8_channel"], weights="wide_scales")
 def test_groups_and_scales(moe_kernel):
     moe_kernel.check()
 

@@ -4,7 +4,7 @@ import torch
 from moe_blocks import error_against_block
 from transformers import AutoModelForCausalLM
 
-from pytest_moeperf.cases.model_files import ModelFiles
+from pytest_moeperf.models.files import ModelFiles
 
 GRANITE, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 12
 

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu, silu
 from pytest_moeperf import Arithmetic, Kernel
 from pytest_moeperf.formats import nibbles
 from pytest_moeperf.kernels.torch_export import Copy
-from pytest_moeperf.kernels.torch_twins import MarlinLayoutGemm, Nvfp4Layout, marlin_gemm
+from pytest_moeperf.kernels.torch_layouts import MarlinLayoutGemm, Nvfp4Layout, marlin_gemm
 
 FAULTY = []
 

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 failures = {}
+passes = Counter()
 
 
 def kernel_of(nodeid):
@@ -20,9 +22,11 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_logreport(report):
+    passes[kernel_of(report.nodeid)] += report.when == "call" and report.passed
     if report.failed:
         failures[kernel_of(report.nodeid)] = {"test": report.nodeid, "message": report.longreprtext}
 
 
 def pytest_sessionfinish():
     Path("failures.json").write_text(json.dumps(failures))
+    Path("passes.json").write_text(json.dumps(passes))

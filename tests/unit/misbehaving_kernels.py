@@ -124,6 +124,14 @@ class Returns(SoundBf16):
         return lambda: self.compute(batch)
 
 
+class Tells(SoundBf16):
+    name = "good.tells"
+    word = "plain"
+
+    def version(self):
+        return f"{self.word} {os.environ['FIRST']} {os.environ['SECOND']}"
+
+
 class _Counts(SoundBf16):
     """Behaves for the checks before the timing, and then does not."""
 

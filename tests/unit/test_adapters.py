@@ -4,10 +4,10 @@ import pytest
 from faulty_kernels import SoundBf16
 
 from pytest_moeperf import Case, Kernel
-from pytest_moeperf.cases.faults import BUILT_IN, read_faults
 from pytest_moeperf.errors import BadInput
 from pytest_moeperf.kernels import kt
 from pytest_moeperf.kernels.registry import import_adapter, registered
+from pytest_moeperf.runner.faults import BUILT_IN, read_faults
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_mistake_in_a_list_of_faults_is_named(tmp_path, text, advice):
 
 def test_built_in_faults_name_real_kernels_of_the_pinned_release_alone():
     for fault in read_faults(BUILT_IN):
-        name = next(adapter.name for adapter in registered() if fault.names(adapter.name))
+        name = next(spec.name for spec in registered() if fault.names(spec.name))
         assert fault.covers(name, "0.7.2")
         assert not fault.covers(name, "0.7.0")
 
@@ -60,7 +60,8 @@ def test_tiles_are_claimed_only_by_classes_that_have_them_and_only_in_prefill(mo
     monkeypatch.setattr(kt._Kt, "build", lambda self: "amx")
 
     def on_tiles(tokens):
-        return {a.name for a in kt.KERNELS if a().isa(Case(op=a.operation, tokens=tokens), None) == "amx"}
+        adapters = [spec.adapter for spec in kt.KERNELS]
+        return {a.name for a in adapters if a().isa(Case(op=a.operation, tokens=tokens), None) == "amx"}
 
     assert on_tiles(12) == set()
     assert on_tiles(13) == {"kt.AMXBF16", "kt.AMXInt8", "kt.AMXInt4", "kt.AMXInt4_1", "kt.AMXInt4_1KGroup"}

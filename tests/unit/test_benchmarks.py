@@ -5,6 +5,9 @@ import statistics
 import subprocess
 
 import pytest
+from pytest_benchmark.stats import Metadata
+
+from pytest_moeperf.plugin.bridge import UNPROMISED
 
 BENCH = """
 import pytest
@@ -34,7 +37,8 @@ def test_a_saved_run_says_what_ran_and_compares_after_a_move(run, pytester):
 
     (path,) = pytester.path.glob(".benchmarks/*/0001_first.json")
     saved = json.loads(path.read_text())
-    assert (saved["commit_info"]["message"], saved["commit_info"]["dirty"]) == ("Tune", False)
+    assert saved["commit_info"]["message"] == "Tune"
+    assert not saved["commit_info"]["dirty"]
     assert {"cpu", "cores", "sockets", "memory_gib"} <= saved["machine_info"]["moeperf"].keys()
     row = next(row for row in saved["benchmarks"] if row["params"]["kernel"] == "torch.int4")
     facts, median = row["extra_info"], statistics.median(row["stats"]["data"])
@@ -77,6 +81,7 @@ def test_rounds_follow_the_options_and_the_marker(run, pytester, saved_rows):
         "--benchmark-max-time=0.0000001",
         "--benchmark-min-rounds=7",
         "--benchmark-warmup=on",
+        "--benchmark-warmup-iterations=50",
         "--benchmark-cprofile=cumtime",
         QUICK[1],
     )
@@ -104,3 +109,23 @@ def test_layers_rotate_until_the_cache_is_defeated(run, perf, saved_rows):
         rotated = facts["layers"] * 8 * 3 * 1024 * 512 * 9 // 16
         assert rotated >= 3 * last_level_cache() or facts["layers"] == 256
         assert facts["cache"] == "cold" or facts["layers"] == 256
+
+
+def test_the_installed_release_has_every_member_that_we_use(request, benchmark):
+    benchmark.pedantic(int)
+    session = request.config.pluginmanager.get_plugin("pytest-benchmark")
+    found = {"session": session, "fixture": benchmark, "result": Metadata}
+    session.benchmarks.clear()
+    assert [
+        (kind, name) for kind, names in UNPROMISED.items() for name in names if not hasattr(found[kind], name)
+    ] == []
+
+
+def test_a_release_that_lacks_a_member_gets_a_clear_message(run, pytester):
+    pytester.makeconftest(
+        "def pytest_sessionstart(session): del session.config.pluginmanager.get_plugin('pytest-benchmark').machine_id"
+    )
+    pytester.makepyfile(BENCH)
+    result = run("--moe-kernel=torch.int4")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["ERROR: pytest-benchmark * has no `machine_id` on its session*"])

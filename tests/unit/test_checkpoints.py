@@ -10,11 +10,11 @@ from moe_blocks import error_against_block
 from safetensors.torch import save_file
 
 from pytest_moeperf import Case
-from pytest_moeperf.cases.model import rank_share
-from pytest_moeperf.cases.model_files import ModelFiles
 from pytest_moeperf.checkpoints.layer import RealLayer
 from pytest_moeperf.errors import BadInput
-from pytest_moeperf.ops import OPS
+from pytest_moeperf.models.files import ModelFiles
+from pytest_moeperf.models.model import rank_share
+from pytest_moeperf.ops import operation_of
 
 E, HIDDEN, WIDTH = 4, 128, 256
 CONFIG = {"num_local_experts": E, "num_experts_per_tok": 2, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
@@ -45,7 +45,7 @@ def write(folder, tensors, config=CONFIG):
 def weights_of(folder, weight_format, tp=1, layer=None):
     real = RealLayer(ModelFiles(folder), layer)
     case = Case(model=rank_share(real.model, tp, 1), format=weight_format, source=real.source)
-    return OPS["layer"].weights(case, lambda _: None)
+    return operation_of(case).weights(case, lambda _: None)
 
 
 def tiny_model(family, **fields):

@@ -53,11 +53,13 @@ def test_every_tool_shows_the_slowdown(run, tool, pytester, commit):
         run(CHOICE, "--benchmark-autosave", "--benchmark-max-time=0.2").assert_outcomes(passed=1)
 
     compared = tool("pytest_moeperf", "compare", "HEAD~1", "HEAD")
-    assert (compared.returncode, "1 slower" in compared.stdout) == (1, True)
+    assert compared.returncode == 1
+    assert "1 slower" in compared.stdout
 
     assert tool("pytest_moeperf", "report").returncode == 0
     opening = (pytester.path / "report.html").read_text().partition('id="cases"')[0]
-    assert ('class="slower"' in opening, "Slow down" in opening) == (True, True)
+    assert 'class="slower"' in opening
+    assert "Slow down" in opening
 
     stock = tool("pytest_benchmark", "compare", "--histogram=plot", "--csv=stock", "--columns=median", "--sort=name")
     assert stock.returncode == 0, stock.stderr
@@ -87,7 +89,8 @@ def test_a_kernel_in_neither_ref_and_a_broken_test_are_not_compared(tool, pytest
     pytester.makepyfile(mine=KERNEL.format(delay=0, gain=1))
     assert ab(tool, pytester, "HEAD", "HEAD", "--", CHOICE) == (2, [])
     same, typo = (each["reason"] for each in json.loads((pytester.path / "ab.json").read_text())["unmatched"])
-    assert ("mine.py, so they would run the same code" in same, typo) == (True, "the test itself failed")
+    assert "mine.py, so they would run the same code" in same
+    assert typo == "the test itself failed"
 
 
 def test_a_side_is_built_in_its_own_environment_and_a_wrong_one_gets_no_time(tool, pytester, commit):
@@ -114,11 +117,15 @@ def test_a_side_is_built_in_its_own_environment_and_a_wrong_one_gets_no_time(too
         (["HEAD", "HEAD", "--build", "exit 3"], "the build of HEAD failed with status 3"),
         ([sys.executable, sys.executable, "--build", "make"], "--build is for git refs"),
         ([sys.executable, sys.executable, "--", "-n", "2"], "-n cannot be used with ab"),
+        ([sys.executable, sys.executable, "--", "-o", "moe_in_process=true"], "moe_in_process cannot be used with ab"),
+        ([sys.executable, sys.executable, "--", "-o", "moe_python=python"], "moe_python cannot be used with ab"),
         (["HEAD", "HEAD", "--threshold", "3"], "such as 3%"),
     ],
 )
 def test_bad_usage(tool, commit, arguments, message):
     commit("Start")
     done = tool("pytest_moeperf", "ab", *arguments)
-    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
     assert len(subprocess.check_output(["git", "worktree", "list"]).split(os.linesep.encode())) == 2

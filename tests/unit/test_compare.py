@@ -12,9 +12,9 @@ from pytest_moeperf.history.runs import read_run
 
 def test_the_first_releases_run_opens_whole():
     run, saved = read_run(RELEASED), json.loads(RELEASED.read_text())
-    assert [row.name.split("-")[0] for row in run.rows] == ["layer", "export", "routed_gemm", "grouped_gemm"]
-    assert [row.facts for row in run.rows] == [row["extra_info"] for row in saved["benchmarks"]]
-    assert [list(row.samples) for row in run.rows] == [row["stats"]["data"] for row in saved["benchmarks"]]
+    assert [result.name.split("-")[0] for result in run.results] == ["layer", "export", "routed_gemm", "grouped_gemm"]
+    assert [result.row.to_saved() for result in run.results] == [row["extra_info"] for row in saved["benchmarks"]]
+    assert [list(result.samples) for result in run.results] == [row["stats"]["data"] for row in saved["benchmarks"]]
 
 
 def test_verdicts_unmatched_rows_and_exit_codes(tmp_path, moeperf):
@@ -37,7 +37,8 @@ def test_another_workload_is_not_compared(tmp_path, moeperf):
     make_run(tmp_path, 1, {"case": 2}, threads=1)
     make_run(tmp_path, 2, {"case": 1}, threads=8, workload="other")
     code, out, _ = moeperf("compare", "1", "2")
-    assert (code, "faster" in out) == (2, False)
+    assert code == 2
+    assert "faster" not in out
     assert "the workload differs: threads: 1 -> 8" in out
 
 
@@ -47,7 +48,8 @@ def test_other_hardware_is_refused_unless_allowed(tmp_path, moeperf):
     code, _, err = moeperf("compare", "1", "2")
     assert (code, err.splitlines()[1:]) == (2, ["  cpu: Old -> New"])
     code, out, _ = moeperf("compare", "1", "2", "--allow-other-hardware")
-    assert (code, "cpu: Old -> New" in out) == (0, True)
+    assert code == 0
+    assert "cpu: Old -> New" in out
 
 
 def test_a_git_ref_stands_for_all_its_runs(tmp_path, moeperf, commit):
@@ -56,7 +58,9 @@ def test_a_git_ref_stands_for_all_its_runs(tmp_path, moeperf, commit):
         make_run(tmp_path, number, {"case": 1.1 if number > 5 else 1}, commit=second if number > 5 else first)
     make_run(tmp_path, 11, {}).write_text("{")
     code, out, err = moeperf("compare", "HEAD~1", "HEAD")
-    assert (code, "5+5" in out, "0011_made.json is damaged" in err) == (1, True, True)
+    assert code == 1
+    assert "5+5" in out
+    assert "0011_made.json is damaged" in err
     assert moeperf("compare", "5", "6")[0] == 0
     commit("third")
     assert "has no run of HEAD" in moeperf("compare", "HEAD~1", "HEAD")[2]
@@ -78,14 +82,19 @@ def test_a_damaged_or_foreign_file_is_named(tmp_path, moeperf, damage, message):
     path = make_run(tmp_path, 1, {"case": 1})
     (tmp_path / "bad.json").write_text(damage(path.read_text()))
     code, _, err = moeperf("compare", "1", "bad.json")
-    assert (code, "bad.json" in err, message in err) == (2, True, True)
+    assert code == 2
+    assert "bad.json" in err
+    assert message in err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_an_editor_saves_it_reads_the_same(tmp_path, encoding):
     text = json.dumps(json.loads(RELEASED.read_text()), indent="\t")
     (tmp_path / "run.json").write_text(text, encoding=encoding, newline="\r\n")
-    assert [row.median for row in read_run(tmp_path / "run.json").rows] == [r.median for r in read_run(RELEASED).rows]
+    resaved, original = (
+        [result.row for result in read_run(path).results] for path in (tmp_path / "run.json", RELEASED)
+    )
+    assert resaved == original
 
 
 def test_names_stay_text(tmp_path, moeperf):
@@ -95,5 +104,15 @@ def test_names_stay_text(tmp_path, moeperf):
     (row,) = csv.DictReader(io.StringIO(moeperf("compare", "1", "2", "--format=csv")[1]))
     assert (row["case"], row["ratio"]) == ('\'=1+1|<b>"x",  [2J', "1.0")
     markdown = moeperf("compare", "1", "2", "--format=markdown")[1]
-    assert (r"=1+1\|\<b\>" in markdown, r"\[link\](x)" in markdown, "@all" in markdown) == (True, True, False)
+    assert r"=1+1\|\<b\>" in markdown
+    assert r"\[link\](x)" in markdown
+    assert "@all" not in markdown
     assert "\x1b" not in moeperf("compare", "1", "2")[1]
+
+
+def test_other_numa_nodes_are_another_workload(tmp_path, moeperf):
+    make_run(tmp_path, 1, {"case": 1})
+    make_run(tmp_path, 2, {"case": 1}, numa_nodes=[0, 1])
+    code, out, _ = moeperf("compare", "1", "2")
+    assert code == 2
+    assert "numa_nodes: [0] -> [0, 1]" in out

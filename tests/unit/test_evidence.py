@@ -11,7 +11,7 @@ def verdicts(ratio, trials, cases=1, most_pairs=45):
     for _ in range(trials):
         noise = rng.normal(0, 0.025, most_pairs) + rng.normal(0, 0.25, most_pairs) * (rng.random(most_pairs) < 0.1)
         logs = np.log(ratio) + noise
-        looks = (from_pairs(logs[:pairs], 0.03, cases).verdict for pairs in LOOKS if pairs <= most_pairs)
+        looks = (from_pairs(logs[:pairs], 0.03, cases).conclusion for pairs in LOOKS if pairs <= most_pairs)
         yield next((verdict for verdict in looks if verdict != "unclear"), "unclear")
 
 
@@ -37,8 +37,8 @@ def test_many_cases_widen_each_interval():
 
 
 def test_separate_runs_need_a_large_change_or_repeats():
-    assert from_separate_runs([1], [1.1], 0.03).verdict == "unclear"
-    assert from_separate_runs([1], [1.67], 0.03).verdict == "slower"
-    assert from_separate_runs([1, 1.01, 0.99, 1, 1], [1.1, 1.11, 1.09, 1.1, 1.1], 0.03).verdict == "slower"
-    assert from_separate_runs([1, 1.4, 0.8, 1, 0.7], [1.1, 1.5, 0.8, 1.1, 0.9], 0.03).verdict == "unclear"
-    assert from_separate_runs([1] * 10, [1] * 10, 0.03).verdict == "same"
+    assert from_separate_runs([1], [1.1], 0.03).conclusion == "unclear"
+    assert from_separate_runs([1], [1.67], 0.03).conclusion == "slower"
+    assert from_separate_runs([1, 1.01, 0.99, 1, 1], [1.1, 1.11, 1.09, 1.1, 1.1], 0.03).conclusion == "slower"
+    assert from_separate_runs([1, 1.4, 0.8, 1, 0.7], [1.1, 1.5, 0.8, 1.1, 0.9], 0.03).conclusion == "unclear"
+    assert from_separate_runs([1] * 10, [1] * 10, 0.03).conclusion == "same"

@@ -10,8 +10,10 @@ def test_the_standard_sweep_rejects_every_faulty_kernel_and_no_sound_one(run, py
     # The generated cases change with the Hypothesis release, so no catch may depend on them.
     run(correctness, "-p", "first_failure", "-q", "--tb=no", "-k", "not generated", *kernels)
     failures = json.loads((pytester.path / "failures.json").read_text())
+    passes = json.loads((pytester.path / "passes.json").read_text())
 
-    assert len(FAULTY) >= 25
+    assert len(FAULTY) >= 76
+    assert [adapter.name for adapter in SOUND if passes.get(adapter.name, 0) < 5] == []
     assert sorted(failures) == sorted(adapter.name for adapter in FAULTY)
     # A mistake in a faulty kernel's own code would prove nothing.
     assert [name for name, failure in failures.items() if "adapter raised" in failure["message"]] == []

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_moeperf.formats import FORMATS, get_format, nibbles
-from pytest_moeperf.formats.base import Block
+from pytest_moeperf.formats.base import EncodedRows
 from pytest_moeperf.formats.matrices import Matrices
 
 seeds = st.integers(0, 2**32)
@@ -127,7 +127,7 @@ def test_fp4_decodes_and_rounds_as_ml_dtypes_does():
     assert (block.scales.float().log2() % 1 == 0).all()
 
     values = torch.arange(-128, 128)[None] / 16
-    rounded = fp4.decode(Block(fp4.encode(values), torch.ones(1, 8)))
+    rounded = fp4.decode(EncodedRows(fp4.encode(values), torch.ones(1, 8)))
     np.testing.assert_array_equal(rounded, values.numpy().astype(ml_dtypes.float4_e2m1fn).astype(np.float32))
 
 

@@ -3,22 +3,25 @@
 import hashlib
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_moeperf import Case, Model
-from pytest_moeperf.kernels import torch_gemm
+from pytest_moeperf import Case, Model, Needs
+from pytest_moeperf.kernels import torch_gemm, torch_layer
 from pytest_moeperf.kernels.flashinfer import swizzle_scales
 from pytest_moeperf.kernels.marlin_layout import align_blocks, pack_codes, unpack_codes
 from pytest_moeperf.kernels.registry import select
-from pytest_moeperf.ops import OPS
+from pytest_moeperf.kernels.spec import KernelSpec
+from pytest_moeperf.ops import operation_of
 from pytest_moeperf.ops.routed_gemm import production_block
-from pytest_moeperf.runner import gpu_state
+from pytest_moeperf.row import DeviceState
+from pytest_moeperf.runner.job import Job
 from pytest_moeperf.runner.plan import Planner
 from pytest_moeperf.units import GIB
-from pytest_moeperf.worker import device
+from pytest_moeperf.worker.devices import cuda as device
 
 
 def test_marlin_packing_matches_a_sample_from_sglangs_packer():
@@ -64,14 +67,14 @@ def test_the_full_sweep_has_all_102_grouped_cases_within_its_budget(pytester, pe
     options = ["--moe-sweep=full", "--moe-kernel=flashinfer.nvfp4,torch.nvfp4_layout"]
     items, _ = pytester.inline_genitems(perf, "--import-mode=importlib", *options)
     jobs = [item.callspec.params["moe_case"] for item in items]
-    assert sum(job.adapter.name == "flashinfer.nvfp4" for job in jobs) == 102
+    assert sum(job.spec.name == "flashinfer.nvfp4" for job in jobs) == 102
     assert max(job.memory for job in jobs) < 16 * GIB
 
 
 def test_the_plan_counts_the_device():
     case = Case(op="grouped_gemm", model=Model(72, 1, 2048, 7168), tokens=7)
     (job,) = Planner(select(["flashinfer.nvfp4"]), (), 16 * GIB).jobs([case], with_kernel=True, timed=True)
-    assert job.device_memory > 72 * 4096 * 7168 * 2 > job.memory
+    assert job.card_memory > 72 * 4096 * 7168 * 2 > job.memory
     assert (job.case.experts, job.case.layers) == (72, 1)
 
 
@@ -79,7 +82,7 @@ def test_torch_accepts_the_shapes_and_strides_of_the_fp8_product():
     case = Case(op="routed_gemm", format="fp8_channel")
     kernel = torch_gemm.RoutedFp8()
     kernel.device = "meta"
-    kernel.load(OPS[case.op].weights(case, lambda _: None))
+    kernel.load(operation_of(case).weights(case, lambda _: None))
     rows, ends = torch.empty(48, 384, dtype=torch.bfloat16), torch.empty(9, dtype=torch.int32)
     assert kernel.product(rows.to("meta"), ends.to("meta")).shape == (48, 256)
 
@@ -124,18 +127,18 @@ def card(monkeypatch):
 
 @pytest.mark.parametrize("cold", [True, False])
 def test_launch_gaps_and_the_flush_stay_outside_the_samples(card, cold):
-    timer = device.DeviceTimer(cold)
-    samples = timer.sample([lambda: [card.queue(10_000, launch=400_000) for _ in range(3)]], 0, 1000, 50)
+    timer = device.Cuda()
+    samples = timer.sample([lambda: [card.queue(10_000, launch=400_000) for _ in range(3)]], 0, 1000, 50, cold)
     assert samples == pytest.approx([30e-6] * 50)
-    assert timer.hides_launches
+    assert timer.state().launches_hidden
     assert card.evictions >= 50 if cold else card.evictions == 0
 
 
 def test_a_call_that_waits_for_the_card_is_timed_with_its_gaps_and_says_so(card):
-    timer = device.DeviceTimer(cold=False)
-    samples = timer.sample([lambda: (card.queue(10_000), card.wait(), card.queue(10_000))], 0, 1000, 3)
+    timer = device.Cuda()
+    samples = timer.sample([lambda: (card.queue(10_000), card.wait(), card.queue(10_000))], 0, 1000, 3, cold=False)
     assert samples == pytest.approx([30e-6] * 3)
-    assert not timer.hides_launches
+    assert not timer.state().launches_hidden
 
 
 def test_throttling_in_any_block_is_recorded(monkeypatch):
@@ -147,8 +150,19 @@ def test_throttling_in_any_block_is_recorded(monkeypatch):
         "nvmlDeviceGetClockInfo": lambda *_: 1980,
         "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: next(reasons),
     }.items():
-        monkeypatch.setattr(gpu_state.pynvml, name, answer)
-    state = gpu_state.GpuState("GPU-0")
+        monkeypatch.setattr(pynvml, name, answer)
+    monitor = device.ClockMonitor("GPU-0")
     for _ in range(3):
-        state.read()
-    assert (state.facts()["throttled"], state.facts()["sm_clock_mhz"]) == (["power cap", "thermal"], 1980)
+        monitor.read()
+    assert monitor.state(DeviceState()).throttled == ["power cap", "thermal"]
+    assert monitor.state(DeviceState()).sm_clock_mhz == 1980
+
+
+def test_the_device_follows_the_hardware_for_the_case():
+    class Mixed(torch_layer.Expert):
+        @classmethod
+        def hardware_for(cls, case):
+            return Needs("cuda") if case.tokens > 1 else None
+
+    devices = [Job(Case(format="bf16", tokens=tokens), KernelSpec(Mixed)).device.name for tokens in (1, 2)]
+    assert devices == ["cpu", "cuda"]

@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pytest_moeperf import Case, Model
-from pytest_moeperf.cases.case import PATTERNS
-from pytest_moeperf.ops import OPS
+from pytest_moeperf import Arithmetic, Case, Model
+from pytest_moeperf.ops.case import PATTERNS
+from pytest_moeperf.ops.forward import ACTIVATIONS
 from pytest_moeperf.ops.inputs import busiest_expert, draw_activations, draw_ids
+from pytest_moeperf.ops.layer import Layer
 
-LAYER = OPS["layer"]
+LAYER = Layer()
 CASE = Case(model=Model(16, 4, 128, 64), format="int4", tokens=200, draws=1)
 
 
@@ -80,3 +81,25 @@ def test_nans_fall_in_different_vector_lanes_under_every_seed(tokens, draws, lan
         case = replace(CASE, activations="nan", seed=seed)
         x = torch.cat([draw_activations(case, tokens, torch.bfloat16, draw) for draw in range(draws)])
         assert len((x.isnan().nonzero()[:, 1] % 16).unique()) == lanes
+
+
+def test_layers_with_different_activations_share_neither_weights_nor_fingerprints(monkeypatch):
+    monkeypatch.setitem(ACTIVATIONS, "relu", lambda gate, up: gate.relu() * up)
+    relu = replace(CASE, model=replace(CASE.model, activation="relu"))
+    assert relu.weights_key != CASE.weights_key
+    assert LAYER.details(relu, []) == {**LAYER.details(CASE, []), "activation": "relu"}
+
+    weights, (batch,) = weights_of(relu), LAYER.batches(relu)
+    x, by_hand = batch.x[0].double(), 0
+    for expert, mix in zip(batch.ids[0].tolist(), batch.routing_weights[0], strict=True):
+        gate, up, down = (part.decode(expert).double() for part in (weights.gate, weights.up, weights.down))
+        by_hand += mix * (down @ ((gate @ x).relu() * (up @ x)))
+    expected = LAYER.reference(relu, weights, [batch], lambda _: None).expected(Arithmetic())
+    torch.testing.assert_close(expected.exact[0], by_hand)
+    assert (expected.emulated[0] - by_hand).norm() < 0.01 * by_hand.norm()
+
+
+def test_a_neighbour_gets_other_matrices_and_the_same_expert_map():
+    weights = weights_of(replace(CASE, expert_map=True))
+    assert torch.equal(weights.rolled().down.decode(1), weights.down.decode(0))
+    assert torch.equal(weights.rolled().expert_map, weights.expert_map)

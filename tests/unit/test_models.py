@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -12,10 +13,10 @@ import pytest
 import transformers
 
 from pytest_moeperf import Model
-from pytest_moeperf.cases.model import rank_share
-from pytest_moeperf.cases.model_files import ModelFiles
-from pytest_moeperf.cases.model_spec import PRESETS, parse_model
 from pytest_moeperf.errors import BadInput
+from pytest_moeperf.models.files import ModelFiles
+from pytest_moeperf.models.model import rank_share
+from pytest_moeperf.models.presets import PRESETS, parse_model
 
 SHAPE = Model(24, 3, 1536, 352)
 E, K, HIDDEN, WIDTH, DENSE = 24, 3, 1536, 352, 5120
@@ -64,7 +65,9 @@ def read(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_configs_as_transformers_writes_them(tmp_path, family):
     getattr(transformers, f"{family}Config")(**FAMILIES[family]).save_pretrained(tmp_path)
-    assert parse_model(str(tmp_path)) == parse_model(str(tmp_path / "config.json")) == SHAPE
+    model = parse_model(str(tmp_path))
+    assert model == parse_model(str(tmp_path / "config.json"))
+    assert replace(model, activation="silu") == SHAPE
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -134,7 +137,8 @@ def test_the_command_shows_the_shape_and_the_plan(moeperf):
 def test_a_hub_id_without_the_extra_says_what_to_install(moeperf, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     code, _, err = moeperf("model", "someone/something")
-    assert (code, "install the `hub` extra" in err) == (2, True)
+    assert code == 2
+    assert "install the `hub` extra" in err
 
 
 @pytest.fixture

@@ -45,7 +45,8 @@ def test_the_example_package_gets_both_suites_through_its_entry_point(run, site,
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     chosen = ["--moe-kernel=acme.int4", "--moe-require=acme.int4", "--moe-sweep=quick"]
     result = run(correctness, perf, *chosen, *BRIEF, "--benchmark-json=run.json")
-    assert (result.ret, result.parseoutcomes()["passed"] > 30) == (0, True)
+    assert result.ret == 0
+    assert result.parseoutcomes()["passed"] > 30
     assert {(row["extra_info"]["kernel"], row["extra_info"]["kernel_version"]) for row in saved_rows()} == {
         ("acme.int4", "1.0")
     }
@@ -74,7 +75,8 @@ def test_a_function_is_checked_and_timed_without_an_adapter(run, pytester, saved
     result.stdout.fnmatch_lines(["function.my_layer on layer-fp32-*: wrong result*"])
     result.stdout.fnmatch_lines(["*the call returned a ndarray*", "function.clone: too fast to have used the weights*"])
     row, _ = saved_rows()
-    assert (row["extra_info"]["kernel"], "1.01" in row["name"]) == ("function.my_layer", False)
+    assert row["extra_info"]["kernel"] == "function.my_layer"
+    assert "1.01" not in row["name"]
 
 
 def test_options_without_tests_point_to_the_suite(run):

@@ -3,8 +3,9 @@
 import pytest
 
 from pytest_moeperf import Case, Model
-from pytest_moeperf.cases.model_spec import PRESETS
 from pytest_moeperf.kernels.registry import select
+from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.runner.admission import why_not_run
 from pytest_moeperf.runner.plan import Planner
 from pytest_moeperf.units import GIB
 
@@ -21,7 +22,7 @@ def test_ranked_kernels_hold_the_same_experts_whichever_are_chosen(gibibytes, he
     for kernels in ([], ["kt.AMXInt4_KGroup"], ["torch.expert"]):
         planner, jobs = plan(KIMI, kernels, gibibytes)
         assert {(job.case.experts, job.case.top_k, job.case.hidden) for job in jobs} == {(held, 8, 7168)}
-        assert not any(map(planner.over_budget, jobs))
+        assert max(job.memory for job in jobs) <= planner.budget
 
 
 def test_a_layer_that_fits_is_held_whole():
@@ -34,5 +35,5 @@ def test_gathered_weights_count():
     planner, jobs = plan(Case(model=KIMI.model, tokens=64, format="bf16"), ["torch.bmm", "torch.expert"], 4)
     bmm, loop = jobs
     assert bmm.memory > 64 * 8 * 7168 * 2048 * 2
-    assert "raise --moe-memory" in planner.over_budget(bmm)
-    assert planner.over_budget(loop) is None
+    assert "raise --moe-memory" in why_not_run(bmm, planner.budget).reason
+    assert why_not_run(loop, planner.budget) is None

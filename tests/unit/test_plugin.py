@@ -5,7 +5,8 @@ import shlex
 import pytest
 
 from pytest_moeperf import hardware
-from pytest_moeperf.plugin.gates import unmet_requirements
+from pytest_moeperf.plugin.record import Record
+from pytest_moeperf.plugin.requirements import why_unmet
 
 CHECK = "def test_it(moe_kernel): moe_kernel.check()"
 MARKED = """
@@ -64,12 +65,15 @@ def test_require_fails_on_a_fallback_a_skip_or_nothing(pytester, plain_machine, 
 
 
 def test_what_counts_against_a_requirement():
-    ran = {"kernel": "kt.A", "hardware": ["amx"], "outcome": "passed", "build": "amx"}
-    refused = {**ran, "outcome": "skipped", "skip": "ragged", "out_of_scope": True}
-    assert unmet_requirements(["amx", "kt.*"], [ran, refused]) == []
-    assert unmet_requirements(["kt.A"], [refused]) == ["kt.A is required, but no test ran on it"]
-    assert "too big" in unmet_requirements(["kt.A"], [ran, {**refused, "skip": "too big", "out_of_scope": False}])[0]
-    assert unmet_requirements(["amx"], [{**ran, "build": "avx2"}]) == ["amx is required, but kt.A fell back to avx2"]
+    def record(**fields):
+        return Record(**{"kernel": "kt.A", "hardware": ["amx"], "build": "amx", **fields})
+
+    refused = record(outcome="skipped", skip="ragged", unsupported=True)
+    assert why_unmet("amx", [record(), refused]) is None
+    assert why_unmet("kt.*", [record(), refused]) is None
+    assert why_unmet("kt.A", [refused]) == "no test ran on it"
+    assert "too big" in why_unmet("kt.A", [record(), record(outcome="skipped", skip="too big")])
+    assert why_unmet("amx", [record(build="avx2")]) == "kt.A fell back to avx2"
 
 
 @pytest.mark.parametrize(
@@ -205,3 +209,17 @@ def test_the_summary_and_requirements_survive_xdist(run, correctness):
     result.stdout.fnmatch_lines(
         ["ramp_scale on *, 10 draws", "torch.int4 *%*%*%*%*%", "absent.[*] is required, but 4 *"]
     )
+
+
+def test_a_kernel_is_not_blamed_for_a_case_that_it_never_claimed(run, pytester):
+    pytester.makepyfile(
+        """
+        from dataclasses import replace
+
+        def test_it(moe_kernel, moe_case):
+            for change in ({"format": "bf16"}, {"op": "export"}, {"group": 16}, {"weights": "code_bands"}):
+                assert moe_kernel.on(replace(moe_case, **change)) is None
+            assert moe_kernel.on(replace(moe_case, group=64)).check() > 0
+        """
+    )
+    run("--moe-kernel=torch.int4").assert_outcomes(passed=1)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_moeperf import Case, Model, machine
+from pytest_moeperf.runner.faults import read_faults
 
 RELEASED = Path(__file__).with_name("released")
 BRIEF = ["--moe-kernel=torch.grouped_mm,torch.copy", "--benchmark-max-time=0.001", "--moe-threads=2"]
@@ -67,3 +68,19 @@ def test_a_case_takes_and_gives_every_released_field():
     assert Case(block=0, capacity=4096) == Case()
     with pytest.raises(TypeError, match="token"):
         Case(token=1)
+
+
+def test_the_released_list_of_faults_means_what_it_did():
+    faults = read_faults(RELEASED / "known_faults.toml")
+
+    def met(kernel, pools=1, **fields):
+        case = Case(**{"format": "int4", "draws": 1, **fields})
+        return [f.description for f in faults if f.covers(kernel, "0.7.2") and f.holds_for(case, "avx512_bf16", pools)]
+
+    wide = Model(2, 1, 128, 7296)
+    assert met("kt.AMXInt4_KGroup") == []
+    assert met("kt.AMXInt4_KGroup", tokens=0) == ["an empty batch segfaults"]
+    assert met("kt.AMXFP4_KGroup", routing="repeated") == []
+    assert met("kt.AMXInt4_KGroupBlocked", model=wide) == []
+    assert len(met("kt.AMXInt4_KGroupBlocked", model=wide, tokens=6)) == 1
+    assert met("kt.AMXInt4_KGroupBlocked", pools=2, model=wide, tokens=6) == []

@@ -32,11 +32,9 @@ def test_the_page_opens_offline_with_what_changed_and_keeps_text_as_text(tmp_pat
     shown = subprocess.run([browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120)
     assert "<title>moeperf report, 3 charts</title>" in shown.stdout
     opening = shown.stdout.partition('id="cases"')[0]
-    assert ("1 slower" in opening, "2222222 → 3333333 &lt;script&gt;" in opening, "steady" in opening) == (
-        True,
-        True,
-        False,
-    )
+    assert "1 slower" in opening
+    assert "2222222 → 3333333 &lt;script&gt;" in opening
+    assert "steady" not in opening
 
 
 def test_pictures_of_every_operation(tmp_path, moeperf):
@@ -64,4 +62,5 @@ def test_commits_come_in_gits_order_whenever_they_were_run(tmp_path, moeperf, co
 )
 def test_bad_usage(moeperf, arguments, message):
     code, _, err = moeperf("report", *arguments)
-    assert (code, message in err) == (2, True)
+    assert code == 2
+    assert message in err

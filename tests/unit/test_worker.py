@@ -6,10 +6,17 @@ import subprocess
 import sys
 import time
 import venv
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
+from misbehaving_kernels import Tells
+
+from pytest_moeperf import Case
+from pytest_moeperf.kernels.spec import KernelSpec
+from pytest_moeperf.runner.pool import WorkerPool
+from pytest_moeperf.runner.trial import Trial
 
 CHECK = "def test_it(moe_kernel): moe_kernel.check()"
 
@@ -121,3 +128,10 @@ def test_another_interpreter_needs_only_torch_and_numpy(run, pytester):
     result = run("test_it.py", "--moe-kernel=torch.int8", *kernels("Returns"), *pythons)
     result.assert_outcomes(passed=1, errors=1)
     result.stdout.fnmatch_lines(["*could not start under *bare/bin/python*", "*No module named 'torch'"])
+
+
+def test_a_spec_sets_the_parameters_launcher_and_environment_of_its_worker():
+    spec = KernelSpec(Tells).with_parameters(word="tuned")
+    spec = spec.with_process(launcher=("env", "FIRST=launched"), environment=(("SECOND", "set"),))
+    with closing(WorkerPool()) as pool:
+        assert Trial(spec, Case(format="int4"), pool).library.version == "tuned launched set"

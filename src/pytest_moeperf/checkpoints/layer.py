@@ -9,14 +9,13 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from ..cases.case import Source
-from ..cases.model import Model
-from ..cases.model_config import read_config
-from ..cases.model_files import ModelFiles
 from ..errors import BadInput
-from ..formats.base import Block
+from ..formats.base import EncodedRows
 from ..formats.int4 import Int4
 from ..formats.matrices import Matrices
+from ..models.config import read_config
+from ..models.files import ModelFiles, Source
+from ..models.model import Model
 from .layout import PACKED, find_layout
 from .tensors import Tensors
 
@@ -32,7 +31,7 @@ class RealLayer:
     def source(self) -> Source:
         sample = self._read(self._layout.places["down"].tensor, 0)[:8].contiguous().view(torch.uint8)
         fingerprint = hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:12]
-        return Source(self._files, self._layout.layer, fingerprint, routes=self._layout.router is not None)
+        return Source(self._files, self._layout.layer, fingerprint, has_router=self._layout.router is not None)
 
     @cached_property
     def router(self) -> Tensor:
@@ -42,26 +41,26 @@ class RealLayer:
         return router.double()
 
     def values(self, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
-        """The matrix as the checkpoint has it, in float32, one row block at a time."""
+        """The matrix as the checkpoint has it, in float32, a few rows at a time."""
         stored, group = self._stored(name, matrices, expert)
-        for rows in matrices.row_blocks():
+        for rows in matrices.row_ranges():
             if stored.scales is None:
                 values = stored.data[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             else:
-                values = Int4(group).decode(Block(stored.data[rows], stored.scales[rows]))
+                values = Int4(group).decode(EncodedRows(stored.data[rows], stored.scales[rows]))
             yield values[:, : matrices.columns].contiguous()
 
-    def blocks(self, name: str, matrices: Matrices, expert: int) -> Iterator[Block]:
+    def encoded(self, name: str, matrices: Matrices, expert: int) -> Iterator[EncodedRows]:
         """In the format of `matrices`. int4 codes go in unchanged wherever its groups allow."""
         (stored, group), wanted = self._stored(name, matrices, expert), matrices.format
         if stored.scales is None or not (isinstance(wanted, Int4) and wanted.group and group % wanted.group == 0):
             yield from map(wanted.quantize, self.values(name, matrices, expert))
             return
-        for rows in matrices.row_blocks():
+        for rows in matrices.row_ranges():
             scales = stored.scales[rows].repeat_interleave(group // wanted.group, 1)
-            yield Block(stored.data[rows, : matrices.columns // 8], scales[:, : matrices.columns // wanted.group])
+            yield EncodedRows(stored.data[rows, : matrices.columns // 8], scales[:, : matrices.columns // wanted.group])
 
-    def _stored(self, name: str, matrices: Matrices, expert: int) -> tuple[Block, int]:
+    def _stored(self, name: str, matrices: Matrices, expert: int) -> tuple[EncodedRows, int]:
         """The rows of the first tensor-parallel rank, and the group size of packed weights."""
         place = self._layout.places[name]
         rows = slice(place.first_row, place.first_row + matrices.rows)
@@ -75,7 +74,7 @@ class RealLayer:
             raise BadInput(f"the shape of {place.tensor.format(expert)}, or of its scales, is not the config's")
         if not (data if scales is None else scales).isfinite().all():
             raise BadInput(f"{place.tensor.format(expert)} holds NaN or infinity in expert {expert}")
-        return Block(data, scales), 0 if scales is None else 8 * columns // scales.shape[1]
+        return EncodedRows(data, scales), 0 if scales is None else 8 * columns // scales.shape[1]
 
     def _read(self, name: str, expert: int) -> Tensor:
         tensor: Tensor = self._tensors[name.format(expert)][:] if "{}" in name else self._tensors[name][expert]

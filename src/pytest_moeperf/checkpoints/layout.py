@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..cases.model import Model
 from ..errors import BadInput
+from ..models.model import Model
 from .tensors import Tensors
 
 _EXPERT = re.compile(
-    r"(?P<block>(?:.*\.)?(?:layers|blocks|h)\.(?P<layer>\d+)\.(?:.*\.)?)"
+    r"(?P<prefix>(?:.*\.)?(?:layers|blocks|h)\.(?P<layer>\d+)\.(?:.*\.)?)"
     r"(?:experts\.(?:\d+\.)?(?:down_proj|w2)|output_linear)(?:[._].*)?"
 )
 _NOT_LANGUAGE = re.compile(r"vision|visual|audio|talker|mtp|shared")
@@ -46,33 +46,33 @@ class Layout:
 
 def find_layout(tensors: Tensors, model: Model, layer: int | None) -> Layout:
     """Of the first layer with experts, unless one is named."""
-    blocks = defaultdict(set)
+    prefixes = defaultdict(set)
     for name in tensors.shards:
         if (match := _EXPERT.fullmatch(name)) and not _NOT_LANGUAGE.search(name):
-            blocks[int(match["layer"])].add(match["block"])
-    if not blocks:
+            prefixes[int(match["layer"])].add(match["prefix"])
+    if not prefixes:
         raise BadInput("no tensor is named like an expert's, such as layers.0.mlp.experts.0.down_proj.weight")
-    layer = min(blocks) if layer is None else layer
-    if layer not in blocks:
-        raise BadInput(f"layer {layer} has no experts; those that do run from {min(blocks)} to {max(blocks)}")
-    block, *others = sorted(blocks[layer])
+    layer = min(prefixes) if layer is None else layer
+    if layer not in prefixes:
+        raise BadInput(f"layer {layer} has no experts; those that do run from {min(prefixes)} to {max(prefixes)}")
+    prefix, *others = sorted(prefixes[layer])
     if others:
-        raise BadInput(f"layer {layer} is ambiguous: it has experts under both {block} and {others[0]}")
-    layout = Layout(layer, _places(tensors, block, model), _router(tensors, block, model))
+        raise BadInput(f"layer {layer} is ambiguous: it has experts under both {prefix} and {others[0]}")
+    layout = Layout(layer, _places(tensors, prefix, model), _router(tensors, prefix, model))
     for name, place in layout.places.items():
         _check(tensors, place, _stored_shape(name, layout, model), model.experts)
     return layout
 
 
-def _places(tensors: Tensors, block: str, model: Model) -> dict[str, Place]:
-    own = [name.removeprefix(block) for name in tensors.shards if name.startswith(block)]
+def _places(tensors: Tensors, prefix: str, model: Model) -> dict[str, Place]:
+    own = [name.removeprefix(prefix) for name in tensors.shards if name.startswith(prefix)]
     unusual = r"experts\..*(bias|zero_point|g_idx|qweight|scale_inv|global_scale|_blocks)"
     if found := next((name for name in own if re.fullmatch(unusual, name)), None):
-        raise BadInput(f"it has {block}{found}; {_READS}, without biases")
+        raise BadInput(f"it has {prefix}{found}; {_READS}, without biases")
     for naming in _NAMINGS:
         for suffix in (".weight", PACKED, ""):
             if all(name.format(0) + suffix in own for name in naming):
-                gate, up, down = (block + name + suffix for name in naming)
+                gate, up, down = (prefix + name + suffix for name in naming)
                 # Some fused checkpoints hold [E, K, N]. Where down is square, gate and up together are not.
                 square = model.hidden == model.intermediate
                 last = tensors[(gate if square else down).format(0)].get_shape()[-1]
@@ -82,11 +82,11 @@ def _places(tensors: Tensors, block: str, model: Model) -> dict[str, Place]:
                     n: Place(t, r, transposed)
                     for n, t, r in zip(("gate", "up", "down"), (gate, up, down), rows, strict=True)
                 }
-    raise BadInput(f"the experts under {block} have no gate, up and down matrices by any known name")
+    raise BadInput(f"the experts under {prefix} have no gate, up and down matrices by any known name")
 
 
-def _router(tensors: Tensors, block: str, model: Model) -> str | None:
-    names = (f"{block}{name}.weight" for name in _ROUTERS)
+def _router(tensors: Tensors, prefix: str, model: Model) -> str | None:
+    names = (f"{prefix}{name}.weight" for name in _ROUTERS)
     fitting = (n for n in names if n in tensors.shards and tensors[n].get_shape() == [model.experts, model.hidden])
     return next(fitting, None)
 

@@ -4,8 +4,8 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from ..cases.model_files import ModelFiles, read_json
 from ..errors import BadInput
+from ..models.files import ModelFiles, read_json
 
 INDEX = "model.safetensors.index.json"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import nibbles
-from .base import Block, Format, ScaledFormat, draw_scales, random_bytes
+from .base import EncodedRows, Format, ScaledFormat, draw_scales, random_bytes
 from .int4 import Int4
 from .int8 import Int8
 
@@ -26,7 +26,7 @@ class _Absmax(ScaledFormat):
         values[torch.arange(rows), torch.from_numpy(rng.integers(columns, size=rows))] = peaks
         return self.encode(values)
 
-    def quantize(self, values: Tensor) -> Block:
+    def quantize(self, values: Tensor) -> EncodedRows:
         return super().quantize(values.bfloat16())
 
 
@@ -59,7 +59,7 @@ class Int4Minmax(ScaledFormat):
     def values(self, data: Tensor) -> Tensor:
         return nibbles.unpack(data).float()
 
-    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
         shape = self.scale_shape(rows, columns)
         data = random_bytes(rows, columns // 2, rng)
         groups = data.view(*shape, -1)
@@ -68,14 +68,14 @@ class Int4Minmax(ScaledFormat):
         step = draw_scales(shape, style, rng) * (rms / self.code_rms)
         low = -step * (6.5 + 2 * torch.from_numpy(rng.random(shape, np.float32)))
         low, high = low.bfloat16().float(), (low + self.top * step).bfloat16().float()
-        return Block(data, (high - low) / self.top, low)
+        return EncodedRows(data, (high - low) / self.top, low)
 
-    def quantize(self, values: Tensor) -> Block:
+    def quantize(self, values: Tensor) -> EncodedRows:
         groups = self.grouped(values.bfloat16().float())[:, 0]
         low, high = groups.amin(2), groups.amax(2)
         step = (high - low) / self.top
         codes = ((groups - low[..., None]) / step[..., None]).nan_to_num_(0)
-        return Block(self.encode(codes.view(values.shape)), step, low)
+        return EncodedRows(self.encode(codes.view(values.shape)), step, low)
 
 
 class Int4MinmaxGrouped(Int4Minmax):

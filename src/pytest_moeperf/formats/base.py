@@ -1,4 +1,4 @@
-"""What every weight format can do: draw, quantize and decode a block of rows."""
+"""What every weight format can do: draw, quantize and decode some rows of a matrix."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Rows are handled this many at a time, which keeps a block in cache and no whole layer in floats.
-BLOCK_ROWS = 128
+# Rows are handled this many at a time, so that they stay in the cache and no whole layer is ever held in floats.
+ROWS_AT_ONCE = 128
 # `extreme_codes` holds one sign for this many columns, as `flat` activations do, so that partial sums peak.
 RUN = 32
 
 
-class Block(NamedTuple):
+class EncodedRows(NamedTuple):
     """Some rows of one [N, K] matrix."""
 
     data: Tensor
@@ -41,18 +41,18 @@ class Format(ABC):
     """The kinds of drawn weights that the format can express."""
 
     @abstractmethod
-    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
         """Codes and scales drawn directly, for weights of about this root mean square."""
 
     @abstractmethod
-    def quantize(self, values: Tensor) -> Block: ...
+    def quantize(self, values: Tensor) -> EncodedRows: ...
 
     @abstractmethod
-    def decode(self, block: Block) -> Tensor:
-        """The weights that a block stands for, in float32."""
+    def decode(self, encoded: EncodedRows) -> Tensor:
+        """The weights that these rows stand for, in float32."""
 
     def layout(self, rows: int, columns: int) -> list[tuple[tuple[int, int], torch.dtype]]:
-        """Shape and dtype of a block's tensors, in order."""
+        """Shape and dtype of the tensors of `EncodedRows`, in order."""
         data = ((rows, columns // self.values_per_element), self.data_dtype)
         if self.scale_dtype is None:
             return [data]
@@ -65,7 +65,7 @@ class Format(ABC):
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return sum(n * k * dtype.itemsize for (n, k), dtype in self.layout(rows, columns))
 
-    def misfit(self, rows: int, columns: int) -> str | None:
+    def why_unsupported(self, rows: int, columns: int) -> str | None:
         """Why a matrix of this shape cannot be stored."""
         for width, step in ((columns, max(self.group, self.values_per_element)), (rows, self.row_group)):
             if width % step:
@@ -100,25 +100,27 @@ class ScaledFormat(Format):
         width = columns // self.values_per_element * self.data_dtype.itemsize
         return random_bytes(rows, width, rng).view(self.data_dtype)
 
-    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
         scales = draw_scales(self.scale_shape(rows, columns), style, rng) * rms
         if style == "extreme_codes":
             runs = torch.from_numpy(rng.choice(np.array(self.extremes, np.float32), (rows, -(-columns // RUN))))
             data = self.encode(runs.repeat_interleave(RUN, 1)[:, :columns])
-            return Block(data, self.store_scales(scales / self.top))
-        return Block(self.draw_codes(rows, columns, rng), self.store_scales(scales / self.code_rms))
+            return EncodedRows(data, self.store_scales(scales / self.top))
+        return EncodedRows(self.draw_codes(rows, columns, rng), self.store_scales(scales / self.code_rms))
 
-    def quantize(self, values: Tensor) -> Block:
+    def quantize(self, values: Tensor) -> EncodedRows:
         groups = self.grouped(values.float())
         stored = self.store_scales(groups.abs().amax((1, 3)).clamp_(min=1e-8) / self.top)
-        return Block(self.encode((groups / self.read_scales(stored)[:, None, :, None]).view(values.shape)), stored)
+        return EncodedRows(
+            self.encode((groups / self.read_scales(stored)[:, None, :, None]).view(values.shape)), stored
+        )
 
-    def decode(self, block: Block) -> Tensor:
-        assert block.scales is not None
-        values = self.values(block.data)
-        self.grouped(values).mul_(self.read_scales(block.scales)[:, None, :, None])
-        if block.offsets is not None:
-            self.grouped(values).add_(block.offsets[:, None, :, None])
+    def decode(self, encoded: EncodedRows) -> Tensor:
+        assert encoded.scales is not None
+        values = self.values(encoded.data)
+        self.grouped(values).mul_(self.read_scales(encoded.scales)[:, None, :, None])
+        if encoded.offsets is not None:
+            self.grouped(values).add_(encoded.offsets[:, None, :, None])
         return values
 
     def grouped(self, values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .base import Block, Format, draw_scales, look_up, random_bytes
+from .base import EncodedRows, Format, draw_scales, look_up, random_bytes
 
 
 def normal(rows: int, columns: int, rng: np.random.Generator) -> Tensor:
@@ -21,14 +21,14 @@ def _quantiles() -> Tensor:
 
 
 class _Float(Format):
-    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
         return self.quantize(normal(rows, columns, rng).mul_(draw_scales((rows, 1), style, rng) * rms))
 
-    def quantize(self, values: Tensor) -> Block:
-        return Block(values.to(self.data_dtype))
+    def quantize(self, values: Tensor) -> EncodedRows:
+        return EncodedRows(values.to(self.data_dtype))
 
-    def decode(self, block: Block) -> Tensor:
-        return block.data.to(torch.float32, copy=True)
+    def decode(self, encoded: EncodedRows) -> Tensor:
+        return encoded.data.to(torch.float32, copy=True)
 
 
 class Bf16(_Float):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import nibbles
-from .base import Block, Format, ScaledFormat, look_up
+from .base import EncodedRows, Format, ScaledFormat, look_up
 
 MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -59,7 +59,7 @@ class Nvfp4(E2m1):
     def store_scales(self, scales: Tensor) -> Tensor:
         return scales.clamp(max=448).to(torch.float8_e4m3fn)
 
-    def quantize_tensor(self, values: Tensor) -> tuple[Block, float]:
-        """Also gives the global scale: the decoded block times that is near `values`."""
+    def quantize_tensor(self, values: Tensor) -> tuple[EncodedRows, float]:
+        """Also gives the global scale: the decoded rows times that scale are near `values`."""
         global_scale = float(values.abs().max()) / self.largest or 1.0
         return self.quantize(values.float() / global_scale), global_scale

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .base import Block, Format, ScaledFormat, draw_scales, look_up, random_bytes
+from .base import EncodedRows, Format, ScaledFormat, draw_scales, look_up, random_bytes
 
 _SIGN, _NAN = 0x80, 0x7F
 
@@ -36,7 +36,7 @@ class Fp8Channel(ScaledFormat):
     def draw_codes(self, rows: int, columns: int, rng: np.random.Generator) -> Tensor:
         return _without_nan(random_bytes(rows, columns, rng))
 
-    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> Block:
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
         if style not in ("code_bands", "subnormal_codes"):
             return super().draw(rows, columns, rms, style, rng)
         # Among all codes the small ones carry no weight, so a group keeps to one exponent and its scale makes up.
@@ -45,7 +45,7 @@ class Fp8Channel(ScaledFormat):
         codes = random_bytes(rows, columns, rng) & (_SIGN | 7)
         self.grouped(codes).bitwise_or_(exponents[:, None, :, None] << 3)
         middle = look_up(_e4m3_values(), exponents << 3 | 4)
-        return Block(_without_nan(codes), self.store_scales(draw_scales(shape, style, rng) * rms / middle))
+        return EncodedRows(_without_nan(codes), self.store_scales(draw_scales(shape, style, rng) * rms / middle))
 
 
 class Fp8Block(Fp8Channel):

@@ -1,13 +1,13 @@
 """One matrix for each expert, in a weight format."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..shared_memory import shared_empty
-from .base import BLOCK_ROWS, Block, Format
+from .base import ROWS_AT_ONCE, EncodedRows, Format
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +32,21 @@ class Matrices:
     def decode(self, expert: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """One expert's matrix, [rows, columns]."""
         decoded = torch.empty(self.rows, self.columns, dtype=dtype)
-        for rows in self.row_blocks():
-            decoded[rows] = self.format.decode(self.block(expert, rows))
+        for rows in self.row_ranges():
+            decoded[rows] = self.format.decode(self.encoded_rows(expert, rows))
         return decoded
 
-    def row_blocks(self) -> Iterator[slice]:
+    def rolled(self) -> "Matrices":
+        """A copy in which each expert has the matrix of the one before it."""
+        tensors = {name: value.roll(1, 0) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def row_ranges(self) -> Iterator[slice]:
         # Narrow matrices take more rows at once, or the work would be all overhead.
-        step = BLOCK_ROWS * max(1, 4096 // self.columns)
+        step = ROWS_AT_ONCE * max(1, 4096 // self.columns)
         return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
-    def block(self, expert: int, rows: slice) -> Block:
+    def encoded_rows(self, expert: int, rows: slice) -> EncodedRows:
         """Views of some rows, with N outermost whatever the storage order."""
 
         def view(tensor: Tensor, step: int) -> Tensor:
@@ -51,9 +56,9 @@ class Matrices:
         per_group = (
             view(tensor, self.format.row_group) for tensor in (self.scales, self.offsets) if tensor is not None
         )
-        return Block(view(self.data, 1), *per_group)
+        return EncodedRows(view(self.data, 1), *per_group)
 
-    def store(self, expert: int, rows: slice, block: Block) -> None:
-        for target, source in zip(self.block(expert, rows), block, strict=True):
+    def store(self, expert: int, rows: slice, encoded: EncodedRows) -> None:
+        for target, source in zip(self.encoded_rows(expert, rows), encoded, strict=True):
             if target is not None and source is not None:
                 target.copy_(source)

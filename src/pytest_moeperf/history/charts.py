@@ -4,7 +4,7 @@ import io
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 from textwrap import shorten
 from typing import Any
@@ -16,8 +16,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from ..row import Row
+from ..text import counted, printable
 from ..units import show_time
-from .tables import printable
 from .timeline import Point, Series
 
 # Okabe and Ito's palette, which people with the common kinds of colour blindness can tell apart.
@@ -51,14 +52,14 @@ class CaseChart:
 
     @classmethod
     def of(cls, series: Series) -> "CaseChart":
-        points, overlaid = list(series.rows), _overlaid(series)
+        points, overlaid = list(series.results), _overlaid(series)
         # A few very slow calls would squeeze all the rest into one bin. They are counted in the last.
         ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in overlaid])
         edges = np.geomspace(ends.min() / 1.02, ends.max() * 1.02, BINS + 1)
         shares = []
         for point in overlaid:
             counts, _ = np.histogram(series.samples(point).clip(max=edges[-1]), edges)
-            message = point.message[:24] + "…" * (len(point.message) > 24)
+            message = f"{point.message[:24]}…" if len(point.message) > 24 else point.message
             label = f"{point.label} {message} ({show_time(series.median(point))})"
             shares.append((points.index(point), label, 100 * counts / counts.sum()))
         ordered = (np.sort(series.samples(point)) for point in points)
@@ -89,8 +90,8 @@ class CaseChart:
 @dataclass(frozen=True)
 class WorkloadChart:
     title: str
-    kernels: dict[str, list[dict[str, Any]]]
-    """Each kernel's latest rows by token count, with their `median`."""
+    kernels: dict[str, list[Row]]
+    """Each kernel's latest rows by token count."""
 
     @property
     def height(self) -> float:
@@ -98,17 +99,17 @@ class WorkloadChart:
 
     def draw(self, left: Axes, right: Axes) -> None:
         rows = [row for rows in self.kernels.values() for row in rows]
-        size, handles = "ranks" if rows[0]["op"] == "export" else "tokens", []
+        size, handles = printable(rows[0].size[0]), []
         for own, colour, marker in zip(self.kernels.values(), cycle(COLOURS), cycle(MARKERS), strict=False):
-            counts, medians = ([row.get(name, 1) for row in own] for name in (size, "median"))
+            counts, medians = [row.size[1] for row in own], [row.seconds for row in own]
             handles += left.plot(counts, medians, marker=marker, color=colour, markersize=5, linewidth=1)
             right.plot(*zip(*map(_on_roofline, own), strict=True), marker, color=colour, markersize=5)
         left.set(xscale="log", yscale="log", xlabel=size, ylabel="latency", title=f"Latency against {size}")
-        counts = sorted({row.get(size, 1) for row in rows})
+        counts = sorted({row.size[1] for row in rows})
         left.set_xticks(counts := counts[:: -(-len(counts) // 8)], [*map(str, counts)])
         left.xaxis.set_minor_locator(NullLocator())
         _log_ticks(left.yaxis, _time)
-        (_roofline if rows[0]["op"] != "export" else _copy_line)(right, rows)
+        (_roofline if rows[0].computes else _copy_line)(right, rows)
         _legend(right, handles, list(self.kernels))
 
 
@@ -117,18 +118,21 @@ Chart = CaseChart | WorkloadChart
 
 def workload_charts(all_series: Sequence[Series]) -> Iterator[WorkloadChart]:
     """Only rows that did the same work, but for the token count, share a chart."""
-    workloads: dict[tuple[str, str], dict[str, dict[object, dict[str, Any]]]] = defaultdict(lambda: defaultdict(dict))
-    for series in sorted(all_series, key=lambda series: max(point.index for point in series.rows)):
-        row = {**series.latest.facts, "median": series.median(next(reversed(series.rows)))}
-        place = row.get("device") or f"{row['threads']} thread{'s' * (row['threads'] != 1)}"
-        details = [f"{row['experts']} experts", place, *row["variations"], *[row["format"]] * (row["op"] == "export")]
-        title = printable(f"{row['op']} {row['model']}: {', '.join(details)}")
-        kernel = printable(f"{row['kernel']} {row['format']}")
-        workloads[title, series.machine][kernel][row.get("tokens", row.get("ranks", 1))] = row
     machines = list(dict.fromkeys(series.machine for series in all_series))
-    for (title, machine), kernels in sorted(workloads.items()):
-        by_size = {name: [rows[size] for size in sorted(rows)] for name, rows in sorted(kernels.items())}  # type: ignore[type-var]
-        yield WorkloadChart(title + f", machine {machines.index(machine) + 1}" * (len(machines) > 1), by_size)
+    workloads: dict[str, dict[str, dict[float, Row]]] = defaultdict(lambda: defaultdict(dict))
+    for series in sorted(all_series, key=lambda series: max(point.index for point in series.results)):
+        row = replace(series.latest, seconds=series.median(next(reversed(series.results))))
+        details = [f"{row.experts} experts", row.device or counted(row.threads, "thread"), *row.variations]
+        if not row.computes:
+            details.append(row.format)
+        if len(machines) > 1:
+            details.append(f"machine {machines.index(series.machine) + 1}")
+        title = printable(f"{row.op} {row.model}: {', '.join(details)}")
+        workloads[title][printable(f"{row.kernel} {row.format}")][row.size[1]] = row
+    for title, kernels in sorted(workloads.items()):
+        yield WorkloadChart(
+            title, {name: [*map(rows.__getitem__, sorted(rows))] for name, rows in sorted(kernels.items())}
+        )
 
 
 def render(charts: Sequence[Chart], kind: str, titles: bool = False) -> bytes:
@@ -157,21 +161,21 @@ def render(charts: Sequence[Chart], kind: str, titles: bool = False) -> bytes:
 
 def _overlaid(series: Series) -> list[Point]:
     """Both sides of the largest step, and the latest commits."""
-    points = list(series.rows)
+    points = list(series.results)
     step = max(
         pairwise(points), key=lambda pair: abs(np.log(series.median(pair[1]) / series.median(pair[0]))), default=()
     )
     return sorted(list(dict.fromkeys([*step, *reversed(points)]))[:OVERLAID], key=lambda point: point.index)
 
 
-def _on_roofline(row: dict[str, Any]) -> tuple[float, float]:
-    if row["op"] == "export":
-        return row.get("ranks", 1), row["bytes"] / row["median"] / 1e9
-    return row["flops"] / max(row["bytes"], 1), row["flops"] / row["median"] / 1e9
+def _on_roofline(row: Row) -> tuple[float, float]:
+    if not row.computes:
+        return row.size[1], row.bytes / row.seconds / 1e9
+    return row.flops / max(row.bytes, 1), row.flops / row.seconds / 1e9
 
 
-def _roofline(axes: Axes, rows: list[dict[str, Any]]) -> None:
-    bandwidth, peak = max(row["peak_gb_per_s"] for row in rows), 1e3 * max(row["peak_tflops"] for row in rows)
+def _roofline(axes: Axes, rows: list[Row]) -> None:
+    bandwidth, peak = max(row.peak_gb_per_s for row in rows), 1e3 * max(row.peak_tflops for row in rows)
     reach = [max(_on_roofline(row)[0], 1e-3) for row in rows] + [max(peak / max(bandwidth, 1e-9), 1e-3)]
     intensities = np.array([min(reach) / 2, reach[-1], max(reach) * 2])
     axes.plot(intensities, np.minimum(intensities * bandwidth, peak), "--", color="#555", linewidth=1)
@@ -181,10 +185,15 @@ def _roofline(axes: Axes, rows: list[dict[str, Any]]) -> None:
         _log_ticks(axis, lambda value, _: f"{value:,g}")
 
 
-def _copy_line(axes: Axes, rows: list[dict[str, Any]]) -> None:
-    axes.axhline(peak := max(row["peak_gb_per_s"] for row in rows), linestyle="--", color="#555", linewidth=1)
-    axes.set(xlabel="ranks", ylabel="GB/s", title=f"Roofline: a plain copy, {peak:.3g} GB/s", ylim=(0, None))
-    axes.set_xticks(sorted({row.get("ranks", 1) for row in rows}))
+def _copy_line(axes: Axes, rows: list[Row]) -> None:
+    axes.axhline(peak := max(row.peak_gb_per_s for row in rows), linestyle="--", color="#555", linewidth=1)
+    axes.set(
+        xlabel=printable(rows[0].size[0]),
+        ylabel="GB/s",
+        title=f"Roofline: a plain copy, {peak:.3g} GB/s",
+        ylim=(0, None),
+    )
+    axes.set_xticks(sorted({row.size[1] for row in rows}))
 
 
 def _log_ticks(axis: Axis, show: Any) -> None:

@@ -1,15 +1,15 @@
-"""Two sides, case by case."""
+"""Comparing a base with a new side, case by case."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from ..errors import BadInput
-from .evidence import from_separate_runs
-from .provenance import differences
-from .runs import WORKLOAD_FIELDS, Row, Run
+from ..row import Row
+from ..text import grouped
+from .evidence import Change, Conclusion, from_separate_runs
+from .provenance import Machine, differences
+from .runs import Result, Run, repeated_names, told_apart
 
 # Inputs are the same bytes on both sides, so errors differ only where the arithmetic does.
 ACCURACY_FACTOR, ACCURACY_FLOOR = 1.1, 1e-6
@@ -24,7 +24,7 @@ class Compared:
     """One case. Its fields are the keys of the JSON and the columns of the CSV."""
 
     case: str
-    verdict: str
+    verdict: Conclusion
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
@@ -60,41 +60,46 @@ class Comparison:
     cases: list[Compared] = field(default_factory=list)
     unmatched: list[Unmatched] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    broken: bool = False
+    """A test or the saving failed for a reason other than the kernel."""
 
     @property
     def exit_code(self) -> int:
-        if any(case.verdict in ("slower", "wrong") for case in self.cases):
+        if any(case.verdict in (Conclusion.SLOWER, Conclusion.WRONG) for case in self.cases):
             return 1
-        return 0 if self.cases else 2
+        return 0 if self.cases and not self.broken else 2
 
 
-def rows_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[Row]]:
-    """Each case's rows, from the runs that had the same build of its kernel as the latest."""
-    found = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.saved):
-        for row in run.rows:
-            found[row.key].append(row)
-    return {
-        key: [row for row in rows if build_of(row.facts) == build_of(rows[-1].facts)] for key, rows in found.items()
-    }
+def results_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[Result]]:
+    """Each case's results, from the runs that had the same build of its kernel as the latest."""
+    found = grouped((each for run in sorted(runs, key=lambda run: run.saved) for each in run.results), lambda r: r.key)
+    return {key: [each for each in group if each.row.build == group[-1].row.build] for key, group in found.items()}
 
 
-def compare_rows(base: Sequence[Row], new: Sequence[Row], threshold: float) -> Compared:
-    base_times, new_times = ([row.median for row in side] for side in (base, new))
+def compare_results(base: Sequence[Result], new: Sequence[Result], threshold: float) -> Compared:
+    base_rows, new_rows = ([result.row for result in side] for side in (base, new))
+    change = from_separate_runs([row.seconds for row in base_rows], [row.seconds for row in new_rows], threshold)
+    return compared(new[-1].name, change, base_rows, new_rows)
+
+
+def compared(name: str, change: Change, base: Sequence[Row], new: Sequence[Row]) -> Compared:
     return Compared(
-        case=new[-1].name,
-        **asdict(from_separate_runs(base_times, new_times, threshold)),
-        base_seconds=statistics.median(base_times),
-        new_seconds=statistics.median(new_times),
-        base_error=base[-1].facts["rel_error"],
-        new_error=new[-1].facts["rel_error"],
+        name,
+        change.conclusion,
+        change.ratio,
+        change.low,
+        change.high,
+        base_seconds=statistics.median(row.seconds for row in base),
+        new_seconds=statistics.median(row.seconds for row in new),
+        base_error=base[-1].rel_error,
+        new_error=new[-1].rel_error,
         base_runs=len(base),
         new_runs=len(new),
-        note="; ".join(differences(build_of(base[-1].facts), build_of(new[-1].facts))),
+        note="; ".join(differences(base[-1].build, new[-1].build)),
     )
 
 
-def check_hardware(runs: Sequence[Run], machine: dict[str, object], override: str | None) -> list[str]:
+def check_hardware(runs: Sequence[Run], machine: Machine, override: str | None) -> list[str]:
     """The differences from `machine`. They are refused, naming the `override` option, unless that is None."""
     found = list(dict.fromkeys(line for run in runs for line in differences(run.machine, machine)))
     if found and override:
@@ -113,31 +118,24 @@ def compare_runs(base: Sequence[Run], new: Sequence[Run], threshold: float, over
     result.notes += [f"Run {run.label} is incomplete." for run in (*base, *new) if not run.status.complete]
     result.notes.append(WEAK_EVIDENCE)
 
-    base_rows, new_rows = rows_by_key(base), rows_by_key(new)
+    base, new = (told_apart(side, repeated_names([*base, *new])) for side in (base, new))
+    before, after = results_by_key(base), results_by_key(new)
     base_failed, new_failed = map(_failures, (base, new))
-    result.cases += [Compared(name, "wrong", note=message) for name, message in new_failed.items()]
-    result.cases += [
-        compare_rows(base_rows[key], rows, threshold)
-        for key, rows in new_rows.items()
-        if key in base_rows and key[0] not in new_failed
-    ]
-    only_base = {key[0]: rows[-1] for key, rows in base_rows.items() if key not in new_rows}
-    for key, rows in new_rows.items():
-        if key not in base_rows:
-            reason = "it was wrong in the base" if key[0] in base_failed else "only in the new side"
-            other = only_base.pop(key[0], None)
-            result.unmatched.append(Unmatched(key[0], workload_difference(other, rows[-1]) if other else reason))
+    result.cases += [Compared(name, Conclusion.WRONG, note=message) for name, message in new_failed.items()]
+    only_base = {key[0]: results[-1].row for key, results in before.items() if key not in after}
+    for (name, workload), results in after.items():
+        if (name, workload) not in before:
+            reason = "it was wrong in the base" if name in base_failed else "only in the new side"
+            other = only_base.pop(name, None)
+            result.unmatched.append(Unmatched(name, workload_difference(other, results[-1].row) if other else reason))
+        elif name not in new_failed:
+            result.cases.append(compare_results(before[name, workload], results, threshold))
     result.unmatched += [Unmatched(name, "only in the base") for name in only_base if name not in new_failed]
     return result
 
 
 def workload_difference(base: Row, new: Row) -> str:
-    first, second = ({name: row.facts.get(name) for name in WORKLOAD_FIELDS} for row in (base, new))
-    return f"the workload differs: {'; '.join(differences(first, second)) or 'its fingerprint'}"
-
-
-def build_of(facts: dict[str, Any]) -> dict[str, str]:
-    return {"version": facts["kernel_version"], "isa": facts["isa"]}
+    return f"the workload differs: {'; '.join(differences(base.conditions(), new.conditions())) or 'its fingerprint'}"
 
 
 def _failures(runs: Sequence[Run]) -> dict[str, str]:
@@ -147,6 +145,6 @@ def _failures(runs: Sequence[Run]) -> dict[str, str]:
 
 def _side_name(runs: Sequence[Run]) -> str:
     commit = runs[-1].commit
-    origin = f"{commit.id[:8]}{'+' * commit.dirty} " if commit.time else ""
-    about = f"{origin}{commit.message or ''}".strip()
-    return f"run{'s' * (len(runs) > 1)} {', '.join(run.label for run in runs)}" + f" ({about})" * bool(about)
+    origin = f"{commit.id[:8]}{'+' if commit.dirty else ''} " if commit.time else ""
+    labels = f"{'run' if len(runs) == 1 else 'runs'} {', '.join(run.label for run in runs)}"
+    return f"{labels} ({about})" if (about := f"{origin}{commit.message or ''}".strip()) else labels

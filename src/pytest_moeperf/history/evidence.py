@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from ..errors import BadInput
 
@@ -19,6 +20,16 @@ ASSUMED_SPREAD = 0.07
 STANDARD_ERRORS = 2.5
 
 
+class Conclusion(StrEnum):
+    """What a comparison says of a case, in the order in which tables list them."""
+
+    WRONG = auto()
+    SLOWER = auto()
+    FASTER = auto()
+    UNCLEAR = auto()
+    SAME = auto()
+
+
 @dataclass(frozen=True)
 class Change:
     """New time over base time, and its interval."""
@@ -26,7 +37,7 @@ class Change:
     ratio: float
     low: float
     high: float
-    verdict: str
+    conclusion: Conclusion
 
 
 def parse_threshold(text: str) -> float:
@@ -59,6 +70,8 @@ def from_separate_runs(base: Sequence[float], new: Sequence[float], threshold: f
 
 def _change(estimate: float, margin: float, threshold: float) -> Change:
     low, high, limit = estimate - margin, estimate + margin, math.log1p(threshold)
-    holds = {"slower": low > limit, "faster": high < -limit, "same": -limit <= low and high <= limit}
-    verdict = next((name for name, held in holds.items() if held), "unclear")
-    return Change(math.exp(estimate), math.exp(low), math.exp(min(high, 700)), verdict)
+    if low > limit or high < -limit:
+        conclusion = Conclusion.SLOWER if low > limit else Conclusion.FASTER
+    else:
+        conclusion = Conclusion.SAME if -limit <= low and high <= limit else Conclusion.UNCLEAR
+    return Change(math.exp(estimate), math.exp(low), math.exp(min(high, 700)), conclusion)

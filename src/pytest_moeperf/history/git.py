@@ -2,10 +2,22 @@
 
 import subprocess
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ..errors import BadInput
+
+
+class Commit(msgspec.Struct, frozen=True):
+    """The fields are those of pytest-benchmark's `commit_info`."""
+
+    id: str
+    dirty: bool = False
+    time: datetime | None = None
+    author_time: datetime | None = None
+    message: str | None = None
 
 
 def git(*arguments: str | Path, given: str = "") -> str:
@@ -27,10 +39,9 @@ def commit_of(ref: str) -> str | None:
         return None
 
 
-def describe(commit: str) -> dict[str, Any]:
-    """In the keys of pytest-benchmark's `commit_info`."""
+def describe(commit: str) -> Commit:
     lines = git("log", "-1", "--no-show-signature", "--format=%H%n%cI%n%aI%n%s", commit, "--").split("\n")
-    return dict(zip(("id", "time", "author_time", "message"), [*lines, ""], strict=False))
+    return msgspec.convert(dict(zip(("id", "time", "author_time", "message"), [*lines, ""], strict=False)), Commit)
 
 
 def positions(commits: Iterable[str]) -> dict[str, int]:

@@ -1,20 +1,21 @@
 """Which machine a run came from."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import psutil
 
 from .. import hardware, machine
 from ..units import GIB
 
+Machine = dict[str, str | int | bool | None]
 
-def machine_facts() -> dict[str, Any]:
+
+def machine_facts() -> Machine:
     """Only what bears on speed and stays the same from run to run: no host name, and no current clock."""
     gpu = hardware.gpu()
     return {
-        "cpu": hardware.cpu_info().get("brand_raw", "unknown"),
-        "arch": hardware.cpu_info().get("arch_string_raw", "unknown"),
+        "cpu": str(hardware.cpu_info().get("brand_raw", "unknown")),
+        "arch": str(hardware.cpu_info().get("arch_string_raw", "unknown")),
         "amx": hardware.why_unusable("amx") is None,
         "cores": psutil.cpu_count(logical=False) or psutil.cpu_count(),
         "usable_cores": machine.usable_cores(),
@@ -25,5 +26,5 @@ def machine_facts() -> dict[str, Any]:
     }
 
 
-def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+def differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
     return [f"{key}: {first[key]} -> {second[key]}" for key in first if key in second and first[key] != second[key]]

@@ -2,7 +2,9 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,27 +13,18 @@ import msgspec
 import numpy as np
 
 from ..errors import BadInput
+from ..row import SCHEMA, Row
+from .git import Commit
+from .provenance import Machine
 
-SCHEMA = 1
-# Everything that makes two times incomparable, and nothing about the kernel that is being compared.
-WORKLOAD_FIELDS = (
-    *("op", "format", "group", "experts", "top_k", "hidden", "intermediate", "tokens", "routing", "ranks", "block"),
-    *("capacity", "valid_rows", "variations", "source", "draws", "seed", "threads", "timer", "cache"),
-)
 MAX_FILE_BYTES = 1 << 30
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 
 
-class Commit(msgspec.Struct, frozen=True):
-    id: str
-    dirty: bool = False
-    time: datetime | None = None
-    message: str | None = None
-
-
-class Failure(msgspec.Struct, frozen=True):
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     message: str
+    test_file: str | None = None
 
 
 class Status(msgspec.Struct):
@@ -44,44 +37,23 @@ class Status(msgspec.Struct):
     ab_side: bool = False
 
 
-class _Facts(msgspec.Struct):
-    """What readers rely on in `extra_info`."""
-
-    workload: str
-    op: str
-    kernel: str
-    kernel_version: str
-    isa: str
-    format: str
-    model: str
-    experts: int
-    threads: int
-    variations: list[str]
-    rel_error: _Amount
-    bytes: _Amount
-    flops: _Amount
-    peak_gb_per_s: _Amount
-    peak_tflops: _Amount
-    tokens: int = 0
-
-
 class _Stats(msgspec.Struct):
     median: float
     data: Annotated[list[Annotated[float, msgspec.Meta(gt=0, le=1e9)]], msgspec.Meta(min_length=1)]
 
 
-class _SavedRow(msgspec.Struct):
+class _SavedResult(msgspec.Struct):
     name: str
-    extra_info: _Facts
+    extra_info: dict[str, object]
     stats: _Stats
 
 
-class _Machine(msgspec.Struct):
-    moeperf: dict[str, str | int | bool | None] = {}
+class _MachineInfo(msgspec.Struct):
+    moeperf: Machine = {}
 
 
 class _SavedRun(msgspec.Struct):
-    machine_info: _Machine
+    machine_info: _MachineInfo
     commit_info: Commit
     datetime: datetime
     benchmarks: list[dict[str, Any]]
@@ -89,15 +61,17 @@ class _SavedRun(msgspec.Struct):
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class Result:
+    """One benchmark of a saved run."""
+
     name: str
-    facts: dict[str, Any]
+    row: Row
     samples: np.ndarray
-    median: float
 
     @property
     def key(self) -> tuple[str, str]:
-        return self.name, self.facts["workload"]
+        """Results are matched on this. It holds no path, so that it survives a moved file."""
+        return self.name, self.row.workload
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,9 +79,9 @@ class Run:
     path: Path
     saved: datetime
     commit: Commit
-    machine: dict[str, Any]
+    machine: Machine
     status: Status
-    rows: list[Row]
+    results: list[Result]
 
     @property
     def label(self) -> str:
@@ -118,6 +92,32 @@ class Run:
 def case_name(test: str) -> str:
     """The suite's own benchmark has one function, so its cases go by their ids."""
     return test.removeprefix("test_speed[").removesuffix("]") if test.startswith("test_speed[") else test
+
+
+def repeated_names(runs: Iterable[Run]) -> set[str]:
+    """The names that more than one test of a run has."""
+    counts = (Counter(each.name for each in (*run.results, *run.status.failed)) for run in runs)  # type: ignore[attr-defined]
+    return {name for count in counts for name in count if count[name] > 1}
+
+
+def qualified(name: str, test_file: str | None, repeated: Collection[str]) -> str:
+    return f"{test_file}::{name}" if name in repeated else name
+
+
+def told_apart(runs: Iterable[Run], repeated: Collection[str]) -> list[Run]:
+    """Put the test's file before each repeated name. Results that were saved without a file are numbered instead."""
+    renamed = []
+    for run in runs:
+        seen: Counter[str] = Counter()
+        results = []
+        for each in run.results:
+            seen[each.name] += 1
+            results.append(
+                replace(each, name=qualified(each.name, each.row.test_file or f"#{seen[each.name]}", repeated))
+            )
+        failed = [Failure(qualified(f.name, f.test_file or "#", repeated), f.message) for f in run.status.failed]
+        renamed.append(replace(run, results=results, status=msgspec.structs.replace(run.status, failed=failed)))
+    return renamed
 
 
 def read_run(path: Path) -> Run:
@@ -133,30 +133,32 @@ def read_run(path: Path) -> Run:
         raise BadInput(f"{path} is damaged, or is not a saved run: {error}") from error
 
 
-def _parse(path: Path, document: Any) -> Run:
+def is_ours(benchmark: dict[str, Any]) -> bool:
+    """A run may also hold a project's ordinary benchmarks."""
+    return isinstance(benchmark.get("extra_info"), dict) and "workload" in benchmark["extra_info"]
+
+
+def _parse(path: Path, document: object) -> Run:
     saved = msgspec.convert(document, _SavedRun)
-    ours = [
-        row for row in saved.benchmarks if isinstance(row.get("extra_info"), dict) and "workload" in row["extra_info"]
-    ]
+    ours = list(filter(is_ours, saved.benchmarks))
     if saved.moeperf is None:
         raise BadInput("it is a pytest-benchmark run, but not one of pytest-moeperf's")
-    for schema in (saved.moeperf.schema, *(row["extra_info"].get("schema") for row in ours)):
+    for schema in (saved.moeperf.schema, *(benchmark["extra_info"].get("schema") for benchmark in ours)):
         if schema != SCHEMA:
             raise BadInput(f"its schema is {schema}, and this release reads {SCHEMA}; upgrade pytest-moeperf")
-    commit = msgspec.structs.replace(saved.commit_info, time=saved.commit_info.time and _utc(saved.commit_info.time))
-    return Run(path, _utc(saved.datetime), commit, saved.machine_info.moeperf, saved.moeperf, [*map(_row, ours)])
+    time = saved.commit_info.time and saved.commit_info.time.astimezone(UTC)
+    commit, when = msgspec.structs.replace(saved.commit_info, time=time), saved.datetime.astimezone(UTC)
+    return Run(path, when, commit, saved.machine_info.moeperf, saved.moeperf, [*map(_result, ours)])
 
 
-def _row(saved: dict[str, Any]) -> Row:
+def _result(benchmark: dict[str, Any]) -> Result:
     try:
-        row = msgspec.convert(saved, _SavedRow)
+        saved = msgspec.convert(benchmark, _SavedResult)
+        row = Row.from_saved(saved.extra_info, saved.stats.median)
+        msgspec.convert([row.rel_error, row.bytes, row.flops, row.peak_gb_per_s, row.peak_tflops], list[_Amount])
     except msgspec.ValidationError as error:
-        raise ValueError(f"in {saved.get('name')}: {error}") from error
-    samples = np.array(row.stats.data)
-    if not math.isclose(np.median(samples), row.stats.median, rel_tol=1e-3):
-        raise ValueError(f"the median of {row.name} is not that of its samples")
-    return Row(case_name(row.name), saved["extra_info"], samples, row.stats.median)
-
-
-def _utc(moment: datetime) -> datetime:
-    return moment.astimezone(UTC)
+        raise ValueError(f"in {benchmark.get('name')}: {error}") from error
+    samples = np.array(saved.stats.data)
+    if not math.isclose(np.median(samples), saved.stats.median, rel_tol=1e-3):
+        raise ValueError(f"the median of {saved.name} is not that of its samples")
+    return Result(case_name(saved.name), row, samples)

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import BadInput
-from .git import commit_of, describe, git
+from .git import Commit, commit_of, describe, git
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Checkout:
         linked = (self.counterpart(Path(path)) for path in (".", *sys.path) if path)
         paths = [path for path in linked if path not in (standard, standard / "lib-dynload")]
         site = sysconfig.get_path("purelib", "venv", {"base": str(self.environment)})
-        # Named to be read last.
+        # The name makes Python read this file last.
         Path(site, "zz_moeperf.pth").write_text("".join(f"{path}\n" for path in paths))
 
 
@@ -48,7 +47,7 @@ class Checkout:
 class Side:
     name: str
     python: str
-    commit: dict[str, Any]
+    commit: Commit
     checkout: Checkout | None = None
 
 
@@ -67,13 +66,13 @@ def interpreter(spec: str) -> str | None:
 def prepared(spec: str, build: str | None) -> Iterator[Side]:
     if python := interpreter(spec):
         # Whatever is checked out here says nothing of what that interpreter has installed.
-        yield Side(spec, python, {"id": "unversioned", "time": None, "author_time": None, "message": spec})
+        yield Side(spec, python, Commit("unversioned", message=spec))
         return
     commit, repository = describe(f"{commit_of(spec)}"), Path(git("rev-parse", "--show-toplevel")).resolve()
     with tempfile.TemporaryDirectory(prefix="moeperf-ab-") as folder:
         checkout = Checkout(repository, Path(folder, repository.name), Path(folder, ".environment"))
         try:
-            git("-c", "core.hooksPath=/dev/null", "worktree", "add", "--detach", checkout.worktree, commit["id"])
+            git("-c", "core.hooksPath=/dev/null", "worktree", "add", "--detach", checkout.worktree, commit.id)
             venv.create(checkout.environment, symlinks=True, with_pip=bool(build))
             checkout.link_paths()
             if build:

@@ -10,16 +10,12 @@ from dataclasses import asdict, fields
 
 from tabulate import tabulate
 
+from ..text import printable
 from ..units import show_error, show_time
 from .comparison import Compared, Comparison
+from .evidence import Conclusion
 
-ORDER = ("wrong", "slower", "faster", "unclear", "same")
 HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "verdict")
-
-
-def printable(text: str) -> str:
-    """Names and messages come from files, and must not steer a terminal or break a line."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def cells(case: Compared) -> list[str]:
@@ -38,7 +34,7 @@ def cells(case: Compared) -> list[str]:
 
 
 def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> str:
-    cases = sorted(comparison.cases, key=lambda case: ORDER.index(case.verdict))
+    cases = sorted(comparison.cases, key=lambda case: list(Conclusion).index(case.verdict))
     counts = Counter(case.verdict for case in cases)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "nothing was compared"
     rows = [[*map(escape, cells(case))] for case in cases]
@@ -64,9 +60,9 @@ def _csv(comparison: Comparison) -> str:
     output = io.StringIO()
     writer = csv.DictWriter(output, [field.name for field in fields(Compared)], lineterminator="\n")
     writer.writeheader()
-    unmatched = [Compared(each.case, "unmatched", note=each.reason) for each in comparison.unmatched]
-    for case in (*comparison.cases, *unmatched):
-        writer.writerow({name: _inert(value) for name, value in asdict(case).items()})
+    unmatched = [{"case": each.case, "verdict": "unmatched", "note": each.reason} for each in comparison.unmatched]
+    for line in (*map(asdict, comparison.cases), *unmatched):
+        writer.writerow({name: _inert(value) for name, value in line.items()})
     return output.getvalue()
 
 

@@ -8,11 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from .comparison import Compared, compare_rows
-from .evidence import THRESHOLD
+from ..row import Row
+from ..text import printable
+from .comparison import Compared, compare_results
+from .evidence import THRESHOLD, Conclusion
 from .git import positions
-from .runs import Row, Run
-from .tables import printable
+from .runs import Result, Run, repeated_names, told_apart
 
 
 @dataclass(eq=False)
@@ -31,17 +32,17 @@ class Series:
 
     title: str
     machine: str
-    rows: dict[Point, list[Row]] = field(default_factory=dict)
+    results: dict[Point, list[Result]] = field(default_factory=dict)
 
     @property
     def latest(self) -> Row:
-        return next(reversed(self.rows.values()))[-1]
+        return next(reversed(self.results.values()))[-1].row
 
     def median(self, point: Point) -> float:
-        return statistics.median(row.median for row in self.rows[point])
+        return statistics.median(each.row.seconds for each in self.results[point])
 
     def samples(self, point: Point) -> np.ndarray:
-        return np.concatenate([row.samples for row in self.rows[point]])
+        return np.concatenate([each.samples for each in self.results[point]])
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Step:
 def points_of(runs: Sequence[Run]) -> list[Point]:
     """In the order of git's history if it has every commit, or else of their dates."""
     grouped = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.saved):
+    for run in sorted(told_apart(runs, repeated_names(runs)), key=lambda run: run.saved):
         grouped[run.commit.id if run.commit.time and not run.commit.dirty else run.path].append(run)
     commits = {run.commit.id for run in runs if run.commit.time}
     order = positions(commits)
@@ -76,25 +77,23 @@ def series_of(points: Sequence[Point], keyword: str) -> list[Series]:
     for point in points:
         for run in point.runs:
             machine = printable(", ".join(f"{key} {value}" for key, value in run.machine.items() if value))
-            for row in (row for row in run.rows if keyword in row.name):
-                if (*row.key, machine) not in found:
-                    found[*row.key, machine] = Series(printable(row.name), machine)
-                found[*row.key, machine].rows.setdefault(point, []).append(row)
+            for result in (each for each in run.results if keyword in each.name):
+                series = found.setdefault((*result.key, machine), Series(printable(result.name), machine))
+                series.results.setdefault(point, []).append(result)
     machines = list(dict.fromkeys(series.machine for series in found.values()))
     workloads = Counter((series.title, series.machine) for series in found.values())
     for series in found.values():
-        series.title += f", workload {series.latest.key[1]}" * (workloads[series.title, series.machine] > 1)
-        series.title += f", machine {machines.index(series.machine) + 1}" * (len(machines) > 1)
-    return sorted(
-        found.values(),
-        key=lambda s: (s.latest.facts["op"], s.latest.facts["kernel"], s.latest.facts.get("tokens", 0), s.title),
-    )
+        if workloads[series.title, series.machine] > 1:
+            series.title += f", workload {series.latest.workload}"
+        if len(machines) > 1:
+            series.title += f", machine {machines.index(series.machine) + 1}"
+    return sorted(found.values(), key=lambda s: (s.latest.op, s.latest.kernel, s.latest.size, s.title))
 
 
 def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str) -> list[Step]:
     """What went wrong or changed from each commit to the next, the latest first."""
     steps = [
-        Step(None, None, point, Compared(printable(failure.name), "wrong", note=printable(failure.message)))
+        Step(None, None, point, Compared(printable(failure.name), Conclusion.WRONG, note=printable(failure.message)))
         for point in points
         for failure in dict.fromkeys(failure for run in point.runs for failure in run.status.failed)
         if keyword in failure.name
@@ -104,11 +103,11 @@ def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str)
 
 
 def _steps(series: Series) -> Iterator[Step]:
-    points = list(series.rows)
+    points, moved = list(series.results), (Conclusion.SLOWER, Conclusion.FASTER)
     # A slow drift shows only between the ends.
     for pairs in (list(pairwise(points)), [(points[0], points[-1])]):
-        steps = [Step(series, a, b, compare_rows(series.rows[a], series.rows[b], THRESHOLD)) for a, b in pairs]
-        if notable := [s for s in steps if s.compared.verdict in ("slower", "faster") or s.compared.accuracy]:
+        steps = [Step(series, a, b, compare_results(series.results[a], series.results[b], THRESHOLD)) for a, b in pairs]
+        if notable := [s for s in steps if s.compared.verdict in moved or s.compared.accuracy]:
             yield from notable
             return
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
-from ..cases.memory import Memory
 from ..hardware import Needs
+from ..memory import Memory
+from ..ops.case import DEFAULT_OPERATION, Case
 
 Call = Callable[[], object]
 UNKNOWN = "unknown"
@@ -17,11 +17,14 @@ FEATURES = ("expert_map", "skipped_ids")
 
 
 class Kernel:
-    """One operation of one kernel. Class methods run in pytest, and instance methods in the worker."""
+    """An adapter, which tells the suite how to run one operation of one kernel. docs/own-tests.md has an example.
+
+    Set `name` and `formats`, and define `load` and `bind`. Class methods run in pytest, and the others in the worker.
+    """
 
     name: ClassVar[str]
-    """`library.kernel`"""
-    operation: ClassVar[str] = "layer"
+    """The name has the form `library.kernel`."""
+    operation: ClassVar[str] = DEFAULT_OPERATION
     formats: ClassVar[tuple[str, ...]]
     groups: ClassVar[tuple[int, ...]] = ()
     """Group sizes that it takes besides each format's usual one."""
@@ -41,14 +44,14 @@ class Kernel:
     compiles: ClassVar[bool] = False
     """Its first call on a new shape may compile for minutes, which is not a hang."""
 
-    # Set before any instance method is called.
+    # These are set before any instance method is called.
     threads: int
     numa_nodes: tuple[int, ...]
     max_tokens: int
     device: str
 
     def load(self, weights: Any) -> None:
-        """Repack the weights. Not timed."""
+        """Take the case's weights, and repack them as the library needs. This is not timed."""
         raise NotImplementedError
 
     def bind(self, batch: Any) -> Call:
@@ -56,10 +59,11 @@ class Kernel:
         raise NotImplementedError
 
     def unsupported(self, case: Case) -> str | None:
-        """The reason, for a case that the library refuses or documents that it cannot run."""
+        """Return the reason for a case that the library refuses or documents that it cannot run."""
         return None
 
     def version(self) -> str:
+        """The library's version, which known faults are matched on. The default is that of the `requires` module."""
         return str(getattr(sys.modules.get(self.requires or type(self).__module__), "__version__", UNKNOWN))
 
     def build(self) -> str:
@@ -72,18 +76,15 @@ class Kernel:
 
     @classmethod
     def hardware_for(cls, case: Case) -> Needs | None:
+        """The hardware for this case, where that varies. It also decides the device that the batches are on."""
         return cls.hardware
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
+        """How the kernel rounds in this case, where that varies."""
         return cls.arithmetic
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
         """What it takes beyond the `weight_bytes` that it is given."""
         return Memory(copy=weight_bytes)
-
-
-def device_of(adapter: type[Kernel] | None) -> str:
-    """Where its batches live."""
-    return "cuda" if adapter and adapter.hardware and adapter.hardware.marker != "amx" else "cpu"

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
-from ..cases.memory import Memory
 from ..hardware import Needs
+from ..memory import Memory
+from ..ops.case import Case
 from ..ops.grouped_gemm import GroupedBatch
 from ..ops.weights import GemmWeights
 from .base import Call, Kernel
+from .spec import KernelSpec
 
 NVFP4 = {"ab_dtype": "float4_e2m1fn", "sf_dtype": "float8_e4m3fn", "c_dtype": "bfloat16", "sf_vec_size": 16}
 
@@ -45,7 +46,7 @@ class MaskedNvfp4(Kernel):
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
-        swizzled = case.draws * case.experts * (case.capacity + 128) * case.hidden // 16
+        swizzled = case.plan.draws * case.experts * (case.capacity + 128) * case.hidden // 16
         return Memory(
             copy=weight_bytes + swizzled, scratch=swizzled + 16 * case.hidden * case.intermediate, keeps_source=False
         )
@@ -83,4 +84,4 @@ class Nvfp4(MaskedNvfp4):
         return module.grouped_gemm_nt_masked  # type: ignore[no-any-return]
 
 
-KERNELS: list[type[Kernel]] = [Nvfp4]
+KERNELS = [KernelSpec(Nvfp4)]

@@ -6,32 +6,35 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
-from ..cases.memory import Memory
+from ..memory import Memory
+from ..ops import Case
 from .base import Call, Kernel
+from .spec import KernelSpec
 
 
-def adapter_for(
-    function: Callable[[], object], title: str, out: Tensor, case: Case, rounding: Arithmetic
-) -> type[Kernel]:
+class Function(Kernel):
+    function: Call
+    own_output: Callable[[], Tensor]
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        return Memory()
+
+    def load(self, weights: object) -> None:
+        pass
+
+    def bind(self, batch: object) -> Call:
+        function, out = self.function, self.own_output()
+        return function if function() is not None else lambda: (function(), out)[1]
+
+
+def function_spec(function: Call, title: str, out: Tensor, case: Case, arithmetic: Arithmetic) -> KernelSpec:
     """`function` returns its output, or fills `out` and returns None."""
-
-    class Function(Kernel):
-        name = f"function.{re.sub(r'[^A-Za-z0-9_]', '', title)}"
-        operation = case.op
-        formats = (case.format,)
-        arithmetic = rounding
-
-        @classmethod
-        def memory(cls, case: Case, weight_bytes: int) -> Memory:
-            return Memory()
-
-        def load(self, weights: object) -> None:
-            pass
-
-        def bind(self, batch: object) -> Call:
-            return function if function() is not None else lambda: (function(), out)[1]
-
-    # Adapters are found by name.
-    globals()[Function.__name__] = Function
-    return Function
+    return KernelSpec(Function).with_parameters(
+        name=f"function.{re.sub(r'[^A-Za-z0-9_]', '', title)}",
+        operation=case.op,
+        formats=(case.format,),
+        arithmetic=arithmetic,
+        function=staticmethod(function),
+        own_output=staticmethod(lambda: out),
+    )

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
-from ..cases.memory import Memory
 from ..formats import get_format
 from ..formats.matrices import Matrices
 from ..hardware import Needs
+from ..memory import Memory
+from ..ops.case import Case
 from ..ops.export import ExportBatch
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call, Kernel
 from .kt_classes import CLASSES, KtClass
+from .spec import KernelSpec
 
 
 @cache
@@ -33,7 +34,7 @@ def _pool(threads: int, numa_nodes: tuple[int, ...]) -> Any:
 
 
 class _Kt(Kernel):
-    spec: ClassVar[KtClass]
+    kt_class: ClassVar[KtClass]
     requires = "kt_kernel"
     install = "pip install --no-deps kt-kernel==0.7.2 && pip install safetensors gguf (x86-64 Linux only)"
 
@@ -43,31 +44,31 @@ class _Kt(Kernel):
         return str(kt_kernel.__cpu_variant__)
 
     def isa(self, case: Case, call: Call) -> str:
-        if self.spec.name.startswith("AVX"):
-            return "avx_vnni" if "VNNI" in self.spec.name else "avx2"
-        on_tiles = self.spec.tiles and case.op == "layer" and case.tokens > 4 * case.experts // case.top_k
+        if self.kt_class.name.startswith("AVX"):
+            return "avx_vnni" if "VNNI" in self.kt_class.name else "avx2"
+        on_tiles = self.kt_class.tiles and case.op == "layer" and case.tokens > 4 * case.experts // case.top_k
         return "avx512_bf16" if self.build() == "amx" and not on_tiles else self.build()
 
     def unsupported(self, case: Case) -> str | None:
         from kt_kernel import kt_kernel_ext
 
-        if not hasattr(kt_kernel_ext.moe, f"{self.spec.name}_MOE"):
-            return f"the {self.build()} build of kt-kernel {self.version()} has no {self.spec.name}_MOE"
+        if not hasattr(kt_kernel_ext.moe, f"{self.kt_class.name}_MOE"):
+            return f"the {self.build()} build of kt-kernel {self.version()} has no {self.kt_class.name}_MOE"
         weight_format, pools = get_format(case.format, case.group), len(self.numa_nodes)
-        step = max(self.spec.multiple, weight_format.group)
+        step = max(self.kt_class.multiple, weight_format.group)
         if case.hidden % step or case.intermediate % (step * pools):
             return f"it needs widths in multiples of {step}" + (f" in each of {pools} sub-pools" if pools > 1 else "")
         return None
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
-        return cls.spec.arithmetic(get_format(case.format, case.group).group)
+        return cls.kt_class.arithmetic(get_format(case.format, case.group).group)
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
         # Loading slices everything for the sub-pools first. The quantizers also need a bf16 layer to slice.
         bf16_bytes = 6 * case.experts * case.hidden * case.intermediate
-        staging = 2 * bf16_bytes if cls.spec.at_load else weight_bytes
+        staging = 2 * bf16_bytes if cls.kt_class.at_load else weight_bytes
         activations = 16 * (case.tokens * case.top_k + 32 * case.experts) * (case.hidden + case.intermediate)
         # Some classes widen their scales to float32.
         return Memory(copy=weight_bytes * 9 // 8, scratch=max(staging, activations), keeps_source=False)
@@ -79,19 +80,19 @@ class _Kt(Kernel):
         config = kt_kernel_ext.moe.MOEConfig(weights.experts, weights.top_k, weights.hidden, weights.intermediate)
         config.pool = self.pool.backend_
         config.max_len = self._max_len(weights)
-        config.quant_config.bits = self.spec.bits
+        config.quant_config.bits = self.kt_class.bits
         config.quant_config.group_size = weights.gate.format.group
-        config.quant_config.zero_point = self.spec.zero_point
-        config.quant_config.per_channel = self.spec.per_channel
+        config.quant_config.zero_point = self.kt_class.zero_point
+        config.quant_config.per_channel = self.kt_class.per_channel
         sources = {}
         for name in ("gate", "up", "down"):
             matrices: Matrices = getattr(weights, name)
-            sources[f"{name}_proj"] = _as_bf16(matrices) if self.spec.at_load else matrices.data
-            if matrices.scales is not None and not self.spec.at_load:
+            sources[f"{name}_proj"] = _as_bf16(matrices) if self.kt_class.at_load else matrices.data
+            if matrices.scales is not None and not self.kt_class.at_load:
                 sources[f"{name}_scale"] = matrices.scales
         for field, tensor in sources.items():
             setattr(config, field, tensor.data_ptr())
-        self.moe = getattr(kt_kernel_ext.moe, f"{self.spec.name}_MOE")(config)
+        self.moe = getattr(kt_kernel_ext.moe, f"{self.kt_class.name}_MOE")(config)
         self.expert_map = weights.expert_map
         self.top_k = weights.top_k
         self.run(self.moe.load_weights_task(self.expert_map.data_ptr()))()
@@ -108,7 +109,7 @@ class _Kt(Kernel):
 
     def _max_len(self, weights: LayerWeights) -> int:
         """The quantizers take only multiples of 32. KGroup needs (max_len * k + E) * width to divide by 512."""
-        if self.spec.at_load:
+        if self.kt_class.at_load:
             return -(-self.max_tokens // 32) * 32
         share = weights.intermediate // len(self.numa_nodes)
         rows = (length * weights.top_k + weights.experts for length in range(self.max_tokens, self.max_tokens + 16))
@@ -153,21 +154,16 @@ class _Export(_Kt):
         return self.run(task)
 
 
-def _adapter(spec: KtClass, base: type[_Kt]) -> type[Kernel]:
-    amx = spec.name.startswith("AMX")
-    declared = {
-        "__module__": __name__,
-        "spec": spec,
-        "name": f"kt.{spec.name}",
-        "formats": (spec.format,),
-        "groups": spec.groups,
-        "hardware": Needs("amx", fallback="avx512bw") if amx else None,
-        "cpu_flags": () if amx else ("avx2", "avx_vnni") if "VNNI" in spec.name else ("avx2",),
-    }
-    adapter = type(spec.name + ("Export" if base is _Export else ""), (base,), declared)
-    # Workers, and adapters that extend these, import them by name.
-    globals()[adapter.__name__] = adapter
-    return adapter
+def _spec(kt_class: KtClass, base: type[_Kt]) -> KernelSpec:
+    amx = kt_class.name.startswith("AMX")
+    return KernelSpec(base).with_parameters(
+        kt_class=kt_class,
+        name=f"kt.{kt_class.name}",
+        formats=(kt_class.format,),
+        groups=kt_class.groups,
+        hardware=Needs("amx", fallback="avx512bw") if amx else None,
+        cpu_flags=() if amx else ("avx2", "avx_vnni") if "VNNI" in kt_class.name else ("avx2",),
+    )
 
 
-KERNELS = [_adapter(spec, _Layer) for spec in CLASSES] + [_adapter(spec, _Export) for spec in CLASSES if spec.exports]
+KERNELS = [_spec(each, _Layer) for each in CLASSES] + [_spec(each, _Export) for each in CLASSES if each.exports]

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..arithmetic import Arithmetic
-from ..cases.case import WHOLE_ROW, Case
-from ..cases.memory import Memory
 from ..formats import get_format
 from ..formats.matrices import Matrices
+from ..memory import Memory
+from ..ops.case import WHOLE_ROW, Case
 from ..ops.emulation import DTYPE_NAMES
 from ..ops.layer import LayerBatch
 from ..ops.routed_gemm import RoutedBatch, production_block
@@ -47,7 +47,7 @@ class Marlin(Kernel):
     def weight_type(self, bits: int) -> object:
         return WeightType(TYPE_IDS[bits])
 
-    def misfit(self, k: int, n: int) -> str | None:
+    def why_unsupported(self, k: int, n: int) -> str | None:
         return "Marlin needs N in multiples of 128 and K in multiples of 64" if n % 128 or k % 64 else None
 
     @classmethod
@@ -58,7 +58,7 @@ class Marlin(Kernel):
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
-        activations = 8 * case.draws * case.tokens * case.top_k * (case.hidden + case.intermediate)
+        activations = 8 * case.plan.draws * case.tokens * case.top_k * (case.hidden + case.intermediate)
         return Memory(copy=weight_bytes, scratch=24 * case.hidden * case.intermediate + activations, keeps_source=False)
 
     def pack(self, stacked: Sequence[Matrices], places: Sequence[int]) -> _Packed:
@@ -91,7 +91,7 @@ class MarlinGemm(Marlin):
     operation = "routed_gemm"
 
     def unsupported(self, case: Case) -> str | None:
-        return self.misfit(case.hidden, case.intermediate)
+        return self.why_unsupported(case.hidden, case.intermediate)
 
     def load(self, weights: GemmWeights) -> None:
         self.packed = self.pack([weights.matrices], range(weights.experts))
@@ -110,7 +110,9 @@ class MarlinLayer(Marlin):
     features = ("expert_map",)
 
     def unsupported(self, case: Case) -> str | None:
-        return self.misfit(case.hidden, 2 * case.intermediate) or self.misfit(case.intermediate, case.hidden)
+        return self.why_unsupported(case.hidden, 2 * case.intermediate) or self.why_unsupported(
+            case.intermediate, case.hidden
+        )
 
     def load(self, weights: LayerWeights) -> None:
         places = weights.expert_map.tolist()

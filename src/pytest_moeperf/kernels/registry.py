@@ -11,56 +11,55 @@ from importlib.metadata import entry_points
 from pathlib import PurePath
 
 from ..arithmetic import Arithmetic
-from ..cases.case import OPERATIONS, Case
-from ..cases.memory import Memory
 from ..errors import BadInput, one_of
 from ..formats import FORMATS
 from ..hardware import Needs
-from . import flashinfer, kt, sglang, torch_export, torch_gemm, torch_layer, torch_twins
+from ..memory import Memory
+from ..ops.case import OPERATIONS, Case
+from . import flashinfer, kt, sglang, torch_export, torch_gemm, torch_layer, torch_layouts
 from .base import FEATURES, Kernel
+from .spec import KernelSpec
 
-Adapter = type[Kernel]
 ENTRY_POINTS = "pytest_moeperf.kernels"
 _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
 
 
-def registered() -> list[Adapter]:
-    modules = (kt, sglang, flashinfer, torch_layer, torch_export, torch_gemm, torch_twins)
-    return [adapter for module in modules for adapter in module.KERNELS] + installed()[0]
+def registered() -> list[KernelSpec]:
+    modules = (kt, sglang, flashinfer, torch_layer, torch_export, torch_gemm, torch_layouts)
+    return [spec for module in modules for spec in module.KERNELS] + installed()[0]
 
 
 @cache
-def installed() -> tuple[list[Adapter], list[str]]:
-    """The adapters that other packages register, and what is wrong with those that cannot be used."""
-    adapters, problems = [], []
+def installed() -> tuple[list[KernelSpec], list[str]]:
+    """The kernels that other packages register, and what is wrong with those that cannot be used."""
+    specs, problems = [], []
     for entry in entry_points(group=ENTRY_POINTS):
         try:
-            adapters.append(import_adapter(entry.value))
+            specs.append(KernelSpec(import_adapter(entry.value)))
         except BadInput as error:
             problems.append(f"the entry point {entry.name} in {ENTRY_POINTS} is broken: {error}")
-    return adapters, problems
+    return specs, problems
 
 
-def select(specs: Sequence[str]) -> list[Adapter]:
-    """The adapters that names, globs and `module:Class` paths stand for. All registered ones if there are none."""
+def select(choices: Sequence[str]) -> list[KernelSpec]:
+    """The kernels that names, globs and `module:Class` paths stand for. With no choices, all that are registered."""
     known, broken = registered(), installed()[1]
-    if broken and not specs:
+    if broken and not choices:
         raise BadInput(f"{broken[0]}; mend it, or choose other kernels with --moe-kernel")
-    chosen: list[Adapter] = []
-    for spec in specs or ["*"]:
-        found = [import_adapter(spec)] if ":" in spec else [a for a in known if fnmatchcase(a.name, spec)]
+    chosen: dict[tuple[str, str], KernelSpec] = {}
+    for text in choices or ["*"]:
+        found = [KernelSpec(import_adapter(text))] if ":" in text else [s for s in known if fnmatchcase(s.name, text)]
         if not found:
-            names = ", ".join(dict.fromkeys(adapter.name for adapter in known))
-            raise BadInput("; ".join([f"no kernel matches {spec!r}", *broken, f"give module:Class, or one of {names}"]))
-        chosen += [adapter for adapter in found if adapter not in chosen]
-    seen: dict[tuple[str, str], Adapter] = {}
-    for adapter in chosen:
-        if (other := seen.setdefault((adapter.name, adapter.operation), adapter)) is not adapter:
-            raise BadInput(f"{other.__qualname__} and {adapter.__qualname__} are both named {adapter.name}; rename one")
-    return chosen
+            names = ", ".join(dict.fromkeys(spec.name for spec in known))
+            raise BadInput("; ".join([f"no kernel matches {text!r}", *broken, f"give module:Class, or one of {names}"]))
+        for spec in found:
+            if (other := chosen.setdefault((spec.name, spec.adapter.operation), spec)) != spec:
+                classes = f"{other.base.__qualname__} and {spec.base.__qualname__}"
+                raise BadInput(f"{classes} are both named {spec.name}; rename one")
+    return list(chosen.values())
 
 
-def import_adapter(spec: str) -> Adapter:
+def import_adapter(spec: str) -> type[Kernel]:
     module_name, _, class_name = spec.partition(":")
     if "/" in module_name or module_name.endswith(".py"):
         raise BadInput(
@@ -89,7 +88,7 @@ def _check_call(function: Callable[..., object], count: int, advice: str) -> Non
         raise BadInput(advice) from None
 
 
-def _validate(adapter: Adapter) -> None:
+def _validate(adapter: type[Kernel]) -> None:
     name = getattr(adapter, "name", None)
     if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)+", name, re.ASCII):
         raise BadInput(f'set name = "library.kernel", in letters, digits and underscores (it is {name!r})')

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ..cases.case import Case
 from ..hardware import Needs
-from .base import Kernel
+from ..ops.case import Case
 from .marlin_base import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer
+from .spec import KernelSpec
 
 # Since 0.5.17, and from 0.5.10 until then.
 JIT_MODULES = ("sglang.kernels.ops.moe.moe_wna16_marlin", "sglang.jit_kernel.moe_wna16_marlin")
@@ -92,4 +92,4 @@ class AotLayer(_Aot, MarlinLayer):
     twin = _Jit.name
 
 
-KERNELS: list[type[Kernel]] = [JitGemm, AotGemm, JitLayer, AotLayer]
+KERNELS = [*map(KernelSpec, (JitGemm, AotGemm, JitLayer, AotLayer))]

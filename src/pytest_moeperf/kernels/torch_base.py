@@ -3,15 +3,15 @@
 import ctypes
 import os
 import re
-import sys
 import tempfile
 
 import torch
 
-from ..cases.case import Case
-from ..cases.memory import Memory
 from ..hardware import Needs
+from ..memory import Memory
+from ..ops.case import Case
 from .base import Call, Kernel
+from .spec import KernelSpec
 
 
 class TorchKernel(Kernel):
@@ -34,18 +34,11 @@ class TorchKernel(Kernel):
         return Memory(scratch=32 * case.tokens * case.top_k * (case.hidden + case.intermediate))
 
 
-def on_cuda(adapter: type[Kernel]) -> type[Kernel]:
-    """The same kernel on the GPU, as torch.cuda.*"""
-    declared = {
-        "__module__": adapter.__module__,
-        "name": adapter.name.replace("torch.", "torch.cuda."),
-        "hardware": Needs("cuda"),
-        "hardware_for": vars(Kernel)["hardware_for"],
-    }
-    twin = type(f"Cuda{adapter.__name__}", (adapter,), declared)
-    # Workers import adapters by name.
-    setattr(sys.modules[adapter.__module__], twin.__name__, twin)
-    return twin
+def on_cuda(adapter: type[Kernel]) -> KernelSpec:
+    """The same kernel on the GPU, named torch.cuda.*"""
+    return KernelSpec(adapter).with_parameters(
+        name=adapter.name.replace("torch.", "torch.cuda."), hardware=Needs("cuda")
+    )
 
 
 def isa_from_log(log: str, build: str, vector_isa: str) -> str:

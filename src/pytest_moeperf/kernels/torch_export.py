@@ -4,7 +4,8 @@ from torch import Tensor
 
 from ..ops.export import ExportBatch
 from ..ops.weights import LayerWeights
-from .base import Call, Kernel
+from .base import Call
+from .spec import KernelSpec
 from .torch_base import TorchKernel
 
 
@@ -42,4 +43,4 @@ class Copy(TorchKernel):
         return call
 
 
-KERNELS: list[type[Kernel]] = [Copy]
+KERNELS = [KernelSpec(Copy)]

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
-from ..cases.memory import Memory
 from ..hardware import Needs
+from ..memory import Memory
+from ..ops.case import Case
 from ..ops.grouped_gemm import GroupedBatch
 from ..ops.routed_gemm import RoutedBatch
 from ..ops.weights import GemmWeights
-from .base import Call, Kernel
+from .base import Call
+from .spec import KernelSpec
 from .torch_base import TorchKernel, on_cuda
 
 
@@ -107,4 +108,4 @@ class MaskedFp8(_Fp8, Masked):
     pass
 
 
-KERNELS: list[type[Kernel]] = [Routed, Masked, on_cuda(Routed), on_cuda(Masked), RoutedFp8, MaskedFp8]
+KERNELS = [*map(KernelSpec, (Routed, Masked, RoutedFp8, MaskedFp8)), on_cuda(Routed), on_cuda(Masked)]

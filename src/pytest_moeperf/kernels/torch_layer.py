@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
-from ..cases.memory import Memory
 from ..formats import nibbles
 from ..formats.matrices import Matrices
 from ..hardware import Needs
+from ..memory import Memory
+from ..ops.case import Case
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
-from .base import Call, Kernel
+from .base import Call
+from .spec import KernelSpec
 from .torch_base import TorchKernel, on_cuda
 
 FLOATS = ("fp32", "fp16", "bf16")
@@ -64,7 +65,7 @@ class Expert(_Loop):
 
     @classmethod
     def hardware_for(cls, case: Case) -> Needs | None:
-        return TILES_IF_ANY if case.format == "bf16" else None
+        return cls.hardware or (TILES_IF_ANY if case.format == "bf16" else None)
 
     def bind(self, batch: LayerBatch) -> Call:
         gate, up, down = self.weights.gate.data, self.weights.up.data, self.weights.down.data
@@ -231,5 +232,5 @@ class GroupedMm(_Layer):
         return call
 
 
-KERNELS: list[type[Kernel]] = [Expert, Bmm, Einsum, GroupedMm, Int8, Int8Prequantized, Int4]
+KERNELS = [*map(KernelSpec, (Expert, Bmm, Einsum, GroupedMm, Int8, Int8Prequantized, Int4))]
 KERNELS += map(on_cuda, [Expert, Bmm, Einsum, GroupedMm])

@@ -1,16 +1,13 @@
-"""Operations: for each, its inputs, its reference and its cost."""
+"""Cases and operations. Each operation has one file, with its parameters, inputs, reference, cost and columns."""
 
-from typing import Any
+import pkgutil
+from importlib import import_module
 
-from .base import Operation
-from .export import Export
-from .grouped_gemm import GroupedGemm
-from .layer import Layer
-from .routed_gemm import RoutedGemm
+from .base import operation_of
+from .case import Case
 
-OPS: dict[str, Operation[Any, Any]] = {
-    "layer": Layer(),
-    "export": Export(),
-    "routed_gemm": RoutedGemm(),
-    "grouped_gemm": GroupedGemm(),
-}
+__all__ = ["Case", "operation_of"]
+
+# Importing an operation registers it. These come first, because their order is that of the words in released test ids.
+for _name in ("layer", "export", "routed_gemm", *(module.name for module in pkgutil.iter_modules(__path__))):
+    import_module(f".{_name}", __name__)

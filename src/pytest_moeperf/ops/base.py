@@ -1,19 +1,26 @@
-"""What the suite needs to know of an operation."""
+"""What the suite needs to know of an operation. To add one, extend `Operation` in a file of this folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case, digest
 from ..formats import get_format
 from ..formats.base import Format
+from ..row import Detail, Row, digest
 from ..verdict import Verdict
+from .case import Case, Parameters
 
-WeightsT = TypeVar("WeightsT")
+
+class Weights(Protocol):
+    def rolled(self) -> Self:
+        """Other weights of the same shapes, for a neighbouring layer."""
+
+
+WeightsT = TypeVar("WeightsT", bound=Weights)
 BatchT = TypeVar("BatchT")
 Progress = Callable[[str], None]
 
@@ -43,11 +50,21 @@ class Reference(ABC):
         """The right output for the first batch."""
 
 
-class Operation(ABC, Generic[WeightsT, BatchT]):
-    may_hold_fewer = True
-    """Whether experts may be left out to fit the budget."""
-    roundings, products = 1, 1
-    """How often a result is rounded, and how many products take a quantized input, on the way to the output."""
+@dataclass(frozen=True)
+class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
+    """An operation with its parameters, which are the fields of the subclass. A batch is a dataclass with an `out`."""
+
+    default_format: ClassVar[str] = "int4"
+    """The format for a test that names none, and has no kernel to take one from."""
+    takes_checkpoint: ClassVar[bool] = False
+    may_drop_experts: ClassVar[bool] = True
+    """Whether experts may be left out to fit the memory budget."""
+    computes: ClassVar[bool] = True
+    """An operation that only moves bytes must be bit-exact, and is ranked only within one format."""
+    roundings: ClassVar[int] = 1
+    """How often a result is rounded on its way to the output."""
+    products: ClassVar[int] = 1
+    """How many products on that way take a quantized input."""
 
     @abstractmethod
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
@@ -73,23 +90,49 @@ class Operation(ABC, Generic[WeightsT, BatchT]):
         """Memory for the batches on the kernel's device, where it is worth counting."""
         return 0
 
-    @abstractmethod
-    def planned_draws(self, case: Case, timed: bool) -> int: ...
+    def planned_draws(self, case: Case, timed: bool) -> int:
+        return 1
 
     @abstractmethod
-    def facts(self, case: Case, batches: Sequence[BatchT]) -> dict[str, object]:
-        """What describes the inputs in a saved row, beyond the weights."""
+    def details(self, case: Case, batches: Sequence[BatchT]) -> dict[str, Detail]:
+        """Counts and words that describe the inputs. They are saved in the row, and are part of its fingerprint."""
 
-    def misfit(self, case: Case) -> str | None:
+    def results(self, row: Row) -> dict[str, float]:
+        """Further figures to save in the row."""
+        return {}
+
+    def columns(self, row: Row) -> dict[str, str | None]:
+        """Cells for the speed table, by heading. They may replace the usual ones, and None hides one."""
+        rate = row.number("tokens") / row.seconds
+        return {"tokens/s": f"{rate:,.{0 if rate > 100 else 1}f}"}
+
+    def normalized(self, case: Case) -> Case:
+        """The case without the fields that mean nothing here, so that an option does not multiply equal tests."""
+        return case
+
+    def why_unsupported(self, case: Case) -> str | None:
         """Why the case cannot be built."""
-        return next(filter(None, (format_of(case).misfit(*shape) for shape in self.matrix_shapes(case))), None)
+        if case.routing == "repeated" and case.top_k < 2:
+            return "repeated routing needs a top_k of 2 or more"
+        return next(filter(None, (format_of(case).why_unsupported(*shape) for shape in self.matrix_shapes(case))), None)
+
+    def token_count(self, case: Case, batch: Any) -> int:
+        """A test may cut a batch, or make a longer one than its case has."""
+        return len(batch.ids) if self.takes_ids else case.tokens
+
+    def judged_part(self, batch: BatchT, output: Any) -> Any:
+        return output
 
     def experts_reached(self, case: Case) -> int:
         """At most how many experts the batches use between them."""
-        return case.draws * case.top_k * (1 if case.routing == "same" else case.tokens)
+        return case.plan.draws * case.top_k * (1 if case.routing == "same" else case.tokens)
 
     def expert_bytes(self, case: Case) -> int:
         return sum(format_of(case).matrix_bytes(*shape) for shape in self.matrix_shapes(case))
+
+
+def operation_of(case: Case) -> Operation[Any, Any]:
+    return cast(Operation[Any, Any], case.parameters)
 
 
 def format_of(case: Case) -> Format:

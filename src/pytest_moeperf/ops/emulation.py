@@ -30,16 +30,16 @@ class Emulation:
         """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both."""
         operand = self._operand(emulated)
         exact_parts, emulated_parts = [], []
-        for rows in matrices.row_blocks():
-            block = matrices.block(expert, rows)
-            decoded = matrices.format.decode(block)
+        for rows in matrices.row_ranges():
+            encoded = matrices.encoded_rows(expert, rows)
+            decoded = matrices.format.decode(encoded)
             exact_parts.append(exact @ decoded.double().T)
             if self.arithmetic.weights:
                 decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
             product = self._sum_in_parts(operand, decoded)
-            if self.arithmetic.offset_on_exact_input and block.offsets is not None:
-                lost = (emulated - operand).unflatten(1, (block.offsets.shape[1], -1)).sum(2)
-                product += lost @ block.offsets.T
+            if self.arithmetic.offset_on_exact_input and encoded.offsets is not None:
+                lost = (emulated - operand).unflatten(1, (encoded.offsets.shape[1], -1)).sum(2)
+                product += lost @ encoded.offsets.T
             emulated_parts.append(product)
         return torch.cat(exact_parts, 1), self.round(torch.cat(emulated_parts, 1))
 

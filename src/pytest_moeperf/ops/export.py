@@ -1,15 +1,19 @@
 """Export: one expert's weights, written into a set of buffers for each tensor-parallel rank."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
 from ..arithmetic import Arithmetic
-from ..cases.case import Case
+from ..errors import whole_number
+from ..models.model import MAX_RANKS
+from ..row import Detail, Row
+from ..units import show_time
 from ..verdict import Verdict, first_different_byte
 from .base import Cost, Operation, Progress, Reference, format_of
+from .case import Case
 from .weights import LayerWeights, layer_shapes, layer_weights
 
 
@@ -25,31 +29,51 @@ class RankBuffers:
 
 @dataclass(frozen=True, eq=False)
 class ExportBatch:
+    """The expert to write, and the buffers of each rank."""
+
     expert: int
     out: list[RankBuffers]
 
 
+@dataclass(frozen=True)
 class Export(Operation[LayerWeights, ExportBatch]):
+    name = "export"
+    takes_checkpoint = True
+    computes = False
+
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        whole_number("ranks", self.ranks, 1, MAX_RANKS)
+
+    def size_label(self, tokens: int) -> str:
+        return f"tp{self.ranks}"
+
+    def normalized(self, case: Case) -> Case:
+        return replace(case, tokens=1, routing="uniform").planned(draws=0)
+
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
         return list(layer_shapes(case).values())
 
-    def misfit(self, case: Case) -> str | None:
-        if case.intermediate % case.ranks:
-            return f"{case.ranks} ranks cannot share an intermediate width of {case.intermediate}"
-        share = case.intermediate // case.ranks
-        return format_of(case).misfit(share, case.hidden) or format_of(case).misfit(case.hidden, share)
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.intermediate % self.ranks:
+            return f"{self.ranks} ranks cannot share an intermediate width of {case.intermediate}"
+        share = case.intermediate // self.ranks
+        return format_of(case).why_unsupported(share, case.hidden) or format_of(case).why_unsupported(
+            case.hidden, share
+        )
 
     def weights(self, case: Case, progress: Progress) -> LayerWeights:
         return layer_weights(case, progress)
 
     def batches(self, case: Case) -> list[ExportBatch]:
-        share = case.intermediate // case.ranks
+        share = case.intermediate // self.ranks
         layouts = zip(
             format_of(case).layout(2 * share, case.hidden), format_of(case).layout(case.hidden, share), strict=True
         )
         buffers = [layout for pair in layouts for layout in pair]
-        out = [RankBuffers(*(torch.empty(shape, dtype=dtype) for shape, dtype in buffers)) for _ in range(case.ranks)]
-        return [ExportBatch(draw % case.experts, out) for draw in range(case.draws)]
+        out = [RankBuffers(*(torch.empty(shape, dtype=dtype) for shape, dtype in buffers)) for _ in range(self.ranks)]
+        return [ExportBatch(draw % case.experts, out) for draw in range(case.plan.draws)]
 
     def reference(
         self, case: Case, weights: LayerWeights, batches: Sequence[ExportBatch], progress: Progress
@@ -66,8 +90,11 @@ class Export(Operation[LayerWeights, ExportBatch]):
     def planned_draws(self, case: Case, timed: bool) -> int:
         return case.experts
 
-    def facts(self, case: Case, batches: Sequence[ExportBatch]) -> dict[str, object]:
-        return {"ranks": case.ranks}
+    def details(self, case: Case, batches: Sequence[ExportBatch]) -> dict[str, Detail]:
+        return {"ranks": self.ranks}
+
+    def columns(self, row: Row) -> dict[str, str | None]:
+        return {"per pass": show_time(row.seconds * row.experts), "TFLOP/s": None, "error": "none"}
 
 
 class ExportReference(Reference):

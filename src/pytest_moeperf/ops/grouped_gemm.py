@@ -1,26 +1,34 @@
 """A masked grouped product: out[g, :m] = alpha[g] * x[g, :m] @ W[g].T, where m = masked_m[g]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases.case import PATTERNS, Case
-from ..formats.base import Block, Format
+from ..errors import BadInput, whole_number
+from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
+from ..row import Detail, Row
 from ..shared_memory import POISON, shared_empty
+from ..units import show_time
 from ..verdict import Expected
 from .base import Cost, Operation, Progress, format_of, generator
+from .case import PATTERNS, Case
 from .emulation import Emulation
 from .inputs import draw_activations
 from .rows import RowReference
 from .weights import PATTERN_PEAK, GemmWeights, make_matrices
 
+USUAL_CAPACITY, MAX_CAPACITY = 4096, 1 << 20
+
 
 @dataclass(frozen=True, eq=False)
 class GroupedBatch:
+    """The inputs of one call, and the buffer for its output."""
+
     x: Tensor
     """[groups, capacity, K] in bf16, or with NVFP4 weights its codes, uint8 [groups, capacity, K / 2]."""
     x_scales: Tensor | None
@@ -32,30 +40,49 @@ class GroupedBatch:
     out: Tensor
     """bf16 [groups, capacity, N]"""
 
-    def judged_part(self, out: Tensor) -> Tensor:
-        """The valid rows. A kernel may leave anything in the others."""
-        return torch.cat([group[:rows] for group, rows in zip(out, self.masked_m.tolist(), strict=True)])
 
-
+@dataclass(frozen=True)
 class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
+    name = "grouped_gemm"
+    default_format = "nvfp4"
     # The number of groups is the workload itself.
-    may_hold_fewer = False
+    may_drop_experts = False
+
+    capacity: int = USUAL_CAPACITY
+    """The rows that each group has room for. The case's `tokens` is the number expected."""
+    rows: tuple[int, ...] = ()
+    """Each group's valid rows, where they are not to be drawn."""
+
+    def __post_init__(self) -> None:
+        whole_number("capacity", self.capacity, 1, MAX_CAPACITY)
+        if not isinstance(self.rows, tuple):
+            raise BadInput("rows takes a list of tuples, such as rows=[(128, 0)]")
+        for count in self.rows:
+            whole_number("a group's rows", count, 0, MAX_CAPACITY)
+
+    def variations(self) -> dict[str, object]:
+        return {f"cap{self.capacity}": self.capacity != USUAL_CAPACITY, "m" + "_".join(map(str, self.rows)): self.rows}
+
+    def normalized(self, case: Case) -> Case:
+        return replace(case, routing="uniform") if self.rows else case
 
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
         return [(case.intermediate, case.hidden)]
 
-    def misfit(self, case: Case) -> str | None:
-        if case.rows and (len(case.rows) != case.experts or max(case.rows) > case.capacity):
-            return f"rows must give each of {case.experts} groups at most {case.capacity} rows"
-        if case.tokens > case.capacity:
-            return f"a group holds at most {case.capacity} rows"
-        return super().misfit(case)
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.routing == "repeated":
+            return "grouped_gemm takes rows that are already grouped, so it has no repeated routing"
+        if self.rows and (len(self.rows) != case.experts or max(self.rows) > self.capacity):
+            return f"rows must give each of {case.experts} groups at most {self.capacity} rows"
+        if case.tokens > self.capacity:
+            return f"a group holds at most {self.capacity} rows"
+        return super().why_unsupported(case)
 
     def weights(self, case: Case, progress: Progress) -> GemmWeights:
         return GemmWeights(make_matrices(case, "grouped", self.matrix_shapes(case)[0], progress, _weight_gains(case)))
 
     def batches(self, case: Case) -> list[GroupedBatch]:
-        return [_batch(case, draw) for draw in range(case.draws)]
+        return [_batch(case, draw) for draw in range(case.plan.draws)]
 
     def reference(
         self, case: Case, weights: GemmWeights, batches: Sequence[GroupedBatch], progress: Progress
@@ -76,19 +103,28 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
 
     def buffer_bytes(self, case: Case) -> int:
         # The worker keeps each input twice, to see that it is unchanged.
-        return case.draws * case.experts * case.capacity * 2 * (_row_bytes(case) + case.intermediate)
+        return case.plan.draws * case.experts * self.capacity * 2 * (_row_bytes(case) + case.intermediate)
 
     def working_bytes(self, case: Case) -> int:
-        rows = draw_rows(case, 0) if self.misfit(case) is None else np.zeros(1)
-        ours = case.experts * case.capacity * _row_bytes(case) + 40 * int(rows.sum()) * case.intermediate
-        return case.draws * ours + 24 * int(rows.max()) * case.hidden
+        rows = draw_rows(case, 0) if self.why_unsupported(case) is None else np.zeros(1)
+        ours = case.experts * self.capacity * _row_bytes(case) + 40 * int(rows.sum()) * case.intermediate
+        return case.plan.draws * ours + 24 * int(rows.max()) * case.hidden
 
-    def planned_draws(self, case: Case, timed: bool) -> int:
-        return 1
-
-    def facts(self, case: Case, batches: Sequence[GroupedBatch]) -> dict[str, object]:
+    def details(self, case: Case, batches: Sequence[GroupedBatch]) -> dict[str, Detail]:
         valid = round(sum(int(batch.masked_m.sum()) for batch in batches) / len(batches))
-        return {"tokens": case.tokens, "routing": case.routing, "capacity": case.capacity, "valid_rows": valid}
+        return {"tokens": case.tokens, "routing": case.routing, "capacity": self.capacity, "valid_rows": valid}
+
+    def results(self, row: Row) -> dict[str, float]:
+        """The time for exactly the expected rows. It misleads where weights dominate, so nothing compares on it."""
+        valid = row.number("valid_rows")
+        return {"scaled_seconds": row.seconds * row.number("tokens") * row.experts / valid} if valid else {}
+
+    def columns(self, row: Row) -> dict[str, str | None]:
+        return {"valid rows": str(row.details["valid_rows"]), "scaled": show_time(row.number("scaled_seconds"))}
+
+    def judged_part(self, batch: GroupedBatch, output: Any) -> Any:
+        """A kernel may leave anything in the rows that are not valid."""
+        return torch.cat([group[:rows] for group, rows in zip(output, batch.masked_m.tolist(), strict=True)])
 
 
 def draw_rows(case: Case, draw: int) -> np.ndarray:
@@ -114,7 +150,7 @@ def _row_bytes(case: Case) -> int:
 
 
 def _weight_gains(case: Case) -> list[float]:
-    """Each group's global scale, which brings NVFP4's block scales into e4m3's range. Alpha takes it out again."""
+    """Each group's global scale, which brings NVFP4's encoded scales into e4m3's range. Alpha takes it out again."""
     spread = generator(case, "gains", case.experts).uniform(0.5, 1, case.experts)
     if isinstance(format_of(case), Nvfp4):
         if case.weights in PATTERNS:
@@ -140,11 +176,11 @@ def _batch(case: Case, draw: int) -> GroupedBatch:
     for group, count in enumerate(rows.tolist()):
         if count:
             x = draw_activations(case, count, torch.bfloat16, draw * case.experts + group)
-            block = Block(x)
+            encoded = EncodedRows(x)
             if isinstance(weight_format, Nvfp4):
-                block, global_scale = weight_format.quantize_tensor(x)
+                encoded, global_scale = weight_format.quantize_tensor(x)
                 alpha[group] *= global_scale
-            for operand, values in zip(operands, (part for part in block if part is not None), strict=True):
+            for operand, values in zip(operands, (part for part in encoded if part is not None), strict=True):
                 operand[group, :count] = values
     out = torch.empty((*shape, case.intermediate), dtype=torch.bfloat16)
     return GroupedBatch(operands[0], operands[1] if operands[1:] else None, torch.from_numpy(rows).int(), alpha, out)
@@ -153,7 +189,7 @@ def _batch(case: Case, draw: int) -> GroupedBatch:
 def _valid_input(batch: GroupedBatch, group: int, rows: int, weight_format: Format) -> Tensor:
     if batch.x_scales is None:
         return batch.x[group, :rows].float()
-    return weight_format.decode(Block(batch.x[group, :rows], batch.x_scales[group, :rows]))
+    return weight_format.decode(EncodedRows(batch.x[group, :rows], batch.x_scales[group, :rows]))
 
 
 class GroupedReference(RowReference):

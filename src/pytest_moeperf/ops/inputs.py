@@ -1,13 +1,17 @@
 """Seeded routing, routing weights and activations. Each kind is there to expose a kind of fault."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases.case import Case
 from ..checkpoints.layer import real_layer
 from ..formats.base import RUN
 from .base import generator
+from .case import Case
+
+MAX_PLANNED_DRAWS = 64
 
 
 def draw_ids(case: Case, draw: int) -> Tensor:
@@ -34,20 +38,26 @@ def draw_ids(case: Case, draw: int) -> Tensor:
 
 
 def uses_router(case: Case) -> bool:
-    return bool(case.source and case.source.routes) and (case.routing, case.activations) == ("uniform", "normal")
+    return bool(case.source and case.source.has_router) and (case.routing, case.activations) == ("uniform", "normal")
 
 
 def _router_choice(case: Case, draw: int) -> tuple[Tensor, Tensor]:
-    """The largest logits among the experts held, and their ids. They do not depend on the kernel's dtype."""
+    """The largest logits among the resident experts, and their ids. They do not depend on the kernel's dtype."""
     assert case.source is not None
     x = draw_activations(case, case.tokens, torch.float64, draw)
     logits, ids = (x @ real_layer(case.source).router[: case.experts].T).topk(case.top_k, 1)
     return logits, ids
 
 
+def draws_to_cover(case: Case) -> int:
+    """Enough routing draws to reach most experts."""
+    per_draw = case.top_k * (1 if case.routing == "same" else max(case.tokens, 1))
+    return min(math.ceil(3 * case.experts / per_draw), MAX_PLANNED_DRAWS)
+
+
 def busiest_expert(case: Case) -> int:
     """The most tokens that one expert gets in any of the case's calls."""
-    drawn = (draw_ids(case, draw) for draw in range(case.draws))
+    drawn = (draw_ids(case, draw) for draw in range(case.plan.draws))
     return max(int(ids[(ids >= 0) & (ids < case.experts)].bincount(minlength=1).max()) for ids in drawn)
 
 

@@ -1,27 +1,29 @@
-"""A gated MoE layer: for each token, the sum over its experts of weight * down(silu(gate(x)) * up(x))."""
+"""A whole MoE layer: for each token, the sum of its experts' outputs, each times its routing weight."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from ..arithmetic import Arithmetic
-from ..cases.case import PATTERNS, Case
-from ..cases.memory import draws_to_cover
+from ..row import Detail, L1Errors
 from ..verdict import Expected, Verdict
 from .base import Cost, Operation, Progress, format_of
+from .case import PATTERNS, Case
 from .emulation import Emulation
-from .inputs import draw_activations, draw_ids, draw_routing_weights, uses_router
+from .forward import Versions, describe_layer, expert_output
+from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, uses_router
 from .rows import RowReference
-from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_blocks
+from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_rows
 
 
 @dataclass(frozen=True, eq=False)
 class LayerBatch:
+    """The inputs of one call, and the buffer for its output."""
+
     x: Tensor
     """[tokens, hidden]"""
     ids: Tensor
@@ -32,7 +34,10 @@ class LayerBatch:
     """Like `x`. A call either fills it or returns a tensor like it."""
 
 
+@dataclass(frozen=True)
 class Layer(Operation[LayerWeights, LayerBatch]):
+    name = "layer"
+    takes_checkpoint = takes_ids = True
     # Gate, up, their product, the expert's output and the sum are rounded.
     roundings, products = 5, 3
 
@@ -44,7 +49,7 @@ class Layer(Operation[LayerWeights, LayerBatch]):
 
     def batches(self, case: Case) -> list[LayerBatch]:
         dtype = format_of(case).activation_dtype
-        inputs = (draw_activations(case, case.tokens, dtype, draw) for draw in range(case.draws))
+        inputs = (draw_activations(case, case.tokens, dtype, draw) for draw in range(case.plan.draws))
         return [
             LayerBatch(x, draw_ids(case, draw), draw_routing_weights(case, draw), torch.empty_like(x))
             for draw, x in enumerate(inputs)
@@ -67,20 +72,22 @@ class Layer(Operation[LayerWeights, LayerBatch]):
 
     def working_bytes(self, case: Case) -> int:
         # The verdict holds about ten float64 tensors of the output's size.
-        return case.draws * case.tokens * (96 * case.hidden + 48 * case.intermediate + 24 * case.experts)
+        return case.plan.draws * case.tokens * (96 * case.hidden + 48 * case.intermediate + 24 * case.experts)
 
     def planned_draws(self, case: Case, timed: bool) -> int:
         # A verdict on the systematic error needs more than a few tokens.
         return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
 
-    def facts(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, object]:
-        return {"top_k": case.top_k, "tokens": case.tokens, "routing": "router" if uses_router(case) else case.routing}
+    def details(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, Detail]:
+        routing = "router" if uses_router(case) else case.routing
+        return {"top_k": case.top_k, "tokens": case.tokens, "routing": routing, **describe_layer(case.model).details}
 
 
 class LayerReference(RowReference):
     def __init__(self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress) -> None:
         super().__init__(batches[0].x.dtype)
         self._case = case
+        self._layer = describe_layer(case.model)
         self._weights = weights
         self._progress = progress
         self._tokens = [len(batch.x) for batch in batches]
@@ -91,23 +98,18 @@ class LayerReference(RowReference):
     def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic) -> Verdict:
         given = list(outputs)
         verdict = super().judge(given, arithmetic)
-        if self._case.weights in PATTERNS and len(given) == len(self._tokens):
-            exact = self.expected(arithmetic).exact.split(self._tokens)
-            original = self._unquantized.split(self._tokens)
-            verdict.l1_errors.update(
-                kernel=_l1_errors(given, exact),
-                quantization=_l1_errors(exact, original),
-                total=_l1_errors(given, original),
-            )
-        if (
-            self._case.source
-            and self._case.activations == "normal"
-            and len(given) == len(self._tokens)
-            and len(self._x)
-        ):
+        if len(given) < len(self._tokens) or not len(self._x):
+            return verdict
+        exact = self.expected(arithmetic).exact
+        if self._case.weights in PATTERNS:
+            by_call, original = exact.split(self._tokens), self._unquantized.split(self._tokens)
+            errors = _l1_errors(given, by_call), _l1_errors(by_call, original), _l1_errors(given, original)
+            verdict.l1_errors = L1Errors(*errors)
+        if self._case.source and self._case.activations == "normal":
             size = float(self._unquantized.norm()) or math.inf
-            results = {"quantization_error": self.expected(arithmetic).exact, "total_error": torch.cat(given).double()}
-            verdict.format_errors = {name: float((y - self._unquantized).norm()) / size for name, y in results.items()}
+            verdict.quantization_error, verdict.total_error = (
+                float((result - self._unquantized).norm()) / size for result in (exact, torch.cat(given).double())
+            )
         return verdict
 
     def compute(self, emulation: Emulation) -> Expected:
@@ -115,11 +117,8 @@ class LayerReference(RowReference):
         emulated = torch.zeros(self._x.shape)
         squares = torch.zeros(len(exact), dtype=torch.float64)
         for expert, tokens, mix in self._by_expert():
-            x = self._x[tokens]
-            gate, kernel_gate = emulation.products(x.double(), x.float(), self._weights.gate, expert)
-            up, kernel_up = emulation.products(x.double(), x.float(), self._weights.up, expert)
-            kernel_product = emulation.round(silu(kernel_gate) * kernel_up)
-            down, kernel_down = emulation.products(silu(gate) * up, kernel_product, self._weights.down, expert)
+            x, project = self._x[tokens], partial(self._exact_and_emulated, emulation, expert)
+            down, kernel_down = expert_output(self._layer, (x.double(), x.float()), project, (_as_is, emulation.round))
             exact.index_add_(0, tokens, down * mix)
             emulated.index_add_(0, tokens, kernel_down * mix)
             squares.index_add_(0, tokens, (down * mix).square().mean(1))
@@ -135,17 +134,19 @@ class LayerReference(RowReference):
     @cached_property
     def _unquantized(self) -> Tensor:
         """The layer's output on the weights as they were before quantizing."""
-
-        def product(values: Tensor, name: str, expert: int) -> Tensor:
-            blocks = unquantized_blocks(self._case, name, getattr(self._weights, name), expert)
-            return torch.cat([values @ block.T for block in blocks], 1)
-
         total = torch.zeros(self._x.shape)
         for expert, tokens, mix in self._by_expert():
-            x = self._x[tokens].float()
-            hidden = silu(product(x, "gate", expert)) * product(x, "up", expert)
-            total.index_add_(0, tokens, product(hidden, "down", expert) * mix)
+            project = partial(self._unquantized_product, expert)
+            (down,) = expert_output(self._layer, (self._x[tokens].float(),), project, (_as_is,))
+            total.index_add_(0, tokens, down * mix)
         return total
+
+    def _exact_and_emulated(self, emulation: Emulation, expert: int, matrix: str, values: Versions) -> Versions:
+        return emulation.products(values[0], values[1], getattr(self._weights, matrix), expert)
+
+    def _unquantized_product(self, expert: int, matrix: str, values: Versions) -> Versions:
+        parts = unquantized_rows(self._case, matrix, getattr(self._weights, matrix), expert)
+        return (torch.cat([values[0] @ rows.T for rows in parts], 1),)
 
     def _by_expert(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each used expert's place in the weights, its tokens, and their routing weights as a column."""
@@ -154,6 +155,10 @@ class LayerReference(RowReference):
                 self._progress(f"computing the reference, expert {slot + 1} of {self._weights.experts}")
                 tokens, places = (self._ids == slot).nonzero(as_tuple=True)
                 yield int(self._weights.expert_map[slot]), tokens, self._routing_weights[tokens, places, None]
+
+
+def _as_is(values: Tensor) -> Tensor:
+    return values
 
 
 def _l1_errors(outputs: Sequence[Tensor], references: Sequence[Tensor]) -> list[float]:

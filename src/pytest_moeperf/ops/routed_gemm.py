@@ -3,22 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from ..cases.case import BLOCKS, Case
-from ..cases.memory import draws_to_cover
+from ..errors import one_of, true_or_false
+from ..row import Detail
 from ..verdict import Expected
 from .base import Cost, Operation, Progress, format_of
+from .case import Case
 from .emulation import Emulation
-from .inputs import draw_activations, draw_ids, draw_routing_weights
+from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover
 from .rows import RowReference
 from .weights import GemmWeights, make_matrices
+
+BLOCKS = (8, 16, 32, 48, 64)
+Reduction = Literal["atomic", "fp32", "plain"]
 
 
 @dataclass(frozen=True, eq=False)
 class RoutedBatch:
+    """The inputs of one call, and the buffer for its output. A slot is one token with one of its experts."""
+
     x: Tensor
     """[tokens, K]"""
     ids: Tensor
@@ -30,7 +37,7 @@ class RoutedBatch:
     block: int
     """Slots to a block, for kernels that align them."""
     multiply: bool
-    reduce: str
+    reduce: Reduction
     """How a kernel that splits K should add the parts: `atomic`, `fp32` or `plain`."""
 
 
@@ -39,8 +46,34 @@ def production_block(tokens: int, top_k: int, experts: int) -> int:
     return next((block for block in BLOCKS if tokens * top_k / experts / block < 0.9), BLOCKS[-1])
 
 
+@dataclass(frozen=True)
 class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
+    name = "routed_gemm"
+    takes_ids = True
     roundings = 3
+
+    block: int = 0
+    """The slots in a block. 0 stands for what SGLang chooses for the token count."""
+    multiply: bool = False
+    """Whether each slot is scaled by its routing weight."""
+    reduce: Reduction = "atomic"
+
+    def __post_init__(self) -> None:
+        one_of("block size", str(self.block), [str(block) for block in (0, *BLOCKS)])
+        true_or_false("multiply", self.multiply)
+        one_of("reduction", self.reduce, get_args(Reduction))
+
+    def variations(self) -> dict[str, object]:
+        return {
+            f"b{self.block}": self.block,
+            "multiply": self.multiply,
+            f"{self.reduce}_reduce": self.reduce != "atomic",
+        }
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.routing == "skipped":
+            return "routed_gemm has an output for every slot, so it has no ids to skip"
+        return super().why_unsupported(case)
 
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
         return [(case.intermediate, case.hidden)]
@@ -56,11 +89,11 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
                 ids=draw_ids(case, draw),
                 routing_weights=draw_routing_weights(case, draw),
                 out=torch.empty(case.tokens * case.top_k, case.intermediate, dtype=dtype),
-                block=_block(case),
-                multiply=case.multiply,
-                reduce=case.reduce,
+                block=self._block(case),
+                multiply=self.multiply,
+                reduce=self.reduce,
             )
-            for draw in range(case.draws)
+            for draw in range(case.plan.draws)
         ]
 
     def reference(
@@ -77,21 +110,20 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
         )
 
     def buffer_bytes(self, case: Case) -> int:
-        return case.draws * case.tokens * 4 * (case.hidden + case.top_k * case.intermediate)
+        return case.plan.draws * case.tokens * 4 * (case.hidden + case.top_k * case.intermediate)
 
     def working_bytes(self, case: Case) -> int:
         per_token = 24 * (case.hidden + case.experts) + 56 * case.top_k * case.intermediate
-        return case.draws * case.tokens * per_token
+        return case.plan.draws * case.tokens * per_token
 
     def planned_draws(self, case: Case, timed: bool) -> int:
         return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens * case.top_k, 1))
 
-    def facts(self, case: Case, batches: Sequence[RoutedBatch]) -> dict[str, object]:
-        return {"top_k": case.top_k, "tokens": case.tokens, "routing": case.routing, "block": _block(case)}
+    def details(self, case: Case, batches: Sequence[RoutedBatch]) -> dict[str, Detail]:
+        return {"top_k": case.top_k, "tokens": case.tokens, "routing": case.routing, "block": self._block(case)}
 
-
-def _block(case: Case) -> int:
-    return case.block or production_block(case.tokens, case.top_k, case.experts)
+    def _block(self, case: Case) -> int:
+        return self.block or production_block(case.tokens, case.top_k, case.experts)
 
 
 class RoutedReference(RowReference):

@@ -1,18 +1,18 @@
 """Seeded expert weights: drawn as codes and scales, or quantized from a pattern or a checkpoint."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases.case import PATTERNS, Case
 from ..checkpoints.layer import real_layer
-from ..formats.base import Block
+from ..formats.base import EncodedRows
 from ..formats.floats import normal
 from ..formats.matrices import Matrices
 from .base import Progress, format_of, generator
+from .case import PATTERNS, Case
 
 PATTERN_GROUP = 32
 # No pattern has a larger weight.
@@ -23,6 +23,8 @@ WIDE_EXPONENT = 20
 
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
+    """The three matrices of every expert, as an adapter's `load` gets them."""
+
     gate: Matrices
     up: Matrices
     down: Matrices
@@ -42,14 +44,22 @@ class LayerWeights:
     def intermediate(self) -> int:
         return self.gate.rows
 
+    def rolled(self) -> "LayerWeights":
+        return replace(self, gate=self.gate.rolled(), up=self.up.rolled(), down=self.down.rolled())
+
 
 @dataclass(frozen=True, eq=False)
 class GemmWeights:
+    """One matrix for each expert, as the adapter of a single product gets them."""
+
     matrices: Matrices
 
     @property
     def experts(self) -> int:
         return len(self.matrices.data)
+
+    def rolled(self) -> "GemmWeights":
+        return GemmWeights(self.matrices.rolled())
 
 
 def layer_shapes(case: Case) -> dict[str, tuple[int, int]]:
@@ -74,25 +84,25 @@ def make_matrices(
     matrices = Matrices.allocate(format_of(case), case.experts, *shape)
     for expert in range(case.experts):
         progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
-        for rows, block in zip(
-            matrices.row_blocks(), _blocks(case, name, matrices, expert, gains[expert] if gains else 1), strict=True
+        for rows, encoded in zip(
+            matrices.row_ranges(), _encoded(case, name, matrices, expert, gains[expert] if gains else 1), strict=True
         ):
-            matrices.store(expert, rows, block)
+            matrices.store(expert, rows, encoded)
     return matrices
 
 
-def _blocks(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[Block]:
+def _encoded(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[EncodedRows]:
     if case.source:
-        yield from real_layer(case.source).blocks(name, matrices, expert)
+        yield from real_layer(case.source).encoded(name, matrices, expert)
         return
     if case.weights in PATTERNS:
         yield from (
-            matrices.format.quantize(block.mul_(gain)) for block in unquantized_blocks(case, name, matrices, expert)
+            matrices.format.quantize(values.mul_(gain)) for values in unquantized_rows(case, name, matrices, expert)
         )
         return
     rng = generator(case, name, (matrices.rows, matrices.columns), expert)
     rms = _drawn_rms(case, name, matrices.columns, expert) * gain
-    for rows in matrices.row_blocks():
+    for rows in matrices.row_ranges():
         yield matrices.format.draw(rows.stop - rows.start, matrices.columns, rms, case.weights, rng)
 
 
@@ -106,13 +116,13 @@ def _drawn_rms(case: Case, name: str, columns: int, expert: int) -> float:
     return float(rms * 2.0 ** {"up": exponent, "down": -exponent}.get(name, 0))
 
 
-def unquantized_blocks(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
-    """The unquantized matrix, one row block at a time. It is made again whenever needed, and never kept."""
+def unquantized_rows(case: Case, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
+    """The unquantized matrix, a few rows at a time. It is made again whenever needed, and never kept."""
     if case.source:
         yield from real_layer(case.source).values(name, matrices, expert)
         return
     rng = generator(case, case.weights, name, matrices.rows, matrices.columns, expert)
-    for rows in matrices.row_blocks():
+    for rows in matrices.row_ranges():
         count = rows.stop - rows.start
         if case.weights == "random":
             yield normal(count, matrices.columns, rng).div_(100)

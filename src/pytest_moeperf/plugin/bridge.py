@@ -1,23 +1,29 @@
-"""The one file that touches pytest-benchmark. Samples taken in the worker are replayed to it on a settable clock.
+"""The one file that touches pytest-benchmark. Samples taken in the worker are replayed to it on a settable clock."""
 
-pytest-benchmark promises little of what is used here, so tests hold all of it.
-"""
-
-import copy
-from collections.abc import Callable
+import json
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import msgspec
 import pytest
 
 from ..history import git
+from ..history.journal import Destination
 from ..history.provenance import differences, machine_facts
+from ..history.runs import is_ours
+from ..row import Row
 
-if TYPE_CHECKING:
-    from ..runner.timing import Limits, Timing
-
+# These are all the members that we use and that pytest-benchmark does not promise. A test holds the list.
+UNPROMISED = {
+    "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail"),
+    "fixture": ("fullname", "params", "skipped"),
+    "result": ("as_dict",),
+}
 _clock = [0.0]
 
 
@@ -25,81 +31,42 @@ def measured_in_worker() -> float:
     return _clock[0]
 
 
+def _checked(kind: str, found: Any) -> Any:
+    if missing := [name for name in UNPROMISED[kind] if not hasattr(found, name)]:
+        raise pytest.UsageError(
+            f"pytest-benchmark {version('pytest-benchmark')} has no `{missing[0]}` on its {kind}, which "
+            "pytest-moeperf needs; upgrade pytest-moeperf, or install pytest-benchmark==5.3.1"
+        )
+    return found
+
+
 def install_clock(item: pytest.Item) -> None:
     """Only the closest `benchmark` marker counts, so ours goes first and carries the user's options."""
-    marker = item.get_closest_marker("benchmark")
-    given = marker.kwargs if marker else {}
+    given = marker.kwargs if (marker := item.get_closest_marker("benchmark")) else {}
     item.add_marker(pytest.mark.benchmark(**{**given, "timer": measured_in_worker, "cprofile": False}), append=False)
 
 
-class Recorder:
-    def __init__(self, benchmark: Any, item: pytest.Item) -> None:
-        self._benchmark = benchmark
-        self._item = item
-        self.timing: Timing | None = None
+def allow_unused(fixture: Any) -> None:
+    """A kernel that failed its check is not timed, and that is no cause for pytest-benchmark's warning."""
+    fixture.skipped = True
 
-    @property
-    def enabled(self) -> bool:
-        return bool(self._benchmark.enabled)
 
-    def limits(self) -> "Limits":
-        from ..runner.timing import Limits
+def benchmark_option(item: pytest.Item, name: str) -> Any:
+    given = marker.kwargs if (marker := item.get_closest_marker("benchmark")) else {}
+    return given.get(name, item.config.getoption(f"benchmark_{name}", None))
 
-        marker = self._item.get_closest_marker("benchmark")
-        assert marker is not None
 
-        def option(name: str) -> Any:
-            return marker.kwargs.get(name, self._item.config.getoption(f"benchmark_{name}"))
-
-        return Limits(
-            max_time=float(option("max_time")),
-            min_rounds=option("min_rounds"),
-            precision=float(option("precision") or 0),
-            confidence=float(option("confidence")),
-            warmup_iterations=option("warmup_iterations") if option("warmup") else 0,
-            disable_gc=option("disable_gc"),
+def adopt_baseline(config: pytest.Config, run: dict[str, Any]) -> None:
+    """Name the differences of hardware that matter, and bring the run's fingerprints up to date."""
+    if found := differences(run["machine_info"].get("moeperf", {}), machine_facts()):
+        config.issue_config_time_warning(
+            pytest.PytestWarning(f"The saved run is from other hardware: {'; '.join(found)}"), 2
         )
-
-    def publish(self) -> dict[str, Any] | None:
-        """Hand the timing to pytest-benchmark. Returns the row for our own summary."""
-        from ..runner.timing import ranking_group
-
-        if self.timing is None:
-            return None
-        benchmark, facts = self._benchmark, self.timing.facts
-        ranking = ranking_group(self.timing.case, "device" in facts)
-        benchmark.group = benchmark.group or ranking
-        # Runs are matched on this. With no path it survives a move, and a changed workload is a different row.
-        benchmark.fullname = f"{benchmark.name}@{facts['workload']}"
-        ours = {name: facts.get(name) for name in ("op", "kernel", "format", "model", "tokens")}
-        benchmark.params = {**ours, **benchmark.params, "moe_case": facts["case"]}
-        benchmark.extra_info.update(facts)
-        self._replay(self.timing.samples)
-        return {**facts, "ranking": ranking, "median": self.timing.median}
-
-    def close(self) -> None:
-        # A kernel that failed its check is not timed, which is no cause for pytest-benchmark's warning.
-        self._benchmark.skipped = True
-
-    def _replay(self, samples: list[float]) -> None:
-        remaining = iter(samples)
-
-        def zero() -> None:
-            _clock[0] = 0.0
-
-        def advance() -> None:
-            _clock[0] = next(remaining)
-
-        try:
-            self._benchmark.pedantic(advance, setup=zero, rounds=len(samples))
-            if self._benchmark.stats.stats.data != samples:
-                raise RuntimeError("pytest-benchmark timed the replay instead of reading our clock")
-        except BaseException:
-            # Ctrl-C would otherwise leave a partial row that looks complete.
-            self._benchmark.has_error = True
-            if self._benchmark.stats is not None:
-                self._benchmark.stats.stats.data.clear()
-            raise
+    for saved in filter(is_ours, run["benchmarks"]):
+        with suppress(msgspec.ValidationError):
+            saved["fullname"] = (
+                f"{saved['fullname'].rpartition('@')[0]}@{Row.from_saved(saved['extra_info'], 0).workload}"
+            )
 
 
 class StockSession:
@@ -107,98 +74,123 @@ class StockSession:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._stock: Any = config._benchmarksession  # type: ignore[attr-defined]
-
-    @property
-    def disabled_by_xdist(self) -> bool:
-        return bool(self._stock.xdist_warning)
-
-    @property
-    def folder(self) -> Path | None:
+        self._stock = _checked("session", config.pluginmanager.get_plugin("pytest-benchmark"))
+        storage = config.getoption("benchmark_storage").removeprefix("file://")
+        self.folder = None if "://" in storage else (config.invocation_params.dir / storage).resolve()
         """Where runs are kept, unless that is Elasticsearch."""
-        return getattr(self._stock.storage, "path", None)
 
-    @property
-    def platform_folder(self) -> Path:
-        assert self.folder is not None
-        return self.folder / str(self._stock.machine_id)
+    def numbered(self, name: str) -> list[Destination]:
+        return [Destination(self.folder / self._stock.machine_id, name)] if self.folder else []
 
-    def take_over_saving(self) -> tuple[str | None, Path | None]:
-        """The name to save under and the JSON file, which it would write only at the very end."""
-        name, file = self._stock.save or self._stock.autosave if self.folder else None, self._stock.json
-        self._stock.json = None
-        if self.folder:
-            self._stock.save = self._stock.autosave = None
-        return name or None, self._config.invocation_params.dir / file if file else None
-
-    def rows(self) -> list[Any]:
-        return list(self._stock.benchmarks)
-
-    def with_timing(self, row: Any, timing: "Timing") -> Any:
-        """A row like this one, for another side."""
-        twin = copy.copy(row)
-        twin.stats, twin.extra_info = type(row.stats)(), {**row.extra_info, **timing.facts}
-        twin.stats.data.extend(timing.samples)
-        return twin
-
-    def serialize(self, rows: list[Any], status: dict[str, Any], commit: dict[str, Any] | None = None) -> bytes:
-        """As it would, with other plugins' hooks, but always with raw samples."""
-        from pytest_benchmark.utils import safe_dumps
-
-        config = self._config
-        run = config.hook.pytest_benchmark_generate_json(
-            config=config,
-            benchmarks=rows,
-            include_data=True,
-            machine_info=self._machine,
-            commit_info={**self._commit, **({"dirty": False, "branch": None, **commit} if commit else {})},
+    def take_over_saving(self) -> list[Destination]:
+        """Returns the files that the user asked for, which pytest-benchmark would write only at the very end."""
+        name, file = (
+            self._config.option.benchmark_save or self._config.option.benchmark_autosave,
+            self._config.option.benchmark_json,
         )
-        config.hook.pytest_benchmark_update_json(config=config, benchmarks=rows, output_json=run)
-        return str(safe_dumps({**run, "moeperf": status})).encode()
+        if self.folder:
+            self._stock.handle_saving = lambda: None
+        return (self.numbered(name) if name else []) + (
+            [Destination(self._config.invocation_params.dir / file)] if file else []
+        )
+
+    def replay(self, fixture: Any, name: str, group: str, row: Row, samples: list[float]) -> None:
+        """Give a timing to the test's `benchmark` fixture. Runs are matched on `name` and the workload."""
+        _checked("fixture", fixture).fullname = f"{name}@{row.workload}"
+        fixture.group, fixture.params = fixture.group or group, _parameters(row, fixture.params)
+        fixture.extra_info.update(row.to_saved())
+        remaining, earlier = iter(samples), len(self._stock.benchmarks)
+
+        def set_clock(seconds: float) -> None:
+            _clock[0] = seconds
+
+        try:
+            fixture.pedantic(lambda: set_clock(next(remaining)), setup=lambda: set_clock(0), rounds=len(samples))
+            if _checked("result", self._stock.benchmarks[-1]).as_dict()["stats"]["data"] != samples:
+                raise RuntimeError("pytest-benchmark timed the replay instead of reading our clock")
+        except BaseException:
+            # Ctrl-C would otherwise leave a partial result that looks complete.
+            del self._stock.benchmarks[earlier:]
+            raise
+
+    def document(self) -> dict[str, Any]:
+        """The run as pytest-benchmark would save it, with other plugins' hooks, but always with raw samples."""
+        config, results = self._config, self._stock.benchmarks
+        machine, commit = self._origin
+        run: dict[str, Any] = config.hook.pytest_benchmark_generate_json(
+            config=config, benchmarks=results, include_data=True, machine_info=machine, commit_info=commit
+        )
+        config.hook.pytest_benchmark_update_json(config=config, benchmarks=results, output_json=run)
+        return run
 
     def baselines(self) -> list[Path]:
         """The files that --benchmark-compare loaded."""
         return [self.folder / path for path in self._stock.compared_mapping] if self.folder else []
 
     def compare_with(self, baseline: Path | None) -> None:
-        self._stock.compare = baseline and str(baseline)
-        self._stock.handle_loading()
+        self._stock.compared_mapping = {}
+        if baseline and self.folder:
+            adopt_baseline(self._config, run := json.loads(baseline.read_bytes()))
+            by_name = {saved["fullname"]: saved for saved in run["benchmarks"]}
+            self._stock.compared_mapping[baseline.relative_to(self.folder)] = by_name
 
-    def take_over_gate(self) -> Callable[[], list[str] | None]:
-        """--benchmark-compare-fail, for the latest row: its complaints, or None if the baseline has no such row."""
-        checks, baselines = self._stock.compare_fail or [], self._stock.compared_mapping.values()
-        # It still judges other people's rows, at the end of the run.
-        self._stock.compare_fail = [_OthersOnly(check) for check in checks if baselines]
+    def take_over_gate(self) -> None:
+        """We judge our results as they come. pytest-benchmark still judges other people's at the end of the run."""
+        checks = self._config.option.benchmark_compare_fail if self._stock.compared_mapping else []
+        self._stock.compare_fail = [_OthersOnly(check) for check in checks]
 
-        def complaints() -> list[str] | None:
-            row = self._stock.benchmarks[-1]
-            saved = [rows[row.fullname]["stats"] for rows in baselines if row.fullname in rows]
-            return [text for stats in saved for check in checks if (text := check.fails(row, stats))] if saved else None
-
-        return complaints
+    def gate_complaints(self) -> list[str] | None:
+        """What --benchmark-compare-fail says of the latest result, or None if the baseline has no such result."""
+        result, checks = self._stock.benchmarks[-1], self._config.option.benchmark_compare_fail
+        saved = [
+            run[result["fullname"]]["stats"]
+            for run in self._stock.compared_mapping.values()
+            if result["fullname"] in run
+        ]
+        return [text for stats in saved for check in checks if (text := check.fails(result, stats))] if saved else None
 
     @cached_property
-    def _machine(self) -> dict[str, Any]:
-        return {**self._stock.get_machine_info(), "moeperf": machine_facts()}
-
-    @cached_property
-    def _commit(self) -> dict[str, Any]:
-        commit: dict[str, Any] = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
-        commit["message"] = git.describe(commit["id"])["message"] if git.commit_of(commit["id"]) else None
-        self._config.hook.pytest_benchmark_update_commit_info(config=self._config, commit_info=commit)
-        return commit
+    def _origin(self) -> tuple[object, object]:
+        config, hook = self._config, self._config.hook
+        machine = hook.pytest_benchmark_generate_machine_info(config=config)
+        hook.pytest_benchmark_update_machine_info(config=config, machine_info=machine)
+        commit = hook.pytest_benchmark_generate_commit_info(config=config)
+        commit["message"] = git.describe(commit["id"]).message if git.commit_of(commit["id"]) else None
+        hook.pytest_benchmark_update_commit_info(config=config, commit_info=commit)
+        return {**machine, "moeperf": machine_facts()}, commit
 
 
 @dataclass(frozen=True)
 class _OthersOnly:
     check: Any
 
-    def fails(self, row: Any, saved: Any) -> object:
-        return None if "workload" in row.extra_info else self.check.fails(row, saved)
+    def fails(self, result: Any, saved: Any) -> object:
+        return None if "workload" in result["extra_info"] else self.check.fails(result, saved)
 
 
-def compare_machines(session: Any, current: dict[str, Any], baseline: dict[str, Any]) -> None:
-    """Name the differences that matter, in place of a warning that prints both machines whole."""
-    if found := differences(baseline["machine_info"]["moeperf"], machine_facts()):
-        session.logger.warning(f"The saved run is from other hardware: {'; '.join(found)}")
-    baseline["machine_info"] = current
+def _parameters(row: Row, given: dict[str, object]) -> dict[str, object]:
+    """These let --benchmark-group-by=param:kernel and the like work."""
+    ours = {"op": row.op, "kernel": row.kernel, "format": row.format, "model": row.model}
+    return {**ours, "tokens": row.details.get("tokens"), **given, "moe_case": row.case}
+
+
+class OfflineRun:
+    """A run from the same machine as a pytest session, but with a commit and results of its own."""
+
+    def __init__(self, stock: StockSession, commit: git.Commit) -> None:
+        self._empty = stock.document()
+        self._empty["commit_info"] = {**self._empty["commit_info"], "branch": None, **msgspec.to_builtins(commit)}
+        self._results: list[object] = []
+
+    def add(self, name: str, group: str, row: Row, samples: list[float]) -> None:
+        from pytest_benchmark.stats import Stats
+
+        stats = Stats()
+        for sample in samples:
+            stats.update(sample)
+        names = {"group": group, "name": name, "fullname": f"{name}@{row.workload}", "param": row.case}
+        facts = {"params": _parameters(row, {}), "extra_info": row.to_saved(), "options": {}}
+        self._results.append({**names, **facts, "stats": {**stats.as_dict(), "data": samples, "iterations": 1}})
+
+    def document(self) -> dict[str, Any]:
+        return {**self._empty, "datetime": datetime.now(UTC).isoformat(), "benchmarks": self._results}

@@ -2,68 +2,44 @@
 
 from collections.abc import Iterator, Sequence
 
-import pytest
-
 from .. import hardware
-from ..cases.model import activation_note
-from ..cases.sweeps import Scope
 from ..errors import KernelFailure
-from ..kernels.base import UNKNOWN, device_of
-from ..kernels.registry import Adapter
-from ..runner.trial import planning_obstacle
+from ..kernels.base import UNKNOWN
+from ..ops.forward import activation_note
+from ..runner.admission import why_not_run
+from ..runner.job import Job
+from ..runner.pool import WorkerPool
+from ..text import counted
 from ..units import show_size
-from .parametrize import job_of
-from .session import LabSession
-from .state import is_ours
+from .settings import Settings
 
 
-def header(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
-    lines = _setting(session, items) if any(map(is_ours, items)) else []
-    if names := session.without_cases:
-        shown = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-        lines.append(f"moeperf: these kernels, formats and sweep leave no case for {shown}")
-    return lines
-
-
-def _setting(session: LabSession, items: Sequence[pytest.Item]) -> list[str]:
-    settings, gpu = session.settings, hardware.gpu()
-    jobs = (job_of(item) for item in items if is_ours(item) and not item.get_closest_marker("skip"))
-    libraries: dict[object, Adapter] = {}
+def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterator[str]:
+    libraries: dict[object, Job] = {}
     for job in jobs:
-        if job.adapter:
-            python = settings.workers.python_for(job.adapter.name)
-            key = job.adapter.name.partition(".")[0], job.adapter.requires, device_of(job.adapter), python
-            if key not in libraries and not planning_obstacle(job, session.planner):
-                libraries[key] = job.adapter
-    for adapter in libraries.values():
-        session.lab.worker(adapter).warm_up()
-    threads = settings.workers.threads.count
-    return [
-        f"moeperf: {settings.scope.sweep} sweep, seed {settings.scope.seed}, {threads} thread{'s' * (threads > 1)}, "
-        f"budget {show_size(settings.budget)}{', in process' * settings.workers.in_process}",
-        f"moeperf: {hardware.cpu_info().get('brand_raw', 'unknown CPU')}; "
-        f"{'no AMX' if hardware.why_unusable('amx') else 'AMX'}; {'no GPU' if isinstance(gpu, str) else gpu.name}",
-        *(f"moeperf: {note}" for note in _model_notes(settings.scope)),
-        *(f"moeperf: {_library(session, adapter)}" for adapter in libraries.values()),
-    ]
-
-
-def _model_notes(scope: Scope) -> Iterator[str]:
-    yield from filter(None, map(activation_note, scope.overrides.get("model", ())))
-    if scope.source and not scope.source.routes:
+        key = job.spec and (job.spec.library, job.spec.adapter.requires, job.device, job.spec.process)
+        if key and key not in libraries and not why_not_run(job, settings.budget):
+            libraries[key] = job
+            pool.worker(job).warm_up()
+    scope, process, gpu = settings.scope, settings.process, hardware.gpu()
+    setting = f"{scope.sweep} sweep, seed {scope.seed}, {counted(process.threads.count, 'thread')}"
+    yield f"{setting}, budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
+    amx = "no AMX" if hardware.why_unusable("amx") else "AMX"
+    yield f"{hardware.cpu_name()}; {amx}; {'no GPU' if isinstance(gpu, str) else gpu.name}"
+    yield from filter(None, map(activation_note, scope.models))
+    if scope.source and not scope.source.has_router:
         yield "the checkpoint's layer has no router by a known name, so routing is drawn"
+    yield from (_library(pool, job) for job in libraries.values())
 
 
-def _library(session: LabSession, adapter: Adapter) -> str:
-    name = adapter.requires or adapter.name.partition(".")[0]
+def _library(pool: WorkerPool, job: Job) -> str:
+    assert job.spec is not None
+    name = job.spec.adapter.requires or job.spec.library
     try:
-        library = session.lab.library(adapter)
+        library = pool.library(job)
     except KernelFailure:
         return f"{name} cannot be used"
     if isinstance(library, str):
         return library.partition(";")[0]
-    return (
-        name
-        + f" {library.version}" * (library.version != UNKNOWN)
-        + f" on {library.build}" * (library.build != UNKNOWN)
-    )
+    named = name if library.version == UNKNOWN else f"{name} {library.version}"
+    return named if library.build == UNKNOWN else f"{named} on {library.build}"

@@ -4,30 +4,30 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar, get_args
 
 import pytest
 
 from .. import machine
-from ..cases.case import CACHES, LIMITS, MAX_SEED, ROUTINGS, Source
-from ..cases.faults import BUILT_IN, KnownFault, read_faults
-from ..cases.memory import BUDGETS
-from ..cases.model import Model, rank_share
-from ..cases.model_files import ModelFiles
-from ..cases.model_spec import parse_model
-from ..cases.sweeps import SWEEPS, Scope
+from ..checkpoints.layer import RealLayer
 from ..errors import BadInput, one_of, whole_number
+from ..formats import FORMATS
 from ..history.evidence import THRESHOLD, parse_threshold
+from ..kernels.registry import select
+from ..kernels.spec import KernelSpec, Process, Threads
+from ..markers import HARDWARE
+from ..memory import BUDGETS
+from ..models.files import ModelFiles, Source
+from ..models.model import MAX_RANKS, Model, rank_share
+from ..models.presets import parse_model
+from ..ops.case import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_TOKENS, Cache, Routing
+from ..runner.faults import BUILT_IN, KnownFault, read_faults
+from ..runner.sweeps import SWEEPS, Scope
 from ..units import parse_seconds, parse_size
-from .options import flag
-from .state import HARDWARE_MARKERS, listed
-
-if TYPE_CHECKING:
-    from ..kernels.registry import Adapter
-    from ..runner.lab import WorkerOptions
+from .options import flag, listed, value_of
 
 T = TypeVar("T")
 MAX_THREADS = 4096
@@ -37,24 +37,31 @@ _SETTINGS = pytest.StashKey["Settings"]()
 @dataclass(frozen=True)
 class Settings:
     scope: Scope
-    adapters: "list[Adapter]"
+    specs: list[KernelSpec]
     formats: tuple[str, ...]
     budget: int
-    workers: "WorkerOptions"
+    process: Process
+    pythons: tuple[tuple[str, str], ...]
+    """Pairs of a glob over the names of kernels, and an interpreter. The last match counts."""
     faults: list[KnownFault]
     baseline: str
     threshold: float
     allow_other_hardware: bool
 
+    def configured(self, spec: KernelSpec) -> KernelSpec:
+        """The kernel as the options say that it is to be run."""
+        matching = (path for glob, path in reversed(self.pythons) if fnmatchcase(spec.name, glob))
+        return replace(spec, process=replace(self.process, python=next(matching, self.process.python)))
 
-def validate(config: pytest.Config) -> None:
+
+def validate(config: pytest.Config) -> Settings:
     try:
-        settings(config)
+        return settings_of(config)
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
 
 
-def settings(config: pytest.Config) -> Settings:
+def settings_of(config: pytest.Config) -> Settings:
     if _SETTINGS not in config.stash:
         config.stash[_SETTINGS] = _parse(_Options(config))
     return config.stash[_SETTINGS]
@@ -65,21 +72,18 @@ class _Options:
     config: pytest.Config
 
     def one(self, name: str, parse: Callable[[str], T], default: T) -> T:
-        given = self.config.getoption(f"moe_{name}")
+        given = self.config.getoption(name)
         with self.blaming(name):
-            text = given if given is not None else self.config.getini(f"moe_{name}")
+            text = given if given is not None else self.config.getini(name)
             return default if given is None and text == "" else parse(str(text).strip())
 
     def each(self, name: str, parse: Callable[[str], T], *, commas: bool = True) -> tuple[T, ...]:
         with self.blaming(name):
             return tuple(map(parse, listed(self.config, name, commas=commas)))
 
-    def switch(self, name: str) -> bool:
-        return bool(self.config.getoption(f"moe_{name}") or self.config.getini(f"moe_{name}"))
-
     def path(self, name: str, text: str) -> Path:
         """Paths in an ini file are relative to it."""
-        from_ini = self.config.getoption(f"moe_{name}") is None
+        from_ini = self.config.getoption(name) is None
         return (self.config.rootpath if from_ini else self.config.invocation_params.dir) / Path(text).expanduser()
 
     @contextmanager
@@ -87,59 +91,59 @@ class _Options:
         try:
             yield
         except (BadInput, TypeError) as error:
-            source = f"moe_{name}" if self.config.getoption(f"moe_{name}") is None else flag(name)
+            source = name if self.config.getoption(name) is None else flag(name)
             raise BadInput(f"{source}: {error}") from error
 
 
 def _parse(options: _Options) -> Settings:
-    scope = _scope(options)
-    budget = options.one("memory", parse_size, BUDGETS[scope.sweep])
-    own_faults = options.each("faults", lambda text: read_faults(options.path("faults", text)), commas=False)
-    faults = [fault for faults in (read_faults(BUILT_IN), *own_faults) for fault in faults]
-    threshold = options.one("threshold", parse_threshold, THRESHOLD)
-
-    # The cheap mistakes are out of the way. The rest needs torch.
-    from ..formats import FORMATS
-    from ..kernels.registry import select
-
-    formats = options.each("format", lambda text: one_of("format", text, FORMATS))
-    specs = options.each("kernel", str)
-    if any(":" in spec for spec in specs):
-        sys.path.append(str(options.config.invocation_params.dir))
-    with options.blaming("kernel"):
-        adapters = select(specs)
-    if formats and not any(name in adapter.formats for name in formats for adapter in adapters):
+    scope, config = _scope(options), options.config
+    formats = options.each("moe_format", lambda text: one_of("format", text, FORMATS))
+    choices = options.each("moe_kernel", str)
+    if any(":" in choice for choice in choices):
+        sys.path.append(str(config.invocation_params.dir))
+    with options.blaming("moe_kernel"):
+        specs = select(choices)
+    if formats and not any(name in spec.adapter.formats for name in formats for spec in specs):
         raise BadInput(f"none of the chosen kernels takes {' or '.join(formats)} weights")
-    names = list(dict.fromkeys(adapter.name for adapter in adapters))
-    options.each("require", lambda text: _known(text, [*HARDWARE_MARKERS, *names]))
-    gate = options.one("compare", str, ""), threshold, options.switch("allow_other_hardware")
-    return Settings(scope, adapters, formats, budget, _workers(options, names), faults, *gate)
+    names = list(dict.fromkeys(spec.name for spec in specs))
+    options.each("moe_require", lambda text: _known(text, [*HARDWARE, *names]))
+    own_faults = options.each("moe_faults", lambda text: read_faults(options.path("moe_faults", text)), commas=False)
+    settings = Settings(
+        scope=scope,
+        specs=[],
+        formats=formats,
+        budget=options.one("moe_memory", parse_size, BUDGETS[scope.sweep]),
+        process=_process(options),
+        pythons=options.each("moe_python", lambda text: _python(text, names, options), commas=False),
+        faults=[fault for faults in (read_faults(BUILT_IN), *own_faults) for fault in faults],
+        baseline=options.one("moe_compare", str, ""),
+        threshold=options.one("moe_threshold", parse_threshold, THRESHOLD),
+        allow_other_hardware=value_of(config, "moe_allow_other_hardware"),
+    )
+    if settings.process.in_process and settings.pythons:
+        raise BadInput("--moe-in-process runs no worker, so --moe-python cannot apply")
+    return replace(settings, specs=[*map(settings.configured, specs)])
 
 
 def _scope(options: _Options) -> Scope:
     models, source = _models(options)
-    overrides: dict[str, tuple[Any, ...]] = {
-        "model": models,
-        "tokens": options.each("tokens", _number("a token count", 1, LIMITS["tokens"])),
-        "routing": options.each("routing", lambda text: one_of("routing", text, ROUTINGS)),
+    overrides: dict[str, tuple[object, ...]] = {
+        "tokens": options.each("moe_tokens", _number("a token count", 1, MAX_TOKENS)),
+        "routing": options.each("moe_routing", lambda text: one_of("routing", text, get_args(Routing))),
     }
-    for name in ("layers", "draws"):
-        if count := options.one(name, _number("it", 1, LIMITS[name]), 0):
+    for name, limit in (("layers", MAX_LAYERS), ("draws", MAX_DRAWS)):
+        if count := options.one(f"moe_{name}", _number("it", 1, limit), 0):
             overrides[name] = (count,)
-    if cache := options.one("cache", lambda text: one_of("cache state", text, CACHES), ""):
+    if cache := options.one("moe_cache", lambda text: one_of("cache state", text, get_args(Cache)), ""):
         overrides["cache"] = (cache,)
-    return Scope(
-        sweep=options.one("sweep", lambda text: one_of("sweep", text, SWEEPS), "standard"),
-        seed=options.one("seed", _number("it", 0, MAX_SEED), 0),
-        overrides={name: values for name, values in overrides.items() if values},
-        source=source,
-    )
+    sweep = options.one("moe_sweep", lambda text: one_of("sweep", text, SWEEPS), "standard")
+    return Scope(sweep, options.one("moe_seed", _number("it", 0, MAX_SEED), 0), models, overrides, source)
 
 
 def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None]:
-    tp, ep = (options.one(name, _number("it", 1, LIMITS["ranks"]), 1) for name in ("tp", "ep"))
-    layer = options.one("layer", _number("it", 0, 1 << 20), None)
-    files = options.one("checkpoint", lambda text: ModelFiles.at(text, options.path("checkpoint", ".")), None)
+    tp, ep = (options.one(name, _number("it", 1, MAX_RANKS), 1) for name in ("moe_tp", "moe_ep"))
+    layer = options.one("moe_layer", _number("it", 0, 1 << 20), None)
+    files = options.one("moe_checkpoint", lambda text: ModelFiles.at(text, options.path("moe_checkpoint", ".")), None)
     if files and options.config.getoption("moe_model"):
         raise BadInput("--moe-checkpoint brings its own shape, so --moe-model cannot apply")
     if layer is not None and not files:
@@ -148,34 +152,25 @@ def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None]:
         )
     source = None
     if files:
-        from ..checkpoints.layer import RealLayer
-
-        with options.blaming("checkpoint"):
+        with options.blaming("moe_checkpoint"):
             real = RealLayer(files, layer)
             models: tuple[Model, ...] = (real.model,)
             source = real.source
     else:
-        models = options.each("model", lambda text: parse_model(text, options.path("model", ".")), commas=False)
+        models = options.each("moe_model", lambda text: parse_model(text, options.path("moe_model", ".")), commas=False)
     if tp * ep > 1 and not models:
         raise BadInput("--moe-tp and --moe-ep divide a model, so name one with --moe-model or --moe-checkpoint")
     return tuple(rank_share(model, tp, ep) for model in models), source
 
 
-def _workers(options: _Options, kernels: list[str]) -> "WorkerOptions":
-    from ..runner.lab import WorkerOptions
-    from ..worker.host import Threads
-
-    count = options.one("threads", _number("it", 1, MAX_THREADS), machine.default_threads())
-    nodes = options.one("numa", lambda text: _nodes(text, count), tuple(machine.numa_nodes()[:count]))
-    workers = WorkerOptions(
-        threads=Threads(count, options.one("interop_threads", _number("it", 1, MAX_THREADS), 1), nodes),
-        timeout=options.one("timeout", parse_seconds, 300.0),
-        in_process=options.switch("in_process"),
-        pythons=options.each("python", lambda text: _python(text, kernels, options), commas=False),
+def _process(options: _Options) -> Process:
+    count = options.one("moe_threads", _number("it", 1, MAX_THREADS), machine.default_threads())
+    nodes = options.one("moe_numa", lambda text: _nodes(text, count), tuple(machine.numa_nodes()[:count]))
+    return Process(
+        threads=Threads(count, options.one("moe_interop_threads", _number("it", 1, MAX_THREADS), 1), nodes),
+        timeout=options.one("moe_timeout", parse_seconds, Process.timeout),
+        in_process=value_of(options.config, "moe_in_process"),
     )
-    if workers.in_process and workers.pythons:
-        raise BadInput("--moe-in-process runs no worker, so --moe-python cannot apply")
-    return workers
 
 
 def _number(what: str, low: int, high: int) -> Callable[[str], int]:
@@ -194,7 +189,7 @@ def _python(text: str, kernels: list[str], options: _Options) -> tuple[str, str]
     glob, equals, path = text.partition("=")
     if not equals or "/" in glob:
         glob, path = "*", text
-    found = shutil.which(options.path("python", path) if "/" in path else path)
+    found = shutil.which(options.path("moe_python", path) if "/" in path else path)
     if found is None:
         raise BadInput(f"{path!r} is not an executable; give the path of a Python interpreter")
     # Links are not followed: a virtual environment is known by where its link lies.

@@ -1,169 +1,182 @@
-"""Timing a checked kernel, and the facts that go with the time."""
+"""Checking and timing one or more kernels. pytest and the command line both come through `check_and_time`.
+
+Several kernels take short turns, so that the machine's drift falls on all of them alike. A heat is one stretch of turns
+in one set of worker processes. A process alone can move a time by a few per cent, so fine comparisons need many heats.
+"""
 
 import math
 import statistics
-import sys
-from dataclasses import dataclass, replace
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from ..cases.case import Case, digest
-from ..history.runs import SCHEMA
-from ..machine import last_level_cache
-from ..ops import OPS
-from ..ops.base import format_of
-from ..ops.emulation import DTYPE_NAMES
-from ..verdict import Verdict
-from .gpu_state import GpuState
+from ..errors import KernelFailure
+from ..row import Row
+from ..worker.host import Host
+from .pool import SPIN_SECONDS
+from .rows import make_row, measure_peaks, ranking_group
 from .trial import Trial
 
-# The worker reports back this often, so that a hang is noticed and progress can be shown.
-BLOCK_SECONDS = 0.25
-# After timing, this many calls are checked, or as many as take this long.
+# Noise that outlasts a turn falls on every kernel alike, so turns are short.
+TURN_SECONDS = 0.008
+# A kernel that runs alone reports back this often, so that a hang is noticed and progress can be shown.
+REPORT_SECONDS = 0.25
+# After the last heat this many calls are checked, or as many as take this long.
 RECHECKS, RECHECK_SECONDS = 12, 0.1
+# Workers are forked and share their supervisor's address layout, so the supervisor is renewed too.
+HEATS_PER_SUPERVISOR = 5
 
 
 @dataclass(frozen=True)
 class Limits:
-    """pytest-benchmark's options of the same names."""
+    """How long one heat lasts, for each kernel. These are pytest-benchmark's options of the same names."""
 
     max_time: float
     min_rounds: int
-    precision: float | None = None
+    precision: float = 0
     confidence: float = 0.99
     warmup_iterations: int = 0
     disable_gc: bool = False
 
 
+Heats = list[list[float]]
+"""For each heat, the median call of each turn."""
+
+
 @dataclass(frozen=True)
 class Timing:
-    case: Case
+    group: str
+    """The name of the group in pytest-benchmark's table."""
+    row: Row
     samples: list[float]
-    facts: dict[str, Any]
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.samples)
+    heats: Heats
 
 
-def measure(trial: Trial, limits: Limits) -> Timing:
-    peaks = measure_peaks(trial)
-    verdict = trial.check()
-    trial.lab.settle()
-    with trial.blamed("while being timed, "):
-        # One call wakes the kernel's threads.
-        _sample(trial, replace(limits, precision=None), max(limits.warmup_iterations, 1))
-        gpu = GpuState(card.uuid) if (card := trial.library.gpu) else None
-        samples = _sample(trial, limits, sys.maxsize, gpu)
-    device = {"launches_hidden": trial.worker.ask("hides_launches"), **gpu.facts()} if gpu else {}
-    median = statistics.median(samples)
-    trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
-    return Timing(trial.case, samples, describe(trial, median, verdict, peaks) | device)
+class _Entrant:
+    """One kernel on its way through `check_and_time`."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.failure: KernelFailure | None = None
+        self.samples: list[float] = []
+        self.heats: Heats = []
+        self.calls_per_turn = 1
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """A failure takes this kernel out, and lets the others go on."""
+        try:
+            yield
+        except KernelFailure as failure:
+            self.failure = failure
+
+    def sample(self, seconds: float, most: int, limits: Limits, wake: bool = False) -> tuple[list[float], float]:
+        with self.trial.blamed("while being timed, "):
+            cold = self.trial.case.cache == "cold"
+            return self.trial.worker.call(Host.sample, seconds, most, cold, limits.disable_gc, wake)
 
 
-def _sample(trial: Trial, limits: Limits, most: int, gpu: GpuState | None = None) -> list[float]:
-    samples: list[float] = []
-    spent = 0.0
-    while len(samples) < most and (len(samples) < max(limits.min_rounds, 1) or not _enough(samples, spent, limits)):
-        trial.lab.progress(f"timing, {len(samples)} rounds so far")
-        if spent < limits.max_time:
-            seconds, count = min(BLOCK_SECONDS, limits.max_time - spent), most - len(samples)
-        else:
-            seconds, count = BLOCK_SECONDS, max(min(limits.min_rounds, most) - len(samples), 1)
-        block, elapsed = trial.worker.ask(
-            "sample", seconds, min(count, 1 << 30), limits.disable_gc, trial.case.cache == "cold"
-        )
-        if gpu:
-            gpu.read()
-        samples += block
-        spent += elapsed
-    return samples
+def check_and_time(
+    trials: Sequence[Trial], limits: Limits, another_heat: Callable[[list[Heats]], bool] = lambda _: False
+) -> list[Timing | KernelFailure]:
+    """Returns a timing or a failure for each trial. The trials must have different seats."""
+    entrants = [_Entrant(trial) for trial in trials]
+    peaks, verdicts, monitors = {}, {}, {}
+    for each in entrants:
+        with each.step():
+            peaks[each] = measure_peaks(each.trial)
+    for each in _running(entrants):
+        with each.step():
+            verdicts[each] = each.trial.check()
+            monitors[each] = each.trial.job.device.monitor(each.trial.library.card)
+    time.sleep(SPIN_SECONDS)
+    _warm_up(entrants, limits)
+    while True:
+        _run_heat(entrants, limits, lambda each: monitors[each].read())
+        if len(_running(entrants)) < len(entrants) or not another_heat([each.heats for each in entrants]):
+            break
+        _renew_workers(entrants)
+    results: dict[_Entrant, Timing] = {}
+    for each in _running(entrants):
+        with each.step():
+            trial, median = each.trial, statistics.median(each.samples)
+            state = monitors[each].state(trial.worker.call(Host.device_state))
+            trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
+            row = make_row(trial, median, verdicts[each], peaks[each], state)
+            results[each] = Timing(ranking_group(trial.job), row, each.samples, each.heats)
+    return [each.failure or results[each] for each in entrants]
 
 
-def _enough(samples: list[float], spent: float, limits: Limits) -> bool:
-    if spent >= limits.max_time:
-        return True
+def _running(entrants: Sequence[_Entrant]) -> list[_Entrant]:
+    return [each for each in entrants if not each.failure]
+
+
+def _warm_up(entrants: Sequence[_Entrant], limits: Limits) -> None:
+    """Wake each kernel's threads, and learn how many of its calls make a turn."""
+    for each in _running(entrants):
+        with each.step():
+            calls, spent = 0, 0.0
+            while calls < max(limits.warmup_iterations, 1) or (len(entrants) > 1 and spent < TURN_SECONDS):
+                samples, elapsed = each.sample(REPORT_SECONDS, max(limits.warmup_iterations - calls, 1), limits)
+                calls, spent = calls + len(samples), spent + elapsed
+            # The time spent counts, and not the samples, because a GPU also empties its cache for each call.
+            count, first = math.ceil(TURN_SECONDS * calls / spent), entrants[0].calls_per_turn
+            # Kernels of about the same speed make the same calls in each turn, since batches differ in cost.
+            each.calls_per_turn = first if each is not entrants[0] and first / 2 <= count <= 2 * first else count
+
+
+def _run_heat(entrants: Sequence[_Entrant], limits: Limits, after_turn: Callable[[_Entrant], None]) -> None:
+    """A kernel that waits is frozen, because its threads would spin. Every other round runs in reverse order."""
+    alone, starts = len(entrants) == 1, {each: len(each.samples) for each in entrants}
+    budget, spent, rounds = limits.max_time * len(entrants), 0.0, len(entrants[0].heats)
+
+    def wanted(each: _Entrant) -> int:
+        samples = each.samples[starts[each] :]
+        missing = max(limits.min_rounds, 1) - len(samples)
+        return max(missing, 0) if spent >= budget or (missing <= 0 and _precise(samples, limits)) else 1 << 30
+
+    for each in entrants:
+        each.heats.append([])
+    try:
+        for each in [] if alone else entrants:
+            each.trial.worker.freeze()
+        while any(map(wanted, running := _running(entrants))):
+            rounds += 1
+            entrants[0].trial.pool.progress(f"timing, {len(running[0].samples)} calls so far")
+            for each in running[:: 1 if rounds % 2 else -1]:
+                with each.step():
+                    if alone:
+                        seconds = min(budget - spent, REPORT_SECONDS) if spent < budget else REPORT_SECONDS
+                        samples, elapsed = each.sample(seconds, wanted(each), limits)
+                    else:
+                        each.trial.worker.thaw()
+                        samples, elapsed = each.sample(math.inf, each.calls_per_turn, limits, wake=True)
+                        each.trial.worker.freeze()
+                    after_turn(each)
+                    each.samples += samples
+                    each.heats[-1].append(statistics.median(samples))
+                    spent += elapsed
+    finally:
+        for each in entrants:
+            each.trial.worker.thaw()
+
+
+def _precise(samples: list[float], limits: Limits) -> bool:
     if not limits.precision or len(samples) < 2:
         return False
     quantile = statistics.NormalDist().inv_cdf(0.5 + limits.confidence / 2)
-    return quantile * statistics.stdev(samples) / math.sqrt(len(samples)) <= limits.precision * statistics.fmean(
-        samples
-    )
+    margin = quantile * statistics.stdev(samples) / math.sqrt(len(samples))
+    return margin <= limits.precision * statistics.fmean(samples)
 
 
-def measure_peaks(trial: Trial) -> tuple[float, float]:
-    """Bytes and operations per second. Measured before the kernel is loaded, and once per run."""
-    if trial.case.op == "export":
-        return trial.lab.peak(trial.adapter, "copy"), 0
-    dtype = DTYPE_NAMES[format_of(trial.case).activation_dtype]
-    # Any kernel is free to widen its operands to float32.
-    kinds = {"fp32", dtype, *(["int8"] if trial.arithmetic.activations == "int8" else [])}
-    return trial.lab.peak(trial.adapter, "read"), max(trial.lab.peak(trial.adapter, kind) for kind in sorted(kinds))
-
-
-def describe(trial: Trial, median: float, verdict: Verdict, peaks: tuple[float, float]) -> dict[str, Any]:
-    case, threads, operation = trial.case, trial.lab.options.threads, OPS[trial.case.op]
-    batches = trial.lab.stocks.inputs(case)[0]
-    cost, on_gpu = operation.cost(case, batches), trial.library.gpu is not None
-    cold = case.cache == "cold" if on_gpu else cost.reach * case.layers >= 2 * last_level_cache()
-    peak_bytes, peak_flops = peaks
-    # history.runs.WORKLOAD_FIELDS names these.
-    workload = {
-        "op": case.op,
-        "format": case.format,
-        "group": format_of(case).group,
-        "experts": case.experts,
-        "hidden": case.hidden,
-        "intermediate": case.intermediate,
-        **operation.facts(case, batches),
-        "variations": case.variations,
-        **({"source": case.source.fingerprint} if case.source else {}),
-        "draws": case.draws,
-        "seed": case.seed,
-        "threads": 1 if on_gpu else threads.count,
-        "timer": "cuda_events" if on_gpu else "host",
-        "cache": "cold" if cold else "warm",
-    }
-    return {
-        "schema": SCHEMA,
-        "case": case.label(trial.adapter.name),
-        "kernel": trial.adapter.name,
-        "kernel_version": trial.library.version,
-        "torch_version": trial.library.torch_version,
-        "isa": "+".join(sorted(trial.isas)),
-        "arithmetic": str(trial.arithmetic),
-        "baseline": trial.adapter.baseline == case.format,
-        "model": str(case.model),
-        "model_experts": case.model.experts,
-        **workload,
-        "workload": f"{digest(sorted(workload.items())):016x}"[:12],
-        "layers": case.layers,
-        "interop_threads": threads.interop,
-        "numa_nodes": list(threads.numa_nodes),
-        "bytes": round(cost.bytes),
-        "flops": round(cost.flops),
-        "gb_per_s": cost.bytes / median / 1e9,
-        "tflops": cost.flops / median / 1e12,
-        "peak_gb_per_s": peak_bytes / 1e9,
-        "peak_tflops": peak_flops / 1e12,
-        "roofline_share": max(cost.bytes / peak_bytes, cost.flops / peak_flops if cost.flops else 0) / median,
-        "rel_error": verdict.rel_error,
-        **verdict.format_errors,
-        **({"device": trial.library.gpu.name} if trial.library.gpu else {}),
-        **_scaled_time(workload, median),
-    }
-
-
-def _scaled_time(workload: dict[str, Any], median: float) -> dict[str, float]:
-    """The time for exactly the expected rows. It misleads where weights dominate, so nothing compares on it."""
-    if not workload.get("valid_rows"):
-        return {}
-    return {"scaled_seconds": median * workload["tokens"] * workload["experts"] / workload["valid_rows"]}
-
-
-def ranking_group(case: Case, on_gpu: bool) -> str:
-    """Rows in one group did the same work, and may be ranked."""
-    held = f"{case.held}of{case.model.experts}" if case.held else ""
-    # A product is the same work in any format, but export moves the format itself.
-    weight_format = case.format if case.op == "export" else ""
-    parts = [case.op, "cuda" if on_gpu else "", weight_format, str(case.model), held, case.size_label, *case.variations]
-    return "-".join(part for part in parts if part)
+def _renew_workers(entrants: Sequence[_Entrant]) -> None:
+    heats = len(entrants[0].heats)
+    for each in entrants:
+        with each.step():
+            each.trial.check_again()
+            each.trial.pool.restart_worker(each.trial.job, each.trial.seat, heats % HEATS_PER_SUPERVISOR == 0)
+    # Whichever kernel loads first may get the better memory, so the order alternates.
+    for each in _running(entrants)[:: -1 if heats % 2 else 1]:
+        with each.step():
+            each.trial.bind()

@@ -101,3 +101,22 @@ def _page_sums(tensor: Tensor) -> Tensor:
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     pages = len(whole) // PAGE * PAGE
     return torch.cat([whole[:pages].view(torch.int64).view(-1, PAGE // 8).sum(1), whole[pages:].long()])
+
+
+def checked_output(result: object, out: Any) -> Any:
+    """What a call returned, or else the buffer that it filled."""
+    if not isinstance(out, Tensor):
+        return out
+    if isinstance(result, Tensor):
+        if (result.shape, result.dtype) != (out.shape, out.dtype):
+            raise KernelFailure(
+                f"the call returned {result.dtype} {list(result.shape)}; it must return {out.dtype} {list(out.shape)}, "
+                "or fill batch.out and return None"
+            )
+        return result
+    parts = result if isinstance(result, tuple | list) else [result]
+    if any(hasattr(part, "__array__") for part in parts) and out.isnan().all():
+        raise KernelFailure(
+            f"the call returned a {type(result).__name__}; return the output alone, as a tensor, or fill batch.out"
+        )
+    return out

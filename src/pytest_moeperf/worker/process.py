@@ -1,4 +1,4 @@
-"""pytest's end of a worker."""
+"""Our end of a worker, which is the process that runs a kernel."""
 
 import ctypes
 import os
@@ -8,18 +8,23 @@ import socket
 import subprocess
 import sys
 import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import psutil
 import torch
 
 from ..errors import KernelFailure
-from .host import Host, Threads
+from ..kernels.spec import Process
+from .host import Host
 from .transport import Channel
 
+P = ParamSpec("P")
+R = TypeVar("R")
 PACKAGE = Path(__file__).parents[1]
 # Loads this package, and nothing else of our environment, into any interpreter.
 BOOT = """
@@ -38,46 +43,35 @@ START_TIMEOUT = 300
 OUR_PART_OF_A_DUMP = r'  File ".*/worker/host.py", .*\n(?:  File .*\n)*|\nExtension modules: .*\n?'
 
 
-class Worker:
-    """Starts a process when asked something, and forgets one that has died."""
+class Worker(ABC):
+    """Calls the methods of a `Host`. The defaults here suit one that has no process of its own."""
 
-    def __init__(self, python: str, threads: Threads, timeout: float, folder: Path | None = None) -> None:
-        """With a `folder`, the process runs there and takes no import paths from our environment."""
-        self._folder = folder
-        self._python = python
-        self._threads = threads
-        self._timeout = timeout
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._read_up_to = 0
-        self._supervisor: subprocess.Popen[bytes] | None = None
-        self._channel: Channel | None = None
-        self.pid: int | None = None
+    pid: int | None = None
 
-    def ask(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
-        limit = timeout or self._timeout
-        try:
-            channel = self._channel or self._start()
-            channel.send((method, arguments))
-            if not wait([channel.fileno(), self._control], limit):
-                self._stop(signal.SIGABRT)
-                raise KernelFailure(f"the worker hung: no answer to `{method}` in {limit:g} s (see --moe-timeout)")
-            # A helper that the dead worker forked may hold the channel open.
-            if not wait([channel.fileno()], 0):
-                raise EOFError
-            result, problem = channel.receive()
-        except (EOFError, ConnectionError):
-            raise KernelFailure(f"the worker {self._cause_of_death()} during `{method}`") from None
-        except KeyboardInterrupt:
-            self.close()
-            raise
-        if problem:
-            raise KernelFailure(problem)
-        return result
+    def __init__(self, process: Process) -> None:
+        self._process = process
 
-    def warm_up(self) -> None:
+    def call(self, method: Callable[Concatenate[Host, P], R], *arguments: P.args, **named: P.kwargs) -> R:
+        return self.call_within(0, method, *arguments, **named)
+
+    def call_within(
+        self, patience: float, method: Callable[Concatenate[Host, P], R], *arguments: P.args, **named: P.kwargs
+    ) -> R:
+        """Wait for `patience` seconds, if that is longer than the usual timeout."""
+        return cast(R, self._ask(method.__name__, arguments, named, max(patience, self._process.timeout)))
+
+    @abstractmethod
+    def _ask(self, method: str, arguments: object, named: object, limit: float) -> object: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Discard all that is loaded. The next call starts afresh."""
+
+    def close(self) -> None:
+        self.stop()
+
+    def warm_up(self) -> None:  # noqa: B027
         """Let the supervisor import torch while something else goes on."""
-        if self._supervisor is None:
-            self._start_supervisor()
 
     def freeze(self) -> None:
         self._signal_group(signal.SIGSTOP)
@@ -95,12 +89,55 @@ class Worker:
 
     def take_output(self) -> str:
         """What the process has printed since this was last asked."""
+        return ""
+
+    def _signal_group(self, which: signal.Signals) -> None:
+        if self.pid:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, which)
+
+
+class Subprocess(Worker):
+    """Starts a process when it is asked something, and forgets one that has died."""
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._read_up_to = 0
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
+
+    def _ask(self, method: str, arguments: object, named: object, limit: float) -> object:
+        try:
+            channel = self._channel or self._start()
+            channel.send((method, arguments, named))
+            if not wait([channel.fileno(), self._control], limit):
+                self._stop(signal.SIGABRT)
+                raise KernelFailure(f"the worker hung: no answer to `{method}` in {limit:g} s (see --moe-timeout)")
+            # A helper that the dead worker forked may hold the channel open.
+            if not wait([channel.fileno()], 0):
+                raise EOFError
+            result, problem = channel.receive()
+        except (EOFError, ConnectionError):
+            raise KernelFailure(f"the worker {self._cause_of_death()} during `{method}`") from None
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        if problem:
+            raise KernelFailure(problem)
+        return result
+
+    def warm_up(self) -> None:
+        if self._supervisor is None:
+            self._start_supervisor()
+
+    def take_output(self) -> str:
         end = os.fstat(self._log.fileno()).st_size
         start, self._read_up_to = max(self._read_up_to, end - OUTPUT_LIMIT), end
         text = os.pread(self._log.fileno(), end - start, start).decode(errors="replace")
         return re.sub(OUR_PART_OF_A_DUMP, "", text)
 
-    def replace(self) -> None:
+    def stop(self) -> None:
         if self._channel:
             self._stop(signal.SIGKILL)
 
@@ -115,11 +152,6 @@ class Worker:
             self._supervisor.wait()
         self._supervisor = self._channel = self.pid = None
 
-    def _signal_group(self, which: signal.Signals) -> None:
-        if self.pid:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, which)
-
     def _start(self) -> Channel:
         self.warm_up()
         ours, theirs = socket.socketpair()
@@ -129,31 +161,26 @@ class Worker:
         if not wait([self._control], START_TIMEOUT) or not (line := self._replies.readline()):
             raise EOFError
         self.pid = int(line)
-        self._channel.send(self._threads)
+        self._channel.send(self._process.threads)
         return self._channel
 
     def _start_supervisor(self) -> None:
         self._control, theirs = socket.socketpair()
         self._replies = self._control.makefile("rb", buffering=0)
-        paths = sys.path if self._python == sys.executable else []
-        threads = str(self._threads.count)
+        process, threads = self._process, str(self._process.threads.count)
+        paths = sys.path if process.python == sys.executable else []
+        variables = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
         with theirs:
             self._supervisor = subprocess.Popen(
-                [self._python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
-                cwd=self._folder,
+                [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
+                cwd=process.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C is for pytest, which then closes `control`.
                 start_new_session=True,
-                env={
-                    **os.environ,
-                    **({"PYTHONPATH": ""} if self._folder else {}),
-                    "PYTHONUNBUFFERED": "1",
-                    "OMP_NUM_THREADS": threads,
-                    "OPENBLAS_NUM_THREADS": threads,
-                },
+                env={**os.environ, **variables, **dict(process.environment)},
             )
 
     def _stop(self, first: signal.Signals) -> None:
@@ -180,7 +207,7 @@ class Worker:
             return (
                 "lost its supervisor"
                 if started
-                else f"could not start under {self._python}, which needs torch and numpy,"
+                else f"could not start under {self._process.python}, which needs torch and numpy,"
             )
         assert self._channel is not None
         self._channel.close()
@@ -189,20 +216,18 @@ class Worker:
         return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
 
-class InProcess:
-    """The same interface with no process, for debuggers and profilers. Exceptions keep their tracebacks."""
+class InProcess(Worker):
+    """Runs the kernel in this process, for debuggers and profilers. Exceptions keep their tracebacks."""
 
-    pid = None
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self._host = Host(process.threads)
 
-    def __init__(self, threads: Threads) -> None:
-        self._threads = threads
-        self._host = Host(threads)
-
-    def ask(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+    def _ask(self, method: str, arguments: Any, named: Any, limit: float) -> object:
         before = torch.get_num_threads()
-        torch.set_num_threads(self._threads.count)
+        torch.set_num_threads(self._process.threads.count)
         try:
-            return getattr(self._host, method)(*arguments)
+            return getattr(self._host, method)(*arguments, **named)
         finally:
             torch.set_num_threads(before)
             # Importing kt-kernel turns on flush-to-zero, which the reference and Hypothesis must not inherit.
@@ -210,17 +235,5 @@ class InProcess:
             # Buffered C output would otherwise escape pytest's capture.
             ctypes.CDLL(None).fflush(None)
 
-    def warm_up(self) -> None:
-        pass
-
-    def private_memory(self) -> int:
-        return 0
-
-    def take_output(self) -> str:
-        return ""
-
-    def replace(self) -> None:
+    def stop(self) -> None:
         self._host.unload()
-
-    close = replace
-    freeze = thaw = warm_up

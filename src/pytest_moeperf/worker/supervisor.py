@@ -63,14 +63,18 @@ def _serve(control: socket.socket, endpoint: socket.socket) -> None:
             channel.send(answer(host, *channel.receive()))
 
 
-def answer(host: Host, method: str, arguments: tuple[object, ...]) -> tuple[object, str | None]:
+def answer(
+    host: Host, method: str, arguments: tuple[object, ...], named: dict[str, object]
+) -> tuple[object, str | None]:
     """The result, or what went wrong."""
     try:
-        return getattr(host, method)(*arguments), None
+        return getattr(host, method)(*arguments, **named), None
     except KernelFailure as failure:
         return None, str(failure)
     except Exception as error:
         ours = Path(__file__).parent
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent != ours]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if ours not in Path(frame.filename).parents
+        ]
         summary = "".join(traceback.format_exception_only(error)).strip()
         return None, f"the adapter raised {summary}\n{''.join(traceback.format_list(frames))}".rstrip()

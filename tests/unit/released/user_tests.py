@@ -34,8 +34,8 @@ def tensors_in(value):
 def test_bytes(request, moe_weights, moe_batch):
     digest = hashlib.sha256()
     for tensor in (*tensors_in(moe_weights), *tensors_in(moe_batch)):
-        # Routing weights go through exp, whose last bit depends on the CPU.
-        stable = tensor.bfloat16() if tensor.dtype == torch.float32 else tensor
+        # The last bit of a float32 exp, and the bits of a NaN, depend on the CPU.
+        stable = tensor.float().nan_to_num(7).bfloat16() if tensor.is_floating_point() else tensor
         digest.update(stable.contiguous().view(torch.uint8).numpy().tobytes())
     with Path("bytes.txt").open("a") as file:
         print(request.node.callspec.id, digest.hexdigest()[:16], file=file)

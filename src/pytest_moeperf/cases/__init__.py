@@ -1,1 +1,0 @@
-"""What to run, described without any tensors."""

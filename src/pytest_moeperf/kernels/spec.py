@@ -1,0 +1,61 @@
+"""A kernel as it will be run. To compare builds, settings or launchers is to choose a list of these."""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .base import Kernel
+
+
+@dataclass(frozen=True)
+class Threads:
+    count: int = 1
+    interop: int = 1
+    numa_nodes: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True)
+class Process:
+    """How a kernel's worker is started."""
+
+    threads: Threads = Threads()
+    python: str = sys.executable
+    launcher: tuple[str, ...] = ()
+    """A command to put in front of the interpreter."""
+    environment: tuple[tuple[str, str], ...] = ()
+    """Variables to set, on top of ours."""
+    folder: Path | None = None
+    timeout: float = 300
+    in_process: bool = False
+    """There is no worker, and the kernel runs in this very process."""
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    base: type[Kernel]
+    parameters: tuple[tuple[str, object], ...] = ()
+    """Class attributes that replace those of `base`. They must be hashable, and able to travel to the worker."""
+    process: Process = Process()
+
+    @cached_property
+    def adapter(self) -> type[Kernel]:
+        """The class with the parameters applied. pytest and the worker each derive it, so it needs no import path."""
+        if not self.parameters:
+            return self.base
+        return type(self.base.__name__, (self.base,), {"__module__": self.base.__module__, **dict(self.parameters)})
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name
+
+    @property
+    def library(self) -> str:
+        return self.name.partition(".")[0]
+
+    def with_parameters(self, **parameters: object) -> "KernelSpec":
+        return replace(self, parameters=tuple(dict(self.parameters, **parameters).items()))
+
+    def with_process(self, **changes: Any) -> "KernelSpec":
+        return replace(self, process=replace(self.process, **changes))

@@ -1,0 +1,209 @@
+"""A case is one thing to run. The same case always gives the same bytes."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal, get_args
+
+from ..errors import one_of, true_or_false, whole_number
+from ..models.files import Source
+from ..models.model import Model
+
+Routing = Literal["uniform", "skewed", "same", "overloaded", "skipped", "repeated"]
+Mixing = Literal["softmax", "signed", "uneven"]
+Activations = Literal["normal", "small", "magnitudes", "large", "outliers", "sparse", "flat", "nan"]
+Cache = Literal["cold", "warm"]
+PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
+DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
+DEFAULT_OPERATION = "layer"
+MAX_TOKENS, MAX_DRAWS, MAX_LAYERS, MAX_SEED = 1 << 20, 1 << 16, 1 << 10, (1 << 63) - 1
+WHOLE_ROW = -1
+# The counts are odd and the widths unequal, so that a kernel cannot confuse two indices and go unnoticed.
+PROBE = Model(experts=9, top_k=3, hidden=384, intermediate=256)
+OPERATIONS: dict[str, type["Parameters"]] = {}
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The part of a case that belongs to one operation. A subclass that has a `name` is registered under it."""
+
+    name: ClassVar[str]
+    takes_ids: ClassVar[bool] = False
+    """Its batches hold expert ids, some of which `skipped` routing replaces by ids to ignore."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            OPERATIONS[cls.name] = cls
+
+    def size_label(self, tokens: int) -> str:
+        return f"t{tokens}"
+
+    def variations(self) -> dict[str, object]:
+        """Words for a test's id, each with whether it applies."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How large a case is made on this machine. The planner fills in whatever is 0."""
+
+    resident_experts: int = 0
+    """The experts in memory, where those are fewer than the model has."""
+    layers: int = 0
+    """The copies of the layer that take turns."""
+    draws: int = 0
+    """The batches to run."""
+
+
+_PLAN_ARGUMENTS = {"held": "resident_experts", "layers": "layers", "draws": "draws"}
+
+
+@dataclass(frozen=True, init=False)
+class Case:
+    """An operation, a shape, a weight format and the kinds of input. docs/own-tests.md lists the values.
+
+    It takes keywords only. Besides the fields below, it takes `layers`, `draws` and the parameters of any operation,
+    such as `ranks` or `block`, and gives them back as attributes. `dataclasses.replace` works with all of them.
+    """
+
+    op: str = DEFAULT_OPERATION
+    model: Model = PROBE
+    format: str = ""
+    """In a marker, an empty format stands for every format that the kernel takes."""
+    group: int = 0
+    """The weights that share a scale, where that is not the format's usual number. -1 is the whole row."""
+    weights: str = "drawn"
+    expert_map: bool = False
+    tokens: int = 1
+    routing: Routing = "uniform"
+    mixing: Mixing = "softmax"
+    activations: Activations = "normal"
+    cache: Cache = "cold"
+    neighbour: bool = False
+    """A second layer with other weights is loaded too, and runs before every call."""
+    seed: int = 0
+    source: Source | None = None
+    """A checkpoint's layer. Its weights replace the drawn ones, and its router replaces uniform routing."""
+    arguments: tuple[tuple[str, object], ...] = ()
+    """The operations' parameters that differ from their defaults."""
+    plan: Plan = Plan()
+
+    def __init__(self, **given: Any) -> None:
+        own: dict[str, Any] = {field.name: given.pop(field.name, field.default) for field in fields(self)}
+        one_of("operation", own["op"], OPERATIONS)
+        own["plan"] = replace(
+            own["plan"], **{to: given.pop(name) for name, to in _PLAN_ARGUMENTS.items() if name in given}
+        )
+        arguments, defaults = dict(own["arguments"], **given), parameter_defaults(own["op"])
+        if unknown := arguments.keys() - defaults.keys():
+            raise TypeError(f"Case() got an unexpected keyword argument {min(unknown)!r}")
+        vars(self).update(own, arguments=tuple(arguments.items()))
+        self._validate()
+        vars(self)["arguments"] = tuple(sorted(item for item in arguments.items() if item[1] != defaults[item[0]]))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PLAN_ARGUMENTS:
+            return getattr(self.plan, _PLAN_ARGUMENTS[name])
+        if not name.startswith("_") and name in (defaults := parameter_defaults(self.op)):
+            return dict(self.arguments).get(name, defaults[name])
+        raise AttributeError(f"a Case has no attribute {name!r}")
+
+    @property
+    def parameters(self) -> Parameters:
+        return _build(OPERATIONS[self.op], dict(self.arguments))
+
+    @property
+    def experts(self) -> int:
+        """The experts that the kernel is given, which may be fewer than the model's."""
+        return self.plan.resident_experts or self.model.experts
+
+    @property
+    def top_k(self) -> int:
+        return self.model.top_k
+
+    @property
+    def hidden(self) -> int:
+        return self.model.hidden
+
+    @property
+    def intermediate(self) -> int:
+        return self.model.intermediate
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a kernel must declare to be given this case."""
+        skips = self.routing == "skipped" and self.parameters.takes_ids
+        return frozenset(name for name, used in (("expert_map", self.expert_map), ("skipped_ids", skips)) if used)
+
+    @property
+    def weights_key(self) -> tuple[object, ...]:
+        """This is equal for two cases exactly when one set of loaded weights serves both."""
+        layer = (self.experts, self.top_k, self.hidden, self.intermediate, self.model.activation)
+        return (self.op, *layer, self.format, self.group, self.weights, self.expert_map, self.seed, self.source)
+
+    @property
+    def size_label(self) -> str:
+        return self.parameters.size_label(self.tokens)
+
+    @property
+    def variations(self) -> list[str]:
+        """Short words for the ways in which this case differs from the plain one."""
+        words: dict[str, object] = {
+            self.weights: self.weights != "drawn",
+            "mapped": self.expert_map,
+            self.routing: self.routing != "uniform",
+            f"{self.mixing}_mix": self.mixing != "softmax",
+            f"{self.activations}_x": self.activations != "normal",
+        }
+        for parameters in self._given_parameters():
+            words |= parameters.variations()
+        words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour}
+        return [word for word, applies in words.items() if applies]
+
+    def planned(self, **changes: int) -> "Case":
+        """The same case with some fields of its plan changed."""
+        return replace(self, plan=replace(self.plan, **changes))
+
+    def label(self, kernel: str = "") -> str:
+        """The id of this case's test."""
+        weight_format = f"{self.format}_g{self.group if self.group > 0 else 'row'}" if self.group else self.format
+        parts = [self.op, kernel, weight_format, str(self.model), self.size_label, *self.variations]
+        return "-".join(part for part in parts if part)
+
+    def __str__(self) -> str:
+        return self.label()
+
+    def _given_parameters(self) -> list[Parameters]:
+        """One marker may name several operations, so a case can also carry the parameters of others."""
+        own = self.parameters
+        others = {name: value for name, value in self.arguments if name not in vars(own)}
+        return [own if name == self.op else _build(kind, others) for name, kind in OPERATIONS.items()]
+
+    def _validate(self) -> None:
+        one_of("kind of weights", self.weights, DRAWN + PATTERNS)
+        one_of("routing", self.routing, get_args(Routing))
+        one_of("mixing", self.mixing, get_args(Mixing))
+        one_of("kind of activations", self.activations, get_args(Activations))
+        one_of("cache state", self.cache, get_args(Cache))
+        whole_number("group", self.group, WHOLE_ROW, 1 << 20)
+        for name, limit in (("tokens", MAX_TOKENS), ("draws", MAX_DRAWS), ("layers", MAX_LAYERS)):
+            whole_number(name, getattr(self, name), 0, limit)
+        for name in ("expert_map", "neighbour"):
+            true_or_false(name, getattr(self, name))
+        if self.arguments:
+            # Each operation checks its own parameters as it is built.
+            self._given_parameters()
+
+
+def parameter_defaults(op: str = DEFAULT_OPERATION) -> dict[str, object]:
+    """Every operation's parameters. Where two share a name, the default is that of `op`."""
+    return {field.name: field.default for kind in (*OPERATIONS.values(), OPERATIONS[op]) for field in fields(kind)}
+
+
+def marker_fields() -> list[str]:
+    """The arguments of `Case` that a `moe_cases` marker may give."""
+    common = [field.name for field in fields(Case) if field.name not in ("seed", "source", "arguments", "plan")]
+    return [*common, *parameter_defaults(), "draws", "layers"]
+
+
+def _build(kind: type[Parameters], arguments: dict[str, object]) -> Parameters:
+    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})

@@ -1,0 +1,60 @@
+"""Hardware markers, --moe-require, and the rule that a gate must compare something."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+import pytest
+
+from ..errors import BadInput
+from ..hardware import Needs, why_unusable
+from ..markers import HARDWARE
+from .options import listed, value_of
+from .record import Record, record_of
+
+
+def skip_without_hardware(item: pytest.Item) -> None:
+    """Skip a test whose hardware is missing, or that would fall back where the hardware is required."""
+    if item.get_closest_marker("skip") or not item.config.getini("moe_markers"):
+        return
+    markers = [marker for marker in item.iter_markers() if marker.name in HARDWARE]
+    record = record_of(item)
+    record.hardware = [marker.name for marker in markers]
+    for marker in markers:
+        try:
+            needs = Needs(marker.name, *marker.args, **marker.kwargs)
+        except (TypeError, BadInput):
+            message = f"the {marker.name} marker takes only fallback=True or fallback='<CPU flag>'"
+            pytest.fail(f"{message}; if it is your project's own marker, set moe_markers = false", pytrace=False)
+        reason = needs.obstacle()
+        if not reason and marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
+            reason = f"{marker.name} is required, so its fallback is not run: {cause}"
+        if reason:
+            record.skip = reason
+            item.add_marker(pytest.mark.skip(reason=reason))
+            return
+
+
+def unmet_requirements(config: pytest.Config, records: list[Record]) -> Iterator[str]:
+    for wanted in listed(config, "moe_require"):
+        if reason := why_unmet(wanted, records):
+            yield f"{wanted} is required, but {reason}"
+    stock_gate = config.getoption("benchmark_compare_fail", None) and any(record.timed for record in records)
+    if (stock_gate or value_of(config, "moe_compare")) and not any(record.judged_by_gate for record in records):
+        yield "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
+
+
+def why_unmet(wanted: str, records: list[Record]) -> str | None:
+    """`wanted` is a hardware marker, or a glob over the names of kernels."""
+    if wanted in HARDWARE:
+        relevant = [record for record in records if wanted in record.hardware]
+    else:
+        relevant = [record for record in records if record.kernel and fnmatchcase(record.kernel, wanted)]
+    # A shape that a library refuses says nothing about the machine, so long as other cases ran.
+    if skipped := [record for record in relevant if record.outcome == "skipped" and not record.unsupported]:
+        return f"{len(skipped)} of its tests were skipped: {skipped[0].skip or 'by the test itself'}"
+    if not (ran := [record for record in relevant if record.outcome in ("passed", "failed")]):
+        cause = why_unusable(wanted) if wanted in HARDWARE else None
+        return f"no test ran on it: {cause}" if cause else "no test ran on it"
+    if wanted == "amx" and (fallen := [record for record in ran if "amx" not in (record.build or "amx")]):
+        return f"{fallen[0].kernel} fell back to {fallen[0].build}"
+    return None

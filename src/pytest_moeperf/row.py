@@ -1,0 +1,158 @@
+"""A row is the result of one timing, with all that is needed to read it. It is saved as `extra_info`.
+
+A field that is declared with `column` appears in the speed table, as well as in the saved form.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from .units import show_error
+
+SCHEMA = 1
+Detail = object
+"""Any value that JSON can hold."""
+
+
+def digest(*content: object) -> int:
+    """64 bits that depend on the content alone: not on the process, nor on what was drawn before."""
+    return int.from_bytes(hashlib.sha256(repr(content).encode()).digest()[:8], "little")
+
+
+def column(heading: str, show: Callable[[Any], str], **options: Any) -> Any:
+    return field(metadata={"heading": heading, "show": show}, **options)
+
+
+@dataclass(frozen=True)
+class L1Errors:
+    """For weights that were quantized from a pattern, the relative L1 errors of each call."""
+
+    kernel: list[float]
+    quantization: list[float]
+    total: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Everything that makes two times incomparable, and nothing about the kernel that is being compared."""
+
+    op: str
+    format: str
+    group: int
+    experts: int
+    hidden: int
+    intermediate: int
+    variations: list[str]
+    source: str | None = None
+    """The fingerprint of a checkpoint's layer."""
+    draws: int
+    seed: int
+    threads: int
+    timer: str
+    cache: str
+    numa_nodes: list[int]
+    details: dict[str, Detail] = field(default_factory=dict)
+    """The operation's own keys, such as `tokens`. A saved row also keeps here whatever a user added."""
+
+    def fingerprint(self) -> str:
+        hashed = {name: value for name, value in _flat(self).items() if name != "numa_nodes"}
+        return self.with_nodes(f"{digest(sorted(hashed.items())):016x}"[:12])
+
+    def with_nodes(self, fingerprint: str) -> str:
+        """NUMA nodes are a suffix of the fingerprint, so that it can be added to rows that were saved without it."""
+        if self.numa_nodes == [0] or self.timer != "host":
+            return fingerprint
+        return f"{fingerprint.partition('-n')[0]}-n{'.'.join(map(str, self.numa_nodes))}"
+
+    def conditions(self) -> dict[str, object]:
+        """The values to name when two fingerprints differ. Details that are fractions are results, so are left out."""
+        named = {f.name: getattr(self, f.name) for f in fields(Workload) if f.name != "details"}
+        return named | {name: value for name, value in self.details.items() if not isinstance(value, float)}
+
+    def number(self, detail: str) -> float:
+        value = self.details.get(detail)
+        return value if isinstance(value, int | float) else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceState:
+    """What a device went through while a kernel was timed on it. The CPU reports none of this."""
+
+    launches_hidden: bool | None = None
+    driver: str | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    throttled: list[str] | None = None
+    clocks_unavailable: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(DeviceState, Workload):
+    schema: int = SCHEMA
+    workload: str
+    """The workload's fingerprint."""
+    case: str
+    kernel: str
+    kernel_version: str
+    torch_version: str
+    isa: str
+    arithmetic: str
+    baseline: bool
+    model: str
+    model_experts: int
+    layers: int
+    interop_threads: int
+    device: str | None = None
+    """The name of the card, for a kernel that does not run on the CPU."""
+    test_file: str | None = None
+    """The test's file and class. It tells apart tests that have the same name."""
+    seconds: float
+    """The median call. pytest-benchmark saves it among its statistics."""
+    bytes: int
+    flops: int
+    peak_gb_per_s: float
+    peak_tflops: float
+    gb_per_s: float = column("GB/s", "{:.3g}".format)
+    tflops: float = column("TFLOP/s", "{:.3g}".format)
+    rel_error: float = column("error", show_error)
+    quantization_error: float | None = column("quantization", show_error, default=None)
+    total_error: float | None = column("total", show_error, default=None)
+    roofline_share: float = column("roofline", "{:.0%}".format)
+
+    @property
+    def build(self) -> dict[str, str]:
+        return {"version": self.kernel_version, "isa": self.isa}
+
+    @property
+    def computes(self) -> bool:
+        """An operation that only moves bytes has no peak of computing."""
+        return self.peak_tflops > 0
+
+    @property
+    def size(self) -> tuple[str, float]:
+        """The name and value of the count that a sweep varies, such as tokens."""
+        name = "tokens" if "tokens" in self.details else next(iter(self.details), "size")
+        return name, self.number(name)
+
+    def cells(self) -> dict[str, str]:
+        shown = (f for f in fields(self) if f.metadata and getattr(self, f.name) is not None)
+        return {f.metadata["heading"]: f.metadata["show"](getattr(self, f.name)) for f in shown}
+
+    def to_saved(self) -> dict[str, object]:
+        return {name: value for name, value in _flat(self).items() if name != "seconds"}
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, object], seconds: float) -> "Row":
+        # Workers import this module too, under interpreters that may have only torch and numpy.
+        import msgspec
+
+        known = {f.name for f in fields(cls)} - {"details", "seconds"}
+        details = {name: value for name, value in saved.items() if name not in known}
+        row = msgspec.convert({**saved, "details": details, "seconds": seconds}, cls)
+        return replace(row, workload=row.with_nodes(row.workload))
+
+
+def _flat(workload: Workload) -> dict[str, object]:
+    named = {name: value for name, value in vars(workload).items() if value is not None and name != "details"}
+    return {**workload.details, **named}

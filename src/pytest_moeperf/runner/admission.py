@@ -1,0 +1,87 @@
+"""The one place that decides whether a kernel gets a case."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+from ..formats import get_format
+from ..hardware import cpu_flags
+from ..ops import operation_of
+from ..ops.case import PATTERNS
+from ..units import show_size
+from .job import Job
+from .pool import WorkerPool
+
+
+class Ground(StrEnum):
+    INAPPLICABLE = auto()
+    """The kernel never claimed such a case, so no test is made for it."""
+    UNSUPPORTED = auto()
+    """The format or the library refuses this very case. The test is skipped, and the machine is not to blame."""
+    UNAVAILABLE = auto()
+    """The machine lacks hardware, a library or memory. The test is skipped, and that counts against --moe-require."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    ground: Ground
+    reason: str
+
+
+def why_not_run(job: Job, budget: int | None = None, pool: WorkerPool | None = None, seat: int = 0) -> Refusal | None:
+    """Returns None if the job runs.
+
+    The job alone settles whether it applies. With a budget, the answer covers all that can be known before a worker
+    starts. With a pool as well, the kernel's library is asked too.
+    """
+    if reason := _why_inapplicable(job):
+        return Refusal(Ground.INAPPLICABLE, reason)
+    if budget is None:
+        return None
+    return next(_planning_refusals(job, budget), None) or (
+        next(_live_refusals(job, pool, seat), None) if pool else None
+    )
+
+
+def _why_inapplicable(job: Job) -> str | None:
+    case, adapter, weight_format = job.case, job.spec and job.spec.adapter, get_format(job.case.format)
+    if adapter and (adapter.operation != case.op or case.format not in adapter.formats):
+        return f"it is no {case.op} kernel for {case.format} weights"
+    if adapter and (undeclared := case.features - set(adapter.features)):
+        return f"it does not declare {min(undeclared)}"
+    if case.group and not weight_format.group:
+        return f"{case.format} weights have no groups"
+    if adapter and case.group not in (0, weight_format.group, *adapter.groups):
+        return f"it does not declare a group of {case.group}"
+    if case.weights not in (*weight_format.styles, *PATTERNS):
+        return f"{case.format} cannot express {case.weights} weights"
+    if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
+        return "the case is about made-up weights, or about a single product, so a checkpoint cannot serve it"
+    return None
+
+
+def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
+    if job.needs and (reason := job.needs.obstacle()):
+        yield Refusal(Ground.UNAVAILABLE, reason)
+    for flag in job.spec.adapter.cpu_flags if job.spec else ():
+        if flag not in cpu_flags():
+            yield Refusal(Ground.UNAVAILABLE, f"needs a CPU with {flag}")
+    if reason := operation_of(job.case).why_unsupported(job.case):
+        yield Refusal(Ground.UNSUPPORTED, reason)
+    if job.memory > budget:
+        need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
+        yield Refusal(Ground.UNAVAILABLE, f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
+
+
+def _live_refusals(job: Job, pool: WorkerPool, seat: int) -> Iterator[Refusal]:
+    if job.spec:
+        if isinstance(library := pool.library(job, seat), str):
+            yield Refusal(Ground.UNAVAILABLE, library)
+            return
+        if reason := pool.why_unsupported(job, seat):
+            yield Refusal(Ground.UNSUPPORTED, reason)
+        if library.card and job.card_memory > (free := library.card.free_memory):
+            need = f"needs {show_size(job.card_memory)} on the GPU"
+            yield Refusal(Ground.UNAVAILABLE, f"{need}, which has {show_size(free)} free")
+    if job.memory > (room := pool.room()):
+        yield Refusal(Ground.UNAVAILABLE, f"needs {show_size(job.memory)}, and this machine has {show_size(room)} free")

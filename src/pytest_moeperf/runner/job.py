@@ -1,0 +1,54 @@
+"""A job is a case together with the kernel that is to run it."""
+
+from dataclasses import dataclass
+
+from ..hardware import Needs
+from ..kernels.spec import KernelSpec
+from ..memory import Memory
+from ..ops import Case, operation_of
+from ..worker.devices import device_for
+from ..worker.devices.base import Device
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    spec: KernelSpec | None
+    """This is None for a test that brings its own function."""
+
+    @property
+    def label(self) -> str:
+        return self.case.label(self.spec.name if self.spec else "")
+
+    @property
+    def needs(self) -> Needs | None:
+        return self.spec.adapter.hardware_for(self.case) if self.spec else None
+
+    @property
+    def device(self) -> type[Device]:
+        return device_for(self.needs or self.spec.adapter.hardware if self.spec else None)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.case.experts * operation_of(self.case).expert_bytes(self.case)
+
+    @property
+    def kernel_memory(self) -> Memory:
+        return self.spec.adapter.memory(self.case, self.weight_bytes) if self.spec else Memory(keeps_source=False)
+
+    @property
+    def memory(self) -> int:
+        """The peak bytes of the host's memory, over all processes."""
+        case, operation, weights = self.case, operation_of(self.case), self.weight_bytes
+        if self.device.is_card:
+            return Memory(scratch=self.device.overhead).total(weights, 1) + operation.working_bytes(case)
+        kernel = self.kernel_memory
+        neighbour = weights + kernel.copy if case.neighbour else 0
+        batches = operation.working_bytes(case) + operation.buffer_bytes(case)
+        return kernel.total(weights, max(case.plan.layers, 1)) + neighbour + batches
+
+    @property
+    def card_memory(self) -> int:
+        case, kernel = self.case, self.kernel_memory
+        layers = max(kernel.copy, self.weight_bytes) * (case.plan.layers + case.neighbour)
+        return self.device.overhead + layers + kernel.scratch + operation_of(case).buffer_bytes(case)

@@ -1,0 +1,141 @@
+"""The workers, what is loaded in them, and the peaks that they measured."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from ..errors import KernelFailure
+from ..kernels.spec import Process
+from ..machine import available_memory, last_level_cache
+from ..ops import Case
+from ..ops.base import Progress
+from ..units import MIB
+from ..worker.devices.base import Peak
+from ..worker.host import Host, KernelAddress, Library
+from ..worker.process import InProcess, Subprocess, Worker
+from .input_cache import InputCache
+from .job import Job
+
+# kt-kernel never frees a layer's weights.
+LEAK_LIMIT = 192 * MIB
+# kt-kernel's threads spin for 50 ms after a task, and OpenMP's spin for a while too.
+SPIN_SECONDS = 0.1
+# A cold import can take longer than the time that is allowed for a kernel.
+IMPORT_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    worker: Worker
+    pid: int | None
+    weights_key: object
+    how: object
+
+
+class WorkerPool:
+    """Each library has its own worker, so that none inherits another's FPU mode.
+
+    A seat holds one loaded kernel at a time. Kernels that take turns have different seats, and so different workers.
+    """
+
+    def __init__(self, progress: Progress = lambda _: None) -> None:
+        self.progress = progress
+        self.inputs = InputCache(progress)
+        self._workers: dict[tuple[Process, str, int], Worker] = {}
+        self._fresh_memory: dict[int | None, int] = {}
+        self._libraries: dict[tuple[object, ...], Library | KernelFailure | str] = {}
+        self._peaks: dict[tuple[object, ...], float] = {}
+        self._loaded: dict[int, _Loaded] = {}
+
+    def worker(self, job: Job, seat: int = 0) -> Worker:
+        assert job.spec is not None
+        key = process, _, _ = job.spec.process, job.spec.library, seat
+        if key not in self._workers:
+            self._workers[key] = InProcess(process) if process.in_process else Subprocess(process)
+        return self._workers[key]
+
+    def library(self, job: Job, seat: int = 0) -> Library | str:
+        """Returns what is missing, if the library cannot run here."""
+        assert job.spec is not None
+        if (key := (job.spec, job.device)) not in self._libraries:
+            worker = self.worker(job, seat)
+            try:
+                self._libraries[key] = worker.call_within(IMPORT_SECONDS, Host.library, _address(job))
+            except KernelFailure as failure:
+                self._libraries[key] = KernelFailure(f"{failure}\n{worker.take_output()}".rstrip())
+        if isinstance(found := self._libraries[key], KernelFailure):
+            raise KernelFailure(f"{job.spec.name} is installed but cannot be used: {found}")
+        return found
+
+    def why_unsupported(self, job: Job, seat: int) -> str | None:
+        return self.worker(job, seat).call(Host.unsupported, _address(job), job.case)
+
+    def room(self) -> int:
+        """The memory that a job could have: what we hold already, and our share of what is free."""
+        ours = max(psutil.Process().memory_info().rss, self.inputs.size())
+        ours += sum(worker.private_memory() for worker in self._workers.values())
+        return ours + available_memory() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+
+    def load(self, job: Job, seat: int, max_tokens: int) -> None:
+        worker, case = self.worker(job, seat), job.case
+        how = (job.spec, job.device, case.plan.layers, case.neighbour, max_tokens)
+        if self._loaded.get(seat) == _Loaded(worker, worker.pid, case.weights_key, how):
+            return
+        self.unload(seat)
+        weights = self.inputs.weights(case)
+        self.progress(f"loading {job.label}")
+        if worker.pid not in self._fresh_memory:
+            worker.call_within(IMPORT_SECONDS, Host.library, _address(job))
+            self._fresh_memory[worker.pid] = worker.private_memory()
+        worker.call(Host.load, _address(job), weights, case, max_tokens, job.kernel_memory.keeps_source)
+        self._loaded[seat] = _Loaded(worker, worker.pid, case.weights_key, how)
+
+    def unload(self, seat: int) -> None:
+        if (loaded := self._loaded.pop(seat, None)) is None:
+            return
+        try:
+            loaded.worker.call(Host.unload)
+        except KernelFailure:
+            # The kernel's test is over, and the next test is not to blame.
+            loaded.worker.stop()
+        if loaded.worker.private_memory() > self._fresh_memory.get(loaded.worker.pid, 0) + LEAK_LIMIT:
+            loaded.worker.stop()
+
+    def release_for(self, case: Case, seat: int = 0) -> None:
+        """Free what belongs to other weights, before the case's own are made."""
+        if seat in self._loaded and self._loaded[seat].weights_key != case.weights_key:
+            self.unload(seat)
+
+    def restart_worker(self, job: Job, seat: int, supervisor: bool = False) -> None:
+        self._loaded.pop(seat, None)
+        (worker := self.worker(job, seat)).stop()
+        if supervisor:
+            worker.close()
+            worker.warm_up()
+        if isinstance(worker, InProcess):
+            # Without a process of its own, the kernel could have written to the weights that tests share.
+            self.inputs.forget(job.case)
+
+    def peak(self, job: Job, seat: int, kind: Peak) -> float:
+        assert job.spec is not None
+        if (key := (job.spec.process, job.device, kind)) not in self._peaks:
+            self.unload(seat)
+            self.progress(f"measuring this machine's {kind} peak")
+            time.sleep(SPIN_SECONDS)
+            self._peaks[key] = self.worker(job, seat).call(Host.peak, job.device.name, kind, last_level_cache())
+        return self._peaks[key]
+
+    def take_output(self) -> str:
+        return "".join(worker.take_output() for worker in self._workers.values())
+
+    def close(self) -> None:
+        self._loaded.clear()
+        for worker in self._workers.values():
+            worker.close()
+
+
+def _address(job: Job) -> KernelAddress:
+    assert job.spec is not None
+    return KernelAddress.of(job.spec, job.device)

@@ -1,0 +1,102 @@
+"""Making the row that goes with a time."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+from ..machine import last_level_cache
+from ..ops import operation_of
+from ..ops.base import format_of
+from ..ops.emulation import DTYPE_NAMES
+from ..row import DeviceState, Row, Workload
+from ..verdict import Verdict
+from ..worker.devices.base import Peak
+from .job import Job
+from .trial import Trial
+
+
+@dataclass(frozen=True)
+class Peaks:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def measure_peaks(trial: Trial) -> Peaks:
+    """The pool measures each peak once, and must do so before the kernel is loaded."""
+
+    def peak(kind: str) -> float:
+        return trial.pool.peak(trial.job, trial.seat, cast(Peak, kind))
+
+    if not operation_of(trial.case).computes:
+        return Peaks(peak("copy"), 0)
+    # Any kernel is free to widen its operands to float32.
+    kinds = {"fp32", DTYPE_NAMES[format_of(trial.case).activation_dtype], *{trial.arithmetic.activations} & {"int8"}}
+    return Peaks(peak("read"), max(map(peak, sorted(map(str, kinds)))))
+
+
+def make_row(trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state: DeviceState) -> Row:
+    case, device, library, threads = trial.case, trial.job.device, trial.library, trial.spec.process.threads
+    operation, (batches, _) = operation_of(case), trial.pool.inputs.batches_and_reference(case)
+    cost = operation.cost(case, batches)
+    cold = case.cache == "cold" if device.is_card else cost.reach * case.plan.layers >= 2 * last_level_cache()
+    workload = Workload(
+        op=case.op,
+        format=case.format,
+        group=format_of(case).group,
+        experts=case.experts,
+        hidden=case.hidden,
+        intermediate=case.intermediate,
+        variations=case.variations,
+        source=case.source.fingerprint if case.source else None,
+        draws=case.plan.draws,
+        seed=case.seed,
+        threads=1 if device.is_card else threads.count,
+        timer=device.timer,
+        cache="cold" if cold else "warm",
+        numa_nodes=list(threads.numa_nodes),
+        details=operation.details(case, batches),
+    )
+    compute_seconds = cost.flops / peaks.flops_per_second if cost.flops else 0
+    row = Row(
+        **vars(workload),
+        **vars(state),
+        workload=workload.fingerprint(),
+        case=trial.job.label,
+        kernel=trial.spec.name,
+        kernel_version=library.version,
+        torch_version=library.torch_version,
+        isa="+".join(sorted(trial.isas)),
+        arithmetic=str(trial.arithmetic),
+        baseline=trial.spec.adapter.baseline == case.format,
+        model=str(case.model),
+        model_experts=case.model.experts,
+        layers=case.plan.layers,
+        interop_threads=threads.interop,
+        device=library.card.name if library.card else None,
+        seconds=seconds,
+        bytes=round(cost.bytes),
+        flops=round(cost.flops),
+        peak_gb_per_s=peaks.bytes_per_second / 1e9,
+        peak_tflops=peaks.flops_per_second / 1e12,
+        gb_per_s=cost.bytes / seconds / 1e9,
+        tflops=cost.flops / seconds / 1e12,
+        rel_error=verdict.rel_error,
+        quantization_error=verdict.quantization_error,
+        total_error=verdict.total_error,
+        roofline_share=max(cost.bytes / peaks.bytes_per_second, compute_seconds) / seconds,
+    )
+    return replace(row, details=row.details | operation.results(row))
+
+
+def ranking_group(job: Job) -> str:
+    """Jobs in one group do the same work, and may be ranked."""
+    case = job.case
+    parts = [
+        case.op,
+        job.device.name if job.device.is_card else "",
+        "" if operation_of(case).computes else case.format,
+        str(case.model),
+        f"{case.experts}of{case.model.experts}" if case.plan.resident_experts else "",
+        case.size_label,
+        *case.variations,
+    ]
+    return "-".join(filter(None, parts))

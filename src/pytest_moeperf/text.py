@@ -1,0 +1,36 @@
+"""Small pieces of wording and layout that several tables and messages share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from tabulate import tabulate
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def printable(text: str) -> str:
+    """Names and messages come from files, and must not steer a terminal or break a line."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def text_table(lines: Sequence[Sequence[object]], headings: Sequence[str], text_columns: int) -> str:
+    alignment = ["left"] * text_columns + ["right"] * (len(headings) - text_columns)
+    return tabulate(lines, headings, colalign=alignment, disable_numparse=True)

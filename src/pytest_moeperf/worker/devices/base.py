@@ -1,0 +1,86 @@
+"""What the suite needs of a device. Class members are used in pytest, and instance methods in the worker."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+
+from ...kernels.base import Call
+from ...ops.emulation import DTYPES
+from ...row import DeviceState
+
+Peak = Literal["read", "copy", "bf16", "fp16", "fp32", "int8"]
+PEAK_SECONDS, PEAK_CALLS = 0.2, 1000
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+    free_memory: int
+
+
+class Monitor:
+    """Watches a device from pytest's process while a kernel is timed on it."""
+
+    def read(self) -> None:
+        pass
+
+    def state(self, reported: DeviceState) -> DeviceState:
+        """What the worker reported, together with what was read here."""
+        return reported
+
+
+class Device(ABC):
+    name: ClassVar[str]
+    """torch's name for it, which is what tensors are placed by."""
+    markers: ClassVar[tuple[str | None, ...]]
+    """The hardware markers of the kernels that run on it. None stands for a kernel without one."""
+    timer: ClassVar[str]
+    overhead: ClassVar[int] = 0
+    """For a card, the bytes that the suite and the libraries take on it. Its context takes as many on the host."""
+    is_card: ClassVar[bool] = False
+    """A card has its own memory and threads, and empties its cache before each cold call."""
+
+    @classmethod
+    def monitor(cls, card: Card | None) -> Monitor:
+        return Monitor()
+
+    def probe(self) -> Card | str | None:
+        """The card, if this device is one, or why the worker cannot use it."""
+        return None
+
+    @abstractmethod
+    def sample(self, calls: Sequence[Call], first: int, seconds: float, most: int, cold: bool) -> list[float]:
+        """Time the calls in rotation from `first`, at least one and at most `most`, until `seconds` have passed."""
+
+    @abstractmethod
+    def peak_sizes(self, cache: int) -> tuple[int, int, int]:
+        """The bytes to move, and the rows and width of a product, that are enough to reach the device's peaks."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the calls made so far, whose faults may show only then."""
+
+    def reset(self) -> None:  # noqa: B027
+        """Forget what was learnt about the previous calls, and give back unused memory."""
+
+    def state(self) -> DeviceState:
+        return DeviceState()
+
+    def peak(self, kind: Peak, cache: int) -> float:
+        """The best that plain torch reaches: bytes a second for `read` and `copy`, and else operations a second."""
+        size, rows, width = self.peak_sizes(cache)
+        if kind in ("read", "copy"):
+            buffer = torch.ones(size // 4, device=self.name)
+            source, target = buffer.chunk(2)
+            moved, call = (size, buffer.sum) if kind == "read" else (size / 2, lambda: target.copy_(source))
+            return moved / self._best(call)
+        dtype, product = (torch.int8, torch._int_mm) if kind == "int8" else (DTYPES[kind], torch.mm)
+        left, right = (torch.ones(count, width, dtype=dtype, device=self.name) for count in (rows, width))
+        return 2 * rows * width * width / self._best(lambda: product(left, right.T))
+
+    def _best(self, call: Call) -> float:
+        call()
+        return min(self.sample([call], 0, PEAK_SECONDS, PEAK_CALLS, cold=False))

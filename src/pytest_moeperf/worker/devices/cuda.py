@@ -1,0 +1,124 @@
+"""An NVIDIA GPU, timed by a pair of events around each call."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from ...kernels.base import Call
+from ...row import DeviceState
+from ...units import GIB
+from .base import Card, Device, Monitor
+
+# These are GPU clock cycles, and come to about 0.1 ms and 30 ms.
+SHORTEST_HOLD, LONGEST_HOLD = 200_000, 50_000_000
+# These are NVML's bits, less those for an idle card and for clocks that the user chose.
+THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
+
+
+class Cuda(Device):
+    name = "cuda"
+    markers = ("cuda", "sm100")
+    timer = "cuda_events"
+    overhead = GIB
+    is_card = True
+
+    _evictor: Tensor | None = None
+    _hold = SHORTEST_HOLD
+    # This becomes False for a call that waits for the device itself, since no hold can outlast that.
+    _hides_launches = True
+
+    @classmethod
+    def monitor(cls, card: Card | None) -> Monitor:
+        assert card is not None
+        return ClockMonitor(card.uuid)
+
+    def probe(self) -> Card | str:
+        if not torch.cuda.is_available():
+            return f"torch {torch.__version__} cannot use the GPU; give --moe-python an interpreter whose torch can"
+        card = torch.cuda.get_device_properties(0)
+        return Card(card.name, f"GPU-{card.uuid}", torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+
+    def sample(self, calls: Sequence[Call], first: int, seconds: float, most: int, cold: bool) -> list[float]:
+        if cold and self._evictor is None:
+            self._evictor = torch.zeros(2 * torch.cuda.get_device_properties(0).L2_cache_size // 4, device="cuda")
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        samples = []
+        deadline = perf_counter() + seconds
+        for call in islice(cycle(calls), first, first + most):
+            samples.append(self._time(call, start, end, self._evictor if cold else None))
+            if perf_counter() >= deadline:
+                break
+        return samples
+
+    def peak_sizes(self, cache: int) -> tuple[int, int, int]:
+        return GIB, 8192, 8192
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def reset(self) -> None:
+        self._evictor, self._hold, self._hides_launches = None, SHORTEST_HOLD, True
+        torch.cuda.empty_cache()
+
+    def state(self) -> DeviceState:
+        return DeviceState(launches_hidden=self._hides_launches)
+
+    def _time(self, call: Call, start: torch.cuda.Event, end: torch.cuda.Event, evictor: Tensor | None) -> float:
+        """The stream is held until the whole call is queued, which hides the gaps between its launches."""
+        while True:
+            if evictor is not None:
+                # Reading evicts as well as writing does, and leaves no dirty lines for the kernel to write back.
+                evictor.sum()
+            if self._hides_launches:
+                torch.cuda._sleep(self._hold)
+            start.record()
+            call()
+            end.record()
+            started_early = start.query()
+            end.synchronize()
+            if not (started_early and self._hides_launches):
+                self._hold = max(self._hold * 15 // 16, SHORTEST_HOLD)
+                return float(start.elapsed_time(end)) / 1e3
+            self._hides_launches = self._hold < LONGEST_HOLD
+            self._hold *= 4
+
+
+class ClockMonitor(Monitor):
+    """The card's clocks and throttling. They are only read, never set."""
+
+    def __init__(self, uuid: str) -> None:
+        self._uuid = uuid
+        self._readings: list[tuple[int, int, int]] = []
+        self._driver: str | None = None
+        self._problem: str | None = None
+
+    def read(self) -> None:
+        # Workers import this module too, under interpreters that may lack the library.
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+            card = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            self._driver = pynvml.nvmlSystemGetDriverVersion()
+            sm, memory = (pynvml.nvmlDeviceGetClockInfo(card, k) for k in (pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM))
+            self._readings.append((sm, memory, pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)))
+        except pynvml.NVMLError as error:
+            # MIG slices and some containers hide these. The time is still good, and the row says what is missing.
+            self._problem = str(error)
+
+    def state(self, reported: DeviceState) -> DeviceState:
+        if not self._readings:
+            return replace(reported, driver=self._driver, clocks_unavailable=self._problem)
+        sm, memory, reasons = zip(*self._readings, strict=True)
+        return replace(
+            reported,
+            driver=self._driver,
+            sm_clock_mhz=statistics.median(sm),
+            memory_clock_mhz=statistics.median(memory),
+            throttled=sorted({name for bit, name in THROTTLES.items() if any(bit & each for each in reasons)}),
+        )
