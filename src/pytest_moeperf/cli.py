@@ -1,10 +1,13 @@
 """The `moeperf` command. Exit 0: fine. 1: slower or wrong. 2: bad usage, or nothing was compared."""
 
 import argparse
+import json
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -12,13 +15,15 @@ from typing import TYPE_CHECKING, TypeVar
 from .errors import BadInput, whole_number
 from .history.comparison import Comparison, compare_runs
 from .history.evidence import THRESHOLD, parse_threshold
+from .history.git import commit_of, commits_in
 from .history.journal import replace_file
+from .history.sides import BuildFailed, cached, default_cache, interpreter, prepared
 from .history.storage import DEFAULT_FOLDER, Storage
 from .history.tables import FORMATS
 from .memory import BUDGETS
 from .models.model import MAX_RANKS, rank_share
 from .models.presets import parse_model
-from .text import printable
+from .text import printable, table_width
 from .units import parse_seconds, parse_size
 
 if TYPE_CHECKING:
@@ -26,11 +31,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 INTERRUPTED = 130
+PICTURE = "an .html page, or an .svg or .png of its charts"
+# Each build of a history has a Python process of its own for as long as the command runs.
+MOST_BUILDS = 64
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
-    split = given.index("--") if given[:1] == ["ab"] and "--" in given else len(given)
+    split = given.index("--") if given[:1] in (["ab"], ["history"], ["bisect"]) and "--" in given else len(given)
     options = _parser().parse_args(given[:split], argparse.Namespace(pytest_arguments=given[split + 1 :]))
     try:
         return int(options.command(options))
@@ -77,37 +85,64 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--kernel", "--moe-kernel", action="append", default=[], help="a name, a glob or module:Class; repeatable"
         )
-    compare, report = command(_compare), command(_report)
+    compare, report, show = command(_compare), command(_report), command(_show)
     ab = command(_ab, usage="%(prog)s BASE NEW [options] [-- pytest arguments]")
-    for side in ("base", "new"):
-        compare.add_argument(side, help="a run's number, its file, a git ref, or several with commas")
-        ab.add_argument(side, help="a Python interpreter's path, or a git ref")
-    for each in (compare, ab):
+    history = command(_history, usage="%(prog)s A..B | SIDE SIDE... [options] [-- pytest arguments]")
+    bisect = command(_bisect, usage="%(prog)s GOOD BAD [options] [-- pytest arguments]")
+    saved_run, side = (
+        "a run's number, its file, a git ref, or several with commas",
+        "a git ref, a Python interpreter's path, or . for the working tree",
+    )
+    for name in ("base", "new"):
+        compare.add_argument(name, help=saved_run)
+        ab.add_argument(name, help=side)
+    show.add_argument("run", help=saved_run)
+    show.add_argument("-v", dest="verbose", action="store_true", help="show every column")
+    history.add_argument("sides", nargs="+", metavar="SIDE", help=f"a range of commits, {side}")
+    history.add_argument(
+        "-o", "--output", type=Path, default=Path("history.html"), help=f"{PICTURE} (default: history.html)"
+    )
+    for name in ("good", "bad"):
+        bisect.add_argument(name, help="a git ref")
+    for each in (compare, ab, history, bisect):
         each.add_argument(
             "--threshold",
             type=_checked(parse_threshold),
             default=THRESHOLD,
             help="the change that counts (default: 3%%)",
         )
+    for each in (compare, ab):
         each.add_argument("--format", choices=FORMATS, default="terminal", help="of the standard output")
-        each.add_argument("--json", type=Path, metavar="FILE", help="also write the JSON here")
-    for each in (compare, ab, report):
+    for each in (compare, ab, history, bisect, show):
+        each.add_argument("--json", type=_checked(_file), metavar="FILE", help="also write the JSON here")
+    for each in (compare, ab, history, report, show):
         each.add_argument("--storage", metavar="FOLDER", help=f"of the saved runs (default: {DEFAULT_FOLDER})")
     compare.add_argument("--allow-other-hardware", action="store_true", help="compare runs from different machines")
-    ab.add_argument(
-        "--build", metavar="COMMAND", help="run by the shell in each git ref's worktree, such as 'pip install .'"
-    )
-    ab.add_argument(
-        "--time",
-        type=_checked(parse_seconds),
-        default=90,
-        metavar="SECONDS",
-        help="the budget for each case (default: 90)",
-    )
+    for each, seconds, what in ((ab, 90, "case"), (history, 180, "case"), (bisect, 60, "commit")):
+        each.add_argument(
+            "--build", metavar="COMMAND", help="run by the shell in a copy of each commit, such as 'pip install .'"
+        )
+        each.add_argument(
+            "--time",
+            type=_checked(parse_seconds),
+            default=seconds,
+            metavar="SECONDS",
+            help=f"the budget for each {what} (default: {seconds})",
+        )
+    for each in (history, bisect):
+        each.add_argument(
+            "--cache",
+            type=Path,
+            default=default_cache(),
+            metavar="FOLDER",
+            help="of the builds (default: ~/.cache/moeperf)",
+        )
+    for each in (ab, bisect):
+        each.add_argument(
+            "--no-accuracy", dest="accuracy", action="store_false", help="leave out the quick accuracy sweep"
+        )
     report.add_argument("runs", nargs="*", help="numbers, files, folders or git refs (default: every saved run)")
-    report.add_argument(
-        "-o", "--output", type=Path, default=Path("report.html"), help="an .html page, or an .svg or .png of its charts"
-    )
+    report.add_argument("-o", "--output", type=Path, default=Path("report.html"), help=PICTURE)
     report.add_argument("-k", dest="keyword", default="", help="only the cases whose names contain this")
     return parser
 
@@ -120,6 +155,12 @@ def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(error) from error
 
     return checked
+
+
+def _file(text: str) -> Path:
+    if Path(text).is_dir():
+        raise BadInput(f"it takes a file, and {text} is a folder")
+    return Path(text)
 
 
 def _ranks(text: str) -> int:
@@ -153,30 +194,98 @@ def _kernels(options: argparse.Namespace) -> "list[KernelSpec]":
 
 def _compare(options: argparse.Namespace) -> int:
     """Compare two saved runs, or all the runs of two commits."""
-    base, new = map(_storage(options).find, (options.base, options.new))
+    storage = _storage(options)
+    base, new = map(storage.find, (options.base, options.new))
     override = None if options.allow_other_hardware else "--allow-other-hardware"
-    return _show(compare_runs(base, new, options.threshold, override), options)
+    return _print_comparison(compare_runs(base, new, options.threshold, override, storage.latest()), options)
+
+
+def _show(options: argparse.Namespace) -> int:
+    """Print the speed tables of a saved run again."""
+    runs = _storage(options).find(options.run)
+    from .runner.speed_table import speed_tables
+
+    lines = []
+    for run in runs:
+        lines.append(printable(f"{run.path}{'' if run.status.complete else ' (incomplete)'}"))
+        lines += speed_tables([result.row for result in run.results], 1000 if options.verbose else table_width())
+        lines += [printable(f"wrong: {failure.message}") for failure in run.status.failed]
+    rows = [{**result.row.to_saved(), "seconds": result.row.seconds} for run in runs for result in run.results]
+    failed = [{"case": each.name, "message": each.message} for run in runs for each in run.status.failed]
+    _print(lines, "\n", {"rows": rows, "failed": failed}, options)
+    return 1 if failed else 0 if rows else 2
 
 
 def _ab(options: argparse.Namespace) -> int:
     """Run two builds in turns, for a verdict that can be trusted."""
-    from .history.sides import interpreter, prepared
-
-    if all([interpreter(options.base), interpreter(options.new)]) and options.build:
-        raise BadInput("--build is for git refs, and both sides are interpreters")
-    if options.json and options.json.is_dir():
-        raise BadInput(f"--json takes a file, and {options.json} is a folder")
-    # The worktrees are removed on the way out, and nothing is written beside the user's sources.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.dont_write_bytecode = True
-    with ExitStack() as stack:
+    with _building(options, [options.base, options.new]) as stack:
         base, new = (stack.enter_context(prepared(spec, options.build)) for spec in (options.base, options.new))
         from .commands.ab import ab
 
-        storage = [f"--benchmark-storage={options.storage}"] if options.storage else []
-        with redirect_stdout(sys.stderr):
-            comparison = ab(base, new, options.threshold, options.time, [*storage, *options.pytest_arguments])
-    return _show(comparison, options)
+        comparison = ab(base, new, options.threshold, options.time, options.accuracy, _pytest_arguments(options))
+    return _print_comparison(comparison, options)
+
+
+def _history(options: argparse.Namespace) -> int:
+    """Time a series of commits in turns, save a run for each, and draw the trend."""
+    from .history.report import kind_of
+
+    kind_of(options.output)
+    specs = [
+        each
+        for spec in options.sides
+        for each in (commits_in(spec) if ".." in spec and not Path(spec).exists() else [spec])
+    ]
+    if not 2 <= len(specs) <= MOST_BUILDS:
+        raise BadInput(
+            f"a history takes 2 to {MOST_BUILDS} builds, not {len(specs)}; `moeperf bisect` searches a long range"
+        )
+    with _building(options, specs) as stack:
+        sides, unbuilt = [], []
+        for spec in specs:
+            try:
+                sides.append(stack.enter_context(prepared(spec, options.build, options.cache)))
+            except BuildFailed as failure:
+                unbuilt.append(f"Left out: {failure}.")
+        from .commands.history import history, history_text
+
+        found = history(sides, options.threshold, options.time, options.output, _pytest_arguments(options))
+    found.notes += unbuilt
+    _print(history_text(found), "\n\n", asdict(found), options)
+    return found.exit_code
+
+
+def _bisect(options: argparse.Namespace) -> int:
+    """Find the commit that made a case slower or wrong."""
+    good, bad = commit_of(options.good), commit_of(options.bad)
+    if not (good and bad):
+        raise BadInput(f"{options.bad if good else options.good!r} is not a git ref of this repository")
+    with _building(options, [good, bad]):
+        from .commands.bisect import Bisector, bisection_text
+
+        build = partial(cached, build=options.build, cache=options.cache)
+        found = Bisector(good, bad, build, options.threshold, options.time).run(
+            options.accuracy, options.pytest_arguments
+        )
+    _print(bisection_text(found), "\n", asdict(found), options)
+    return found.exit_code
+
+
+@contextmanager
+def _building(options: argparse.Namespace, specs: Sequence[str]) -> Iterator[ExitStack]:
+    """Temporary builds are removed on the way out, and nothing is written beside the user's sources."""
+    if all(list(map(interpreter, specs))) and options.build:
+        raise BadInput("--build is for git refs, and the sides are all interpreters")
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
+    sys.dont_write_bytecode = True
+    with ExitStack() as stack, redirect_stdout(sys.stderr):
+        yield stack
+
+
+def _pytest_arguments(options: argparse.Namespace) -> list[str]:
+    return [*([f"--benchmark-storage={options.storage}"] if options.storage else []), *options.pytest_arguments]
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -195,7 +304,13 @@ def _storage(options: argparse.Namespace) -> Storage:
     return Storage(folder, lambda warning: print(f"moeperf: {printable(warning)}", file=sys.stderr))
 
 
-def _show(comparison: Comparison, options: argparse.Namespace) -> int:
+def _print(blocks: Iterable[str], separator: str, document: object, options: argparse.Namespace) -> None:
+    print(*blocks, sep=separator, flush=True)
+    if options.json:
+        replace_file(options.json, f"{json.dumps(document, indent=2)}\n".encode())
+
+
+def _print_comparison(comparison: Comparison, options: argparse.Namespace) -> int:
     print(FORMATS[options.format](comparison), end="", flush=True)
     if options.json:
         replace_file(options.json, FORMATS["json"](comparison).encode())

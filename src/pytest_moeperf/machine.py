@@ -2,11 +2,10 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-
-import psutil
 
 from .units import MIB, parse_size
 
@@ -33,7 +32,11 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    return max(0, min([psutil.virtual_memory().available, *_memory_headroom()]))
+    # Workers import this module too, under interpreters that may lack the library.
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return max(0, min([memory.available, *_memory_headroom(memory.total)]))
 
 
 @cache
@@ -58,6 +61,12 @@ def sockets() -> int:
     return len({_read(package) for package in CPUS.glob("cpu[0-9]*/topology/physical_package_id")}) or 1
 
 
+def core_seconds() -> tuple[float, float, float]:
+    """The clock, how long this process's threads have run, and how long they have waited for a core, if Linux says."""
+    counts = [_read(path).split() for path in Path("/proc/self/task").glob("*/schedstat")]
+    return time.perf_counter(), time.process_time(), sum(int(fields[1]) for fields in counts if fields) / 1e9
+
+
 def _cpu_quotas() -> Iterator[float]:
     for folder in _cgroups("cpu"):
         fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
@@ -65,10 +74,10 @@ def _cpu_quotas() -> Iterator[float]:
             yield int(fields[0]) / int(fields[1])
 
 
-def _memory_headroom() -> Iterator[int]:
+def _memory_headroom(total: int) -> Iterator[int]:
     for folder in _cgroups("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit() and int(limit) < psutil.virtual_memory().total:
+        if limit.isdigit() and int(limit) < total:
             stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             # The usage counters include page cache, which the kernel gives back on demand.
             yield int(limit) - sum(int(stat.get(name, 0)) for name in _held_counters(stat))

@@ -7,6 +7,8 @@ from .units import GIB, MIB
 BUDGETS = {"quick": 2 * GIB, "standard": 4 * GIB, "full": 16 * GIB}
 # This covers pytest and its workers with torch loaded, and the reference's working space.
 PROCESSES = 768 * MIB
+# Each further worker takes this much, and each further interpreter that has to import torch takes the second.
+WORKER, SERVER = 48 * MIB, 160 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)

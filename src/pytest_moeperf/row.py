@@ -11,6 +11,8 @@ from typing import Any
 from .units import show_error
 
 SCHEMA = 1
+# A kernel is crowded out if it goes without this share of the core time that it wants.
+CROWDED = 0.17
 Detail = object
 """Any value that JSON can hold."""
 
@@ -46,6 +48,8 @@ class Workload:
     variations: list[str]
     source: str | None = None
     """The fingerprint of a checkpoint's layer."""
+    stands_for: list[int] | None = None
+    """For a stand-in, the experts and top-k of the model whose load it has."""
     draws: int
     seed: int
     threads: int
@@ -88,7 +92,45 @@ class DeviceState:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row(DeviceState, Workload):
+class MachineState:
+    """How the machine did at fixed work between the kernel's turns."""
+
+    controls: dict[str, float] | None = None
+    """The median seconds of each piece of that work."""
+    controls_version: str | None = None
+    """The release of torch that did it."""
+    controls_spread: float | None = None
+    """The upper quartile over the lower, for the piece that varied most."""
+    other_load: float | None = None
+    """The cores that other programs kept busy, on average."""
+    starved: float | None = None
+    """The share of the core time that the kernel wanted during its saved samples, and did not get."""
+    cores_wanted: float | None = None
+    """The cores that its threads would have kept busy, which may be more than there are."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """How a kernel did against the others that it took turns with."""
+
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    speedup_over: str | None = None
+    """The `case` of the row that the speed-up is measured against."""
+    tied_with: list[str] | None = None
+    """The `case` of each row in the table that cannot be told apart from this one."""
+    paired: dict[str, list[float]] | None = None
+    """For builds that were measured together, by an id that they share: each heat's log time, less the others'."""
+    paired_risk: float | None = None
+    """The chance of a wrong interval that each comparison of those builds was allowed."""
+
+    def offsets(self, together: str) -> list[float]:
+        return (self.paired or {}).get(together, [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(Standing, MachineState, DeviceState, Workload):
     schema: int = SCHEMA
     workload: str
     """The workload's fingerprint."""
@@ -109,6 +151,9 @@ class Row(DeviceState, Workload):
     """The test's file and class. It tells apart tests that have the same name."""
     seconds: float
     """The median call. pytest-benchmark saves it among its statistics."""
+    scale: int | None = None
+    layer_seconds: float | None = None
+    """The whole layer's time, which is the median call times `scale`."""
     bytes: int
     flops: int
     peak_gb_per_s: float
@@ -123,6 +168,20 @@ class Row(DeviceState, Workload):
     @property
     def build(self) -> dict[str, str]:
         return {"version": self.kernel_version, "isa": self.isa}
+
+    @property
+    def whole_seconds(self) -> float:
+        """The time to show under the model's name."""
+        return self.layer_seconds or self.seconds
+
+    @property
+    def projected(self) -> bool:
+        return bool(self.stands_for) and (self.scale or 1) > 1
+
+    @property
+    def was_starved(self) -> bool:
+        """Other programs took cores that the kernel needed, for most of the time in which it was timed."""
+        return (self.starved or 0) > CROWDED and (self.other_load is None or self.other_load > CROWDED)
 
     @property
     def computes(self) -> bool:
@@ -147,9 +206,20 @@ class Row(DeviceState, Workload):
         # Workers import this module too, under interpreters that may have only torch and numpy.
         import msgspec
 
-        known = {f.name for f in fields(cls)} - {"details", "seconds"}
-        details = {name: value for name, value in saved.items() if name not in known}
-        row = msgspec.convert({**saved, "details": details, "seconds": seconds}, cls)
+        known = {f.name: f for f in fields(cls) if f.name not in ("details", "seconds")}
+
+        def is_field(name: str) -> bool:
+            """A test may have put a value of its own under the name of an optional field."""
+            if name in known and known[name].default is None:
+                try:
+                    msgspec.convert(saved[name], known[name].type)
+                except msgspec.ValidationError:
+                    return False
+            return name in known
+
+        own = {name: value for name, value in saved.items() if is_field(name)}
+        details = {name: value for name, value in saved.items() if name not in own}
+        row = msgspec.convert({**own, "details": details, "seconds": seconds}, cls)
         return replace(row, workload=row.with_nodes(row.workload))
 
 

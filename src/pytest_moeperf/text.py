@@ -1,5 +1,7 @@
 """Small pieces of wording and layout that several tables and messages share."""
 
+import shutil
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -33,4 +35,14 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def text_table(lines: Sequence[Sequence[object]], headings: Sequence[str], text_columns: int) -> str:
     alignment = ["left"] * text_columns + ["right"] * (len(headings) - text_columns)
-    return tabulate(lines, headings, colalign=alignment, disable_numparse=True)
+    # As headings, tabulate would pad each of them by two more columns.
+    rule, heading, *body = tabulate([headings, *lines], colalign=alignment, disable_numparse=True).splitlines()[:-1]
+    return "\n".join([heading, rule, *body])
+
+
+def table_width() -> int:
+    return max(shutil.get_terminal_size().columns, 120)
+
+
+def wrapped(text: str, width: int) -> str:
+    return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)

@@ -30,7 +30,8 @@ def grouped_cases(test):
 
 
 @cases(sweep=["quick"], model=SMALL, tokens=[1, 32])
-@cases(sweep="standard", model="deepseek-v3", tokens=[1, 16])
+# Decode, a small batch, and a prefill that is past 4 * experts / top_k, where kernels change their method.
+@cases(sweep="standard", model="qwen3-30b-a3b", tokens=[1, 16, 128])
 @cases(sweep="full", model=[SMALL, "deepseek-v3"], tokens=[1, 4, 16, 64, 256], routing=["uniform", "skewed"])
 @cases(op="export", sweep=["quick"], model=SMALL, format="int4", ranks=4)
 @cases(op="export", sweep="standard", model="kimi-k2", format="int4", ranks=4, layers=2)

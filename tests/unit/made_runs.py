@@ -8,6 +8,11 @@ from pathlib import Path
 RELEASED = Path(__file__).with_name("released") / "schema_1.json"
 
 
+def controls(read=1, product=1, spread=1.02):
+    """The facts of a run that had controls, on a machine that was so many times slower than usual at them."""
+    return {"controls": {"read": read, "product": product}, "controls_version": "1", "controls_spread": spread}
+
+
 def make_run(folder, number, medians, *, commit="a" * 40, message="Tune", cpu=None, status=None, **facts):
     """`medians` maps each case's name to its time."""
     run = json.loads(RELEASED.read_text())

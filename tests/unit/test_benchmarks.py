@@ -32,7 +32,9 @@ def test_a_saved_run_says_what_ran_and_compares_after_a_move(run, pytester):
         *kernels, "--benchmark-save=first", "--benchmark-histogram=plot", "--benchmark-only", "--moe-threads=2"
     )
     result.assert_outcomes(passed=2)
-    result.stdout.fnmatch_lines(["*benchmark 'layer-e4k2h256i128-t2': 2 tests*", "torch.expert [*] *bf16*warm*1.00x*%"])
+    result.stdout.fnmatch_lines(
+        ["*benchmark 'layer-e4k2h256i128-t2': 2 tests*", "layer *warm cache", "*torch.expert [*] *bf16*1.00x*%"]
+    )
     assert list(pytester.path.glob("plot-*.svg"))
 
     (path,) = pytester.path.glob(".benchmarks/*/0001_first.json")

@@ -30,7 +30,9 @@ CHOICE = "--moe-kernel=mine:Mine"
 
 
 @pytest.fixture
-def tool(run, pytester):
+def tool(run, pytester, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
     def call(name, *arguments):
         return subprocess.run([sys.executable, "-m", name, *arguments], capture_output=True, text=True, check=False)
 
@@ -71,12 +73,13 @@ def test_every_tool_shows_the_slowdown(run, tool, pytester, commit):
     # Neither side may see work in progress, and it must survive.
     pytester.makepyfile(mine=KERNEL.format(delay=0, gain=5))
     before = (pytester.path / "mine.py").read_text()
-    code, (case,) = ab(tool, pytester, "HEAD~2", "HEAD", "--", CHOICE)
+    code, (case,) = ab(tool, pytester, "HEAD~2", "HEAD", "--no-accuracy", "--", CHOICE)
     assert (code, case["verdict"], case["case"]) == (1, "slower", "layer-mine.kernel-int4-e2k1h64i64-t1")
     assert 1.03 < case["low"] < case["ratio"] < case["high"]
     assert (pytester.path / "mine.py").read_text() == before
     assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1
-    assert "Slow down" in tool("pytest_moeperf", "compare", "4", "5").stdout
+    (again,) = json.loads(tool("pytest_moeperf", "compare", "4", "5", "--format=json").stdout)["cases"]
+    assert again == case
     subprocess.run(["git", "checkout", "-q", "mine.py"], check=True)
     run(CHOICE, "--benchmark-compare", "--benchmark-max-time=0.01").stdout.fnmatch_lines(
         ["*0005_ab-new.json is a side of `moeperf ab`, so it is not the baseline", "*(0003_*"]
@@ -110,6 +113,114 @@ def test_a_side_is_built_in_its_own_environment_and_a_wrong_one_gets_no_time(too
     assert "the new side" not in case["note"]
 
 
+def test_the_working_tree_is_a_side_and_gets_the_accuracy_sweep(tool, pytester, commit):
+    pytester.makepyfile(mine=KERNEL.format(delay=0, gain=1))
+    pytester.makepyfile(
+        test_bench=BENCH.replace("moe_benchmark):", "moe_benchmark, benchmark):\n    benchmark.extra_info['mine'] = 1")
+    )
+    commit("Start")
+    # The timed case has one token, so only the sweep can see this.
+    pytester.makepyfile(mine=KERNEL.format(delay=0, gain="__import__('untracked').gain(output)"))
+    pytester.makepyfile(untracked="def gain(output): return 2 if len(output) == 65 else 1")
+    code, (timed, swept) = ab(tool, pytester, "HEAD", ".", "--time=1", "--", CHOICE)
+    assert code == 1
+    assert timed["ratio"] is not None
+    assert swept["verdict"] == "wrong"
+    assert swept["case"] == "test_token_counts[layer-mine.kernel-int4-e9k3h384i256-t65]"
+    base, new = (json.loads(path.read_text()) for path in sorted(pytester.path.glob(".benchmarks/*/*.json")))
+    assert [run["commit_info"]["dirty"] for run in (base, new)] == [False, True]
+    assert [run["benchmarks"][0]["extra_info"]["mine"] for run in (base, new)] == [1, 1]
+
+
+def test_a_slow_side_gets_a_shorter_rotation(tool, pytester, commit):
+    pytester.makepyfile(test_bench=BENCH.replace("layers=1, draws=1", "layers=20, draws=20"))
+    for delay in (0.25, 0):
+        pytester.makepyfile(mine=KERNEL.format(delay=delay, gain=1))
+        commit("Change")
+    _, (case,) = ab(tool, pytester, "HEAD~1", "HEAD", "--time=3", "--no-accuracy", "--", CHOICE)
+    assert case["ratio"] < 0.5
+    facts = json.loads(next(pytester.path.glob(".benchmarks/*/*.json")).read_text())["benchmarks"][0]["extra_info"]
+    assert facts["layers"] * facts["draws"] <= 2
+
+
+@pytest.fixture
+def series(pytester, commit):
+    """Commits with these delays. None does not build, and a text is a wrong gain."""
+
+    def make(*delays):
+        commits = []
+        for number, delay in enumerate(delays):
+            wrong = isinstance(delay, str)
+            pytester.makepyfile(mine=KERNEL.format(delay=0 if wrong else delay, gain=delay if wrong else 1))
+            pytester.makepyfile(
+                builds=f"open({str(pytester.path / 'builds.log')!r}, 'a').write('.'); exit({delay is None})"
+            )
+            commits.append(commit(f"Commit {number}"))
+        return commits
+
+    return make
+
+
+def search(tool, pytester, command, *arguments):
+    done = tool("pytest_moeperf", command, "--json=found.json", "--threshold=50%", *arguments, "--", CHOICE)
+    assert "Traceback" not in done.stderr
+    return done, json.loads((pytester.path / "found.json").read_text())
+
+
+def test_history_marks_the_step_and_bisect_reuses_its_builds(tool, pytester, series):
+    commits, build = series(0.002, None, 0.002, 0.03, 0.03), "--build=python builds.py"
+    # Without room for all at once, the builds are timed in overlapping stretches.
+    pytester.makeini("[pytest]\nmoe_memory = 800MiB")
+    done, found = search(tool, pytester, "history", f"{commits[0]}..HEAD", build, "-o", "trend.svg")
+    assert done.returncode == 1
+    assert [(step["previous"], step["commit"]) for step in found["steps"] if step["verdict"] == "slower"] == [
+        tuple(commits[2:4])
+    ]
+    assert [step["paired"] for step in found["steps"]] == [True] * 3
+    assert f"the build of {commits[1][:8]} failed" in done.stdout
+    assert len(found["runs"]) == 4
+    assert f" {found['steps'][1]['ratio'] - 1:+.1%}" in (pytester.path / "trend.svg").read_text()
+
+    done, found = search(tool, pytester, "bisect", commits[0], "HEAD", build, "--no-accuracy")
+    assert done.returncode == 1
+    assert found["culprit"] == commits[3]
+    assert (pytester.path / "builds.log").read_text() == "." * (5 + (commits[1] in found["tested"]))
+    assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1
+
+
+def test_bisect_names_the_suspects_when_a_commit_in_the_way_does_not_build(tool, pytester, series):
+    commits = series(0, None, "2", "2")
+    done, found = search(tool, pytester, "bisect", commits[0], "HEAD", "--build=python builds.py")
+    assert done.returncode == 1
+    assert found["verdict"] == "wrong"
+    assert found["culprit"] is None
+    assert found["suspects"] == commits[1:3]
+
+
+def test_bisect_says_when_a_change_is_spread(tool, pytester, series):
+    commits = series(0.004, 0.008, 0.016, 0.032)
+    _, found = search(tool, pytester, "bisect", commits[0], "HEAD", "--no-accuracy")
+    assert found["spread"]
+    assert found["culprit"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["history", "HEAD"], "a history takes 2 to 64 builds"),
+        (["history", "HEAD..nowhere"], "is not a range of two git refs"),
+        (["history", "HEAD~1..HEAD", "-o", "a.pdf"], "choose from .html"),
+        (["bisect", "HEAD", "HEAD~1"], "must be an ancestor"),
+        (["bisect", "HEAD", "nowhere"], "'nowhere' is not a git ref"),
+    ],
+)
+def test_bad_usage_of_history_and_bisect(tool, series, arguments, message):
+    series(0, 0)
+    done = tool("pytest_moeperf", *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -119,6 +230,7 @@ def test_a_side_is_built_in_its_own_environment_and_a_wrong_one_gets_no_time(too
         ([sys.executable, sys.executable, "--", "-n", "2"], "-n cannot be used with ab"),
         ([sys.executable, sys.executable, "--", "-o", "moe_in_process=true"], "moe_in_process cannot be used with ab"),
         ([sys.executable, sys.executable, "--", "-o", "moe_python=python"], "moe_python cannot be used with ab"),
+        ([sys.executable, sys.executable, "--", "nowhere.py"], "not found: nowhere.py"),
         (["HEAD", "HEAD", "--threshold", "3"], "such as 3%"),
     ],
 )

@@ -5,7 +5,7 @@ import io
 import json
 
 import pytest
-from made_runs import RELEASED, make_run
+from made_runs import RELEASED, controls, make_run
 
 from pytest_moeperf.history.runs import read_run
 
@@ -55,7 +55,8 @@ def test_other_hardware_is_refused_unless_allowed(tmp_path, moeperf):
 def test_a_git_ref_stands_for_all_its_runs(tmp_path, moeperf, commit):
     first, second = commit("first"), commit("second")
     for number in range(1, 11):
-        make_run(tmp_path, number, {"case": 1.1 if number > 5 else 1}, commit=second if number > 5 else first)
+        seconds, own = (1.1, second) if number > 5 else (1, first)
+        make_run(tmp_path, number, {"case": seconds + number / 1000}, commit=own, **controls(spread=1.1))
     make_run(tmp_path, 11, {}).write_text("{")
     code, out, err = moeperf("compare", "HEAD~1", "HEAD")
     assert code == 1
@@ -116,3 +117,79 @@ def test_other_numa_nodes_are_another_workload(tmp_path, moeperf):
     code, out, _ = moeperf("compare", "1", "2")
     assert code == 2
     assert "numa_nodes: [0] -> [0, 1]" in out
+
+
+@pytest.fixture
+def verdict(tmp_path, moeperf):
+    def compare(base, new, *options):
+        (case,) = json.loads(moeperf("compare", str(base), str(new), "--format=json", *options)[1])["cases"]
+        return case["verdict"], case["note"]
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("seconds", "facts", "expected", "note"),
+    [
+        (1.2, controls(), "slower", ""),
+        (1.2, controls(spread=1.4), "unclear", ""),
+        (1.8, controls(1.8, 1.8), "unclear", "the machine was 1.8x slower"),
+        (1.8, controls(1.8, 1), "unclear", "the machine was 1.3x slower"),
+        (0.5, controls(0.5, 0.5), "unclear", "the machine was 2.0x faster"),
+        (3.6, controls(1.2, 1.2, spread=1.9), "slower", "the machine was 1.2x slower"),
+        (1.85, {}, "unclear", "no controls in common"),
+        (1.85, {**controls(), "controls_version": "2"}, "unclear", "no controls in common"),
+        (3, {}, "slower", "no controls in common"),
+        (30, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 2}, "unclear", "took cores from the new"),
+        (2, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 1}, "unclear", "took cores from the new"),
+        (3, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 1}, "slower", "took cores from the new"),
+        (2, {**controls(), "starved": 0.5, "other_load": 0, "cores_wanted": 2}, "slower", ""),
+    ],
+)
+def test_only_a_change_beyond_the_machines_own_is_called(tmp_path, verdict, seconds, facts, expected, note):
+    make_run(tmp_path, 1, {"case": 1}, **controls())
+    make_run(tmp_path, 2, {"case": seconds}, **facts)
+    assert verdict(1, 2)[0] == expected
+    assert note in verdict(1, 2)[1]
+
+
+@pytest.mark.parametrize(
+    ("repeats", "seconds", "alone", "with_repeats"),
+    [([1, 1.3, 0.9, 1.25, 0.95], 1.25, "slower", "unclear"), ([1, 1.01, 0.99, 1.005] * 3, 1.1, "unclear", "slower")],
+)
+def test_the_spread_is_learnt_from_repeated_runs_of_that_machine(
+    tmp_path, verdict, repeats, seconds, alone, with_repeats
+):
+    make_run(tmp_path, 1, {"case": 1.0001}, commit="b" * 40, **controls())
+    make_run(tmp_path, 2, {"case": seconds + 0.0001}, commit="c" * 40, **controls())
+    for cpu, expected in (("another", alone), (None, with_repeats)):
+        for number, time in enumerate(repeats, 3):
+            make_run(tmp_path, number, {"case": time}, cpu=cpu, **controls())
+        assert verdict(1, 2)[0] == expected
+
+
+def test_runs_that_were_measured_together_are_compared_as_pairs(tmp_path, moeperf, verdict):
+    offsets = [0.0225 + step / 2000 for step in range(-6, 7)]
+    make_run(tmp_path, 1, {"case": 1}, paired={"x": [-offset for offset in offsets]}, paired_risk=0.005)
+    make_run(tmp_path, 2, {"case": 1.045}, commit="b" * 40, paired={"x": offsets}, paired_risk=0.005)
+    make_run(tmp_path, 3, {"case": 1.045}, commit="c" * 40, paired={"y": offsets}, paired_risk=0.005)
+    assert verdict(1, 2)[0] == "slower"
+    assert verdict(1, 3)[0] == "unclear"
+    assert moeperf("report", "1", "2")[0] == 0
+    assert "1 slower" in (tmp_path / "report.html").read_text()
+    assert "+4.6%" in (tmp_path / "report.html").read_text()
+
+
+def test_a_users_own_value_under_the_name_of_a_field_is_kept(tmp_path):
+    (result,) = read_run(make_run(tmp_path, 1, {"case": 1}, device=0, scale="large")).results
+    assert result.row.to_saved()["device"] == 0
+    assert result.row.to_saved()["scale"] == "large"
+
+
+def test_show_prints_a_released_run_again(tmp_path, moeperf):
+    code, out, _ = moeperf("show", str(RELEASED), "--json=rows.json")
+    assert code == 0
+    assert "layer e8k2h1024i512: 8 experts, 1024 x 512, 32 tokens, 1 thread, warm cache" in out
+    assert len(json.loads((tmp_path / "rows.json").read_text())["rows"]) == 4
+    make_run(tmp_path, 1, {"case": 1}, model_experts=256)
+    assert "did not have the model's load" in moeperf("show", "1")[1]

@@ -3,15 +3,19 @@
 import numpy as np
 import pytest
 
-from pytest_moeperf.history.evidence import LOOKS, from_pairs, from_separate_runs
+from pytest_moeperf.history.evidence import LOOKS, from_pairs, from_rounds, risk_per_look
 
 
-def verdicts(ratio, trials, cases=1, most_pairs=45):
+def against_zero(logs, cases=1):
+    return from_pairs([0] * len(logs), logs, 0.03, risk_per_look(cases))
+
+
+def verdicts(ratio, trials, most_pairs=45):
     rng = np.random.default_rng(0)
     for _ in range(trials):
         noise = rng.normal(0, 0.025, most_pairs) + rng.normal(0, 0.25, most_pairs) * (rng.random(most_pairs) < 0.1)
         logs = np.log(ratio) + noise
-        looks = (from_pairs(logs[:pairs], 0.03, cases).conclusion for pairs in LOOKS if pairs <= most_pairs)
+        looks = (against_zero(logs[:pairs]).conclusion for pairs in LOOKS if pairs <= most_pairs)
         yield next((verdict for verdict in looks if verdict != "unclear"), "unclear")
 
 
@@ -32,13 +36,12 @@ def test_a_change_at_the_threshold_is_called_slower_within_the_risk_over_all_loo
 
 def test_many_cases_widen_each_interval():
     logs = np.random.default_rng(0).normal(0, 0.025, 13)
-    one, many = (from_pairs(logs, 0.03, cases) for cases in (1, 100))
+    one, many = (against_zero(logs, cases) for cases in (1, 100))
     assert many.low < one.low < one.high < many.high
 
 
-def test_separate_runs_need_a_large_change_or_repeats():
-    assert from_separate_runs([1], [1.1], 0.03).conclusion == "unclear"
-    assert from_separate_runs([1], [1.67], 0.03).conclusion == "slower"
-    assert from_separate_runs([1, 1.01, 0.99, 1, 1], [1.1, 1.11, 1.09, 1.1, 1.1], 0.03).conclusion == "slower"
-    assert from_separate_runs([1, 1.4, 0.8, 1, 0.7], [1.1, 1.5, 0.8, 1.1, 0.9], 0.03).conclusion == "unclear"
-    assert from_separate_runs([1] * 10, [1] * 10, 0.03).conclusion == "same"
+def test_one_heat_never_claims_to_resolve_less_than_two_loads_differ():
+    estimate, margin = from_rounds([0.03] * 1000)
+    assert estimate == pytest.approx(0.03)
+    assert margin > 0.03
+    assert from_rounds([0.5, 0.5])[1] > 0.5

@@ -1,12 +1,16 @@
 """The memory plan. None of this allocates."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.ops.inputs import draw_ids
 from pytest_moeperf.runner.admission import why_not_run
-from pytest_moeperf.runner.plan import Planner
+from pytest_moeperf.runner.job import Job
+from pytest_moeperf.runner.plan import Planner, faithful_plans
 from pytest_moeperf.units import GIB
 
 KIMI = Case(model=PRESETS["kimi-k2"])
@@ -17,12 +21,59 @@ def plan(case, kernels, gibibytes, timed=True):
     return planner, planner.jobs([case], with_kernel=True, timed=timed)
 
 
-@pytest.mark.parametrize(("gibibytes", "held"), [(4, 8), (8, 24)])
-def test_ranked_kernels_hold_the_same_experts_whichever_are_chosen(gibibytes, held):
+@pytest.mark.parametrize(
+    ("preset", "tokens", "gibibytes", "experts", "top_k", "scale"),
+    [
+        ("kimi-k2", 1, 4, 8, 8, 1),
+        ("kimi-k2", 3, 8, 24, 8, 1),
+        ("kimi-k2", 16, 4, 16, 1, 8),
+        ("kimi-k2", 256, 8, 48, 1, 8),
+        ("qwen3-30b-a3b", 1, 1, 8, 8, 1),
+    ],
+)
+def test_ranked_kernels_get_the_same_stand_in_whichever_are_chosen(preset, tokens, gibibytes, experts, top_k, scale):
     for kernels in ([], ["kt.AMXInt4_KGroup"], ["torch.expert"]):
-        planner, jobs = plan(KIMI, kernels, gibibytes)
-        assert {(job.case.experts, job.case.top_k, job.case.hidden) for job in jobs} == {(held, 8, 7168)}
-        assert max(job.memory for job in jobs) <= planner.budget
+        _, jobs = plan(Case(model=PRESETS[preset], tokens=tokens), kernels, gibibytes)
+        assert {(job.case.experts, job.case.top_k, job.case.plan.scale) for job in jobs} == {(experts, top_k, scale)}
+
+
+def test_a_layer_with_no_faithful_plan_in_the_budget_skips_with_its_need():
+    planner, (job,) = plan(Case(model=KIMI.model, tokens=256, format="bf16"), ["torch.expert"], 4)
+    assert "GiB with 48 experts, and the budget is 4.00 GiB" in why_not_run(job, planner.budget).reason
+
+
+def test_many_threads_get_more_work_in_a_call():
+    job = Job(Case(model=PRESETS["qwen3-30b-a3b"], format="int4", tokens=128), None)
+    assert [list(faithful_plans(job, threads))[-1].case.plan.scale for threads in (1, 64)] == [8, 4]
+
+
+@given(
+    preset=st.sampled_from(sorted(PRESETS)),
+    tokens=st.integers(1, 300),
+    routing=st.sampled_from(["uniform", "skewed", "same", "overloaded"]),
+)
+def test_a_stand_in_keeps_the_models_load(preset, tokens, routing):
+    case = Case(model=PRESETS[preset], format="int4", tokens=tokens, routing=routing)
+    model_loads = draw_ids(case, 0).unique(return_counts=True)[1]
+    for job in faithful_plans(Job(case, None), threads=1):
+        small, ids = job.case, draw_ids(job.case, 0)
+        loads = ids.unique(return_counts=True)[1]
+        assert ids.shape == (tokens, case.top_k // small.plan.scale)
+        assert 0 <= ids.min() <= ids.max() < small.experts
+        assert (ids.sort(1).values.diff(dim=1) > 0).all()
+        assert abs(len(loads) - len(model_loads) / small.plan.scale) <= 0.5
+        assert loads.max() <= model_loads.max() + 1
+        assert (tokens > 4 * small.experts // small.top_k) == (tokens > 4 * case.experts // case.top_k)
+
+
+def test_the_standard_sweep_has_decode_a_small_batch_and_prefill(pytester, perf):
+    items, _ = pytester.inline_genitems(perf, "--import-mode=importlib", "--moe-kernel=kt.AMXInt8")
+    cases = [item.callspec.params["moe_case"].case for item in items]
+    assert [(case.tokens, case.tokens > 4 * case.experts // case.top_k) for case in cases] == [
+        (1, False),
+        (16, False),
+        (128, True),
+    ]
 
 
 def test_a_layer_that_fits_is_held_whole():
@@ -32,7 +83,9 @@ def test_a_layer_that_fits_is_held_whole():
 
 
 def test_gathered_weights_count():
-    planner, jobs = plan(Case(model=KIMI.model, tokens=64, format="bf16"), ["torch.bmm", "torch.expert"], 4)
+    planner, jobs = plan(
+        Case(model=KIMI.model, tokens=64, format="bf16"), ["torch.bmm", "torch.expert"], 4, timed=False
+    )
     bmm, loop = jobs
     assert bmm.memory > 64 * 8 * 7168 * 2048 * 2
     assert "raise --moe-memory" in why_not_run(bmm, planner.budget).reason

@@ -64,3 +64,13 @@ def test_bad_usage(moeperf, arguments, message):
     code, _, err = moeperf("report", *arguments)
     assert code == 2
     assert message in err
+
+
+def test_a_change_across_unmeasured_commits_names_the_range(tmp_path, moeperf, commit):
+    first, _, last = (commit(message) for message in ("Start", "Slow down", "Edit the README"))
+    make_run(tmp_path, 1, {"case": 1}, commit=first)
+    make_run(tmp_path, 2, {"case": 3}, commit=last, message="Edit the README")
+    moeperf("report")
+    opening = (tmp_path / "report.html").read_text().partition('id="cases"')[0]
+    assert f"somewhere in {first[:7]}..{last[:7]}, which has 2 commits" in opening
+    assert "Edit the README" not in opening

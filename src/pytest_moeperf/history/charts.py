@@ -19,7 +19,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from ..row import Row
 from ..text import counted, printable
 from ..units import show_time
-from .timeline import Point, Series
+from .evidence import MOVED
+from .timeline import Point, Series, Step
 
 # Okabe and Ito's palette, which people with the common kinds of colour blindness can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -48,10 +49,12 @@ class CaseChart:
     """For each overlaid commit: its place in the trend, its label, and the per cent of calls in each bin."""
     labels: list[str]
     quartiles: np.ndarray
+    steps: list[tuple[int, float]]
+    """For each clear change between neighbours: the place of the later commit, and the ratio."""
     height: float = HEIGHT
 
     @classmethod
-    def of(cls, series: Series) -> "CaseChart":
+    def of(cls, series: Series, steps: Sequence[Step]) -> "CaseChart":
         points, overlaid = list(series.results), _overlaid(series)
         # A few very slow calls would squeeze all the rest into one bin. They are counted in the last.
         ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in overlaid])
@@ -66,12 +69,22 @@ class CaseChart:
         quartiles = [
             (s[len(s) // 4], series.median(p), s[3 * len(s) // 4]) for p, s in zip(points, ordered, strict=True)
         ]
-        return cls(series.title, edges, shares, [point.label for point in points], np.array(quartiles).T)
+        marks = [
+            (points.index(step.after), step.compared.ratio or 1)
+            for step in steps
+            if step.compared.verdict in MOVED and step.before is points[points.index(step.after) - 1]
+        ]
+        title = f"{series.title} (projected)" if series.latest.projected else series.title
+        return cls(title, edges, shares, [point.label for point in points], np.array(quartiles).T, marks)
 
     def draw(self, left: Axes, right: Axes) -> None:
         first, median, third = self.quartiles
         right.fill_between(range(len(median)), first, third, color="#ddd", linewidth=0)
         right.plot(median, color="#555", linewidth=1)
+        for place, ratio in self.steps:
+            colour = "#D55E00" if ratio > 1 else "#0072B2"
+            right.axvline(place - 0.5, color=colour, linestyle=":", linewidth=1.2)
+            right.annotate(f" {ratio - 1:+.1%}", (place - 0.5, 0.04), xycoords=("data", "axes fraction"), color=colour)
         handles = []
         for (place, _, share), colour, marker in zip(self.shares, cycle(COLOURS), cycle(MARKERS), strict=False):
             left.stairs(share, self.edges, fill=True, facecolor=f"{colour}30", edgecolor=colour, linewidth=1.2)
@@ -82,7 +95,12 @@ class CaseChart:
         left.locator_params("y", nbins=4)
         places = np.unique(np.linspace(0, len(median) - 1, 4).round().astype(int))
         right.set_xticks(places, [shorten(self.labels[place], 14, placeholder="…") for place in places])
-        right.set(xlabel="commit", ylabel="latency", title="Median and quartiles", ylim=(0, 1.1 * third.max()))
+        right.set(
+            xlabel="commit",
+            ylabel="latency",
+            title="Median and quartiles",
+            ylim=(0.85 * first.min(), 1.05 * third.max()),
+        )
         right.yaxis.set(major_locator=MaxNLocator(4), major_formatter=FuncFormatter(_time))
         _legend(right, handles, [label for _, label, _ in self.shares])
 
@@ -101,7 +119,7 @@ class WorkloadChart:
         rows = [row for rows in self.kernels.values() for row in rows]
         size, handles = printable(rows[0].size[0]), []
         for own, colour, marker in zip(self.kernels.values(), cycle(COLOURS), cycle(MARKERS), strict=False):
-            counts, medians = [row.size[1] for row in own], [row.seconds for row in own]
+            counts, medians = [row.size[1] for row in own], [row.whole_seconds for row in own]
             handles += left.plot(counts, medians, marker=marker, color=colour, markersize=5, linewidth=1)
             right.plot(*zip(*map(_on_roofline, own), strict=True), marker, color=colour, markersize=5)
         left.set(xscale="log", yscale="log", xlabel=size, ylabel="latency", title=f"Latency against {size}")
@@ -121,8 +139,15 @@ def workload_charts(all_series: Sequence[Series]) -> Iterator[WorkloadChart]:
     machines = list(dict.fromkeys(series.machine for series in all_series))
     workloads: dict[str, dict[str, dict[float, Row]]] = defaultdict(lambda: defaultdict(dict))
     for series in sorted(all_series, key=lambda series: max(point.index for point in series.results)):
-        row = replace(series.latest, seconds=series.median(next(reversed(series.results))))
-        details = [f"{row.experts} experts", row.device or counted(row.threads, "thread"), *row.variations]
+        whole = series.median(next(reversed(series.results)))
+        row = replace(
+            series.latest, seconds=whole * series.latest.seconds / series.latest.whole_seconds, layer_seconds=whole
+        )
+        details = [
+            f"{row.model_experts if row.stands_for else row.experts} experts",
+            row.device or counted(row.threads, "thread"),
+            *row.variations,
+        ]
         if not row.computes:
             details.append(row.format)
         if len(machines) > 1:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from ..errors import BadInput
 from ..row import Row
 from ..text import grouped
-from .evidence import Change, Conclusion, from_separate_runs
+from .evidence import Conclusion, from_pairs
 from .provenance import Machine, differences
 from .runs import Result, Run, repeated_names, told_apart
+from .separate import Repeats, from_separate_runs
 
 # Inputs are the same bytes on both sides, so errors differ only where the arithmetic does.
 ACCURACY_FACTOR, ACCURACY_FLOOR = 1.1, 1e-6
 WEAK_EVIDENCE = (
-    "Separate runs are weak evidence: on a shared machine, identical code often differs by 10% or more. "
-    "Repeated runs of each commit narrow the interval; `moeperf ab` gives a verdict to trust."
+    "Separate runs are weak evidence, because a shared machine changes speed between them. "
+    "`moeperf ab` and `moeperf history` time the builds together, and resolve a few per cent."
 )
 
 
@@ -35,6 +36,8 @@ class Compared:
     base_runs: int = 0
     new_runs: int = 0
     note: str = ""
+    paired: bool = False
+    """The sides took turns. The counts of runs are then counts of heats."""
 
     @property
     def accuracy(self) -> str:
@@ -76,27 +79,47 @@ def results_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[Result]]:
     return {key: [each for each in group if each.row.build == group[-1].row.build] for key, group in found.items()}
 
 
-def compare_results(base: Sequence[Result], new: Sequence[Result], threshold: float) -> Compared:
-    base_rows, new_rows = ([result.row for result in side] for side in (base, new))
-    change = from_separate_runs([row.seconds for row in base_rows], [row.seconds for row in new_rows], threshold)
-    return compared(new[-1].name, change, base_rows, new_rows)
-
-
-def compared(name: str, change: Change, base: Sequence[Row], new: Sequence[Row]) -> Compared:
+def compare_results(
+    base: Sequence[Result], new: Sequence[Result], threshold: float, repeats: Repeats | None = None
+) -> Compared:
+    """Results that were measured together are compared heat by heat, and the others are then left out."""
+    remarks = differences(base[-1].row.build, new[-1].row.build)
+    if pairs := _pairs(base, new):
+        before, after = [row for _, row, _ in pairs], [row for _, _, row in pairs]
+        heats = [
+            [offset for (key, _, _), row in zip(pairs, side, strict=True) for offset in row.offsets(key)]
+            for side in (before, after)
+        ]
+        change, counts = from_pairs(heats[0], heats[1], threshold, before[0].paired_risk or 0), [*map(len, heats)]
+        remarks += ["other programs took cores from the kernel"] if any(row.was_starved for row in after) else []
+    else:
+        before, after = ([result.row for result in side] for side in (base, new))
+        change, about_machine = from_separate_runs(base, new, threshold, repeats or Repeats())
+        remarks, counts = remarks + about_machine, [len(base), len(new)]
     return Compared(
-        name,
+        new[-1].name,
         change.conclusion,
         change.ratio,
         change.low,
         change.high,
-        base_seconds=statistics.median(row.seconds for row in base),
-        new_seconds=statistics.median(row.seconds for row in new),
-        base_error=base[-1].rel_error,
-        new_error=new[-1].rel_error,
-        base_runs=len(base),
-        new_runs=len(new),
-        note="; ".join(differences(base[-1].build, new[-1].build)),
+        base_seconds=statistics.median(row.whole_seconds for row in before),
+        new_seconds=statistics.median(row.whole_seconds for row in after),
+        base_error=before[-1].rel_error,
+        new_error=after[-1].rel_error,
+        base_runs=counts[0],
+        new_runs=counts[1],
+        note="; ".join([*remarks, f"times are projected, x{after[0].scale}"] if after[0].projected else remarks),
+        paired=bool(pairs),
     )
+
+
+def _pairs(base: Sequence[Result], new: Sequence[Result]) -> list[tuple[str, Row, Row]]:
+    """The rows that were measured together, each pair with the id that it shares."""
+    earlier = {key: each.row for each in base for key in each.row.paired or {} if each.row.paired_risk}
+    shared = ((key, earlier[key], each.row) for each in new for key in each.row.paired or {} if key in earlier)
+    return [
+        (key, first, second) for key, first, second in shared if len(first.offsets(key)) == len(second.offsets(key)) > 0
+    ]
 
 
 def check_hardware(runs: Sequence[Run], machine: Machine, override: str | None) -> list[str]:
@@ -109,16 +132,20 @@ def check_hardware(runs: Sequence[Run], machine: Machine, override: str | None) 
     return found
 
 
-def compare_runs(base: Sequence[Run], new: Sequence[Run], threshold: float, override: str | None) -> Comparison:
+def compare_runs(
+    base: Sequence[Run], new: Sequence[Run], threshold: float, override: str | None, others: Iterable[Run] = ()
+) -> Comparison:
+    """The `others` are further runs, from which the machine's noise is learnt."""
     result = Comparison(_side_name(base), _side_name(new), threshold)
     if shared := {run.path.resolve() for run in base} & {run.path.resolve() for run in new}:
         result.notes.append(f"{min(shared).name} is on both sides.")
     if hardware := check_hardware([*base, *new], new[-1].machine, override):
         result.notes.append(f"The hardware differs: {'; '.join(hardware)}.")
     result.notes += [f"Run {run.label} is incomplete." for run in (*base, *new) if not run.status.complete]
-    result.notes.append(WEAK_EVIDENCE)
 
-    base, new = (told_apart(side, repeated_names([*base, *new])) for side in (base, new))
+    repeated, others = repeated_names([*base, *new]), [run for run in others if run.machine == new[-1].machine]
+    base, new, others = (told_apart(runs, repeated) for runs in (base, new, others))
+    repeats = Repeats([*others, *base, *new])
     before, after = results_by_key(base), results_by_key(new)
     base_failed, new_failed = map(_failures, (base, new))
     result.cases += [Compared(name, Conclusion.WRONG, note=message) for name, message in new_failed.items()]
@@ -129,8 +156,10 @@ def compare_runs(base: Sequence[Run], new: Sequence[Run], threshold: float, over
             other = only_base.pop(name, None)
             result.unmatched.append(Unmatched(name, workload_difference(other, results[-1].row) if other else reason))
         elif name not in new_failed:
-            result.cases.append(compare_results(before[name, workload], results, threshold))
+            result.cases.append(compare_results(before[name, workload], results, threshold, repeats))
     result.unmatched += [Unmatched(name, "only in the base") for name in only_base if name not in new_failed]
+    if any(case.ratio and not case.paired for case in result.cases):
+        result.notes.append(WEAK_EVIDENCE)
     return result
 
 

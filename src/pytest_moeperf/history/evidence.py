@@ -2,22 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from ..errors import BadInput
 
 THRESHOLD = 0.03
-# The chance of any wrong interval in one `ab`, shared between its cases and their looks.
+# This is the chance of any wrong interval in one `ab`. Its cases and their looks share it.
 RISK = 0.05
-# The counts of pairs at which the interval is looked at. The end of the time budget is one more look.
+# The interval is looked at after these counts of heats. The end of the time budget is one more look.
 LOOKS = (6, 9, 13, 20, 30, 45, 70, 120)
 MIN_PAIRS = 3
 TRIMMED = 0.2
-# How far one run's median is taken to stray until repeated runs show better. It weighs as much as one repeat.
-ASSUMED_SPREAD = 0.07
-STANDARD_ERRORS = 2.5
+# Two loads of one kernel differ by up to this much, which the rounds of a single heat cannot show.
+LOAD_MARGIN = 0.045
+RANKING_RISK = 0.01
 
 
 class Conclusion(StrEnum):
@@ -28,6 +28,9 @@ class Conclusion(StrEnum):
     FASTER = auto()
     UNCLEAR = auto()
     SAME = auto()
+
+
+MOVED = (Conclusion.SLOWER, Conclusion.FASTER)
 
 
 @dataclass(frozen=True)
@@ -50,26 +53,35 @@ def parse_threshold(text: str) -> float:
     return value
 
 
-def from_pairs(log_ratios: Sequence[float], threshold: float, cases: int) -> Change:
-    """Each value is from one fresh pair of processes that took turns."""
+def risk_per_look(cases: int) -> float:
+    return RISK / cases / (len(LOOKS) + 1)
+
+
+def from_pairs(base: Sequence[float], new: Sequence[float], threshold: float, risk: float) -> Change:
+    """The values are log times, one for each heat in which fresh processes of the two sides took turns."""
+    estimate, margin = _trimmed_mean([after - before for before, after in zip(base, new, strict=True)], risk)
+    return change_within(estimate, estimate - margin, estimate + margin, threshold)
+
+
+def from_rounds(log_ratios: Iterable[float]) -> tuple[float, float]:
+    """The log ratio of two kernels that took turns in one heat, and the half-width of its interval."""
+    estimate, margin = _trimmed_mean(list(log_ratios), RANKING_RISK)
+    return estimate, math.hypot(margin, LOAD_MARGIN)
+
+
+def _trimmed_mean(values: list[float], risk: float) -> tuple[float, float]:
+    """The mean without the outer values, and its margin. Too few values leave a factor of ten either way."""
     from scipy.stats import mstats
 
-    limits, alpha = (TRIMMED, TRIMMED), RISK / cases / (len(LOOKS) + 1)
-    low, high = mstats.trimmed_mean_ci(list(log_ratios), limits, alpha=alpha)
-    return _change(float(low + high) / 2, float(high - low) / 2, threshold)
+    if len(values) < MIN_PAIRS:
+        return statistics.fmean(values), math.log(10)
+    low, high = mstats.trimmed_mean_ci(values, (TRIMMED, TRIMMED), alpha=risk)
+    return float(low + high) / 2, min(float(high - low) / 2, math.log(10))
 
 
-def from_separate_runs(base: Sequence[float], new: Sequence[float], threshold: float) -> Change:
-    """Each value is one run's median. The rounds inside a run say nothing of how far runs differ."""
-    sides = [[math.log(median) for median in side] for side in (base, new)]
-    squares = sum((value - statistics.fmean(side)) ** 2 for side in sides for value in side)
-    spread = math.sqrt((ASSUMED_SPREAD**2 + squares) / (len(base) + len(new) - 1))
-    margin = STANDARD_ERRORS * spread * math.sqrt(1 / len(base) + 1 / len(new))
-    return _change(math.log(statistics.median(new) / statistics.median(base)), margin, threshold)
-
-
-def _change(estimate: float, margin: float, threshold: float) -> Change:
-    low, high, limit = estimate - margin, estimate + margin, math.log1p(threshold)
+def change_within(estimate: float, low: float, high: float, threshold: float) -> Change:
+    """The first three are logs of the new time over the base time."""
+    limit = math.log1p(threshold)
     if low > limit or high < -limit:
         conclusion = Conclusion.SLOWER if low > limit else Conclusion.FASTER
     else:

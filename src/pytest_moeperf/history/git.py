@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Iterable
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -29,7 +30,7 @@ def git(*arguments: str | Path, given: str = "") -> str:
         raise BadInput(f"cannot run git: {error.strerror}") from error
     if done.returncode:
         raise BadInput(f"git failed: {done.stderr.strip()}")
-    return done.stdout.strip()
+    return done.stdout.strip("\n")
 
 
 def commit_of(ref: str) -> str | None:
@@ -42,6 +43,35 @@ def commit_of(ref: str) -> str | None:
 def describe(commit: str) -> Commit:
     lines = git("log", "-1", "--no-show-signature", "--format=%H%n%cI%n%aI%n%s", commit, "--").split("\n")
     return msgspec.convert(dict(zip(("id", "time", "author_time", "message"), [*lines, ""], strict=False)), Commit)
+
+
+def commits_in(revisions: str) -> list[str]:
+    """For `A..B`, A and then the commits up to B along first parents."""
+    first, _, last = revisions.partition("..")
+    if not ((start := commit_of(first or "HEAD")) and (end := commit_of(last or "HEAD"))):
+        raise BadInput(f"{revisions!r} is not a range of two git refs, such as main~10..main")
+    return [start, *git("rev-list", "--first-parent", "--reverse", end, f"^{start}", "--").split()]
+
+
+def bisection_order(bad: str, goods: Iterable[str]) -> list[str]:
+    """The commits that may be the first bad one. Those whose test would tell the most come first."""
+    lines = git("rev-list", "--bisect-all", bad, *(f"^{good}" for good in goods), "--").splitlines()
+    return [line.split()[0] for line in lines]
+
+
+def oldest_first(commits: list[str]) -> list[str]:
+    return sorted(commits, key=positions(commits).__getitem__)
+
+
+@cache
+def count_between(first: str, last: str) -> int | None:
+    """The commits after `first` up to and with `last`, or None if this repository does not have both."""
+    if not (first.isalnum() and last.isalnum()):
+        return None
+    try:
+        return int(git("rev-list", "--count", last, f"^{first}", "--"))
+    except BadInput:
+        return None
 
 
 def positions(commits: Iterable[str]) -> dict[str, int]:

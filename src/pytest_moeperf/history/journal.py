@@ -35,7 +35,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def save_numbered(folder: Path, name: str, content: bytes) -> Path:
-    """Under the next number, which a run that is going on at the same time cannot take too."""
+    """Save under the next free number. A lock keeps two runs that go on at once from taking the same one."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:

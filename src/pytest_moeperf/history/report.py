@@ -9,9 +9,11 @@ import jinja2
 
 from ..errors import BadInput, one_of
 from ..machine import allowed_cpus
+from ..text import grouped
 from ..units import show_error, show_time
 from .charts import CaseChart, Chart, render, workload_charts
 from .comparison import WEAK_EVIDENCE
+from .evidence import THRESHOLD
 from .journal import replace_file
 from .runs import Run
 from .timeline import changes, points_of, series_of
@@ -21,17 +23,22 @@ MOST_CHANGES = 200
 MOST_IN_A_PICTURE = 60
 
 
-def write_report(runs: Sequence[Run], output: Path, keyword: str) -> None:
-    kind = one_of("kind of output", output.suffix.lower(), (".html", ".htm", ".svg", ".png"))[1:]
+def kind_of(output: Path) -> str:
+    return one_of("kind of output", output.suffix.lower(), (".html", ".htm", ".svg", ".png"))[1:]
+
+
+def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: float = THRESHOLD) -> None:
+    kind = kind_of(output)
     if not runs:
         raise BadInput("there are no saved runs; save one with --benchmark-autosave, or name the --storage")
     points = points_of(runs)
     series = series_of(points, keyword)
-    steps = changes(points, series, keyword)
+    steps = changes(points, series, keyword, threshold)
     if not series and not (steps and kind.startswith("htm")):
         raise BadInput(f"no timed case's name contains {keyword!r}" if keyword else "these runs have no timed case")
     workloads = list(workload_charts(series))
-    charts: list[Chart] = [*map(CaseChart.of, series), *workloads]
+    by_series = grouped(steps, lambda step: step.series)
+    charts: list[Chart] = [*(CaseChart.of(each, by_series.get(each, [])) for each in series), *workloads]
     if kind in ("svg", "png"):
         if len(charts) > MOST_IN_A_PICTURE:
             raise BadInput(f"a picture holds {MOST_IN_A_PICTURE} charts, and there are {len(charts)}; choose with -k")
@@ -51,7 +58,7 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str) -> None:
         more_steps=len(steps) - MOST_CHANGES,
         tally=Counter(word for step in steps for word in (step.compared.verdict, step.compared.accuracy)),
         machines=list(dict.fromkeys(each.machine for each in series)),
-        caveat=WEAK_EVIDENCE.replace("`", ""),
+        caveat="" if all(each.row.paired for run in runs for each in run.results) else WEAK_EVIDENCE.replace("`", ""),
     )
     replace_file(output, page.encode())
 

@@ -133,14 +133,14 @@ def read_run(path: Path) -> Run:
         raise BadInput(f"{path} is damaged, or is not a saved run: {error}") from error
 
 
-def is_ours(benchmark: dict[str, Any]) -> bool:
+def is_our_result(benchmark: dict[str, Any]) -> bool:
     """A run may also hold a project's ordinary benchmarks."""
     return isinstance(benchmark.get("extra_info"), dict) and "workload" in benchmark["extra_info"]
 
 
 def _parse(path: Path, document: object) -> Run:
     saved = msgspec.convert(document, _SavedRun)
-    ours = list(filter(is_ours, saved.benchmarks))
+    ours = list(filter(is_our_result, saved.benchmarks))
     if saved.moeperf is None:
         raise BadInput("it is a pytest-benchmark run, but not one of pytest-moeperf's")
     for schema in (saved.moeperf.schema, *(benchmark["extra_info"].get("schema") for benchmark in ours)):
@@ -158,6 +158,8 @@ def _result(benchmark: dict[str, Any]) -> Result:
         msgspec.convert([row.rel_error, row.bytes, row.flops, row.peak_gb_per_s, row.peak_tflops], list[_Amount])
     except msgspec.ValidationError as error:
         raise ValueError(f"in {benchmark.get('name')}: {error}") from error
+    if not all(math.isfinite(value) and value > 0 for value in (row.whole_seconds, row.controls_spread or 1)):
+        raise ValueError(f"{saved.name} has a time that is not a positive number")
     samples = np.array(saved.stats.data)
     if not math.isclose(np.median(samples), saved.stats.median, rel_tol=1e-3):
         raise ValueError(f"the median of {saved.name} is not that of its samples")

@@ -1,5 +1,7 @@
-"""A side of an A/B comparison: an interpreter, or a git ref in a worktree with an environment of its own."""
+"""A side is one build to measure: an interpreter, or a commit or the working tree in a folder of its own."""
 
+import fcntl
+import hashlib
 import os
 import shutil
 import subprocess
@@ -8,12 +10,20 @@ import sysconfig
 import tempfile
 import venv
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from ..errors import BadInput
 from .git import Commit, commit_of, describe, git
+
+WORKING_TREE = "."
+
+
+class BuildFailed(BadInput):
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Checkout:
         Path(site, "zz_moeperf.pth").write_text("".join(f"{path}\n" for path in paths))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     name: str
     python: str
@@ -52,8 +62,8 @@ class Side:
 
 
 def interpreter(spec: str) -> str | None:
-    """None for a git ref. A bare name that is both is the ref."""
-    if not Path(spec).is_absolute() and commit_of(spec):
+    """Returns None for a git ref or the working tree. A bare name that could be both is taken for the ref."""
+    if not Path(spec).is_absolute() and commit_of(_ref(spec)):
         return None
     path = Path(spec).expanduser()
     found = shutil.which(path / "bin/python") or shutil.which(path if "/" not in spec else path.absolute())
@@ -63,24 +73,88 @@ def interpreter(spec: str) -> str | None:
 
 
 @contextmanager
-def prepared(spec: str, build: str | None) -> Iterator[Side]:
+def prepared(spec: str, build: str | None, cache: Path | None = None) -> Iterator[Side]:
+    """A commit is built into the cache, if one is given. Anything else is built in a temporary folder."""
     if python := interpreter(spec):
         # Whatever is checked out here says nothing of what that interpreter has installed.
         yield Side(spec, python, Commit("unversioned", message=spec))
-        return
-    commit, repository = describe(f"{commit_of(spec)}"), Path(git("rev-parse", "--show-toplevel")).resolve()
-    with tempfile.TemporaryDirectory(prefix="moeperf-ab-") as folder:
-        checkout = Checkout(repository, Path(folder, repository.name), Path(folder, ".environment"))
-        try:
-            git("-c", "core.hooksPath=/dev/null", "worktree", "add", "--detach", checkout.worktree, commit.id)
-            venv.create(checkout.environment, symlinks=True, with_pip=bool(build))
-            checkout.link_paths()
-            if build:
-                _build(spec, build, checkout)
-            yield Side(spec, str(checkout.environment / "bin/python"), commit, checkout)
-        finally:
-            with suppress(BadInput):
-                git("-C", repository, "worktree", "remove", "--force", "--force", checkout.worktree)
+    elif cache and _ref(spec) == spec:
+        yield cached(spec, build, cache)
+    else:
+        with tempfile.TemporaryDirectory(prefix="moeperf-ab-") as folder:
+            side = _side_in(Path(folder), spec)
+            _make(side, build)
+            yield side
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf")
+
+
+def cached(ref: str, build: str | None, cache: Path) -> Side:
+    """A build is reused for the same commit, command, interpreter and working folder. A failed one is not kept."""
+    key = hashlib.sha256(repr((build, sys.executable, str(Path.cwd().resolve()))).encode()).hexdigest()[:12]
+    folder = cache.resolve() / f"{commit_of(ref)}-{key}"
+    side, finished = _side_in(folder, ref), folder / ".finished"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not finished.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            _make(side, build)
+            finished.touch()
+    assert side.checkout is not None
+    side.checkout.link_paths()
+    return side
+
+
+def _ref(spec: str) -> str:
+    """The working tree starts from HEAD. A working folder that is a virtual environment is taken for that instead."""
+    return "HEAD" if spec == WORKING_TREE and not Path("bin/python").exists() else spec
+
+
+def _side_in(folder: Path, spec: str) -> Side:
+    commit, repository = describe(f"{commit_of(_ref(spec))}"), Path(git("rev-parse", "--show-toplevel")).resolve()
+    checkout = Checkout(repository, folder / repository.name, folder / ".environment")
+    if spec == WORKING_TREE:
+        commit = msgspec.structs.replace(commit, dirty=True)
+    name = "the working tree" if commit.dirty else spec[:8] if spec == commit.id else spec
+    return Side(name, str(checkout.environment / "bin/python"), commit, checkout)
+
+
+def _make(side: Side, build: str | None) -> None:
+    checkout = side.checkout
+    assert checkout is not None
+    git("-c", "core.hooksPath=/dev/null", "worktree", "add", "--detach", checkout.worktree, side.commit.id)
+    record = git("-C", checkout.worktree, "rev-parse", "--absolute-git-dir")
+    try:
+        if side.commit.dirty:
+            _copy_changes(checkout)
+        venv.create(checkout.environment, symlinks=True, with_pip=bool(build))
+        checkout.link_paths()
+        if build:
+            _build(side.name, build, checkout)
+    finally:
+        # Only the build needs git. The files stay, and the user's repository keeps no record of them.
+        shutil.rmtree(record)
+        (checkout.worktree / ".git").unlink(missing_ok=True)
+
+
+def _copy_changes(checkout: Checkout) -> None:
+    """Bring over the changed files, and the new ones that git does not ignore."""
+    listings = (("diff", "--name-only", "--no-renames", "HEAD"), ("ls-files", "--others", "--exclude-standard"))
+    for name in (name for listing in listings for name in git("-C", checkout.repository, *listing, "-z").split("\0")):
+        source, target = checkout.repository / name, checkout.worktree / name
+        if (
+            not name
+            or (source.is_dir() and not source.is_symlink())
+            or source.is_relative_to(Path(sys.prefix).resolve())
+        ):
+            continue
+        target.unlink(missing_ok=True)
+        if source.is_symlink() or source.is_file():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _build(ref: str, command: str, checkout: Checkout) -> None:
@@ -90,6 +164,6 @@ def _build(ref: str, command: str, checkout: Checkout) -> None:
     variables["PATH"] = f"{checkout.environment / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     folder = checkout.counterpart(Path.cwd())
     if not folder.is_dir():
-        raise BadInput(f"{ref} has no folder {folder.relative_to(checkout.worktree)} to build in")
+        raise BuildFailed(f"{ref} has no folder {folder.relative_to(checkout.worktree)} to build in")
     if status := subprocess.run(command, shell=True, cwd=folder, env=variables, stdout=2, check=False).returncode:
-        raise BadInput(f"the build of {ref} failed with status {status}")
+        raise BuildFailed(f"the build of {ref} failed with status {status}")

@@ -10,6 +10,7 @@ from .git import commit_of
 from .runs import Run, read_run
 
 DEFAULT_FOLDER = ".benchmarks"
+LATEST = 40
 
 
 def numbered_files(folder: Path) -> list[tuple[int, Path]]:
@@ -26,6 +27,10 @@ class Storage:
     @cached_property
     def runs(self) -> list[Run]:
         return self._readable(file for _, file in numbered_files(self.folder))
+
+    def latest(self) -> list[Run]:
+        """The newest runs that can be read, which show how noisy the machine is."""
+        return Storage(self.folder, lambda _: None)._readable(file for _, file in numbered_files(self.folder)[-LATEST:])
 
     def find(self, spec: str) -> list[Run]:
         """A file, a folder of them, a run's number, every clean run of a git ref, or several of these with commas."""

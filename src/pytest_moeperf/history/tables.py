@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 
 from tabulate import tabulate
 
-from ..text import printable
+from ..text import grouped, printable
 from ..units import show_error, show_time
 from .comparison import Compared, Comparison
 from .evidence import Conclusion
@@ -21,12 +21,13 @@ HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "verdict
 def cells(case: Compared) -> list[str]:
     if case.ratio is None:
         return [case.case, *["-"] * 6, case.verdict]
+    digits = 3 if case.paired else 2
     errors = dict.fromkeys(show_error(error or 0) for error in (case.base_error, case.new_error))
     return [
         case.case,
         *(show_time(seconds or 0) for seconds in (case.base_seconds, case.new_seconds)),
         f"{case.ratio:.3f}",
-        f"{case.low:.2f} to {case.high:.2f}",
+        f"{case.low:.{digits}f} to {case.high:.{digits}f}",
         f"{case.base_runs}+{case.new_runs}",
         " -> ".join(errors),
         ", ".join(filter(None, (case.verdict, case.accuracy))),
@@ -39,7 +40,14 @@ def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> s
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "nothing was compared"
     rows = [[*map(escape, cells(case))] for case in cases]
     alignment = ("left", *["right"] * 6, "left")
-    remarks = [f"{case.case}: {case.note}" for case in cases if case.note]
+    by_note = grouped((case for case in cases if case.note), lambda case: case.note)
+    # A remark about the machine is often the same for every case.
+    remarks = [
+        f"{'every case' if len(group) == len(cases) > 1 else case.case}: {note}"
+        for note, group in by_note.items()
+        for case in group
+    ]
+    remarks = list(dict.fromkeys(remarks))
     remarks += [f"{each.case}: not compared, {each.reason}" for each in comparison.unmatched]
     blocks = [
         f"- base: {escape(comparison.base)}\n- new: {escape(comparison.new)}",

@@ -9,11 +9,12 @@ from itertools import pairwise
 import numpy as np
 
 from ..row import Row
-from ..text import printable
+from ..text import counted, grouped, printable
 from .comparison import Compared, compare_results
-from .evidence import THRESHOLD, Conclusion
-from .git import positions
+from .evidence import MOVED, Conclusion
+from .git import count_between, positions
 from .runs import Result, Run, repeated_names, told_apart
+from .separate import Repeats
 
 
 @dataclass(eq=False)
@@ -39,10 +40,12 @@ class Series:
         return next(reversed(self.results.values()))[-1].row
 
     def median(self, point: Point) -> float:
-        return statistics.median(each.row.seconds for each in self.results[point])
+        return statistics.median(each.row.whole_seconds for each in self.results[point])
 
     def samples(self, point: Point) -> np.ndarray:
-        return np.concatenate([each.samples for each in self.results[point]])
+        return np.concatenate(
+            [each.samples * (each.row.whole_seconds / each.row.seconds) for each in self.results[point]]
+        )
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,25 @@ class Step:
     after: Point
     compared: Compared
 
+    @property
+    def suspects(self) -> str:
+        """Names the commit that the step is due to, or the range if commits in between were not measured."""
+        after, commit = self.after, self.after.runs[0].commit
+        if self.before is None:
+            return f"{after.label} {after.message}"
+        between = count_between(self.before.runs[0].commit.id, commit.id) if commit.time else 1
+        if between is None:
+            return f"{self.before.label} → {after.label} {after.message}, or a commit in between"
+        if between + commit.dirty > 1:
+            return f"somewhere in {self.before.label}..{after.label}, which has {counted(between, 'commit')}"
+        return f"{self.before.label} → {after.label} {after.message}"
+
 
 def points_of(runs: Sequence[Run]) -> list[Point]:
     """In the order of git's history if it has every commit, or else of their dates."""
-    grouped = defaultdict(list)
+    by_commit = defaultdict(list)
     for run in sorted(told_apart(runs, repeated_names(runs)), key=lambda run: run.saved):
-        grouped[run.commit.id if run.commit.time and not run.commit.dirty else run.path].append(run)
+        by_commit[run.commit.id if run.commit.time and not run.commit.dirty else run.path].append(run)
     commits = {run.commit.id for run in runs if run.commit.time}
     order = positions(commits)
     known = commits <= order.keys() and all(run.commit.time for run in runs)
@@ -68,7 +84,7 @@ def points_of(runs: Sequence[Run]) -> list[Point]:
 
     return [
         Point(_label(group[0]), printable(group[0].commit.message or ""), group, index)
-        for index, group in enumerate(sorted(grouped.values(), key=place))
+        for index, group in enumerate(sorted(by_commit.values(), key=place))
     ]
 
 
@@ -76,7 +92,7 @@ def series_of(points: Sequence[Point], keyword: str) -> list[Series]:
     found: dict[tuple[str, ...], Series] = {}
     for point in points:
         for run in point.runs:
-            machine = printable(", ".join(f"{key} {value}" for key, value in run.machine.items() if value))
+            machine = _machine_of(run)
             for result in (each for each in run.results if keyword in each.name):
                 series = found.setdefault((*result.key, machine), Series(printable(result.name), machine))
                 series.results.setdefault(point, []).append(result)
@@ -90,26 +106,42 @@ def series_of(points: Sequence[Point], keyword: str) -> list[Series]:
     return sorted(found.values(), key=lambda s: (s.latest.op, s.latest.kernel, s.latest.size, s.title))
 
 
-def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str) -> list[Step]:
+def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str, threshold: float) -> list[Step]:
     """What went wrong or changed from each commit to the next, the latest first."""
     steps = [
-        Step(None, None, point, Compared(printable(failure.name), Conclusion.WRONG, note=printable(failure.message)))
+        Step(
+            None,
+            _last_right(points, point, failure.name),
+            point,
+            Compared(printable(failure.name), Conclusion.WRONG, note=printable(failure.message)),
+        )
         for point in points
         for failure in dict.fromkeys(failure for run in point.runs for failure in run.status.failed)
         if keyword in failure.name
     ]
-    steps += [step for series in all_series for step in _steps(series)]
+    by_machine = grouped((run for point in points for run in point.runs), _machine_of)
+    repeats = {machine: Repeats(runs) for machine, runs in by_machine.items()}
+    steps += [step for series in all_series for step in _steps(series, threshold, repeats[series.machine])]
     return sorted(steps, key=lambda step: (-step.after.index, -(step.compared.ratio or np.inf)))
 
 
-def _steps(series: Series) -> Iterator[Step]:
-    points, moved = list(series.results), (Conclusion.SLOWER, Conclusion.FASTER)
+def _last_right(points: Sequence[Point], point: Point, name: str) -> Point | None:
+    earlier = reversed(points[: point.index])
+    return next((p for p in earlier if any(each.name == name for run in p.runs for each in run.results)), None)
+
+
+def _steps(series: Series, threshold: float, repeats: Repeats) -> Iterator[Step]:
+    points, results = list(series.results), series.results
     # A slow drift shows only between the ends.
-    for pairs in (list(pairwise(points)), [(points[0], points[-1])]):
-        steps = [Step(series, a, b, compare_results(series.results[a], series.results[b], THRESHOLD)) for a, b in pairs]
-        if notable := [s for s in steps if s.compared.verdict in moved or s.compared.accuracy]:
+    for pairs in (list(pairwise(points)), [(points[0], points[-1])] if len(points) > 2 else []):
+        steps = [Step(series, a, b, compare_results(results[a], results[b], threshold, repeats)) for a, b in pairs]
+        if notable := [step for step in steps if step.compared.verdict in MOVED or step.compared.accuracy]:
             yield from notable
             return
+
+
+def _machine_of(run: Run) -> str:
+    return printable(", ".join(f"{key} {value}" for key, value in run.machine.items() if value))
 
 
 def _label(run: Run) -> str:

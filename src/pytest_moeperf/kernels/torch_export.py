@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ..hardware import Needs
 from ..ops.export import ExportBatch
 from ..ops.weights import LayerWeights
 from .base import Call
@@ -15,6 +16,8 @@ class Copy(TorchKernel):
     formats = ("int4",)
     features = ("expert_map",)
     baseline = "int4"
+    # The marker puts this baseline in the same runs as the AMX classes, which are measured against it.
+    hardware = Needs("amx", fallback=True)
 
     def load(self, weights: LayerWeights) -> None:
         self.weights = weights

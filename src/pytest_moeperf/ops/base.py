@@ -64,7 +64,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
     roundings: ClassVar[int] = 1
     """How often a result is rounded on its way to the output."""
     products: ClassVar[int] = 1
-    """How many products on that way take a quantized input."""
+    """How many of the matrix products between the input and the output may quantize their input."""
 
     @abstractmethod
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
@@ -103,7 +103,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def columns(self, row: Row) -> dict[str, str | None]:
         """Cells for the speed table, by heading. They may replace the usual ones, and None hides one."""
-        rate = row.number("tokens") / row.seconds
+        rate = row.number("tokens") / row.whole_seconds
         return {"tokens/s": f"{rate:,.{0 if rate > 100 else 1}f}"}
 
     def normalized(self, case: Case) -> Case:

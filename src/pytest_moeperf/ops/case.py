@@ -27,7 +27,7 @@ class Parameters:
 
     name: ClassVar[str]
     takes_ids: ClassVar[bool] = False
-    """Its batches hold expert ids, some of which `skipped` routing replaces by ids to ignore."""
+    """Whether the batches of this operation have `ids`, which name the experts of each token."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -52,6 +52,10 @@ class Plan:
     """The copies of the layer that take turns."""
     draws: int = 0
     """The batches to run."""
+    stand_in: bool = False
+    """Each resident expert gets the load that one of the model's would get."""
+    scale: int = 1
+    """A stand-in has the model's top_k divided by this, and so does that much less work."""
 
 
 _PLAN_ARGUMENTS = {"held": "resident_experts", "layers": "layers", "draws": "draws"}
@@ -118,7 +122,13 @@ class Case:
 
     @property
     def top_k(self) -> int:
-        return self.model.top_k
+        """The experts for each token in this run, which for a stand-in may be fewer than the model's."""
+        return self.model.top_k // self.plan.scale
+
+    @property
+    def whole(self) -> "Case":
+        """The case with all the model's experts."""
+        return self.planned(resident_experts=0, stand_in=False, scale=1)
 
     @property
     def hidden(self) -> int:
@@ -159,7 +169,7 @@ class Case:
         words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour}
         return [word for word, applies in words.items() if applies]
 
-    def planned(self, **changes: int) -> "Case":
+    def planned(self, **changes: Any) -> "Case":
         """The same case with some fields of its plan changed."""
         return replace(self, plan=replace(self.plan, **changes))
 
@@ -173,7 +183,7 @@ class Case:
         return self.label()
 
     def _given_parameters(self) -> list[Parameters]:
-        """One marker may name several operations, so a case can also carry the parameters of others."""
+        """The parameters of every operation. A marker may name several operations, so a case can carry theirs too."""
         own = self.parameters
         others = {name: value for name, value in self.arguments if name not in vars(own)}
         return [own if name == self.op else _build(kind, others) for name, kind in OPERATIONS.items()]

@@ -94,7 +94,7 @@ class Export(Operation[LayerWeights, ExportBatch]):
         return {"ranks": self.ranks}
 
     def columns(self, row: Row) -> dict[str, str | None]:
-        return {"per pass": show_time(row.seconds * row.experts), "TFLOP/s": None, "error": "none"}
+        return {"per pass": show_time(row.seconds * row.model_experts), "TFLOP/s": None, "error": "none"}
 
 
 class ExportReference(Reference):

@@ -10,12 +10,17 @@ from ..checkpoints.layer import real_layer
 from ..formats.base import RUN
 from .base import generator
 from .case import Case
+from .stand_in import stand_in_ids
 
 MAX_PLANNED_DRAWS = 64
 
 
 def draw_ids(case: Case, draw: int) -> Tensor:
     """int64 [tokens, top_k]"""
+    if case.plan.stand_in:
+        rng = generator(case, "stand-in", case.experts, case.top_k, case.tokens, draw)
+        ids = stand_in_ids(draw_ids(case.whole, draw).numpy(), case.experts, case.plan.scale, rng)
+        return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
     if uses_router(case):
         return _router_choice(case, draw)[1]
     rng = generator(case, "ids", case.routing, case.experts, case.top_k, case.tokens, draw)

@@ -1,6 +1,7 @@
 """The one file that touches pytest-benchmark. Samples taken in the worker are replayed to it on a settable clock."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,12 +16,12 @@ import pytest
 from ..history import git
 from ..history.journal import Destination
 from ..history.provenance import differences, machine_facts
-from ..history.runs import is_ours
+from ..history.runs import case_name, is_our_result
 from ..row import Row
 
 # These are all the members that we use and that pytest-benchmark does not promise. A test holds the list.
 UNPROMISED = {
-    "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail"),
+    "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail", "columns"),
     "fixture": ("fullname", "params", "skipped"),
     "result": ("as_dict",),
 }
@@ -62,25 +63,36 @@ def adopt_baseline(config: pytest.Config, run: dict[str, Any]) -> None:
         config.issue_config_time_warning(
             pytest.PytestWarning(f"The saved run is from other hardware: {'; '.join(found)}"), 2
         )
-    for saved in filter(is_ours, run["benchmarks"]):
+    ours = list(filter(is_our_result, run["benchmarks"]))
+    names = Counter(saved["name"] for saved in ours)
+    for saved in ours:
         with suppress(msgspec.ValidationError):
-            saved["fullname"] = (
-                f"{saved['fullname'].rpartition('@')[0]}@{Row.from_saved(saved['extra_info'], 0).workload}"
-            )
+            row = Row.from_saved(saved["extra_info"], 0)
+            saved["fullname"] = f"{saved['name']}@{row.workload}"
+            if row.test_file:
+                # A test is found by its file and name, and also by its name alone if no other has that name.
+                run["benchmarks"] += [dict(saved)] if names[saved["name"]] == 1 else []
+                saved["fullname"] = f"{row.test_file}::{saved['fullname']}"
 
 
-class StockSession:
+def shorten_names(results: list[dict[str, Any]]) -> None:
+    """The suite's own benchmarks go by their ids in pytest-benchmark's table, as they do in ours."""
+    for result in filter(is_our_result, results):
+        result["name"] = case_name(result["name"])
+
+
+class BenchmarkBridge:
     """pytest-benchmark's state for the whole run."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._stock = _checked("session", config.pluginmanager.get_plugin("pytest-benchmark"))
+        self._session = _checked("session", config.pluginmanager.get_plugin("pytest-benchmark"))
         storage = config.getoption("benchmark_storage").removeprefix("file://")
         self.folder = None if "://" in storage else (config.invocation_params.dir / storage).resolve()
         """Where runs are kept, unless that is Elasticsearch."""
 
     def numbered(self, name: str) -> list[Destination]:
-        return [Destination(self.folder / self._stock.machine_id, name)] if self.folder else []
+        return [Destination(self.folder / self._session.machine_id, name)] if self.folder else []
 
     def take_over_saving(self) -> list[Destination]:
         """Returns the files that the user asked for, which pytest-benchmark would write only at the very end."""
@@ -89,33 +101,49 @@ class StockSession:
             self._config.option.benchmark_json,
         )
         if self.folder:
-            self._stock.handle_saving = lambda: None
+            self._session.handle_saving = lambda: None
         return (self.numbered(name) if name else []) + (
             [Destination(self._config.invocation_params.dir / file)] if file else []
         )
 
-    def replay(self, fixture: Any, name: str, group: str, row: Row, samples: list[float]) -> None:
+    def replay(self, fixture: Any, name: str, group: str, row: Row, samples: list[float], repeated: bool) -> None:
         """Give a timing to the test's `benchmark` fixture. Runs are matched on `name` and the workload."""
-        _checked("fixture", fixture).fullname = f"{name}@{row.workload}"
+        plain, with_file = f"{name}@{row.workload}", f"{row.test_file}::{name}@{row.workload}"
+        only_with_file = any(with_file in run and plain not in run for run in self._session.compared_mapping.values())
+        _checked("fixture", fixture).fullname = with_file if repeated or only_with_file else plain
         fixture.group, fixture.params = fixture.group or group, _parameters(row, fixture.params)
         fixture.extra_info.update(row.to_saved())
-        remaining, earlier = iter(samples), len(self._stock.benchmarks)
+        remaining, earlier = iter(samples), len(self._session.benchmarks)
 
         def set_clock(seconds: float) -> None:
             _clock[0] = seconds
 
         try:
             fixture.pedantic(lambda: set_clock(next(remaining)), setup=lambda: set_clock(0), rounds=len(samples))
-            if _checked("result", self._stock.benchmarks[-1]).as_dict()["stats"]["data"] != samples:
+            if _checked("result", self._session.benchmarks[-1]).as_dict()["stats"]["data"] != samples:
                 raise RuntimeError("pytest-benchmark timed the replay instead of reading our clock")
         except BaseException:
             # Ctrl-C would otherwise leave a partial result that looks complete.
-            del self._stock.benchmarks[earlier:]
+            del self._session.benchmarks[earlier:]
             raise
+
+    def narrow_table(self) -> None:
+        """pytest-benchmark's usual columns need over 250 characters beside our long names."""
+        if not self._config.option.benchmark_columns and all(
+            "workload" in each["extra_info"] for each in self._session.benchmarks
+        ):
+            self._session.columns = ["median", "iqr", "rounds"]
+
+    def template(self, item: Any, group: str, row: Row) -> "Template":
+        """What pytest-benchmark would save for the test, with its parameters, options and extra information."""
+        self.replay(item.funcargs["benchmark"], item.name, group, row, [1.0], repeated=False)
+        saved = self._session.benchmarks.pop().as_dict()
+        ours = row.to_saved()
+        return Template({**saved, "extra_info": {k: v for k, v in saved["extra_info"].items() if k not in ours}})
 
     def document(self) -> dict[str, Any]:
         """The run as pytest-benchmark would save it, with other plugins' hooks, but always with raw samples."""
-        config, results = self._config, self._stock.benchmarks
+        config, results = self._config, self._session.benchmarks
         machine, commit = self._origin
         run: dict[str, Any] = config.hook.pytest_benchmark_generate_json(
             config=config, benchmarks=results, include_data=True, machine_info=machine, commit_info=commit
@@ -125,26 +153,26 @@ class StockSession:
 
     def baselines(self) -> list[Path]:
         """The files that --benchmark-compare loaded."""
-        return [self.folder / path for path in self._stock.compared_mapping] if self.folder else []
+        return [self.folder / path for path in self._session.compared_mapping] if self.folder else []
 
     def compare_with(self, baseline: Path | None) -> None:
-        self._stock.compared_mapping = {}
+        self._session.compared_mapping = {}
         if baseline and self.folder:
             adopt_baseline(self._config, run := json.loads(baseline.read_bytes()))
             by_name = {saved["fullname"]: saved for saved in run["benchmarks"]}
-            self._stock.compared_mapping[baseline.relative_to(self.folder)] = by_name
+            self._session.compared_mapping[baseline.relative_to(self.folder)] = by_name
 
     def take_over_gate(self) -> None:
         """We judge our results as they come. pytest-benchmark still judges other people's at the end of the run."""
-        checks = self._config.option.benchmark_compare_fail if self._stock.compared_mapping else []
-        self._stock.compare_fail = [_OthersOnly(check) for check in checks]
+        checks = self._config.option.benchmark_compare_fail if self._session.compared_mapping else []
+        self._session.compare_fail = [_OthersOnly(check) for check in checks]
 
     def gate_complaints(self) -> list[str] | None:
         """What --benchmark-compare-fail says of the latest result, or None if the baseline has no such result."""
-        result, checks = self._stock.benchmarks[-1], self._config.option.benchmark_compare_fail
+        result, checks = self._session.benchmarks[-1], self._config.option.benchmark_compare_fail
         saved = [
             run[result["fullname"]]["stats"]
-            for run in self._stock.compared_mapping.values()
+            for run in self._session.compared_mapping.values()
             if result["fullname"] in run
         ]
         return [text for stats in saved for check in checks if (text := check.fails(result, stats))] if saved else None
@@ -174,23 +202,30 @@ def _parameters(row: Row, given: dict[str, object]) -> dict[str, object]:
     return {**ours, "tokens": row.details.get("tokens"), **given, "moe_case": row.case}
 
 
-class OfflineRun:
-    """A run from the same machine as a pytest session, but with a commit and results of its own."""
+@dataclass(frozen=True)
+class Template:
+    saved: dict[str, Any]
 
-    def __init__(self, stock: StockSession, commit: git.Commit) -> None:
-        self._empty = stock.document()
+
+class SideRun:
+    """The run of one side. It is from the same machine as the pytest session, with a commit and results of its own."""
+
+    def __init__(self, bridge: BenchmarkBridge, commit: git.Commit) -> None:
+        self._empty = bridge.document()
         self._empty["commit_info"] = {**self._empty["commit_info"], "branch": None, **msgspec.to_builtins(commit)}
         self._results: list[object] = []
 
-    def add(self, name: str, group: str, row: Row, samples: list[float]) -> None:
+    def add(self, template: Template, row: Row, samples: list[float]) -> None:
         from pytest_benchmark.stats import Stats
 
         stats = Stats()
         for sample in samples:
             stats.update(sample)
-        names = {"group": group, "name": name, "fullname": f"{name}@{row.workload}", "param": row.case}
-        facts = {"params": _parameters(row, {}), "extra_info": row.to_saved(), "options": {}}
-        self._results.append({**names, **facts, "stats": {**stats.as_dict(), "data": samples, "iterations": 1}})
+        facts, summary = (
+            template.saved["extra_info"] | row.to_saved(),
+            {**stats.as_dict(), "data": samples, "iterations": 1},
+        )
+        self._results.append({**template.saved, "extra_info": facts, "stats": summary})
 
     def document(self) -> dict[str, Any]:
         return {**self._empty, "datetime": datetime.now(UTC).isoformat(), "benchmarks": self._results}

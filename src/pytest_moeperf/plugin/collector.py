@@ -1,4 +1,4 @@
-"""Gathers the tests' records, and has the last word on the run. Every pytest run imports this."""
+"""Gathers the tests' records, prints their summary, and fails a run that did not meet its requirements."""
 
 from collections.abc import Generator
 

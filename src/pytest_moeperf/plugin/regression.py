@@ -12,32 +12,38 @@ from ..history.comparison import check_hardware, compare_results, results_by_key
 from ..history.evidence import Conclusion
 from ..history.provenance import machine_facts
 from ..history.runs import Result, case_name, qualified, read_run, repeated_names, told_apart
+from ..history.separate import Repeats
 from ..history.storage import DEFAULT_FOLDER, Storage, numbered_files
 from ..history.tables import cells
 from ..row import Row
-from .bridge import StockSession
+from .bridge import BenchmarkBridge
 from .record import record_of
 from .settings import Settings
 
 
 class RegressionGate:
     def __init__(
-        self, config: pytest.Config, settings: Settings, stock: StockSession, repeated: Collection[str]
+        self, config: pytest.Config, settings: Settings, bridge: BenchmarkBridge, repeated: Collection[str]
     ) -> None:
-        self._config, self._settings, self._stock = config, settings, stock
+        self._config, self._settings, self._bridge = config, settings, bridge
         if config.getoption("benchmark_compare") is True:
             self._pass_over_unfit_baselines()
         if config.getoption("benchmark_compare_fail"):
-            stock.take_over_gate()
-        runs = []
+            bridge.take_over_gate()
+        runs, others = [], []
         if settings.baseline:
             try:
-                runs = Storage(stock.folder or Path(DEFAULT_FOLDER), self._say).find(settings.baseline)
+                storage = Storage(bridge.folder or Path(DEFAULT_FOLDER), self._say)
+                runs = storage.find(settings.baseline)
+                others = [
+                    run for run in storage.latest() if run.machine == machine_facts() and not run.status.gate_failed
+                ]
                 override = None if settings.allow_other_hardware else "--moe-allow-other-hardware"
                 check_hardware(runs, machine_facts(), override)
             except BadInput as error:
                 raise pytest.UsageError(f"--moe-compare: {error}") from None
         self._repeated = repeated_names(runs) | set(map(case_name, repeated))
+        self._repeats = Repeats(told_apart([*others, *runs], self._repeated))
         self._baseline = results_by_key(told_apart(runs, self._repeated))
 
     def complaint(self, item: pytest.Item, row: Row) -> str | None:
@@ -45,13 +51,13 @@ class RegressionGate:
         record, complaints = record_of(item), []
         new = Result(qualified(case_name(item.name), row.test_file, self._repeated), row, np.empty(0))
         if self._config.getoption("benchmark_compare_fail"):
-            if (found := self._stock.gate_complaints()) is None:
+            if (found := self._bridge.gate_complaints()) is None:
                 record.unmatched = f"{new.name}, the baseline lacks it or has another workload"
             else:
                 record.judged_by_gate, complaints = True, found
         if new.key in self._baseline:
             record.judged_by_gate = True
-            record.compared = compare_results(self._baseline[new.key], [new], self._settings.threshold)
+            record.compared = compare_results(self._baseline[new.key], [new], self._settings.threshold, self._repeats)
             if record.compared.verdict is Conclusion.SLOWER:
                 _, before, after, ratio, interval, *_ = cells(record.compared)
                 complaints.append(f"{before} -> {after}, {ratio} times as long ({interval})")
@@ -62,11 +68,11 @@ class RegressionGate:
 
     def _pass_over_unfit_baselines(self) -> None:
         """Otherwise a failed gate would pass when it is retried, against its own slow run."""
-        if not (chosen := self._stock.baselines()) or not (reason := _why_unfit(chosen[0])):
+        if not (chosen := self._bridge.baselines()) or not (reason := _why_unfit(chosen[0])):
             return
         self._say(f"{chosen[0].name} {reason}, so it is not the baseline")
         earlier = (file for _, file in reversed(numbered_files(chosen[0].parent)) if not _why_unfit(file))
-        self._stock.compare_with(next(earlier, None))
+        self._bridge.compare_with(next(earlier, None))
 
     def _say(self, message: str) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
@@ -74,10 +80,10 @@ class RegressionGate:
 
 
 def _why_unfit(file: Path) -> str | None:
-    # pytest-benchmark has the say on files that are not ours.
+    # A file that we cannot read is left for pytest-benchmark to judge.
     with suppress(BadInput):
         status = read_run(file).status
         if status.ab_side:
-            return "is a side of `moeperf ab`"
+            return f"is a side of `moeperf {'history' if '_history-' in file.name else 'ab'}`"
         return "failed its gate" if status.gate_failed else None if status.complete else "is incomplete"
     return None

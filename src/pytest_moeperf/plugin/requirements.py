@@ -13,25 +13,30 @@ from .record import Record, record_of
 
 
 def skip_without_hardware(item: pytest.Item) -> None:
-    """Skip a test whose hardware is missing, or that would fall back where the hardware is required."""
     if item.get_closest_marker("skip") or not item.config.getini("moe_markers"):
         return
-    markers = [marker for marker in item.iter_markers() if marker.name in HARDWARE]
     record = record_of(item)
-    record.hardware = [marker.name for marker in markers]
-    for marker in markers:
+    record.hardware = [marker.name for marker in item.iter_markers() if marker.name in HARDWARE]
+    if reason := missing_hardware(item):
+        record.skip = reason
+        item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def missing_hardware(item: pytest.Item) -> str | None:
+    """Why a test cannot run: its hardware is missing, or it would fall back where the hardware is required."""
+    for marker in item.iter_markers() if item.config.getini("moe_markers") else ():
+        if marker.name not in HARDWARE:
+            continue
         try:
             needs = Needs(marker.name, *marker.args, **marker.kwargs)
         except (TypeError, BadInput):
             message = f"the {marker.name} marker takes only fallback=True or fallback='<CPU flag>'"
             pytest.fail(f"{message}; if it is your project's own marker, set moe_markers = false", pytrace=False)
-        reason = needs.obstacle()
-        if not reason and marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
-            reason = f"{marker.name} is required, so its fallback is not run: {cause}"
-        if reason:
-            record.skip = reason
-            item.add_marker(pytest.mark.skip(reason=reason))
-            return
+        if reason := needs.obstacle():
+            return reason
+        if marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
+            return f"{marker.name} is required, so its fallback is not run: {cause}"
+    return None
 
 
 def unmet_requirements(config: pytest.Config, records: list[Record]) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 import os
 import shlex
-import time
+import signal
+import threading
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 import pytest
@@ -13,23 +15,25 @@ import pytest
 from ..errors import BadInput, KernelFailure, headline
 from ..kernels.registry import registered
 from ..ops import Case
-from ..runner.admission import Ground, Refusal, why_not_run
+from ..progress import ProgressLine
+from ..runner.admission import Ground, Refusal, why_not_projected, why_not_run
 from ..runner.faults import KnownFault
-from ..runner.job import Job
+from ..runner.job import Job, ranking_group
 from ..runner.plan import Planner
 from ..runner.pool import WorkerPool
-from ..runner.timing import Limits, Timing, check_and_time
+from ..runner.timing import Timing
 from ..runner.trial import Trial
 from ..text import first_few
 from . import options
-from .bridge import benchmark_option, install_clock
+from .bridge import install_clock
 from .header import header
 from .items import SESSION, is_ours, is_timed, parameter_of
 from .record import record_of
+from .requirements import missing_hardware
 from .saving import RunSaver
 from .settings import Settings, settings_of
+from .tables import TableTimer
 
-PROGRESS_SECONDS = 10
 SHARED_CORES = "xdist's workers share cores, so their times would mean nothing; run benchmarks without -n"
 WANTS_TIMES = ("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare", "benchmark_histogram")
 
@@ -43,15 +47,16 @@ def session_of(config: pytest.Config) -> "Session":
 class Session:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self.config, self.settings = config, settings
-        self.planner = Planner(settings.specs, settings.formats, settings.budget)
-        self.pool = WorkerPool(self._progress)
+        self.planner = Planner(settings.specs, settings.formats, settings.budget, settings.process.threads.count)
+        self.progress = ProgressLine(self._show_progress)
+        self.pool = WorkerPool(self.progress)
         self.trial: Trial | None = None
         """The current test's kernel on its case."""
         self.repeated_names: set[str] = set()
         self._timing: Timing | None = None
         self._saver: RunSaver | None = None
         self._without_cases: list[str] = []
-        self._label, self._quiet_since = "", time.monotonic()
+        self._tables: TableTimer | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -66,6 +71,22 @@ class Session:
         if not (self.config.option.collectonly or self._under_xdist) and any(map(is_timed, session.items)):
             self._saver = RunSaver(self.config, self.settings, self.repeated_names)
             self.config.pluginmanager.register(self._saver)
+            benchmarks = self.expected_to_run(list(filter(is_timed, session.items)))
+            self._tables, self.progress.total = (
+                TableTimer(benchmarks, self.settings, self._rival_trial),
+                len(benchmarks),
+            )
+            # A run that is told to end should still print and save what it has.
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+            ):
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
+                self.config.add_cleanup(partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))  # type: ignore[arg-type]
+
+    def expected_to_run(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        unskipped = (item for item in items if not item.get_closest_marker("skip"))
+        return [item for item in unskipped if not why_not_run(parameter_of(item), self.planner.budget)]
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         if self.config.option.collectonly or self.config.option.no_header:
@@ -79,13 +100,15 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.trial = self._timing = None
+        if self._tables:
+            self._tables.begin(item)
         if is_timed(item):
             record_of(item).timed = True
             install_clock(item)
         if is_ours(item) and not item.get_closest_marker("skip"):
             job, record = parameter_of(item), record_of(item)
             record.kernel, record.op, record.format = job.spec.name if job.spec else "", job.case.op, job.case.format
-            self._label, self._quiet_since = job.label, time.monotonic()
+            self.progress.subject = ranking_group(job) if is_timed(item) else job.label
 
     def admit(self, item: pytest.Item) -> Case:
         """Skip the test if anything stands in its way. Nothing has been allocated for it yet."""
@@ -119,13 +142,39 @@ class Session:
     def benchmark(self, item: pytest.Item, trial: Trial) -> None:
         if self._timing:
             raise BadInput("moe_benchmark can be called only once in a test")
-        if not self._saver or self._disabled or trial.known_faults(self.settings.faults):
+        if not self._tables or self._disabled or trial.known_faults(self.settings.faults):
             trial.check()
-            return
-        (result,) = check_and_time([trial], _limits(item))
-        if isinstance(result, KernelFailure):
-            raise result
-        self._timing = result
+        else:
+            timing = self._tables.time(item, self.faithful(item, trial))
+            if refusal := why_not_projected(timing.row):
+                _skip(item, refusal)
+            self._timing = timing
+
+    def faithful(self, item: pytest.Item, trial: Trial) -> Trial:
+        """`moe_kernel.on` plans for checking, which may drop experts without keeping their load. A time needs more."""
+        plan = trial.case.plan
+        if plan.stand_in or not plan.resident_experts or trial.job == parameter_of(item):
+            return trial
+        trial = replace(trial, case=self.planner.size(trial.job, timed=True).case)
+        if refusal := trial.why_not_run(self.planner.budget):
+            _skip(item, refusal)
+        return trial
+
+    def _rival_trial(self, item: pytest.Item) -> Trial | None:
+        """A trial for a later test, if that test is sure to want one. A test with a condition is timed by itself."""
+        job = parameter_of(item)
+        if (
+            not job.spec
+            or missing_hardware(item)
+            or any(marker.name in ("skipif", "xfail") for marker in item.iter_markers())
+        ):
+            return None
+        trial = Trial(job.spec, job.case, self.pool)
+        try:
+            return None if trial.why_not_run(self.planner.budget) or trial.known_faults(self.settings.faults) else trial
+        except KernelFailure:
+            # Its own test reports that the library is broken.
+            return None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -157,7 +206,12 @@ class Session:
             return report
         if self.trial:
             _note_findings(item, self.trial)
-        error, output = call.excinfo and call.excinfo.value, self.pool.take_output()
+        if is_timed(item) and not report.skipped and not self._tables:
+            self.progress.advance(1)
+        error, output = (
+            call.excinfo and call.excinfo.value,
+            (self.trial.output if self.trial else "") + self.pool.take_output(),
+        )
         if report.failed and isinstance(error, KernelFailure | BadInput):
             report.longrepr = f"{error}\n\nRerun: {self._rerun_command(item)}"
         if report.failed and isinstance(error, KernelFailure):
@@ -187,25 +241,11 @@ class Session:
             ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", *options.as_given(self.config), *runxfail]
         )
 
-    def _progress(self, doing: str) -> None:
-        if time.monotonic() - self._quiet_since < PROGRESS_SECONDS:
-            return
-        self._quiet_since = time.monotonic()
+    def _show_progress(self, line: str) -> None:
         terminal, capture = map(self.config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
         if terminal and capture:
             with capture.global_and_fixture_disabled():
-                terminal.write(f"\n  {self._label}: {doing} ", flush=True)
-
-
-def _limits(item: pytest.Item) -> Limits:
-    return Limits(
-        max_time=float(benchmark_option(item, "max_time")),
-        min_rounds=benchmark_option(item, "min_rounds"),
-        precision=float(benchmark_option(item, "precision") or 0),
-        confidence=float(benchmark_option(item, "confidence")),
-        warmup_iterations=benchmark_option(item, "warmup_iterations") if benchmark_option(item, "warmup") else 0,
-        disable_gc=benchmark_option(item, "disable_gc"),
-    )
+                terminal.write(f"\n  {line[:116]} ", flush=True)
 
 
 def _skip(item: pytest.Item, refusal: Refusal) -> NoReturn:

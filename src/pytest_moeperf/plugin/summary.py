@@ -8,20 +8,21 @@ import pytest
 
 from ..history.comparison import WEAK_EVIDENCE
 from ..history.tables import HEADERS, cells
-from ..text import first_few, grouped, text_table
+from ..text import first_few, grouped, table_width, text_table, wrapped
 from ..units import show_error
 from .options import listed
 from .record import Record
 
 
 def write_summary(terminal: pytest.TerminalReporter, records: list[Record], problems: list[str]) -> None:
+    width = table_width()
     sections = {
         "accuracy": _accuracy(records),
         "relative L1 error by weight pattern": _patterns(records),
-        "speed": _speed(records),
+        "speed": _speed(records, width if terminal.config.get_verbosity() <= 0 else 1000),
         "against the baseline": _compared(records),
-        "known faults": _faults(records, terminal.config),
-        "skipped": _skips(records, terminal.config.get_verbosity()),
+        "known faults": (wrapped(line, width) for line in _faults(records, terminal.config)),
+        "skipped": (wrapped(line, width) for line in _skips(records, terminal.config.get_verbosity())),
     }
     for title, lines in sections.items():
         if text := "\n".join(lines).strip("\n"):
@@ -69,18 +70,19 @@ def _patterns(records: list[Record]) -> Iterator[str]:
         yield text_table(lines, ["kernel", "format", "kernel error", "quantization", "total: mean", "max", "min"], 2)
 
 
-def _speed(records: list[Record]) -> Iterator[str]:
+def _speed(records: list[Record], width: int) -> Iterator[str]:
     if rows := [record.row for record in records if record.row]:
         # A project that uses only the hardware markers gets here too, and must not pay for torch.
         from ..runner.speed_table import speed_tables
 
-        yield from speed_tables(rows)
+        yield from speed_tables(rows, width)
 
 
 def _compared(records: list[Record]) -> Iterator[str]:
-    if lines := [cells(record.compared) for record in records if record.compared]:
-        yield text_table(lines, HEADERS, text_columns=1)
-        yield WEAK_EVIDENCE
+    if compared := [record.compared for record in records if record.compared]:
+        yield text_table([*map(cells, compared)], HEADERS, text_columns=1)
+        yield from (f"{each.case}: {each.note}" for each in compared if each.note)
+        yield wrapped(WEAK_EVIDENCE, table_width())
     yield from (f"not compared: {record.unmatched}" for record in records if record.unmatched)
 
 

@@ -6,8 +6,10 @@ from enum import StrEnum, auto
 
 from ..formats import get_format
 from ..hardware import cpu_flags
+from ..machine import allowed_cpus
 from ..ops import operation_of
 from ..ops.case import PATTERNS
+from ..row import Row
 from ..units import show_size
 from .job import Job
 from .pool import WorkerPool
@@ -85,3 +87,14 @@ def _live_refusals(job: Job, pool: WorkerPool, seat: int) -> Iterator[Refusal]:
             yield Refusal(Ground.UNAVAILABLE, f"{need}, which has {show_size(free)} free")
     if job.memory > (room := pool.room()):
         yield Refusal(Ground.UNAVAILABLE, f"needs {show_size(job.memory)}, and this machine has {show_size(room)} free")
+
+
+def why_not_projected(row: Row) -> Refusal | None:
+    """Only timing shows this. Threads that share a core stall each other on every call, and scaling multiplies that."""
+    wanted, cores = row.cores_wanted or 0, len(allowed_cpus())
+    if row.projected and wanted > cores + 0.5:
+        reason = f"it keeps {wanted:.0f} threads busy on {cores} cores, so a projected time would be far too long"
+        return Refusal(
+            Ground.UNAVAILABLE, f"{reason}; lower --moe-threads, or raise --moe-memory to fit the whole layer"
+        )
+    return None

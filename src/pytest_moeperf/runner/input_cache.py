@@ -1,5 +1,7 @@
 """Weights, batches and references, kept for the tests that share them."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +26,16 @@ class InputCache:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._entries: dict[object, _Entry] = {}
+        self._pinned: set[object] = set()
+
+    @contextmanager
+    def pinned(self, cases: Iterable[Case]) -> Iterator[None]:
+        """Kernels that take turns need all their inputs at once."""
+        self._pinned = {case.weights_key for case in cases}
+        try:
+            yield
+        finally:
+            self._pinned = set()
 
     def weights(self, case: Case) -> Any:
         return self._entry(case).weights
@@ -39,7 +51,7 @@ class InputCache:
 
     def make_room(self, case: Case) -> None:
         """Drop the oldest of the other weights until they are few and small."""
-        others = [key for key in self._entries if key != case.weights_key]
+        others = [key for key in self._entries if key != case.weights_key and key not in self._pinned]
         for key in others:
             self._entries[key].references.clear()
         while len(others) >= KEPT_WEIGHTS or sum(self._entries[key].size for key in others) > KEPT_BYTES:

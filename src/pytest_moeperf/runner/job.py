@@ -1,10 +1,11 @@
 """A job is a case together with the kernel that is to run it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..hardware import Needs
 from ..kernels.spec import KernelSpec
-from ..memory import Memory
+from ..memory import PROCESSES, SERVER, WORKER, Memory
 from ..ops import Case, operation_of
 from ..worker.devices import device_for
 from ..worker.devices.base import Device
@@ -52,3 +53,38 @@ class Job:
         case, kernel = self.case, self.kernel_memory
         layers = max(kernel.copy, self.weight_bytes) * (case.plan.layers + case.neighbour)
         return self.device.overhead + layers + kernel.scratch + operation_of(case).buffer_bytes(case)
+
+
+def fitting_together(jobs: Sequence[Job], budget: int) -> int:
+    """How many of the jobs, from the first, can be loaded at once. They share equal weights, and load one at a time."""
+    weights: dict[object, int] = {}
+    kept = scratch = 0
+    for count, job in enumerate(jobs):
+        if job.device.is_card:
+            # The budget says nothing of a card's memory, so a card is trusted with two kernels.
+            return min(len(jobs), 2)
+        assert job.spec is not None
+        weights[job.case.weights_key] = job.weight_bytes + operation_of(job.case).working_bytes(job.case)
+        own_scratch = job.kernel_memory.scratch
+        kept += job.memory - PROCESSES - weights[job.case.weights_key] - own_scratch + WORKER
+        scratch = max(scratch, own_scratch)
+        servers = SERVER * (len({each.spec.process for each in jobs[: count + 1] if each.spec}) - 1)
+        if PROCESSES + sum(weights.values()) + kept + scratch + servers - WORKER > budget:
+            return count
+    return len(jobs)
+
+
+def ranking_group(job: Job) -> str:
+    """Jobs in one group do the same work, and may be ranked."""
+    case = job.case
+    parts = [
+        case.op,
+        job.device.name if job.device.is_card else "",
+        "" if operation_of(case).computes else case.format,
+        str(case.model),
+        f"{case.experts}of{case.model.experts}" if case.plan.resident_experts else "",
+        f"x{case.plan.scale}" if case.plan.scale > 1 else "",
+        case.size_label,
+        *case.variations,
+    ]
+    return "-".join(filter(None, parts))

@@ -9,12 +9,17 @@ from ..kernels.spec import KernelSpec
 from ..machine import last_level_cache
 from ..memory import PROCESSES
 from ..ops import Case, operation_of
+from ..text import grouped
 from .admission import why_not_run
-from .job import Job
+from .job import Job, ranking_group
 
-# The hungriest ordinary kernel takes this much: bf16 weights, its own copy of them, and its staging while it loads.
+# A plan must suit every kernel in a table. This allows for bf16 weights, a copy of them, and staging while loading.
 RANKING_BYTES_PER_WEIGHT = 6
 MAX_PLANNED_LAYERS = 256
+# A scaled layer is made small enough for this many such kernels to take turns.
+KERNELS_AT_ONCE = 4
+# Scaling multiplies a call's fixed cost too, so a call must still read this many weights, in all and for each thread.
+MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 32 << 20, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -23,31 +28,43 @@ class Planner:
     formats: Sequence[str]
     """The formats that the user chose, if any."""
     budget: int
+    threads: int = 1
 
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
-        """The order keeps weights, and then each kernel's load, in use for as long as possible."""
+        """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
         unsized = dict.fromkeys(job for case in cases for job in self.unsized_jobs(case, with_kernel))
-        by_weights: dict[object, dict[object, list[Job]]] = {}
-        for job in dict.fromkeys(self.size(job, timed) for job in unsized):
-            by_weights.setdefault(job.case.weights_key, {}).setdefault(job.spec, []).append(job)
-        return [job for by_kernel in by_weights.values() for run in by_kernel.values() for job in run]
+        jobs = dict.fromkeys(self.size(job, timed) for job in unsized)
+        groups = grouped(jobs, ranking_group if timed else lambda job: job.case.weights_key)
+        return [
+            job for group in groups.values() for run in grouped(group, lambda job: job.spec).values() for job in run
+        ]
 
     def size(self, job: Job, timed: bool) -> Job:
         """Fill in the case's plan."""
-        operation, warm = operation_of(job.case), job.case.cache == "warm"
-
-        def with_draws(job: Job) -> Job:
-            planned = 1 if timed and warm else operation.planned_draws(job.case, timed)
-            return _planned(job, draws=job.case.plan.draws or planned)
-
+        operation = operation_of(job.case)
         if operation.may_drop_experts and not timed:
-            job = self._fit_experts(job, lambda smaller: with_draws(smaller).memory)
-        elif operation.may_drop_experts and not self._all_rivals_fit(job):
-            job = self._fit_experts(job, _ranking_need)
-        job = with_draws(job)
-        if job.case.plan.layers:
+            job = self._fit_experts(job, lambda smaller: self.with_rotation(smaller, timed).memory)
+        elif operation.may_drop_experts and not self._all_rivals_fit(job := Job(job.case.whole, job.spec)):
+            job = self._stand_in(job) if operation.takes_ids else self._fit_experts(job, _ranking_need)
+        return self.with_rotation(job, timed)
+
+    def with_rotation(self, job: Job, timed: bool) -> Job:
+        """Fill in the batches and the copies of the layer."""
+        case, warm = job.case, job.case.cache == "warm"
+        job = _planned(
+            job, draws=case.plan.draws or (1 if timed and warm else operation_of(case).planned_draws(case, timed))
+        )
+        if case.plan.layers:
             return job
         return _planned(job, layers=1) if not timed or warm or job.device.is_card else self._fit_layers(job)
+
+    def _stand_in(self, job: Job) -> Job:
+        """The choice depends on no kernel, so that all in a table do the same work. It may exceed the budget."""
+        plans = list(faithful_plans(job, self.threads))
+        if _ranking_need(plans[0]) <= self.budget:
+            return plans[0]
+        share = PROCESSES + (self.budget - PROCESSES) // KERNELS_AT_ONCE
+        return next((plan for plan in plans if _ranking_need(plan) <= share), plans[-1])
 
     def _fit_experts(self, job: Job, need: Callable[[Job], int]) -> Job:
         """Keep the most experts that fit, in multiples of top_k, but never fewer than top_k."""
@@ -60,12 +77,15 @@ class Planner:
     def _fit_layers(self, job: Job) -> Job:
         """Rotate over enough layers to fill the cache three times, or over as many as fit."""
         case, operation = job.case, operation_of(job.case)
-        reached = min(case.experts, operation.experts_reached(case)) * operation.expert_bytes(case)
+        # The popular experts of skewed routing are in nearly every call, so only other copies can push them out.
+        calls = case.planned(draws=1) if case.routing == "skewed" else case
+        reached = min(case.experts, operation.experts_reached(calls)) * operation.expert_bytes(case)
         wanted = min(math.ceil(3 * last_level_cache() / max(reached, 1)), MAX_PLANNED_LAYERS)
         larger = (_planned(job, layers=count) for count in range(wanted, 1, -1))
         return next((each for each in larger if each.memory <= self.budget), _planned(job, layers=1))
 
     def _all_rivals_fit(self, job: Job) -> bool:
+        """Whether the whole layer fits for every chosen kernel, since they may all be ranked together."""
         smallest = replace(job.case.planned(draws=1), tokens=1)
         rivals = [Job(smallest, job.spec), *self.unsized_jobs(replace(smallest, format=""), job.spec is not None)]
         return all(rival.memory <= self.budget for rival in rivals)
@@ -88,8 +108,30 @@ def _planned(job: Job, **changes: int) -> Job:
     return Job(job.case.planned(**changes), job.spec)
 
 
+def faithful_plans(job: Job, threads: int) -> Iterator[Job]:
+    """The plans that keep each expert's load, from the unscaled one to the smallest."""
+    case, model = job.case, job.case.model
+    if case.routing in ("skipped", "repeated"):
+        # A stand-in keeps only the loads, and these kinds of routing are about the ids themselves.
+        yield job
+        return
+    least = max(MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD * threads)
+    for scale in range(1, model.top_k + 1):
+        top_k, experts = model.top_k // scale, math.ceil(model.experts / scale)
+        reached = min(experts, top_k * (1 if case.routing == "same" else max(case.tokens, 1)))
+        if model.top_k % scale or (scale > 1 and reached * _weights_per_expert(case) < least):
+            continue
+        # Kernels choose their method by the mean load, tokens * top_k / experts, so that must stay the same too.
+        resident = min(experts, top_k * max(case.tokens, 1))
+        yield _planned(job, resident_experts=resident, stand_in=True, scale=scale) if resident < model.experts else job
+
+
+def _weights_per_expert(case: Case) -> int:
+    return sum(rows * columns for rows, columns in operation_of(case).matrix_shapes(case))
+
+
 def _ranking_need(job: Job) -> int:
     """This need is the same for every kernel and format, so that kernels ranked together get the same experts."""
     case = job.case
-    weights = case.experts * sum(rows * columns for rows, columns in operation_of(case).matrix_shapes(case))
+    weights = case.experts * _weights_per_expert(case)
     return PROCESSES + weights * (RANKING_BYTES_PER_WEIGHT + 2 * (max(case.plan.layers, 1) - 1))

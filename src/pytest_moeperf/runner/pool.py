@@ -10,9 +10,10 @@ from ..errors import KernelFailure
 from ..kernels.spec import Process
 from ..machine import available_memory, last_level_cache
 from ..ops import Case
-from ..ops.base import Progress
+from ..progress import ProgressLine
 from ..units import MIB
 from ..worker.devices.base import Peak
+from ..worker.fork_server import ForkServer
 from ..worker.host import Host, KernelAddress, Library
 from ..worker.process import InProcess, Subprocess, Worker
 from .input_cache import InputCache
@@ -40,9 +41,12 @@ class WorkerPool:
     A seat holds one loaded kernel at a time. Kernels that take turns have different seats, and so different workers.
     """
 
-    def __init__(self, progress: Progress = lambda _: None) -> None:
-        self.progress = progress
-        self.inputs = InputCache(progress)
+    def __init__(self, progress: ProgressLine | None = None) -> None:
+        self.progress = progress or ProgressLine()
+        self.inputs = InputCache(self.progress)
+        self.always_crowded = False
+        """The last heat waited for free cores in vain, so the next one does not wait."""
+        self._servers: dict[Process, ForkServer] = {}
         self._workers: dict[tuple[Process, str, int], Worker] = {}
         self._fresh_memory: dict[int | None, int] = {}
         self._libraries: dict[tuple[object, ...], Library | KernelFailure | str] = {}
@@ -51,9 +55,16 @@ class WorkerPool:
 
     def worker(self, job: Job, seat: int = 0) -> Worker:
         assert job.spec is not None
-        key = process, _, _ = job.spec.process, job.spec.library, seat
-        if key not in self._workers:
-            self._workers[key] = InProcess(process) if process.in_process else Subprocess(process)
+        return self._worker(job.spec.process, job.spec.library, seat)
+
+    def control_worker(self, process: Process) -> Worker:
+        return self._worker(process, "", 0)
+
+    def _worker(self, process: Process, library: str, seat: int) -> Worker:
+        if (key := (process, library, seat)) not in self._workers:
+            if process not in self._servers:
+                self._servers[process] = ForkServer(process)
+            self._workers[key] = InProcess(process) if process.in_process else Subprocess(self._servers[process])
         return self._workers[key]
 
     def library(self, job: Job, seat: int = 0) -> Library | str:
@@ -85,7 +96,7 @@ class WorkerPool:
             return
         self.unload(seat)
         weights = self.inputs.weights(case)
-        self.progress(f"loading {job.label}")
+        self.progress(f"loading {job.spec.name if job.spec else ''}")
         if worker.pid not in self._fresh_memory:
             worker.call_within(IMPORT_SECONDS, Host.library, _address(job))
             self._fresh_memory[worker.pid] = worker.private_memory()
@@ -108,19 +119,23 @@ class WorkerPool:
         if seat in self._loaded and self._loaded[seat].weights_key != case.weights_key:
             self.unload(seat)
 
-    def restart_worker(self, job: Job, seat: int, supervisor: bool = False) -> None:
+    def vacate(self, first_seat: int = 0) -> None:
+        """End the workers in this seat and the later ones, and so free all that they hold."""
+        for (_, library, seat), worker in self._workers.items():
+            if library and seat >= first_seat:
+                self._loaded.pop(seat, None)
+                worker.close()
+
+    def restart_worker(self, job: Job, seat: int) -> None:
         self._loaded.pop(seat, None)
         (worker := self.worker(job, seat)).stop()
-        if supervisor:
-            worker.close()
-            worker.warm_up()
         if isinstance(worker, InProcess):
             # Without a process of its own, the kernel could have written to the weights that tests share.
             self.inputs.forget(job.case)
 
     def peak(self, job: Job, seat: int, kind: Peak) -> float:
         assert job.spec is not None
-        if (key := (job.spec.process, job.device, kind)) not in self._peaks:
+        if (key := (job.spec.process.threads, job.device, kind)) not in self._peaks:
             self.unload(seat)
             self.progress(f"measuring this machine's {kind} peak")
             time.sleep(SPIN_SECONDS)
@@ -134,6 +149,8 @@ class WorkerPool:
         self._loaded.clear()
         for worker in self._workers.values():
             worker.close()
+        for server in self._servers.values():
+            server.close()
 
 
 def _address(job: Job) -> KernelAddress:

@@ -7,10 +7,9 @@ from ..machine import last_level_cache
 from ..ops import operation_of
 from ..ops.base import format_of
 from ..ops.emulation import DTYPE_NAMES
-from ..row import DeviceState, Row, Workload
+from ..row import DeviceState, MachineState, Row, Workload
 from ..verdict import Verdict
 from ..worker.devices.base import Peak
-from .job import Job
 from .trial import Trial
 
 
@@ -29,11 +28,15 @@ def measure_peaks(trial: Trial) -> Peaks:
     if not operation_of(trial.case).computes:
         return Peaks(peak("copy"), 0)
     # Any kernel is free to widen its operands to float32.
-    kinds = {"fp32", DTYPE_NAMES[format_of(trial.case).activation_dtype], *{trial.arithmetic.activations} & {"int8"}}
-    return Peaks(peak("read"), max(map(peak, sorted(map(str, kinds)))))
+    kinds = {"fp32", DTYPE_NAMES[format_of(trial.case).activation_dtype]}
+    if trial.arithmetic.activations == "int8":
+        kinds.add("int8")
+    return Peaks(peak("read"), max(map(peak, sorted(kinds))))
 
 
-def make_row(trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state: DeviceState) -> Row:
+def make_row(
+    trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state: DeviceState, machine: MachineState
+) -> Row:
     case, device, library, threads = trial.case, trial.job.device, trial.library, trial.spec.process.threads
     operation, (batches, _) = operation_of(case), trial.pool.inputs.batches_and_reference(case)
     cost = operation.cost(case, batches)
@@ -47,6 +50,7 @@ def make_row(trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state
         intermediate=case.intermediate,
         variations=case.variations,
         source=case.source.fingerprint if case.source else None,
+        stands_for=[case.model.experts, case.model.top_k] if case.plan.stand_in else None,
         draws=case.plan.draws,
         seed=case.seed,
         threads=1 if device.is_card else threads.count,
@@ -59,6 +63,7 @@ def make_row(trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state
     row = Row(
         **vars(workload),
         **vars(state),
+        **vars(MachineState() if device.is_card else machine),
         workload=workload.fingerprint(),
         case=trial.job.label,
         kernel=trial.spec.name,
@@ -73,6 +78,8 @@ def make_row(trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state
         interop_threads=threads.interop,
         device=library.card.name if library.card else None,
         seconds=seconds,
+        scale=case.plan.scale,
+        layer_seconds=seconds * case.plan.scale,
         bytes=round(cost.bytes),
         flops=round(cost.flops),
         peak_gb_per_s=peaks.bytes_per_second / 1e9,
@@ -85,18 +92,3 @@ def make_row(trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state
         roofline_share=max(cost.bytes / peaks.bytes_per_second, compute_seconds) / seconds,
     )
     return replace(row, details=row.details | operation.results(row))
-
-
-def ranking_group(job: Job) -> str:
-    """Jobs in one group do the same work, and may be ranked."""
-    case = job.case
-    parts = [
-        case.op,
-        job.device.name if job.device.is_card else "",
-        "" if operation_of(case).computes else case.format,
-        str(case.model),
-        f"{case.experts}of{case.model.experts}" if case.plan.resident_experts else "",
-        case.size_label,
-        *case.variations,
-    ]
-    return "-".join(filter(None, parts))

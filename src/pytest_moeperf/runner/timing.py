@@ -1,31 +1,34 @@
 """Checking and timing one or more kernels. pytest and the command line both come through `check_and_time`.
 
-Several kernels take short turns, so that the machine's drift falls on all of them alike. A heat is one stretch of turns
-in one set of worker processes. A process alone can move a time by a few per cent, so fine comparisons need many heats.
+Kernels take short turns, so that the machine's drift falls on all of them alike. A round is one turn of each, and a
+heat is a stretch of rounds in one set of worker processes. The same kernel runs a little faster in one process than in
+another, so fine comparisons need many heats.
 """
 
 import math
 import statistics
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import KernelFailure
-from ..row import Row
-from ..worker.host import Host
-from .pool import SPIN_SECONDS
-from .rows import make_row, measure_peaks, ranking_group
+from ..row import CROWDED, MachineState, Row
+from ..worker.host import Host, Turn
+from .controls import MachineWatch
+from .job import ranking_group
+from .rows import make_row, measure_peaks
 from .trial import Trial
 
-# Noise that outlasts a turn falls on every kernel alike, so turns are short.
-TURN_SECONDS = 0.008
-# A kernel that runs alone reports back this often, so that a hang is noticed and progress can be shown.
+# Noise that outlasts a turn falls on every kernel alike, so turns are short. A kernel that is alone gets longer ones.
+TURN_SECONDS, LONE_TURN_SECONDS = 0.005, 0.02
+LONGEST_TURN, NO_LIMIT = 0.06, 1 << 30
+# Waking a kernel's threads adds nothing that matters to a call as long as this.
+NO_WAKING_SECONDS = 0.03
+# During a long warm-up the worker reports back this often, so that a hang is noticed.
 REPORT_SECONDS = 0.25
 # After the last heat this many calls are checked, or as many as take this long.
 RECHECKS, RECHECK_SECONDS = 12, 0.1
-# Workers are forked and share their supervisor's address layout, so the supervisor is renewed too.
-HEATS_PER_SUPERVISOR = 5
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Limits:
     confidence: float = 0.99
     warmup_iterations: int = 0
     disable_gc: bool = False
+    patience: float = 0
+    """The seconds that a heat may spend on rounds that it then throws away, because other programs took its cores."""
 
 
 Heats = list[list[float]]
@@ -53,113 +58,215 @@ class Timing:
     heats: Heats
 
 
+Outcome = Timing | KernelFailure | KeyboardInterrupt
+
+
+def check_and_time(
+    trials: Sequence[Trial],
+    limits: Limits,
+    another_heat: Callable[[list[Heats]], bool] = lambda _: False,
+    watch: MachineWatch | None = None,
+) -> list[Outcome]:
+    """Returns an outcome for each trial. The trials must have different seats.
+
+    `another_heat` gets the heats of the kernels that have not failed. Ctrl-C ends the timing early: the kernel that it
+    met gets it as its outcome, and so do those that had not been checked yet.
+    """
+    with trials[0].pool.inputs.pinned(trial.case for trial in trials):
+        turns = _Turns([_Entrant(trial) for trial in trials], limits)
+        turns.check()
+        machine = turns.run_heat(watch)
+        while turns.running and not turns.interrupt and another_heat([each.medians for each in turns.running]):
+            turns.renew_workers()
+            turns.run_heat(None)
+        return turns.outcomes(machine)
+
+
 class _Entrant:
     """One kernel on its way through `check_and_time`."""
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.failure: KernelFailure | None = None
-        self.samples: list[float] = []
-        self.heats: Heats = []
-        self.calls_per_turn = 1
+        self.outcome: Outcome | None = None
+        self.heats: list[list[Turn]] = []
+        self.calls_per_turn, self.wakes = 1, True
+
+    @property
+    def medians(self) -> Heats:
+        return [[statistics.median(turn.samples) for turn in heat] for heat in self.heats]
+
+    def check(self) -> None:
+        self.trial.worker.thaw()
+        self.peaks = measure_peaks(self.trial)
+        self.verdict = self.trial.check()
+        self.monitor = self.trial.job.device.monitor(self.trial.library.card)
+        self.trial.worker.freeze()
+
+    def take_turn(self, seconds: float, most: int, limits: Limits, wake: bool) -> Turn:
+        """A kernel is frozen whenever it waits, because its threads would spin."""
+        worker, cold = self.trial.worker, self.trial.case.cache == "cold"
+        with self.trial.blamed("while being timed, "):
+            worker.thaw()
+            turn = worker.call(Host.sample, seconds, most, cold, limits.disable_gc, wake)
+            worker.freeze()
+            return turn
+
+    def warm_up(self, limits: Limits, turn_seconds: float) -> None:
+        """Also learn how many calls make a turn. On a card, emptying the cache takes time too, and counts."""
+        calls = 0
+        while calls < limits.warmup_iterations:
+            calls += len(self.take_turn(REPORT_SECONDS, limits.warmup_iterations - calls, limits, wake=False).samples)
+        turn = self.take_turn(turn_seconds, NO_LIMIT, limits, wake=False)
+        seconds = turn.seconds / len(turn.samples) if self.trial.job.device.is_card else min(turn.samples)
+        self.calls_per_turn, self.wakes = math.ceil(turn_seconds / max(seconds, 1e-7)), seconds < NO_WAKING_SECONDS
+
+    def finish(self, machine: MachineState) -> None:
+        trial, turns = self.trial, [turn for heat in self.heats for turn in heat]
+        samples = [sample for turn in turns for sample in turn.samples]
+        median = statistics.median(samples)
+        trial.worker.thaw()
+        with trial.blamed("after timing, "):
+            device = self.monitor.state(trial.worker.call(Host.device_state))
+        trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
+        trial.worker.freeze()
+        starved, wanted = (
+            statistics.median(getattr(turn, name) for turn in turns) for name in ("starved", "cores_wanted")
+        )
+        machine = replace(machine, starved=starved, cores_wanted=wanted)
+        row = make_row(trial, median, self.verdict, self.peaks, device, machine)
+        self.outcome = Timing(ranking_group(trial.job), row, samples, self.medians)
+
+
+@dataclass(frozen=True)
+class _Round:
+    turns: dict[_Entrant, Turn]
+    controls: dict[str, float]
+
+    @property
+    def seconds(self) -> float:
+        return sum(turn.seconds for turn in self.turns.values())
+
+    @property
+    def crowded(self) -> bool:
+        return statistics.fmean([turn.starved for turn in self.turns.values()] or [0]) > CROWDED
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.rounds: list[_Round] = []
+        self.samples: dict[_Entrant, list[float]] = defaultdict(list)
+        self.seconds = 0.0
+
+    def add(self, latest: _Round) -> None:
+        self.rounds.append(latest)
+        self.seconds += latest.seconds
+        for entrant, turn in latest.turns.items():
+            self.samples[entrant] += turn.samples
+
+
+class _Turns:
+    def __init__(self, entrants: list[_Entrant], limits: Limits) -> None:
+        self._entrants, self._limits = entrants, limits
+        self._pool = entrants[0].trial.pool
+        self._rounds = self._heats = 0
+        self.interrupt: KeyboardInterrupt | None = None
+
+    @property
+    def running(self) -> list[_Entrant]:
+        return [each for each in self._entrants if each.outcome is None]
+
+    def check(self) -> None:
+        for each in self._entrants:
+            each.outcome = self.interrupt
+            if not self.interrupt:
+                with self._step(each):
+                    each.check()
+        for each in self.running:
+            with self._step(each):
+                each.warm_up(self._limits, TURN_SECONDS if len(self._entrants) > 1 else LONE_TURN_SECONDS)
+                # Kernels of about the same speed make the same calls in each turn, since batches differ in cost.
+                if (first := self.running[0].calls_per_turn) / 2 <= each.calls_per_turn <= 2 * first:
+                    each.calls_per_turn = first
+
+    def run_heat(self, watch: MachineWatch | None) -> MachineState:
+        """Rounds in which other programs took the kernels' cores are made again, for as long as patience lasts."""
+        clear, crowded = _Tally(), _Tally()
+        budget = self._limits.max_time * len(self.running)
+        patience = 0 if self._pool.always_crowded else self._limits.patience
+        for each in self.running:
+            with self._step(each):
+                each.trial.worker.thaw()
+                each.trial.worker.call(Host.rewind)
+                each.trial.worker.freeze()
+        if watch:
+            watch.start(each.trial.worker for each in self.running)
+        every, kept = _Tally(), clear
+        while any(calls := [self._calls_wanted(each, kept, budget) for each in self.running]):
+            self._pool.progress("timing" if kept is every or not crowded.rounds else "waiting for a free core")
+            every.add(latest := self._round(dict(zip(self.running, calls, strict=True)), watch))
+            (crowded if latest.crowded else clear).add(latest)
+            if self.interrupt or crowded.seconds > patience:
+                # A quarter of the time in clear rounds is worth more than all of it in crowded ones.
+                enough = clear.seconds >= budget / 4 and not any(self._calls_wanted(e, clear, 0) for e in self.running)
+                kept, budget = (clear, 0 if every.seconds >= budget else budget) if enough else (every, budget)
+        self._pool.always_crowded = kept is every and crowded.seconds > clear.seconds
+        self._heats += 1
+        for each in self.running:
+            each.heats.append([one.turns[each] for one in kept.rounds])
+        return watch.finish([one.controls for one in kept.rounds]) if watch else MachineState()
+
+    def _calls_wanted(self, entrant: _Entrant, tally: "_Tally", budget: float) -> int:
+        """The calls for the kernel's next turn, or 0 if it needs no more."""
+        samples = tally.samples[entrant]
+        missing = max(self._limits.min_rounds, 1) - len(samples)
+        if tally.seconds >= budget or self.interrupt or (missing <= 0 and _precise(samples, self._limits)):
+            return max(min(missing, entrant.calls_per_turn), 0)
+        return entrant.calls_per_turn
+
+    def _round(self, calls: dict[_Entrant, int], watch: MachineWatch | None) -> _Round:
+        """Every other round runs backwards, so that no kernel always follows the same one."""
+        self._rounds += 1
+        turns, longest = {}, min(LONGEST_TURN, self._limits.max_time)
+        for each in self.running[:: 1 if self._rounds % 2 else -1]:
+            with self._step(each):
+                # A kernel that has become far slower than it was in its warm-up is cut short.
+                turns[each] = each.take_turn(longest, calls[each] or each.calls_per_turn, self._limits, each.wakes)
+                each.monitor.read()
+        return _Round(turns, watch.take_turn() if watch else {})
+
+    def renew_workers(self) -> None:
+        for each in self.running:
+            with self._step(each):
+                each.trial.worker.thaw()
+                each.trial.check_again()
+                each.trial.pool.restart_worker(each.trial.job, each.trial.seat)
+        # Whichever kernel loads first may get the better memory, so the order alternates.
+        for each in self.running[:: -1 if self._heats % 2 else 1]:
+            with self._step(each):
+                each.trial.bind()
+                each.take_turn(0, 1, self._limits, wake=False)
+
+    def outcomes(self, machine: MachineState) -> list[Outcome]:
+        for each in self.running:
+            with self._step(each):
+                each.finish(machine)
+        for each in self._entrants:
+            each.trial.worker.thaw()
+        return [each.outcome for each in self._entrants if each.outcome is not None]
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        """A failure takes this kernel out, and lets the others go on."""
+    def _step(self, entrant: _Entrant) -> Iterator[None]:
+        """A failure takes one kernel out, and lets the others go on. A second Ctrl-C stops them too."""
         try:
             yield
         except KernelFailure as failure:
-            self.failure = failure
-
-    def sample(self, seconds: float, most: int, limits: Limits, wake: bool = False) -> tuple[list[float], float]:
-        with self.trial.blamed("while being timed, "):
-            cold = self.trial.case.cache == "cold"
-            return self.trial.worker.call(Host.sample, seconds, most, cold, limits.disable_gc, wake)
-
-
-def check_and_time(
-    trials: Sequence[Trial], limits: Limits, another_heat: Callable[[list[Heats]], bool] = lambda _: False
-) -> list[Timing | KernelFailure]:
-    """Returns a timing or a failure for each trial. The trials must have different seats."""
-    entrants = [_Entrant(trial) for trial in trials]
-    peaks, verdicts, monitors = {}, {}, {}
-    for each in entrants:
-        with each.step():
-            peaks[each] = measure_peaks(each.trial)
-    for each in _running(entrants):
-        with each.step():
-            verdicts[each] = each.trial.check()
-            monitors[each] = each.trial.job.device.monitor(each.trial.library.card)
-    time.sleep(SPIN_SECONDS)
-    _warm_up(entrants, limits)
-    while True:
-        _run_heat(entrants, limits, lambda each: monitors[each].read())
-        if len(_running(entrants)) < len(entrants) or not another_heat([each.heats for each in entrants]):
-            break
-        _renew_workers(entrants)
-    results: dict[_Entrant, Timing] = {}
-    for each in _running(entrants):
-        with each.step():
-            trial, median = each.trial, statistics.median(each.samples)
-            state = monitors[each].state(trial.worker.call(Host.device_state))
-            trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
-            row = make_row(trial, median, verdicts[each], peaks[each], state)
-            results[each] = Timing(ranking_group(trial.job), row, each.samples, each.heats)
-    return [each.failure or results[each] for each in entrants]
-
-
-def _running(entrants: Sequence[_Entrant]) -> list[_Entrant]:
-    return [each for each in entrants if not each.failure]
-
-
-def _warm_up(entrants: Sequence[_Entrant], limits: Limits) -> None:
-    """Wake each kernel's threads, and learn how many of its calls make a turn."""
-    for each in _running(entrants):
-        with each.step():
-            calls, spent = 0, 0.0
-            while calls < max(limits.warmup_iterations, 1) or (len(entrants) > 1 and spent < TURN_SECONDS):
-                samples, elapsed = each.sample(REPORT_SECONDS, max(limits.warmup_iterations - calls, 1), limits)
-                calls, spent = calls + len(samples), spent + elapsed
-            # The time spent counts, and not the samples, because a GPU also empties its cache for each call.
-            count, first = math.ceil(TURN_SECONDS * calls / spent), entrants[0].calls_per_turn
-            # Kernels of about the same speed make the same calls in each turn, since batches differ in cost.
-            each.calls_per_turn = first if each is not entrants[0] and first / 2 <= count <= 2 * first else count
-
-
-def _run_heat(entrants: Sequence[_Entrant], limits: Limits, after_turn: Callable[[_Entrant], None]) -> None:
-    """A kernel that waits is frozen, because its threads would spin. Every other round runs in reverse order."""
-    alone, starts = len(entrants) == 1, {each: len(each.samples) for each in entrants}
-    budget, spent, rounds = limits.max_time * len(entrants), 0.0, len(entrants[0].heats)
-
-    def wanted(each: _Entrant) -> int:
-        samples = each.samples[starts[each] :]
-        missing = max(limits.min_rounds, 1) - len(samples)
-        return max(missing, 0) if spent >= budget or (missing <= 0 and _precise(samples, limits)) else 1 << 30
-
-    for each in entrants:
-        each.heats.append([])
-    try:
-        for each in [] if alone else entrants:
-            each.trial.worker.freeze()
-        while any(map(wanted, running := _running(entrants))):
-            rounds += 1
-            entrants[0].trial.pool.progress(f"timing, {len(running[0].samples)} calls so far")
-            for each in running[:: 1 if rounds % 2 else -1]:
-                with each.step():
-                    if alone:
-                        seconds = min(budget - spent, REPORT_SECONDS) if spent < budget else REPORT_SECONDS
-                        samples, elapsed = each.sample(seconds, wanted(each), limits)
-                    else:
-                        each.trial.worker.thaw()
-                        samples, elapsed = each.sample(math.inf, each.calls_per_turn, limits, wake=True)
-                        each.trial.worker.freeze()
-                    after_turn(each)
-                    each.samples += samples
-                    each.heats[-1].append(statistics.median(samples))
-                    spent += elapsed
-    finally:
-        for each in entrants:
-            each.trial.worker.thaw()
+            entrant.outcome = failure
+            entrant.trial.output += entrant.trial.worker.take_output()
+        except KeyboardInterrupt as interrupt:
+            if self.interrupt:
+                raise
+            entrant.outcome = self.interrupt = interrupt
+            entrant.trial.pool.restart_worker(entrant.trial.job, entrant.trial.seat)
 
 
 def _precise(samples: list[float], limits: Limits) -> bool:
@@ -168,15 +275,3 @@ def _precise(samples: list[float], limits: Limits) -> bool:
     quantile = statistics.NormalDist().inv_cdf(0.5 + limits.confidence / 2)
     margin = quantile * statistics.stdev(samples) / math.sqrt(len(samples))
     return margin <= limits.precision * statistics.fmean(samples)
-
-
-def _renew_workers(entrants: Sequence[_Entrant]) -> None:
-    heats = len(entrants[0].heats)
-    for each in entrants:
-        with each.step():
-            each.trial.check_again()
-            each.trial.pool.restart_worker(each.trial.job, each.trial.seat, heats % HEATS_PER_SUPERVISOR == 0)
-    # Whichever kernel loads first may get the better memory, so the order alternates.
-    for each in _running(entrants)[:: -1 if heats % 2 else 1]:
-        with each.step():
-            each.trial.bind()

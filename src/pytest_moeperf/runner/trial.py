@@ -38,6 +38,12 @@ class Trial:
     isas: set[str] = field(default_factory=set)
     token_counts: set[int] = field(default_factory=set)
     """The sizes of the batches that were run, which a test may have cut from the case's own."""
+    output: str = ""
+    """What its worker printed before it failed while other kernels were being timed too."""
+
+    @property
+    def patience(self) -> float:
+        return COMPILE_SECONDS if self.spec.adapter.compiles else 0
 
     @property
     def job(self) -> Job:
@@ -136,10 +142,9 @@ class Trial:
         self.worker.call(Host.bind, mark_outputs(list(batches)))
 
     def _outputs(self, layer: int, count: int) -> Iterator[Any]:
-        patience = COMPILE_SECONDS if self.spec.adapter.compiles else 0
         for draw in range(count):
             self.pool.progress(f"checking layer {layer + 1} of {self.case.plan.layers}, call {draw + 1} of {count}")
-            output, isa = self.worker.call_within(patience, Host.run, layer, draw, self.case)
+            output, isa = self.worker.call_within(self.patience, Host.run, layer, draw, self.case)
             self.isas.add(isa)
             yield output
 

@@ -17,12 +17,15 @@ from ..errors import KernelFailure
 from ..hardware import request_amx_permission
 from ..kernels.base import Call, Kernel
 from ..kernels.spec import KernelSpec, Threads
+from ..machine import allowed_cpus, core_seconds
 from ..ops import Case, operation_of
 from ..ops.base import Weights
 from ..row import DeviceState
+from .controls import Controls
 from .devices import DEVICES
 from .devices.base import Card, Device, Peak
 from .guards import Guarded, GuardedBatch, WeightWatch, checked_output, poison
+from .placement import placed
 from .trees import map_tensors
 
 
@@ -60,6 +63,16 @@ class Library:
     """Where the adapter and its library were imported from."""
 
 
+@dataclass(frozen=True)
+class Turn:
+    samples: list[float]
+    seconds: float
+    """All the time spent, with what was not timed."""
+    cores_wanted: float
+    starved: float
+    """The share of the core time that the kernel's threads wanted and did not get."""
+
+
 class Host:
     _kernels: list[Kernel]
     _neighbour: Kernel | None
@@ -70,9 +83,11 @@ class Host:
     _neighbour_calls: list[Call]
     _next: int
     _returned: bool
+    _controls: Controls | None = None
 
     def __init__(self, threads: Threads) -> None:
         self._threads, self._device = threads, DEVICES["cpu"]()
+        self._cores = len(allowed_cpus())
         self.unload()
 
     def prepare_process(self) -> None:
@@ -145,8 +160,8 @@ class Host:
         assert self._watch is not None
         self._watch.check()
 
-    def sample(self, seconds: float, most: int, cold: bool, disable_gc: bool, wake: bool) -> tuple[list[float], float]:
-        """Go on with the rotation from where it stopped. Returns the samples, and the time spent in all.
+    def sample(self, seconds: float, most: int, cold: bool, disable_gc: bool, wake: bool) -> Turn:
+        """Go on with the rotation from where it stopped.
 
         With `wake`, the previous call is first made again, untimed, to wake the kernel's threads.
         """
@@ -154,14 +169,29 @@ class Host:
         if disable_gc:
             gc.disable()
         try:
-            if wake:
-                self._calls[self._next - 1]()
-            samples = self._device.sample(self._calls, self._next, seconds, most, cold)
+            with placed(self._threads.count):
+                if wake:
+                    self._calls[self._next - 1]()
+                before = core_seconds()
+                samples = self._device.sample(self._calls, self._next, seconds, most, cold)
+                after = core_seconds()
         finally:
             if collecting:
                 gc.enable()
         self._next = (self._next + len(samples)) % len(self._calls)
-        return samples, perf_counter() - start
+        elapsed, ran, waited = (end - begin for begin, end in zip(before, after, strict=True))
+        # A kernel with more busy threads than there are cores waits for itself, and that is part of its time.
+        possible = min(ran + waited, self._cores * elapsed)
+        starved = max(1 - ran / possible, 0) if possible > 0 else 0
+        return Turn(samples, perf_counter() - start, (ran + waited) / elapsed, starved)
+
+    def rewind(self) -> None:
+        self._next = 0
+
+    def time_controls(self, cache: int) -> dict[str, float]:
+        self._controls = self._controls or Controls(cache)
+        with placed(self._threads.count):
+            return self._controls.time()
 
     def device_state(self) -> DeviceState:
         return self._device.state()

@@ -2,17 +2,12 @@
 
 import ctypes
 import os
-import re
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import psutil
@@ -20,27 +15,13 @@ import torch
 
 from ..errors import KernelFailure
 from ..kernels.spec import Process
+from .fork_server import ForkServer, Log
 from .host import Host
 from .transport import Channel
 
 P = ParamSpec("P")
 R = TypeVar("R")
-PACKAGE = Path(__file__).parents[1]
-# Loads this package, and nothing else of our environment, into any interpreter.
-BOOT = """
-import importlib.util, os, sys
-package, control, *paths = sys.argv[1:]
-sys.path[:] = paths or [path for path in sys.path if path]
-spec = importlib.util.spec_from_file_location("pytest_moeperf", os.path.join(package, "__init__.py"))
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
-from pytest_moeperf.worker.supervisor import main
-main(int(control))
-"""
-OUTPUT_LIMIT = 20_000
 START_TIMEOUT = 300
-# faulthandler goes on through our own frames, and then lists every extension module.
-OUR_PART_OF_A_DUMP = r'  File ".*/worker/host.py", .*\n(?:  File .*\n)*|\nExtension modules: .*\n?'
 
 
 class Worker(ABC):
@@ -71,7 +52,7 @@ class Worker(ABC):
         self.stop()
 
     def warm_up(self) -> None:  # noqa: B027
-        """Let the supervisor import torch while something else goes on."""
+        """Let the fork server import torch while something else goes on."""
 
     def freeze(self) -> None:
         self._signal_group(signal.SIGSTOP)
@@ -100,11 +81,10 @@ class Worker(ABC):
 class Subprocess(Worker):
     """Starts a process when it is asked something, and forgets one that has died."""
 
-    def __init__(self, process: Process) -> None:
-        super().__init__(process)
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._read_up_to = 0
-        self._supervisor: subprocess.Popen[bytes] | None = None
+    def __init__(self, server: ForkServer) -> None:
+        super().__init__(server.process)
+        self._server, self._log = server, Log()
+        self._supervised = False
         self._channel: Channel | None = None
 
     def _ask(self, method: str, arguments: object, named: object, limit: float) -> object:
@@ -120,7 +100,8 @@ class Subprocess(Worker):
             result, problem = channel.receive()
         except (EOFError, ConnectionError):
             raise KernelFailure(f"the worker {self._cause_of_death()} during `{method}`") from None
-        except KeyboardInterrupt:
+        except BaseException:
+            # An answer may still be on its way, and the next call would take it for its own.
             self.close()
             raise
         if problem:
@@ -128,32 +109,30 @@ class Subprocess(Worker):
         return result
 
     def warm_up(self) -> None:
-        if self._supervisor is None:
-            self._start_supervisor()
+        self._server.start()
 
     def take_output(self) -> str:
-        end = os.fstat(self._log.fileno()).st_size
-        start, self._read_up_to = max(self._read_up_to, end - OUTPUT_LIMIT), end
-        text = os.pread(self._log.fileno(), end - start, start).decode(errors="replace")
-        return re.sub(OUR_PART_OF_A_DUMP, "", text)
+        return self._server.log.take() + self._log.take()
 
     def stop(self) -> None:
         if self._channel:
             self._stop(signal.SIGKILL)
 
     def close(self) -> None:
+        self._signal_group(signal.SIGKILL)
         if self._channel:
             self._channel.close()
-        if self._supervisor:
+        if self._supervised:
             self._replies.close()
             self._control.close()
-            if self.pid is None:
-                self._supervisor.kill()
-            self._supervisor.wait()
-        self._supervisor = self._channel = self.pid = None
+        self._supervised, self._channel, self.pid = False, None, None
 
     def _start(self) -> Channel:
-        self.warm_up()
+        if not self._supervised:
+            self._control, theirs = socket.socketpair()
+            self._replies, self._supervised = self._control.makefile("rb", buffering=0), True
+            with theirs:
+                self._server.fork_supervisor(theirs, self._log)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
@@ -163,25 +142,6 @@ class Subprocess(Worker):
         self.pid = int(line)
         self._channel.send(self._process.threads)
         return self._channel
-
-    def _start_supervisor(self) -> None:
-        self._control, theirs = socket.socketpair()
-        self._replies = self._control.makefile("rb", buffering=0)
-        process, threads = self._process, str(self._process.threads.count)
-        paths = sys.path if process.python == sys.executable else []
-        variables = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
-        with theirs:
-            self._supervisor = subprocess.Popen(
-                [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
-                cwd=process.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                # Ctrl-C is for pytest, which then closes `control`.
-                start_new_session=True,
-                env={**os.environ, **variables, **dict(process.environment)},
-            )
 
     def _stop(self, first: signal.Signals) -> None:
         """SIGABRT makes the worker print where it is."""
@@ -201,8 +161,6 @@ class Subprocess(Worker):
                 line = self._replies.readline()
         if not line:
             started = self.pid is not None
-            self._signal_group(signal.SIGKILL)
-            self.pid = None
             self.close()
             return (
                 "lost its supervisor"

@@ -1,7 +1,7 @@
-"""The process between pytest and a worker.
+"""The processes between us and a worker.
 
-It imports torch once and forks, which makes replacing a worker cheap. It runs no kernel code, so it is always awake
-to report how a worker died, and to kill the worker when pytest goes away.
+A fork server imports torch once, which makes a new worker cheap. For each worker it forks a supervisor. That runs no
+kernel code, so it is always awake to report how the worker died, and to kill the worker when we go away.
 """
 
 import faulthandler
@@ -21,15 +21,31 @@ from .host import Host
 from .transport import Channel
 
 
-def main(control_descriptor: int) -> None:
-    control = socket.socket(fileno=control_descriptor)
-    # Neither is then paid for again in each worker: the built-in adapters, and a collector that copies every page.
+def main(descriptor: int) -> None:
+    requests = socket.socket(fileno=descriptor)
+    # Each worker is thus spared importing the built-in adapters, and a garbage collection that would copy every page.
     import_module("..kernels.registry", __package__)
     gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ConnectionError):
+        while descriptors := socket.recv_fds(requests, 1, 2)[1]:
+            if os.fork() == 0:
+                requests.close()
+                _be_supervisor(*descriptors)
+            for each in descriptors:
+                os.close(each)
+    # Tearing torch down takes a second, and there is nothing to save.
+    os._exit(0)
+
+
+def _be_supervisor(control_descriptor: int, log: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    control = socket.socket(fileno=control_descriptor)
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
             _supervise(control, socket.socket(fileno=descriptors[0]))
-    # Tearing torch down takes a second, and there is nothing to save.
     os._exit(0)
 
 

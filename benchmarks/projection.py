@@ -1,0 +1,71 @@
+"""How near a stand-in's projected time is to the whole layer's. The two take turns, with the smallest faithful plan."""
+
+import argparse
+import math
+import statistics
+from contextlib import closing
+from itertools import product
+
+from common import noisy_neighbour
+
+from pytest_moeperf import Case
+from pytest_moeperf.kernels.registry import select
+from pytest_moeperf.kernels.spec import Threads
+from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.runner.admission import why_not_projected
+from pytest_moeperf.runner.job import Job
+from pytest_moeperf.runner.plan import Planner, faithful_plans
+from pytest_moeperf.runner.pool import WorkerPool
+from pytest_moeperf.runner.timing import Limits, Timing, check_and_time
+from pytest_moeperf.runner.trial import Trial
+from pytest_moeperf.units import GIB
+
+MODELS = ["qwen3-30b-a3b", "deepseek-v2-lite", "gpt-oss-20b"]
+KERNELS = ["kt.AMXInt4_KGroup", "kt.AMXInt8", "kt.AMXFP4_KGroup", "kt.AMXFP8PerChannel", "torch.int4", "torch.int8"]
+
+
+def ratio(pool, spec, case, threads):
+    """One copy of each layer serves all its cases, as a whole layer is far larger than the cache."""
+    planner, whole = Planner([spec], (), 64 * GIB, threads), Job(case.planned(layers=1), spec)
+    plans = list(faithful_plans(Job(case, spec), threads))
+    # At one token the planner does not scale unless it must.
+    stand_in = planner.with_rotation(plans[0] if case.tokens == 1 else plans[-1], timed=True)
+    whole = Job(whole.case.planned(draws=stand_in.case.plan.draws), spec)
+    trials = [
+        Trial(spec, job.case, pool, seat) for seat, job in enumerate((planner.with_rotation(whole, True), stand_in))
+    ]
+    if any(trial.why_not_run(planner.budget) for trial in trials):
+        return None
+    outcomes = check_and_time(trials, Limits(0.2, 6, patience=4))
+    if not all(isinstance(outcome, Timing) for outcome in outcomes):
+        return None
+    if why_not_projected(outcomes[1].row):
+        return None
+    rounds = zip(*(outcome.heats[0] for outcome in outcomes), strict=True)
+    return stand_in.case.plan.scale, stand_in.case.plan.scale * statistics.median(b / a for a, b in rounds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--kernels", nargs="+", default=KERNELS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256])
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--quiet", action="store_true", help="add no load")
+    options = parser.parse_args()
+    errors = []
+    with noisy_neighbour(not options.quiet):
+        for model, kernel in product(options.models, options.kernels):
+            with closing(WorkerPool()) as pool:
+                for threads, tokens, routing in product(options.threads, options.tokens, ("uniform", "skewed")):
+                    spec = select([kernel])[0].with_process(threads=Threads(threads))
+                    case = Case(model=PRESETS[model], format=spec.adapter.formats[0], tokens=tokens, routing=routing)
+                    found = ratio(pool, spec, case, threads)
+                    errors += [abs(found[1] - 1)] if found else []
+                    shown = "x{} {:.3f}".format(*found) if found else "skipped"
+                    print(f"{case.label(kernel)}, {threads} thread(s): {shown}", flush=True)
+    within = [sum(error <= limit for error in errors) for limit in (0.1, 0.2, math.inf)]
+    print(
+        "within 10%: {}, within 20%: {}, of {}".format(*within),
+        f"; the median error is {statistics.median(errors):.1%}",
+    )

@@ -1,0 +1,81 @@
+"""Our end of a fork server, and the logs that its processes write to."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..kernels.spec import Process
+
+PACKAGE = Path(__file__).parents[1]
+# This loads our package, and nothing else of our environment, into any interpreter.
+BOOT = """
+import importlib.util, os, sys
+package, requests, *paths = sys.argv[1:]
+sys.path[:] = paths or [path for path in sys.path if path]
+spec = importlib.util.spec_from_file_location("pytest_moeperf", os.path.join(package, "__init__.py"))
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+from pytest_moeperf.worker.supervisor import main
+main(int(requests))
+"""
+OUTPUT_LIMIT = 20_000
+# faulthandler goes on through our own frames, and then lists every extension module.
+OUR_PART_OF_A_DUMP = r'  File ".*/worker/host.py", .*\n(?:  File .*\n)*|\nExtension modules: .*\n?'
+
+
+class Log:
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._read_up_to = 0
+
+    def take(self) -> str:
+        """What was written since this was last asked."""
+        end = os.fstat(self.file.fileno()).st_size
+        start, self._read_up_to = max(self._read_up_to, end - OUTPUT_LIMIT), end
+        return re.sub(OUR_PART_OF_A_DUMP, "", os.pread(self.file.fileno(), end - start, start).decode(errors="replace"))
+
+
+class ForkServer:
+    """All the workers with one interpreter and environment come from one of these."""
+
+    def __init__(self, process: Process) -> None:
+        self.process, self.log = process, Log()
+        self._server: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        """This does not wait, so the server imports torch while something else goes on."""
+        if self._server and self._server.poll() is None:
+            return
+        self.close()
+        self._requests, theirs = socket.socketpair()
+        process, threads = self.process, str(self.process.threads.count)
+        paths = sys.path if process.python == sys.executable else []
+        variables = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
+        with theirs:
+            self._server = subprocess.Popen(
+                [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
+                cwd=process.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=self.log.file,
+                stderr=self.log.file,
+                pass_fds=[theirs.fileno()],
+                # Ctrl-C is meant for us, and we then close the sockets.
+                start_new_session=True,
+                env={**os.environ, **variables, **dict(process.environment)},
+            )
+
+    def fork_supervisor(self, control: socket.socket, log: Log) -> None:
+        self.start()
+        socket.send_fds(self._requests, [b"."], [control.fileno(), log.file.fileno()])
+
+    def close(self) -> None:
+        """The supervisors that it has forked go on until their own sockets close."""
+        if self._server:
+            self._requests.close()
+            self._server.kill()
+            self._server.wait()
+        self._server = None
