@@ -15,7 +15,7 @@ from .job import fitting_together
 from .timing import Heats, Limits, Timing, check_and_time
 from .trial import Trial
 
-HEAT_SECONDS = 0.15
+HEAT_SECONDS = 0.25
 # Checking every call of the rotation may take this share of the time. A slow build otherwise gets a shorter rotation.
 CHECKING_SHARE = 0.2
 Offsets = list[list[float]]
@@ -82,7 +82,7 @@ def _time_stretch(
             return False
         return count not in LOOKS or not question.is_answered(_offsets(heats))
 
-    limits = Limits(HEAT_SECONDS, 1, disable_gc=True, patience=max(seconds, 0) / 6)
+    limits = Limits(HEAT_SECONDS, 1, disable_gc=True, patience=max(seconds, 0) / 20)
     outcomes = check_and_time(trials, limits, another_heat)
     timings = [outcome for outcome in outcomes if isinstance(outcome, Timing)]
     offsets, together = iter(_offsets([timing.heats for timing in timings])), uuid.uuid4().hex[:12]
@@ -100,9 +100,7 @@ def _time_stretch(
 def _shorten_rotation(trials: Sequence[Trial], seconds: float) -> None:
     """Every build gets the same rotation, with no more calls than can be checked in this time."""
     case, each_call = trials[0].case, 0.0
-    for trial in trials:
-        trial.worker.warm_up()
-    for trial in trials:
+    for trial in (Trial(each.spec, case.planned(layers=1), each.pool, each.seat) for each in trials):
         try:
             trial.bind()
             # A first call may compile, so a slow one is made again.
@@ -115,6 +113,7 @@ def _shorten_rotation(trials: Sequence[Trial], seconds: float) -> None:
         except KernelFailure:
             # The check that follows reports it.
             continue
+        trial.pool.unload(trial.seat)
     calls = max(int(seconds / max(each_call, 1e-9)), 1)
     draws = min(case.plan.draws, calls)
     for trial in trials:

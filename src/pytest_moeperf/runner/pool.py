@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -89,7 +90,8 @@ class WorkerPool:
         ours += sum(worker.private_memory() for worker in self._workers.values())
         return ours + available_memory() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 
-    def load(self, job: Job, seat: int, max_tokens: int) -> None:
+    def load_in_steps(self, job: Job, seat: int, max_tokens: int) -> Iterator[None]:
+        """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""
         worker, case = self.worker(job, seat), job.case
         how = (job.spec, job.device, case.plan.layers, case.neighbour, max_tokens)
         if self._loaded.get(seat) == _Loaded(worker, worker.pid, case.weights_key, how):
@@ -100,7 +102,11 @@ class WorkerPool:
         if worker.pid not in self._fresh_memory:
             worker.call_within(IMPORT_SECONDS, Host.library, _address(job))
             self._fresh_memory[worker.pid] = worker.private_memory()
-        worker.call(Host.load, _address(job), weights, case, max_tokens, job.kernel_memory.keeps_source)
+        worker.call(Host.load, _address(job), weights, case, max_tokens)
+        for _ in range(1, case.plan.layers):
+            yield
+            worker.call(Host.load_copy, _address(job), max_tokens, job.kernel_memory.keeps_source)
+        worker.call(Host.check_weights)
         self._loaded[seat] = _Loaded(worker, worker.pid, case.weights_key, how)
 
     def unload(self, seat: int) -> None:

@@ -6,6 +6,7 @@ another, so fine comparisons need many heats.
 """
 
 import math
+import random
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +18,11 @@ from ..row import CROWDED, MachineState, Row
 from ..worker.host import Host, Turn
 from .controls import MachineWatch
 from .job import ranking_group
-from .rows import make_row, measure_peaks
+from .rows import Peaks, make_row, measure_peaks
 from .trial import Trial
 
 # Noise that outlasts a turn falls on every kernel alike, so turns are short. A kernel that is alone gets longer ones.
-TURN_SECONDS, LONE_TURN_SECONDS = 0.005, 0.02
+TURN_SECONDS, LONE_TURN_SECONDS = 0.002, 0.02
 LONGEST_TURN, NO_LIMIT = 0.06, 1 << 30
 # Waking a kernel's threads adds nothing that matters to a call as long as this.
 NO_WAKING_SECONDS = 0.03
@@ -85,6 +86,8 @@ def check_and_time(
 class _Entrant:
     """One kernel on its way through `check_and_time`."""
 
+    peaks: Peaks
+
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.outcome: Outcome | None = None
@@ -97,7 +100,6 @@ class _Entrant:
 
     def check(self) -> None:
         self.trial.worker.thaw()
-        self.peaks = measure_peaks(self.trial)
         self.verdict = self.trial.check()
         self.monitor = self.trial.job.device.monitor(self.trial.library.card)
         self.trial.worker.freeze()
@@ -168,7 +170,7 @@ class _Turns:
     def __init__(self, entrants: list[_Entrant], limits: Limits) -> None:
         self._entrants, self._limits = entrants, limits
         self._pool = entrants[0].trial.pool
-        self._rounds = self._heats = 0
+        self._rounds, self._chance = 0, random.Random()
         self.interrupt: KeyboardInterrupt | None = None
 
     @property
@@ -176,7 +178,11 @@ class _Turns:
         return [each for each in self._entrants if each.outcome is None]
 
     def check(self) -> None:
-        for each in self._entrants:
+        for each in self.running:
+            with self._step(each):
+                each.peaks = measure_peaks(each.trial)
+        self._load()
+        for each in self.running:
             each.outcome = self.interrupt
             if not self.interrupt:
                 with self._step(each):
@@ -210,7 +216,6 @@ class _Turns:
                 enough = clear.seconds >= budget / 4 and not any(self._calls_wanted(e, clear, 0) for e in self.running)
                 kept, budget = (clear, 0 if every.seconds >= budget else budget) if enough else (every, budget)
         self._pool.always_crowded = kept is every and crowded.seconds > clear.seconds
-        self._heats += 1
         for each in self.running:
             each.heats.append([one.turns[each] for one in kept.rounds])
         return watch.finish([one.controls for one in kept.rounds]) if watch else MachineState()
@@ -240,11 +245,30 @@ class _Turns:
                 each.trial.worker.thaw()
                 each.trial.check_again()
                 each.trial.pool.restart_worker(each.trial.job, each.trial.seat)
-        # Whichever kernel loads first may get the better memory, so the order alternates.
-        for each in self.running[:: -1 if self._heats % 2 else 1]:
+        self._load()
+        for each in self.running:
             with self._step(each):
+                each.trial.worker.thaw()
                 each.trial.bind()
                 each.take_turn(0, 1, self._limits, wake=False)
+
+    def _load(self) -> None:
+        """Memory that is handed out at one moment can be several per cent faster than at the next.
+
+        So the kernels load their copies of the layer in turns, and in another order each time.
+        """
+        loading = {each: each.trial.load_in_steps() for each in self.running}
+        while loading and not self.interrupt:
+            for each in self._chance.sample(list(loading), len(loading)):
+                with self._step(each), each.trial.blamed():
+                    each.trial.worker.thaw()
+                    if next(loading[each], True):
+                        del loading[each]
+                    each.trial.worker.freeze()
+                if each.outcome:
+                    loading.pop(each, None)
+                if self.interrupt:
+                    break
 
     def outcomes(self, machine: MachineState) -> list[Outcome]:
         for each in self.running:

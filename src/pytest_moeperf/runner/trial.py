@@ -94,6 +94,10 @@ class Trial:
             self.worker.call(Host.check_weights)
             return verdict
 
+    def load_in_steps(self) -> Iterator[None]:
+        self.pool.release_for(self.case, self.seat)
+        return self.pool.load_in_steps(self.job, self.seat, max(self.case.tokens, USUAL_MAX_TOKENS, *self.token_counts))
+
     def bind(self) -> None:
         """Make the case's calls ready, without judging them."""
         with self.blamed():
@@ -138,7 +142,8 @@ class Trial:
 
     def _bind(self, batches: Sequence[Any]) -> None:
         self.token_counts.update(operation_of(self.case).token_count(self.case, batch) for batch in batches)
-        self.pool.load(self.job, self.seat, max(self.case.tokens, USUAL_MAX_TOKENS, *self.token_counts))
+        for _ in self.load_in_steps():
+            pass
         self.worker.call(Host.bind, mark_outputs(list(batches)))
 
     def _outputs(self, layer: int, count: int) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import statistics
 import sys
 from dataclasses import dataclass
 from importlib import import_module
@@ -70,13 +71,13 @@ class Turn:
     """All the time spent, with what was not timed."""
     cores_wanted: float
     starved: float
-    """The share of the core time that the kernel's threads wanted and did not get."""
+    """The share of the core time that the kernel's threads wanted and did not get, as far as the median call shows it."""
 
 
 class Host:
     _kernels: list[Kernel]
     _neighbour: Kernel | None
-    _sources: list[object]
+    _sources: list[Weights]
     _watch: WeightWatch | None
     _batches: list[GuardedBatch]
     _calls: list[Call]
@@ -115,15 +116,18 @@ class Host:
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         return str(reason) if (reason := self._instance(address, case.tokens).unsupported(case)) else None
 
-    def load(self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int, keeps_source: bool) -> None:
+    def load(self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int) -> None:
+        """Load the first copy of the layer, and its neighbour if it has one."""
         self.unload()
         self._watch, self._device = WeightWatch(weights), DEVICES[address.device]()
-        for layer in range(case.plan.layers):
-            own = map_tensors(weights, lambda _, tensor: tensor.clone()) if layer and keeps_source else weights
-            self._kernels.append(self._load_one(address, own, max_tokens))
+        self._kernels.append(self._load_one(address, weights, max_tokens))
         if case.neighbour:
             self._neighbour = self._load_one(address, weights.rolled(), max_tokens)
-        self._watch.check()
+
+    def load_copy(self, address: KernelAddress, max_tokens: int, keeps_source: bool) -> None:
+        weights = self._sources[0]
+        own = map_tensors(weights, lambda _, tensor: tensor.clone()) if keeps_source else weights
+        self._kernels.append(self._load_one(address, own, max_tokens))
 
     def bind(self, batches: list[Any]) -> None:
         """The calls rotate over the layers first, and then over the batches."""
@@ -182,7 +186,9 @@ class Host:
         elapsed, ran, waited = (end - begin for begin, end in zip(before, after, strict=True))
         # A kernel with more busy threads than there are cores waits for itself, and that is part of its time.
         possible = min(ran + waited, self._cores * elapsed)
-        starved = max(1 - ran / possible, 0) if possible > 0 else 0
+        # Waiting that fell on a few long calls has not touched the median.
+        in_outliers = max(1 - len(samples) * statistics.median(samples) / max(sum(samples), 1e-9), 0)
+        starved = max(1 - ran / possible - in_outliers, 0) if possible > 0 else 0
         return Turn(samples, perf_counter() - start, (ran + waited) / elapsed, starved)
 
     def rewind(self) -> None:
