@@ -11,7 +11,7 @@ from itertools import pairwise
 from ..errors import BadInput, KernelFailure, headline
 from ..history import git
 from ..history.comparison import Compared
-from ..history.evidence import Conclusion, from_pairs
+from ..history.evidence import Conclusion, from_pairs, risk_per_look
 from ..history.sides import BuildFailed, Side
 from ..plugin.accuracy import accuracy_failures
 from ..plugin.on_sides import Benchmark, SideOutcome, SidesRun, on_side, run_on_sides
@@ -25,6 +25,10 @@ from .timing import compare_timings, time_sides
 
 # A commit is the culprit unless it is clear that the others add more than this share of the slowdown.
 OTHERS_SHARE = 0.2
+# One step of the search may take this risk at each look, since the result is measured again at the end.
+STEP_RISK = 0.02
+# Measuring the culprit again goes on until it is certain to make at least this share of the slowdown.
+CERTAIN_SHARE = 0.6
 IsBad = Callable[[Side], bool | str]
 """A text says why the commit cannot be judged."""
 
@@ -62,7 +66,11 @@ class Bisector:
 
     def run(self, accuracy: bool, arguments: list[str]) -> Bisection:
         def measure(benchmark: Benchmark, pool: WorkerPool) -> list[SideOutcome]:
-            question = Question(self._threshold, self._seconds, benchmark.cases)
+            def answered(offsets: Offsets) -> bool:
+                change = from_pairs(offsets[0], offsets[1], self._threshold, risk_per_look(benchmark.cases))
+                return change.conclusion is not Conclusion.UNCLEAR or self._worth_a_search(change.ratio, change.low)
+
+            question = Question(self._threshold, self._seconds, benchmark.cases, answered)
             return time_sides(benchmark, pool, [self._good, self._bad], question)
 
         run = run_on_sides("bisect", arguments, [self._good, self._bad], [], measure)
@@ -107,13 +115,16 @@ class Bisector:
             return
         total, benchmark = max(changes, key=lambda pair: pair[0].low or 0)
         self.found.case, self.found.total, self.found.verdict = benchmark.name, total, total.verdict
-        # A slowdown that is certain can be searched for, even if it is not certain to pass the threshold.
-        if (total.low or 0) <= 1 or (total.ratio or 0) <= 1 + self._threshold:
+        if not self._worth_a_search(total.ratio or 0, total.low or 0):
             return
         self.found.verdict = Conclusion.SLOWER
         last_good = self._search(lambda side: self._past_halfway(benchmark, side))
         if self.found.culprit:
             self._confirm(benchmark, self._build(self.found.culprit), last_good)
+
+    def _worth_a_search(self, ratio: float, low: float) -> bool:
+        """A slowdown that is certain can be searched for, even if it is not certain to pass the threshold."""
+        return low > 1 and ratio > 1 + self._threshold
 
     def _search(self, is_bad: IsBad) -> Side:
         """git chooses the commit that splits the rest best. Returns the last commit that was found good."""
@@ -169,7 +180,7 @@ class Bisector:
         def beyond_the_middle(offsets: Offsets) -> Conclusion:
             good, own, bad = offsets
             middle = [(first + last) / 2 for first, last in zip(good, bad, strict=True)]
-            return from_pairs(middle, own, 0, Question(0, 0).risk).conclusion
+            return from_pairs(middle, own, 0, STEP_RISK).conclusion
 
         def answered(offsets: Offsets) -> bool:
             return len(offsets) < 3 or beyond_the_middle(offsets) is not Conclusion.UNCLEAR
@@ -188,14 +199,16 @@ class Bisector:
         def others_matter(offsets: Offsets) -> Conclusion:
             allowed = [(1 - OTHERS_SHARE) * (last - first) for first, last in zip(offsets[0], offsets[-1], strict=True)]
             step = [new - old for old, new in zip(offsets[before], offsets[after], strict=True)]
-            return from_pairs(step, allowed, 0, Question(0, 0).risk).conclusion
+            return from_pairs(step, allowed, 0, STEP_RISK).conclusion
 
         def answered(offsets: Offsets) -> bool:
             if len(offsets) < len(sides):
                 return True
-            step = from_pairs(offsets[before], offsets[after], 0, Question(0, 0).risk)
-            whole = from_pairs(offsets[0], offsets[-1], 0, Question(0, 0).risk)
-            return others_matter(offsets) is Conclusion.SLOWER or math.log(step.low) > 0.6 * math.log(whole.ratio)
+            step = from_pairs(offsets[before], offsets[after], 0, STEP_RISK)
+            whole = from_pairs(offsets[0], offsets[-1], 0, STEP_RISK)
+            return others_matter(offsets) is Conclusion.SLOWER or math.log(step.low) > CERTAIN_SHARE * math.log(
+                whole.ratio
+            )
 
         found = self.found
         if isinstance(timings := self._time(benchmark, sides, answered), str):

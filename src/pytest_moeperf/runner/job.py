@@ -60,12 +60,12 @@ def fitting_together(jobs: Sequence[Job], budget: int) -> int:
     weights: dict[object, int] = {}
     kept = scratch = 0
     for count, job in enumerate(jobs):
-        if job.device.is_card:
-            # The budget says nothing of a card's memory, so a card is trusted with two kernels.
-            return min(len(jobs), 2)
+        # Kernels that share a card are held to the budget there too.
+        if job.device.is_card and sum(each.card_memory for each in jobs[: count + 1]) > budget:
+            return count
         assert job.spec is not None
         weights[job.case.weights_key] = job.weight_bytes + operation_of(job.case).working_bytes(job.case)
-        own_scratch = job.kernel_memory.scratch
+        own_scratch = 0 if job.device.is_card else job.kernel_memory.scratch
         kept += job.memory - PROCESSES - weights[job.case.weights_key] - own_scratch + WORKER
         scratch = max(scratch, own_scratch)
         servers = SERVER * (len({each.spec.process for each in jobs[: count + 1] if each.spec}) - 1)

@@ -23,7 +23,7 @@ from .trial import Trial
 
 # Noise that outlasts a turn falls on every kernel alike, so turns are short. A kernel that is alone gets longer ones.
 TURN_SECONDS, LONE_TURN_SECONDS = 0.002, 0.02
-LONGEST_TURN, NO_LIMIT = 0.06, 1 << 30
+LONGEST_TURN = 0.06
 # Waking a kernel's threads adds nothing that matters to a call as long as this.
 NO_WAKING_SECONDS = 0.03
 # During a long warm-up the worker reports back this often, so that a hang is noticed.
@@ -75,12 +75,16 @@ def check_and_time(
     """
     with trials[0].pool.inputs.pinned(trial.case for trial in trials):
         turns = _Turns([_Entrant(trial) for trial in trials], limits)
-        turns.check()
-        machine = turns.run_heat(watch)
-        while turns.running and not turns.interrupt and another_heat([each.medians for each in turns.running]):
-            turns.renew_workers()
-            turns.run_heat(None)
-        return turns.outcomes(machine)
+        try:
+            turns.check()
+            machine = turns.run_heat(watch)
+            while turns.running and not turns.interrupt and another_heat([each.medians for each in turns.running]):
+                turns.renew_workers()
+                turns.run_heat(None)
+            return turns.outcomes(machine)
+        finally:
+            for trial in trials:
+                trial.worker.thaw()
 
 
 class _Entrant:
@@ -92,7 +96,7 @@ class _Entrant:
         self.trial = trial
         self.outcome: Outcome | None = None
         self.heats: list[list[Turn]] = []
-        self.calls_per_turn, self.wakes = 1, True
+        self.fastest_call = math.inf
 
     @property
     def medians(self) -> Heats:
@@ -111,16 +115,15 @@ class _Entrant:
             worker.thaw()
             turn = worker.call(Host.sample, seconds, most, cold, limits.disable_gc, wake)
             worker.freeze()
-            return turn
+        # On a card, emptying the cache takes time too.
+        call = turn.seconds / len(turn.samples) if self.trial.job.device.is_card else min(turn.samples)
+        self.fastest_call = max(min(self.fastest_call, call), 1e-7)
+        return turn
 
-    def warm_up(self, limits: Limits, turn_seconds: float) -> None:
-        """Also learn how many calls make a turn. On a card, emptying the cache takes time too, and counts."""
+    def warm_up(self, limits: Limits) -> None:
         calls = 0
-        while calls < limits.warmup_iterations:
-            calls += len(self.take_turn(REPORT_SECONDS, limits.warmup_iterations - calls, limits, wake=False).samples)
-        turn = self.take_turn(turn_seconds, NO_LIMIT, limits, wake=False)
-        seconds = turn.seconds / len(turn.samples) if self.trial.job.device.is_card else min(turn.samples)
-        self.calls_per_turn, self.wakes = math.ceil(turn_seconds / max(seconds, 1e-7)), seconds < NO_WAKING_SECONDS
+        while calls < (wanted := max(limits.warmup_iterations, 1)):
+            calls += len(self.take_turn(REPORT_SECONDS, wanted - calls, limits, wake=False).samples)
 
     def finish(self, machine: MachineState) -> None:
         trial, turns = self.trial, [turn for heat in self.heats for turn in heat]
@@ -189,10 +192,7 @@ class _Turns:
                     each.check()
         for each in self.running:
             with self._step(each):
-                each.warm_up(self._limits, TURN_SECONDS if len(self._entrants) > 1 else LONE_TURN_SECONDS)
-                # Kernels of about the same speed make the same calls in each turn, since batches differ in cost.
-                if (first := self.running[0].calls_per_turn) / 2 <= each.calls_per_turn <= 2 * first:
-                    each.calls_per_turn = first
+                each.warm_up(self._limits)
 
     def run_heat(self, watch: MachineWatch | None) -> MachineState:
         """Rounds in which other programs took the kernels' cores are made again, for as long as patience lasts."""
@@ -225,8 +225,17 @@ class _Turns:
         samples = tally.samples[entrant]
         missing = max(self._limits.min_rounds, 1) - len(samples)
         if tally.seconds >= budget or self.interrupt or (missing <= 0 and _precise(samples, self._limits)):
-            return max(min(missing, entrant.calls_per_turn), 0)
-        return entrant.calls_per_turn
+            return max(min(missing, self._calls_per_turn(entrant)), 0)
+        return self._calls_per_turn(entrant)
+
+    def _calls_per_turn(self, entrant: _Entrant) -> int:
+        """Kernels of about the same speed make the same calls, since batches and a turn's first calls differ in cost.
+
+        This is worked out anew for each round, so that one unlucky call at the start does not set the sides apart.
+        """
+        own, first = entrant.fastest_call, self.running[0].fastest_call
+        seconds = TURN_SECONDS if len(self._entrants) > 1 else LONE_TURN_SECONDS
+        return math.ceil(seconds / (first if first / 2 <= own <= 2 * first else own))
 
     def _round(self, calls: dict[_Entrant, int], watch: MachineWatch | None) -> _Round:
         """Every other round runs backwards, so that no kernel always follows the same one."""
@@ -234,8 +243,9 @@ class _Turns:
         turns, longest = {}, min(LONGEST_TURN, self._limits.max_time)
         for each in self.running[:: 1 if self._rounds % 2 else -1]:
             with self._step(each):
-                # A kernel that has become far slower than it was in its warm-up is cut short.
-                turns[each] = each.take_turn(longest, calls[each] or each.calls_per_turn, self._limits, each.wakes)
+                # A kernel that has become far slower than its fastest call is cut short.
+                count, wake = calls[each] or self._calls_per_turn(each), each.fastest_call < NO_WAKING_SECONDS
+                turns[each] = each.take_turn(longest, count, self._limits, wake)
                 each.monitor.read()
         return _Round(turns, watch.take_turn() if watch else {})
 
@@ -274,8 +284,6 @@ class _Turns:
         for each in self.running:
             with self._step(each):
                 each.finish(machine)
-        for each in self._entrants:
-            each.trial.worker.thaw()
         return [each.outcome for each in self._entrants if each.outcome is not None]
 
     @contextmanager

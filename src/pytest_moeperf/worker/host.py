@@ -71,7 +71,7 @@ class Turn:
     """All the time spent, with what was not timed."""
     cores_wanted: float
     starved: float
-    """The share of the core time that the kernel's threads wanted and did not get, as far as the median call shows it."""
+    """The share of the core time that the kernel wanted and did not get, as far as the median call shows it."""
 
 
 class Host:
