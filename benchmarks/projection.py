@@ -36,7 +36,7 @@ def ratio(pool, spec, case, threads):
     ]
     if any(trial.why_not_run(planner.budget) for trial in trials):
         return None
-    outcomes = check_and_time(trials, Limits(0.2, 6, patience=4))
+    outcomes = check_and_time(trials, Limits(0.15, 5, patience=20))
     if not all(isinstance(outcome, Timing) for outcome in outcomes):
         return None
     if why_not_projected(outcomes[1].row):

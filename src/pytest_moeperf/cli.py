@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,12 +35,18 @@ INTERRUPTED = 130
 PICTURE = "an .html page, or an .svg or .png of its charts"
 # Each build of a history has a Python process of its own for as long as the command runs.
 MOST_BUILDS = 64
+RANGE = re.compile(r"(?<!/)\.\.(?!/)")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
-    split = given.index("--") if given[:1] in (["ab"], ["history"], ["bisect"]) and "--" in given else len(given)
-    options = _parser().parse_args(given[:split], argparse.Namespace(pytest_arguments=given[split + 1 :]))
+    runs_pytest = given[:1] in (["ab"], ["history"], ["bisect"])
+    split = given.index("--") if runs_pytest and "--" in given else len(given)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(given[:split], argparse.Namespace(pytest_arguments=given[split + 1 :]))
+    if unknown:
+        advice = "; arguments for pytest go after --" if runs_pytest else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     try:
         return int(options.command(options))
     except (BadInput, OSError) as error:
@@ -231,15 +238,11 @@ def _history(options: argparse.Namespace) -> int:
     from .history.report import kind_of
 
     kind_of(options.output)
-    specs = [
-        each
-        for spec in options.sides
-        for each in (commits_in(spec) if ".." in spec and not Path(spec).exists() else [spec])
-    ]
+    # A path to an interpreter may have two dots too, but only next to a slash.
+    specs = [each for spec in options.sides for each in (commits_in(spec) if RANGE.search(spec) else [spec])]
     if not 2 <= len(specs) <= MOST_BUILDS:
-        raise BadInput(
-            f"a history takes 2 to {MOST_BUILDS} builds, not {len(specs)}; `moeperf bisect` searches a long range"
-        )
+        advice = "give a range or more sides" if len(specs) < 2 else "`moeperf bisect` searches a long range"
+        raise BadInput(f"a history takes 2 to {MOST_BUILDS} builds, not {len(specs)}; {advice}")
     with _building(options, specs) as stack:
         sides, unbuilt = [], []
         for spec in specs:

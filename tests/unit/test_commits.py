@@ -162,7 +162,9 @@ def series(pytester, commit):
 
 
 def search(tool, pytester, command, *arguments):
-    done = tool("pytest_moeperf", command, "--json=found.json", "--threshold=50%", *arguments, "--", CHOICE)
+    done = tool(
+        "pytest_moeperf", command, "--json=found.json", "--threshold=50%", "--time=40", *arguments, "--", CHOICE
+    )
     assert "Traceback" not in done.stderr
     return done, json.loads((pytester.path / "found.json").read_text())
 
@@ -197,6 +199,18 @@ def test_bisect_names_the_suspects_when_a_commit_in_the_way_does_not_build(tool,
     assert found["suspects"] == commits[1:3]
 
 
+def test_a_commit_that_does_not_import_is_found_and_hides_no_other(tool, pytester, series, commit):
+    series(0, 0)
+    working = (pytester.path / "mine.py").read_text()
+    pytester.makepyfile(mine="import nowhere")
+    culprit, _ = commit("Break"), commit("Edit the README")
+    pytester.makepyfile(mine=working)
+    assert search(tool, pytester, "bisect", "HEAD~3", "HEAD")[1]["culprit"] == culprit
+    timed, broken = search(tool, pytester, "history", "HEAD~3..HEAD~1", "--time=1")[1]["steps"]
+    assert timed["paired"]
+    assert (broken["commit"], broken["verdict"]) == (culprit, "wrong")
+
+
 def test_bisect_says_when_a_change_is_spread(tool, pytester, series):
     commits = series(0.004, 0.008, 0.016, 0.032)
     _, found = search(tool, pytester, "bisect", commits[0], "HEAD", "--no-accuracy")
@@ -208,6 +222,9 @@ def test_bisect_says_when_a_change_is_spread(tool, pytester, series):
     ("arguments", "message"),
     [
         (["history", "HEAD"], "a history takes 2 to 64 builds"),
+        (["history", "HEAD..HEAD~1"], "put the older commit first"),
+        (["history", "HEAD", "../nowhere/python"], "neither a Python interpreter nor a git ref"),
+        (["history", "HEAD~1..HEAD", "--moe-tokens=1"], "arguments for pytest go after --"),
         (["history", "HEAD..nowhere"], "is not a range of two git refs"),
         (["history", "HEAD~1..HEAD", "-o", "a.pdf"], "choose from .html"),
         (["bisect", "HEAD", "HEAD~1"], "must be an ancestor"),

@@ -193,3 +193,11 @@ def test_show_prints_a_released_run_again(tmp_path, moeperf):
     assert len(json.loads((tmp_path / "rows.json").read_text())["rows"]) == 4
     make_run(tmp_path, 1, {"case": 1}, model_experts=256)
     assert "did not have the model's load" in moeperf("show", "1")[1]
+
+
+def test_a_drift_is_followed_through_runs_that_were_paired_only_with_their_neighbours(tmp_path, moeperf):
+    for number in range(1, 5):
+        paired = {str(number): [0.02 + step / 1000 for step in range(-3, 4)], str(number + 1): [0] * 7}
+        make_run(tmp_path, number, {"case": 1.02**number}, commit=str(number) * 40, paired=paired, paired_risk=0.005)
+    moeperf("report")
+    assert "1.06 (1.05 to 1.07)" in (tmp_path / "report.html").read_text()

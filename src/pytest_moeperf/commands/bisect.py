@@ -88,7 +88,9 @@ class Bisector:
             if isinstance(good, KernelFailure):
                 self.found.notes.append(f"The good commit is wrong already: {headline(good)}")
             elif isinstance(bad, KernelFailure):
-                return self._search_wrong(benchmark.name, headline(bad), partial(self._fails_check, benchmark))
+                # A library that does not import is stepped over, unless that is the very fault of the bad commit.
+                is_bad = self._is_broken if self._why_unusable(benchmark, self._bad) else self._fails_check
+                return self._search_wrong(benchmark.name, headline(bad), partial(is_bad, benchmark))
             elif accuracy:
                 kernels[benchmark.spec] = benchmark
         for benchmark in kernels.values():
@@ -156,6 +158,9 @@ class Bisector:
             return headline(failure)
         return refusal.reason if refusal else None
 
+    def _is_broken(self, benchmark: Benchmark, side: Side) -> bool:
+        return bool(self._why_unusable(benchmark, side))
+
     def _fails_sweep(self, benchmark: Benchmark, side: Side) -> bool | str:
         return self._why_unusable(benchmark, side) or bool(_sweep_failure(benchmark, side))
 
@@ -217,13 +222,16 @@ class Bisector:
         found.step = compare_timings(benchmark.name, timings[before], timings[after], self._threshold)
         offsets = [next(iter((timing.row.paired or {}).values())) for timing in timings]
         together = len(set(map(len, offsets))) == 1
-        if (together and others_matter(offsets) is Conclusion.SLOWER) or (found.step.low or 0) <= 1:
-            found.spread = True
-            found.suspects = git.oldest_first(git.bisection_order(found.bad, [found.good]))
+        suspects = git.oldest_first(git.bisection_order(found.bad, [found.good]))
+        if together and others_matter(offsets) is Conclusion.SLOWER:
+            found.spread, found.suspects = True, suspects
             found.notes.append(
                 f"The change is spread over several commits. {culprit.commit.id[:8]} is halfway through it."
             )
             found.culprit = None
+        elif (found.step.low or 0) <= 1 and len(suspects) > 1:
+            found.notes.append(f"The search ended on {culprit.commit.id[:8]}, but its step is not clear; raise --time.")
+            found.culprit, found.suspects = None, suspects
 
     def _time(self, benchmark: Benchmark, sides: list[Side], answered: Callable[[Offsets], bool]) -> list[Timing] | str:
         outcomes = time_sides(benchmark, self._pool, sides, Question(self._threshold, self._seconds, answered=answered))
@@ -245,7 +253,7 @@ def bisection_text(found: Bisection) -> Iterator[str]:
         return f"{compared.ratio:.3f} times as long ({compared.low:.3f} to {compared.high:.3f})"
 
     if found.total:
-        yield f"{printable(found.total.case)}: the bad commit takes {change(found.total)} as the good one."
+        yield f"{printable(found.total.case)}: against the good commit, the bad one takes {change(found.total)}."
     yield from map(printable, found.notes)
     if found.culprit:
         yield f"The culprit is {described(found.culprit)}"
@@ -254,7 +262,7 @@ def bisection_text(found: Bisection) -> Iterator[str]:
             if found.step
             else f"It makes {printable(found.case or '')} {found.verdict}."
         )
-    elif found.spread:
+    elif found.step and found.suspects:
         yield f"`moeperf history {found.good[:8]}..{found.bad[:8]}` shows every step."
     elif found.suspects:
         yield "Some commits could not be tested, so the culprit is one of:"

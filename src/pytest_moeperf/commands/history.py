@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import BadInput, KernelFailure, headline
-from ..history.comparison import Compared, Unmatched
+from ..history.comparison import Compared, Unmatched, across
 from ..history.evidence import MOVED, Conclusion
 from ..history.report import write_report
 from ..history.runs import read_run
@@ -84,7 +84,8 @@ def _add_case(found: History, name: str, outcomes: dict[Side, SideOutcome]) -> N
             found.unmatched.append(Unmatched(name, outcome))
     found.steps += steps
     if len(timed) > 2 and not any(each.verdict in MOVED for each in steps):
-        found.drifts += [drift] if (drift := step(timed[0], timed[-1])).verdict in MOVED else []
+        drift = across([each for each in steps if each.ratio], step(timed[0], timed[-1]), found.threshold)
+        found.drifts += [drift] if drift.verdict in MOVED else []
 
 
 def _id(side: Side) -> str:

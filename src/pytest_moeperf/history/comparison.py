@@ -1,13 +1,15 @@
 """Comparing a base with a new side, case by case."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ..errors import BadInput
 from ..row import Row
 from ..text import grouped
-from .evidence import Conclusion, from_pairs
+from .evidence import Conclusion, change_within, from_pairs
 from .provenance import Machine, differences
 from .runs import Result, Run, repeated_names, told_apart
 from .separate import Repeats, from_separate_runs
@@ -47,6 +49,9 @@ class Compared:
             if self.base_error > self.new_error * ACCURACY_FACTOR + ACCURACY_FLOOR:
                 return "more accurate"
         return ""
+
+
+ComparedT = TypeVar("ComparedT", bound=Compared)
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,16 @@ def compare_results(
         note="; ".join([*remarks, f"times are projected, x{after[0].scale}"] if after[0].projected else remarks),
         paired=bool(pairs),
     )
+
+
+def across(steps: Sequence[Compared], ends: ComparedT, threshold: float) -> ComparedT:
+    """The first build against the last. If only neighbours took turns, their steps are multiplied."""
+    if ends.paired or not all(step.paired for step in steps):
+        return ends
+    estimate = sum(math.log(step.ratio or 1) for step in steps)
+    margin = math.hypot(*(math.log((step.high or 1) / (step.ratio or 1)) for step in steps))
+    change = change_within(estimate, estimate - margin, estimate + margin, threshold)
+    return replace(ends, verdict=change.conclusion, ratio=change.ratio, low=change.low, high=change.high, note="")
 
 
 def _pairs(base: Sequence[Result], new: Sequence[Result]) -> list[tuple[str, Row, Row]]:

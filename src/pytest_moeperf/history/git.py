@@ -50,7 +50,9 @@ def commits_in(revisions: str) -> list[str]:
     first, _, last = revisions.partition("..")
     if not ((start := commit_of(first or "HEAD")) and (end := commit_of(last or "HEAD"))):
         raise BadInput(f"{revisions!r} is not a range of two git refs, such as main~10..main")
-    return [start, *git("rev-list", "--first-parent", "--reverse", end, f"^{start}", "--").split()]
+    if not (later := git("rev-list", "--first-parent", "--reverse", end, f"^{start}", "--").split()):
+        raise BadInput(f"the range {revisions} is empty; put the older commit first")
+    return [start, *later]
 
 
 def bisection_order(bad: str, goods: Iterable[str]) -> list[str]:

@@ -12,8 +12,8 @@ from .evidence import Change, change_within
 from .runs import Result, Run
 
 STANDARD_ERRORS = 2.5
-# These are the standard deviations of a run's log time that are assumed until repeated runs show better. With controls
-# it grows from the first to the second as they vary more within the run. Without controls it is the third.
+# A spread is the standard deviation of a run's log time. These are assumed until repeated runs show better.
+# A run with controls gets more than STEADY_SPREAD, and up to UNSTEADY_SPREAD, if they varied within the run.
 STEADY_SPREAD, UNSTEADY_SPREAD, UNCONTROLLED_SPREAD = 0.035, 0.12, 0.18
 SPREAD_PER_UNSTEADINESS = 0.4
 # Two runs of one commit that differ by more than this factor had other code, whatever the commit says.

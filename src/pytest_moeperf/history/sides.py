@@ -151,7 +151,13 @@ def _copy_changes(checkout: Checkout) -> None:
             or source.is_relative_to(Path(sys.prefix).resolve())
         ):
             continue
-        target.unlink(missing_ok=True)
+        # A folder may have become a file, or a file a folder.
+        if target.is_dir() and not target.is_symlink():
+            shutil.rmtree(target)
+        elif target.is_symlink() or target.exists():
+            target.unlink()
+        for blocking in filter(Path.is_file, target.parents):
+            blocking.unlink()
         if source.is_symlink() or source.is_file():
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source, target, follow_symlinks=False)

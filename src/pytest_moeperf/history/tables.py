@@ -39,6 +39,7 @@ def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> s
     counts = Counter(case.verdict for case in cases)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "nothing was compared"
     rows = [[*map(escape, cells(case))] for case in cases]
+    headings = ["heats" if name == "runs" and any(case.paired for case in cases) else name for name in HEADERS]
     alignment = ("left", *["right"] * 6, "left")
     by_note = grouped((case for case in cases if case.note), lambda case: case.note)
     # A remark about the machine is often the same for every case.
@@ -51,7 +52,7 @@ def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> s
     remarks += [f"{each.case}: not compared, {each.reason}" for each in comparison.unmatched]
     blocks = [
         f"- base: {escape(comparison.base)}\n- new: {escape(comparison.new)}",
-        tabulate(rows, HEADERS, style, colalign=alignment, disable_numparse=True) if rows else "",
+        tabulate(rows, headings, style, colalign=alignment, disable_numparse=True) if rows else "",
         "\n".join(f"- {escape(remark)}" for remark in remarks),
         f"At a threshold of {100 * comparison.threshold:g}%: {tally}.",
         *map(escape, comparison.notes),

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..row import Row
 from ..text import counted, grouped, printable
-from .comparison import Compared, compare_results
+from .comparison import Compared, across, compare_results
 from .evidence import MOVED, Conclusion
 from .git import count_between, positions
 from .runs import Result, Run, repeated_names, told_apart
@@ -132,12 +132,18 @@ def _last_right(points: Sequence[Point], point: Point, name: str) -> Point | Non
 
 def _steps(series: Series, threshold: float, repeats: Repeats) -> Iterator[Step]:
     points, results = list(series.results), series.results
-    # A slow drift shows only between the ends.
-    for pairs in (list(pairwise(points)), [(points[0], points[-1])] if len(points) > 2 else []):
-        steps = [Step(series, a, b, compare_results(results[a], results[b], threshold, repeats)) for a, b in pairs]
-        if notable := [step for step in steps if step.compared.verdict in MOVED or step.compared.accuracy]:
-            yield from notable
-            return
+    steps = [
+        Step(series, a, b, compare_results(results[a], results[b], threshold, repeats)) for a, b in pairwise(points)
+    ]
+    if len(points) > 2 and not any(map(_is_notable, steps)):
+        # A slow drift shows only between the ends.
+        ends = compare_results(results[points[0]], results[points[-1]], threshold, repeats)
+        steps = [Step(series, points[0], points[-1], across([step.compared for step in steps], ends, threshold))]
+    return filter(_is_notable, steps)
+
+
+def _is_notable(step: Step) -> bool:
+    return step.compared.verdict in MOVED or bool(step.compared.accuracy)
 
 
 def _machine_of(run: Run) -> str:

@@ -41,5 +41,7 @@ def _library(pool: WorkerPool, job: Job) -> str:
         return f"{name} cannot be used"
     if isinstance(library, str):
         return library.partition(";")[0]
+    if library.version == library.build == UNKNOWN:
+        return f"{name}, whose adapter gives no version"
     named = name if library.version == UNKNOWN else f"{name} {library.version}"
     return named if library.build == UNKNOWN else f"{named} on {library.build}"

@@ -6,6 +6,7 @@ pytest finds and runs the tests, with their fixtures and markers. `moe_benchmark
 import os
 import sys
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from ..history.runs import Failure, case_name, qualified
 from ..history.sides import Side
 from ..kernels.spec import KernelSpec
 from ..ops import Case
+from ..runner.admission import why_not_run
+from ..runner.job import Job
 from ..runner.pool import WorkerPool
 from ..runner.timing import Timing
 from ..runner.trial import Trial
@@ -82,6 +85,7 @@ def run_on_sides(
     run = SidesRun(saved=[[] for _ in sides])
     status = pytest.main([*quiet, *arguments], plugins=[plugin])
     if status == pytest.ExitCode.NO_TESTS_COLLECTED and not (plugin.found_benchmarks or plugin.named_tests):
+        print("This project has no test that uses moe_benchmark, so the suite's benchmarks run.")
         status = pytest.main([str(suite_folder("perf")), *quiet, *plugin.configuration, *arguments], plugins=[plugin])
     if status == pytest.ExitCode.USAGE_ERROR:
         raise BadInput("pytest refused its arguments or its configuration")
@@ -153,6 +157,21 @@ class _SidesSession(Session):
             journal.status.ab_side = True
             self._saving.append((SideRun(self._bridge, side.commit), journal))
 
+    def job_of(self, item: pytest.Item) -> Job:
+        """The test gets the latest side that can run it, so that one broken build does not hide the others."""
+        job = super().job_of(item)
+        for side in reversed(self._sides):
+            with suppress(KernelFailure):
+                if job.spec and not why_not_run(
+                    there := Job(job.case, on_side(job.spec, side)), self.planner.budget, self.pool
+                ):
+                    return there
+        return job
+
+    def rerun_advice(self, item: pytest.Item) -> str:
+        """A plain pytest command would test the checkout, and not the side that failed."""
+        return ""
+
     def benchmark(self, item: pytest.Item, trial: Trial) -> None:
         if trial.spec.process.in_process:
             pytest.skip("it times a function inside pytest, which has no other build; write an adapter")
@@ -217,4 +236,5 @@ class _SidesSession(Session):
         return qualified(case_name(item.name), file_of(item), {*map(case_name, self.repeated_names)})
 
     def _describe(self, item: pytest.Item, trial: Trial) -> Benchmark:
-        return Benchmark(self._name(item), trial.spec, trial.case, self._given, self._cases)
+        spec = replace(trial.spec, process=self._given.process) if trial.spec else trial.spec
+        return Benchmark(self._name(item), spec, trial.case, self._given, self._cases)

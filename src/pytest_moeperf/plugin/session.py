@@ -110,9 +110,13 @@ class Session:
             record.kernel, record.op, record.format = job.spec.name if job.spec else "", job.case.op, job.case.format
             self.progress.subject = ranking_group(job) if is_timed(item) else job.label
 
+    def job_of(self, item: pytest.Item) -> Job:
+        job: Job = parameter_of(item)
+        return job
+
     def admit(self, item: pytest.Item) -> Case:
         """Skip the test if anything stands in its way. Nothing has been allocated for it yet."""
-        job: Job = parameter_of(item)
+        job = self.job_of(item)
         if refusal := why_not_run(job, self.planner.budget, self.pool):
             _skip(item, refusal)
         if job.spec:
@@ -213,7 +217,7 @@ class Session:
             (self.trial.output if self.trial else "") + self.pool.take_output(),
         )
         if report.failed and isinstance(error, KernelFailure | BadInput):
-            report.longrepr = f"{error}\n\nRerun: {self._rerun_command(item)}"
+            report.longrepr = f"{error}{self.rerun_advice(item)}"
         if report.failed and isinstance(error, KernelFailure):
             record_of(item).wrong = headline(error)
             if self._saver and is_timed(item):
@@ -233,13 +237,12 @@ class Session:
     def _disabled(self) -> bool:
         return bool(self.config.option.benchmark_disable and not self.config.option.benchmark_enable)
 
-    def _rerun_command(self, item: pytest.Item) -> str:
+    def rerun_advice(self, item: pytest.Item) -> str:
         here = self.config.invocation_params.dir
         path = item.path.relative_to(here) if item.path.is_relative_to(here) else item.path
         runxfail = ["--runxfail"] if record_of(item).faults and self.config.option.runxfail else []
-        return shlex.join(
-            ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", *options.as_given(self.config), *runxfail]
-        )
+        test = f"{path}::{item.nodeid.partition('::')[2]}"
+        return f"\n\nRerun: {shlex.join(['pytest', test, *options.as_given(self.config), *runxfail])}"
 
     def _show_progress(self, line: str) -> None:
         terminal, capture = map(self.config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))

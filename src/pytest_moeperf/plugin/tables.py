@@ -19,8 +19,9 @@ from .bridge import benchmark_option
 from .items import parameter_of
 from .settings import Settings
 
-# A heat may wait this many times --benchmark-max-time for other programs to leave its cores, up to the second number.
-PATIENCE, MOST_PATIENCE = 20, 30
+# A heat may wait this many times --benchmark-max-time for other programs to leave its cores.
+PATIENCE = 20
+MOST_PATIENCE_SECONDS = 30
 
 
 class TableTimer:
@@ -85,5 +86,5 @@ def _limits(item: pytest.Item) -> Limits:
         confidence=float(benchmark_option(item, "confidence")),
         warmup_iterations=benchmark_option(item, "warmup_iterations") if benchmark_option(item, "warmup") else 0,
         disable_gc=benchmark_option(item, "disable_gc"),
-        patience=min(PATIENCE * max_time, MOST_PATIENCE),
+        patience=min(PATIENCE * max_time, MOST_PATIENCE_SECONDS),
     )

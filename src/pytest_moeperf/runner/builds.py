@@ -19,7 +19,7 @@ HEAT_SECONDS = 0.25
 # Checking every call of the rotation may take this share of the time. A slow build otherwise gets a shorter rotation.
 CHECKING_SHARE = 0.2
 Offsets = list[list[float]]
-"""For each build and each heat, its log time less that of the middle build, as a median over the rounds."""
+"""For each build and each heat, the median over the rounds of its log time less the round's median log time."""
 
 
 @dataclass(frozen=True)

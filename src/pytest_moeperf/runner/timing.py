@@ -196,8 +196,8 @@ class _Turns:
 
     def run_heat(self, watch: MachineWatch | None) -> MachineState:
         """Rounds in which other programs took the kernels' cores are made again, for as long as patience lasts."""
-        clear, crowded = _Tally(), _Tally()
-        budget = self._limits.max_time * len(self.running)
+        clear, every = _Tally(), _Tally()
+        budget, kept = self._limits.max_time * len(self.running), clear
         patience = 0 if self._pool.always_crowded else self._limits.patience
         for each in self.running:
             with self._step(each):
@@ -206,21 +206,25 @@ class _Turns:
                 each.trial.worker.freeze()
         if watch:
             watch.start(each.trial.worker for each in self.running)
-        every, kept = _Tally(), clear
         while any(calls := [self._calls_wanted(each, kept, budget) for each in self.running]):
-            self._pool.progress("timing" if kept is every or not crowded.rounds else "waiting for a free core")
             every.add(latest := self._round(dict(zip(self.running, calls, strict=True)), watch))
-            (crowded if latest.crowded else clear).add(latest)
-            if self.interrupt or crowded.seconds > patience:
-                # A quarter of the time in clear rounds is worth more than all of it in crowded ones.
-                enough = clear.seconds >= budget / 4 and not any(self._calls_wanted(e, clear, 0) for e in self.running)
-                kept, budget = (clear, 0 if every.seconds >= budget else budget) if enough else (every, budget)
-        self._pool.always_crowded = kept is every and crowded.seconds > clear.seconds
+            self._pool.progress("waiting for a free core" if latest.crowded and kept is clear else "timing")
+            if not latest.crowded:
+                clear.add(latest)
+            if self.interrupt or every.seconds - clear.seconds > patience:
+                kept = clear if self._will_do(clear, budget) else every
+                if kept is clear and every.seconds >= budget:
+                    break
+        self._pool.always_crowded = kept is every and every.seconds > 2 * clear.seconds
         for each in self.running:
             each.heats.append([one.turns[each] for one in kept.rounds])
         return watch.finish([one.controls for one in kept.rounds]) if watch else MachineState()
 
-    def _calls_wanted(self, entrant: _Entrant, tally: "_Tally", budget: float) -> int:
+    def _will_do(self, clear: _Tally, budget: float) -> bool:
+        """A quarter of the time in clear rounds is worth more than all of it in crowded ones."""
+        return clear.seconds >= budget / 4 and not any(self._calls_wanted(each, clear, 0) for each in self.running)
+
+    def _calls_wanted(self, entrant: _Entrant, tally: _Tally, budget: float) -> int:
         """The calls for the kernel's next turn, or 0 if it needs no more."""
         samples = tally.samples[entrant]
         missing = max(self._limits.min_rounds, 1) - len(samples)
