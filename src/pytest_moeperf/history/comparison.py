@@ -89,7 +89,7 @@ def compare_results(
 ) -> Compared:
     """Results that were measured together are compared heat by heat, and the others are then left out."""
     remarks = differences(base[-1].row.build, new[-1].row.build)
-    if pairs := _pairs(base, new):
+    if pairs := measured_together(base, new):
         before, after = [row for _, row, _ in pairs], [row for _, _, row in pairs]
         heats = [
             [offset for (key, _, _), row in zip(pairs, side, strict=True) for offset in row.offsets(key)]
@@ -128,7 +128,7 @@ def across(steps: Sequence[Compared], ends: ComparedT, threshold: float) -> Comp
     return replace(ends, verdict=change.conclusion, ratio=change.ratio, low=change.low, high=change.high, note="")
 
 
-def _pairs(base: Sequence[Result], new: Sequence[Result]) -> list[tuple[str, Row, Row]]:
+def measured_together(base: Sequence[Result], new: Sequence[Result]) -> list[tuple[str, Row, Row]]:
     """The rows that were measured together, each pair with the id that it shares."""
     earlier = {key: each.row for each in base for key in each.row.paired or {} if each.row.paired_risk}
     shared = ((key, earlier[key], each.row) for each in new for key in each.row.paired or {} if key in earlier)

@@ -4,13 +4,14 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from ..row import Row
 from ..text import counted, grouped, printable
-from .comparison import Compared, across, compare_results
+from .comparison import Compared, across, compare_results, measured_together
 from .evidence import MOVED, Conclusion
 from .git import count_between, positions
 from .runs import Result, Run, repeated_names, told_apart
@@ -40,7 +41,17 @@ class Series:
         return next(reversed(self.results.values()))[-1].row
 
     def median(self, point: Point) -> float:
-        return statistics.median(each.row.whole_seconds for each in self.results[point])
+        return self._levels[point]
+
+    @cached_property
+    def _levels(self) -> dict[Point, float]:
+        """Where all neighbours took turns, their ratios set the levels, and so keep drift out of the trend."""
+        sides = list(self.results.values())
+        logs = np.log([statistics.median(each.row.whole_seconds for each in side) for side in sides])
+        if len(sides) > 1 and all(measured_together(*pair) for pair in pairwise(sides)):
+            chained = np.cumsum(np.log([1, *(compare_results(a, b, 0).ratio or 1 for a, b in pairwise(sides))]))
+            logs = chained + np.mean(logs - chained)
+        return dict(zip(self.results, np.exp(logs).tolist(), strict=True))
 
     def samples(self, point: Point) -> np.ndarray:
         return np.concatenate(
