@@ -23,7 +23,10 @@ def ratio(tokens):
     call()
     timer = Cuda()
     turns = [
-        (statistics.median(timer.sample([call], 0, 0.2, 1000, cold=True)), do_bench(call, return_mode="median") / 1e3)
+        (
+            statistics.median(timer.time(call, cold=True)[0] for _ in range(500)),
+            do_bench(call, return_mode="median") / 1e3,
+        )
         for _ in range(TURNS)
     ]
     ours, theirs = map(statistics.median, zip(*turns, strict=True))

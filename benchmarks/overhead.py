@@ -39,7 +39,7 @@ def timer_against_bare_loop(model):
         kernel = spec.adapter()
         kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
         kernel.load(pool.inputs.weights(trial.case))
-        call = kernel.bind(pool.inputs.batches_and_reference(trial.case)[0][0])
+        call = kernel.bind(pool.inputs.batches(trial.case)[0])
         for _ in range(TURNS_PER_LOAD):
             (timing,) = check_and_time([trial], Limits(SECONDS, 5))
             turns.append((timing.row.seconds, bare_loop(call)))

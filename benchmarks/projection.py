@@ -25,7 +25,7 @@ KERNELS = ["kt.AMXInt4_KGroup", "kt.AMXInt8", "kt.AMXFP4_KGroup", "kt.AMXFP8PerC
 
 
 def ratio(pool, spec, case, threads):
-    """One copy of each layer serves all its cases, as a whole layer is far larger than the cache."""
+    """The scale and the ratio, or why there is none. A whole layer far exceeds the cache, so one copy will do."""
     planner, whole = Planner([spec], (), 64 * GIB, threads), Job(case.planned(layers=1), spec)
     plans = list(faithful_plans(Job(case, spec), threads))
     # At one token the planner does not scale unless it must.
@@ -34,13 +34,14 @@ def ratio(pool, spec, case, threads):
     trials = [
         Trial(spec, job.case, pool, seat) for seat, job in enumerate((planner.with_rotation(whole, True), stand_in))
     ]
-    if any(trial.why_not_run(planner.budget) for trial in trials):
-        return None
+    for trial in trials:
+        if refusal := trial.why_not_run(planner.budget):
+            return refusal.reason
     outcomes = check_and_time(trials, Limits(0.15, 5, patience=20))
     if not all(isinstance(outcome, Timing) for outcome in outcomes):
-        return None
-    if why_not_projected(outcomes[1].row):
-        return None
+        return "a kernel failed"
+    if refusal := why_not_projected(outcomes[1].row):
+        return refusal.reason.partition(",")[0]
     rounds = zip(*(outcome.heats[0] for outcome in outcomes), strict=True)
     return stand_in.case.plan.scale, stand_in.case.plan.scale * statistics.median(b / a for a, b in rounds)
 
@@ -61,8 +62,8 @@ if __name__ == "__main__":
                     spec = select([kernel])[0].with_process(threads=Threads(threads))
                     case = Case(model=PRESETS[model], format=spec.adapter.formats[0], tokens=tokens, routing=routing)
                     found = ratio(pool, spec, case, threads)
-                    errors += [abs(found[1] - 1)] if found else []
-                    shown = "x{} {:.3f}".format(*found) if found else "skipped"
+                    errors += [] if isinstance(found, str) else [abs(found[1] - 1)]
+                    shown = f"skipped: {found}" if isinstance(found, str) else "x{} {:.3f}".format(*found)
                     print(f"{case.label(kernel)}, {threads} thread(s): {shown}", flush=True)
     within = [sum(error <= limit for error in errors) for limit in (0.1, 0.2, math.inf)]
     print(

@@ -1,11 +1,22 @@
 """How a kernel rounds. The suite derives the tolerance from this."""
 
+import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .errors import BadInput, one_of, whole_number
 
 FLOATS = ("bf16", "fp16", "fp32")
 QUANTIZED = ("int8", "fp8")
+# The significant bits of each type. A value that is not rounded at all has more than any of them.
+BITS = {"fp8": 4, "int8": 7, "bf16": 8, "fp16": 11, "fp32": 24, None: 24}
+_WORDS = re.compile(
+    r"((?P<activations>bf16|fp16|fp32|int8|fp8) activations( per (row|(?P<group>\d{1,7})))?(, )?)?"
+    r"((?P<intermediates>bf16|fp16|fp32) intermediates(, )?)?(weights decoded to (?P<weights>bf16|fp16|fp32)(, )?)?"
+    r"((?P<partial_sums>\d\d?) partial sums(, )?)?(?P<offset_on_exact_input>offsets on the exact input)?"
+)
+PLAIN = "the batch's dtype throughout"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,4 +64,42 @@ class Arithmetic:
             self.partial_sums > 1 and f"{self.partial_sums} partial sums",
             self.offset_on_exact_input and "offsets on the exact input",
         ]
-        return ", ".join(part for part in parts if part) or "the batch's dtype throughout"
+        return ", ".join(part for part in parts if part) or PLAIN
+
+    @property
+    def brief(self) -> str:
+        """For tables. docs/accuracy.md explains the parts."""
+        parts = [
+            f"{self.activations}/{self.group or 'row'}" if self.quantizes else self.activations,
+            self.intermediates and f"i:{self.intermediates}",
+            self.weights and f"w:{self.weights}",
+            self.partial_sums > 1 and f"sums:{self.partial_sums}",
+            self.offset_on_exact_input and "offsets",
+        ]
+        return " ".join(part for part in parts if part) or "plain"
+
+    def is_coarser_than(self, other: "Arithmetic", batch_dtype: str) -> bool:
+        """Whether any one step rounds more, whatever the others gain."""
+        pairs = zip(self._coarseness(batch_dtype), other._coarseness(batch_dtype), strict=True)
+        return any(own > theirs for own, theirs in pairs)
+
+    def _coarseness(self, batch_dtype: str) -> list[float]:
+        between = self.intermediates or batch_dtype
+        # Rounding a product's input changes nothing if it has no more bits than that already.
+        activations = min(BITS[self.activations], max(BITS[between], BITS[batch_dtype]))
+        group = (self.group or math.inf) if self.quantizes else 0
+        return [-activations, -BITS[between], -BITS[self.weights], group, self.partial_sums, self.offset_on_exact_input]
+
+
+def read_arithmetic(text: str) -> Arithmetic | None:
+    """The reverse of `str`, for saved rows. Returns None for words that are not ours."""
+    if not (found := _WORDS.fullmatch("" if text == PLAIN else text)):
+        return None
+    kinds = {"group": int, "partial_sums": int, "offset_on_exact_input": bool}
+    with suppress(BadInput):
+        return Arithmetic(**{name: kinds.get(name, str)(word) for name, word in found.groupdict().items() if word})
+    return None
+
+
+def briefly(text: str) -> str:
+    return arithmetic.brief if (arithmetic := read_arithmetic(text)) else text

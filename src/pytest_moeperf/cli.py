@@ -3,21 +3,22 @@
 import argparse
 import json
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from .endings import interrupt_when_told_to_end
 from .errors import BadInput, whole_number
 from .history.comparison import Comparison, compare_runs
 from .history.evidence import THRESHOLD, parse_threshold
 from .history.git import commit_of, commits_in
 from .history.journal import replace_file
+from .history.scratch import clear_abandoned
 from .history.sides import BuildFailed, cached, default_cache, interpreter, prepared
 from .history.storage import DEFAULT_FOLDER, Storage
 from .history.tables import FORMATS
@@ -53,6 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"moeperf: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        # A file from an earlier run must not pass for this one's result.
+        if runs_pytest and options.json:
+            with suppress(OSError):
+                _write_json({"broken": True, "notes": ["The command was interrupted before it had a result."]}, options)
         print("moeperf: interrupted", file=sys.stderr)
         return INTERRUPTED
 
@@ -120,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     for each in (compare, ab):
         each.add_argument("--format", choices=FORMATS, default="terminal", help="of the standard output")
+        each.add_argument("--allow-lost", action="store_true", help="pass although the new side lost cases")
     for each in (compare, ab, history, bisect, show):
         each.add_argument("--json", type=_checked(_file), metavar="FILE", help="also write the JSON here")
     for each in (compare, ab, history, report, show):
@@ -202,7 +208,7 @@ def _kernels(options: argparse.Namespace) -> "list[KernelSpec]":
 def _compare(options: argparse.Namespace) -> int:
     """Compare two saved runs, or all the runs of two commits."""
     storage = _storage(options)
-    base, new = map(storage.find, (options.base, options.new))
+    base, new = storage.baseline(options.base), storage.find(options.new)
     override = None if options.allow_other_hardware else "--allow-other-hardware"
     return _print_comparison(compare_runs(base, new, options.threshold, override, storage.latest()), options)
 
@@ -279,10 +285,9 @@ def _building(options: argparse.Namespace, specs: Sequence[str]) -> Iterator[Exi
     """Temporary builds are removed on the way out, and nothing is written beside the user's sources."""
     if all(list(map(interpreter, specs))) and options.build:
         raise BadInput("--build is for git refs, and the sides are all interpreters")
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
+    interrupt_when_told_to_end()
     sys.dont_write_bytecode = True
+    clear_abandoned()
     with ExitStack() as stack, redirect_stdout(sys.stderr):
         yield stack
 
@@ -309,12 +314,16 @@ def _storage(options: argparse.Namespace) -> Storage:
 
 def _print(blocks: Iterable[str], separator: str, document: object, options: argparse.Namespace) -> None:
     print(*blocks, sep=separator, flush=True)
-    if options.json:
-        replace_file(options.json, f"{json.dumps(document, indent=2)}\n".encode())
+    _write_json(document, options)
 
 
 def _print_comparison(comparison: Comparison, options: argparse.Namespace) -> int:
+    comparison.allow_lost = options.allow_lost
     print(FORMATS[options.format](comparison), end="", flush=True)
-    if options.json:
-        replace_file(options.json, FORMATS["json"](comparison).encode())
+    _write_json(asdict(comparison), options)
     return comparison.exit_code
+
+
+def _write_json(document: object, options: argparse.Namespace) -> None:
+    if options.json:
+        replace_file(options.json, f"{json.dumps(document, indent=2)}\n".encode())

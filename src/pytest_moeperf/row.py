@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from .arithmetic import briefly
 from .units import show_error
 
 SCHEMA = 1
@@ -139,7 +140,6 @@ class Row(Standing, MachineState, DeviceState, Workload):
     kernel_version: str
     torch_version: str
     isa: str
-    arithmetic: str
     baseline: bool
     model: str
     model_experts: int
@@ -154,6 +154,10 @@ class Row(Standing, MachineState, DeviceState, Workload):
     scale: int | None = None
     layer_seconds: float | None = None
     """The whole layer's time, which is the median call times `scale`."""
+    left_out: list[str] | None = None
+    """The inputs that were cast or repacked before the call, which the time therefore leaves out."""
+    bind_seconds: float | None = None
+    """How long the adapter's `bind` took to do that."""
     bytes: int
     flops: int
     peak_gb_per_s: float
@@ -161,6 +165,7 @@ class Row(Standing, MachineState, DeviceState, Workload):
     gb_per_s: float = column("GB/s", "{:.3g}".format)
     tflops: float = column("TFLOP/s", "{:.3g}".format)
     rel_error: float = column("error", show_error)
+    arithmetic: str = column("declared", briefly)
     quantization_error: float | None = column("quantization", show_error, default=None)
     total_error: float | None = column("total", show_error, default=None)
     roofline_share: float = column("roofline", "{:.0%}".format)

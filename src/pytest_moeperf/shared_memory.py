@@ -1,17 +1,22 @@
 """Tensors that a worker maps instead of copying."""
 
+import errno
 import math
 import mmap
 import os
 import sys
 import tempfile
 import weakref
+from contextlib import ExitStack
 
 import torch
+
+from .errors import BadInput
 
 PAGE = 4096
 # All bits set is NaN in every float format, so a read past either end shows in the output.
 POISON = 0xFF
+LIMITS = {errno.EFBIG: "-f", errno.EMFILE: "-n", errno.ENOMEM: "-v"}
 
 _descriptors: dict[int, int] = {}
 
@@ -19,9 +24,15 @@ _descriptors: dict[int, int] = {}
 def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A zeroed tensor between two poisoned pages. Its file has no name, so even a kill leaves nothing behind."""
     size = math.prod(shape) * dtype.itemsize
-    descriptor = _nameless_file()
-    os.ftruncate(descriptor, (-(-size // PAGE) + 2) * PAGE)
-    mapping = mmap.mmap(descriptor, 0)
+    try:
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, descriptor := _nameless_file())
+            os.ftruncate(descriptor, (-(-size // PAGE) + 2) * PAGE)
+            mapping = mmap.mmap(descriptor, 0)
+            on_failure.pop_all()
+    except OSError as error:
+        advice = f"; raise the limit that `ulimit {LIMITS[error.errno]}` shows" if error.errno in LIMITS else ""
+        raise BadInput(f"cannot share a tensor of {size:,} bytes with the worker: {error.strerror}{advice}") from error
     whole = torch.frombuffer(mapping, dtype=torch.uint8)
     whole[:PAGE] = whole[PAGE + size :] = POISON
     _descriptors[whole.data_ptr()] = descriptor

@@ -38,4 +38,6 @@ def show_time(seconds: float) -> str:
 
 
 def show_error(fraction: float) -> str:
+    if not math.isfinite(fraction):
+        return "inf"
     return f"{fraction:.2%}" if fraction >= 5e-4 or fraction == 0 else f"{fraction:.1e}"

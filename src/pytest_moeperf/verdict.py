@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -42,6 +42,11 @@ class Expected:
     """Rows in each call."""
     unit: str = "token"
     """What a row is called."""
+
+    def from_call(self, first: int) -> "Expected":
+        rows = slice(sum(self.calls[:first]), None)
+        parts = {name: getattr(self, name)[rows] for name in ("exact", "emulated", "size", "experts")}
+        return replace(self, calls=self.calls[first:], **parts)
 
 
 @dataclass

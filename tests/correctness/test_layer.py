@@ -36,12 +36,13 @@ def test_routing_weights(moe_kernel):
 
 
 @cases(activations=["magnitudes", "large", "outliers"], tokens=24)
+@cases(sweep="standard", activations="very_large", tokens=[1, 24])
 @cases(sweep="standard", activations="sparse", tokens=96)
 @cases(sweep="standard", activations="nan", tokens=24)
 @cases(sweep="standard", activations=["magnitudes", "large", "outliers"], tokens=1)
 @cases(sweep="full", activations=["small", "magnitudes", "sparse", "nan"], tokens=[1, 7])
 def test_activations(moe_kernel):
-    """From zero to past the overflow of exp, with outlier channels, and so sparse that single weights count."""
+    """From zero to past the overflow of exp and fp16, with outlier channels, and so sparse that one weight counts."""
     moe_kernel.check()
 
 
@@ -87,7 +88,7 @@ def test_calls_in_sequence(moe_kernel, moe_batch):
     """Nothing may linger from a larger call, or from the same call made before."""
 
     def part(rows):
-        return replace(moe_batch, **{name: tensor[rows] for name, tensor in vars(moe_batch).items()})
+        return replace(moe_batch, **{name: tensor[rows].clone() for name, tensor in vars(moe_batch).items()})
 
     moe_kernel.check(moe_batch, part(slice(-1, None)), part(slice(-7, None)), moe_batch, moe_batch)
 

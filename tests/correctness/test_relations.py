@@ -9,7 +9,7 @@ pytestmark = pytest.mark.moe_cases(tokens=24)
 
 
 def select(batch, rows):
-    return replace(batch, **{name: tensor[rows] for name, tensor in vars(batch).items()})
+    return replace(batch, **{name: tensor[rows].clone() for name, tensor in vars(batch).items()})
 
 
 def test_permuting_tokens_permutes_the_output(moe_kernel, moe_case, moe_batch):

@@ -1,4 +1,4 @@
-"""The benchmarks. Each call is checked before it is timed, and once more after."""
+"""The benchmarks. Each call is checked before it is timed, and is audited while it is."""
 
 import pytest
 

@@ -360,3 +360,82 @@ fault(
 fault("masked_lowest_code", SoundMasked, tamper=lambda b: replace(b, x=torch.where(b.x & 15 == 15, b.x - 1, b.x)))
 fault("masked_row_read", SoundMasked, after=reads_a_masked_row)
 fault("masked_group_spills", SoundMasked, after=spills_into_next_group)
+
+
+# Faults of layout, state and size, after the public reports that the suite's tests name.
+class _Misreads(SoundBf16):
+    features = (*SoundBf16.features, "strided_inputs", "unaligned_inputs")
+
+    def compute(self, batch):
+        return super().compute(replace(batch, **{self.which: self.read(getattr(batch, self.which))}))
+
+
+def misreads(name, which, read):
+    register(name, _Misreads, which=which, read=staticmethod(read))
+
+
+def by_key(key):
+    """Keeps the last input for as long as `key` gives the same."""
+    last = {}
+
+    def read(tensor):
+        if key(tensor) not in last:
+            last.clear()
+            last[key(tensor)] = tensor.clone()
+        return last[key(tensor)]
+
+    return read
+
+
+for which in ("x", "ids", "routing_weights"):
+    misreads(f"takes_{which}_for_dense", which, lambda tensor: tensor.as_strided(tensor.shape, (tensor.shape[1], 1)))
+    misreads(f"keeps_{which}_by_address", which, by_key(lambda tensor: (tensor.data_ptr(), tensor.shape)))
+misreads("knows_only_the_row_stride", "ids", lambda ids: ids if ids.stride(1) == 1 else ids.T.reshape(ids.shape))
+misreads(
+    "rounds_the_address_down",
+    "x",
+    lambda x: x.as_strided(x.shape, x.stride(), x.storage_offset() - x.data_ptr() % 16 // x.itemsize),
+)
+
+
+class _KeepsWeights(SoundBf16):
+    def load(self, weights):
+        super().load(weights)
+        # Only the last layer's weights are kept, and only this test's case has a second layer of their shape there.
+        key = id(weights.gate.data), weights.gate.data.data_ptr(), weights.gate.data.shape
+        if key != getattr(type(self), "key", None):
+            type(self).key, type(self).kept, type(self).alive = key, {}, weights
+        self.decoded = self.kept
+
+
+register("keeps_weights_by_address", _KeepsWeights)
+
+
+def short_last_chunk(chunk):
+    def ids(values, _):
+        values, tail = values.clone(), len(values) % chunk
+        if len(values) > chunk and tail:
+            values[-tail:].view(-1)[tail:] = -1
+        return values
+
+    return ids
+
+
+for size in (512, 4096, 65536):
+    fault(f"short_last_chunk_of_{size}", SoundBf16, ids=short_last_chunk(size))
+fault("token_index_in_16_bits", SoundBf16, rows=lambda rows: rows % 65536)
+fault("at_most_65535_rows_an_expert", SoundBf16, rows=lambda rows: rows[:65535])
+fault("table_of_1024_experts", SoundBf16, place=lambda expert_map, expert: int(expert_map[expert % 1024]))
+fault("at_most_16_slots_a_token", SoundBf16, rows=lambda rows: rows[rows[:, 1] < 16])
+
+
+class _OverflowsFp16(SoundFp8):
+    """Its large weights are spared, so only large activations can show it."""
+
+    def project(self, x, name, place):
+        if name == "down" and self.decode(self.weights.up, place).abs().max() < 10:
+            x = torch.where(x.abs() > 65504, x * torch.inf, x)
+        return super().project(x, name, place)
+
+
+register("overflows_fp16_before_down", _OverflowsFp16)

@@ -70,7 +70,9 @@ def test_no_time_without_a_verdict(run, pytester, saved_rows):
     result = run(*(f"--moe-kernel={name}" for name in names), *QUICK)
     assert result.ret == pytest.ExitCode.INTERRUPTED
     result.assert_outcomes(passed=1, failed=4, warnings=0)
-    result.stdout.fnmatch_lines(["bad.decays on *after timing, wrong result*", "*while being timed, the worker died*"])
+    result.stdout.fnmatch_lines(
+        ["bad.decays on *while being timed, wrong result*", "*while being timed, the worker died*"]
+    )
     assert [row["extra_info"]["kernel"] for row in saved_rows()] == ["sound.bf16"]
 
 

@@ -128,7 +128,7 @@ def card(monkeypatch):
 @pytest.mark.parametrize("cold", [True, False])
 def test_launch_gaps_and_the_flush_stay_outside_the_samples(card, cold):
     timer = device.Cuda()
-    samples = timer.sample([lambda: [card.queue(10_000, launch=400_000) for _ in range(3)]], 0, 1000, 50, cold)
+    samples = [timer.time(lambda: [card.queue(10_000, launch=400_000) for _ in range(3)], cold)[0] for _ in range(50)]
     assert samples == pytest.approx([30e-6] * 50)
     assert timer.state().launches_hidden
     assert card.evictions >= 50 if cold else card.evictions == 0
@@ -136,7 +136,7 @@ def test_launch_gaps_and_the_flush_stay_outside_the_samples(card, cold):
 
 def test_a_call_that_waits_for_the_card_is_timed_with_its_gaps_and_says_so(card):
     timer = device.Cuda()
-    samples = timer.sample([lambda: (card.queue(10_000), card.wait(), card.queue(10_000))], 0, 1000, 3, cold=False)
+    samples = [timer.time(lambda: (card.queue(10_000), card.wait(), card.queue(10_000)), False)[0] for _ in range(3)]
     assert samples == pytest.approx([30e-6] * 3)
     assert not timer.state().launches_hidden
 

@@ -16,9 +16,9 @@ from ..history.sides import BuildFailed, Side
 from ..plugin.accuracy import accuracy_failures
 from ..plugin.on_sides import Benchmark, SideOutcome, SidesRun, on_side, run_on_sides
 from ..progress import ProgressLine
-from ..runner.builds import Offsets, Question
+from ..runner.builds import HEAT_SECONDS, Offsets, Question
 from ..runner.pool import WorkerPool
-from ..runner.timing import Timing
+from ..runner.timing import Limits, Timing, check_and_time
 from ..runner.trial import Trial
 from ..text import counted, printable
 from .timing import compare_timings, time_sides
@@ -168,13 +168,13 @@ class Bisector:
         if reason := self._why_unusable(benchmark, side):
             return reason
         try:
-            (trial := self._trial(benchmark, side)).check()
-            trial.check_again(3)
-        except KernelFailure:
-            return True
+            # A kernel may be wrong only while it is timed.
+            (outcome,) = check_and_time([self._trial(benchmark, side)], Limits(HEAT_SECONDS, 1))
         finally:
             self._pool.vacate()
-        return False
+        if isinstance(outcome, KeyboardInterrupt):
+            raise outcome
+        return isinstance(outcome, KernelFailure)
 
     def _trial(self, benchmark: Benchmark, side: Side) -> Trial:
         return Trial(on_side(benchmark.spec, side), benchmark.case, self._pool)

@@ -8,7 +8,7 @@ from ..errors import KernelFailure
 from ..history.comparison import Compared, compare_results
 from ..history.runs import Result
 from ..history.sides import Side
-from ..plugin.on_sides import Benchmark, SideOutcome, on_side
+from ..plugin.on_sides import ALONE, Benchmark, SideOutcome, on_side
 from ..runner.admission import why_not_projected
 from ..runner.builds import Question, paired_timing
 from ..runner.pool import WorkerPool
@@ -37,7 +37,7 @@ def time_sides(benchmark: Benchmark, pool: WorkerPool, sides: Sequence[Side], qu
         for trial, outcome in zip(ready, paired_timing(ready, question, 2 * settings.budget), strict=True):
             refusal = why_not_projected(outcome.row) if isinstance(outcome, Timing) else None
             outcomes[trial] = refusal.reason if refusal else outcome
-    return [outcomes.get(trial, "no other side could run it") for trial in trials]
+    return [outcomes.get(trial, ALONE) for trial in trials]
 
 
 def _why_pointless(benchmark: Benchmark, trials: Sequence[Trial], from_git: bool) -> str | None:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from ..arithmetic import FLOATS, read_arithmetic
 from ..errors import BadInput
 from ..row import Row
 from ..text import grouped
 from .evidence import Conclusion, change_within, from_pairs
+from .losses import runs_with, why_lost
 from .provenance import Machine, differences
 from .runs import Result, Run, repeated_names, told_apart
 from .separate import Repeats, from_separate_runs
@@ -40,6 +42,10 @@ class Compared:
     note: str = ""
     paired: bool = False
     """The sides took turns. The counts of runs are then counts of heats."""
+    base_arithmetic: str | None = None
+    new_arithmetic: str | None = None
+    coarser: bool = False
+    """The new side declares more rounding, and so is allowed a larger error."""
 
     @property
     def accuracy(self) -> str:
@@ -58,6 +64,8 @@ ComparedT = TypeVar("ComparedT", bound=Compared)
 class Unmatched:
     case: str
     reason: str
+    lost: bool = False
+    """The base has the case, and the user did not leave it out of the new side."""
 
 
 @dataclass
@@ -70,10 +78,13 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     broken: bool = False
     """A test or the saving failed for a reason other than the kernel."""
+    allow_lost: bool = False
 
     @property
     def exit_code(self) -> int:
         if any(case.verdict in (Conclusion.SLOWER, Conclusion.WRONG) for case in self.cases):
+            return 1
+        if not self.allow_lost and any(each.lost for each in self.unmatched):
             return 1
         return 0 if self.cases and not self.broken else 2
 
@@ -101,6 +112,10 @@ def compare_results(
         before, after = ([result.row for result in side] for side in (base, new))
         change, about_machine = from_separate_runs(base, new, threshold, repeats or Repeats())
         remarks, counts = remarks + about_machine, [len(base), len(new)]
+    if coarser := _is_coarser(before[-1], after[-1]):
+        remarks.append(f"its declared arithmetic became coarser: {before[-1].arithmetic} -> {after[-1].arithmetic}")
+    if moved := [name for name in after[-1].left_out or () if name not in (before[-1].left_out or ())]:
+        remarks.append(f"only the new side's time is known to leave out preparing {', '.join(moved)}")
     return Compared(
         new[-1].name,
         change.conclusion,
@@ -115,7 +130,18 @@ def compare_results(
         new_runs=counts[1],
         note="; ".join([*remarks, f"times are projected, x{after[0].scale}"] if after[0].projected else remarks),
         paired=bool(pairs),
+        base_arithmetic=before[-1].arithmetic,
+        new_arithmetic=after[-1].arithmetic,
+        coarser=coarser,
     )
+
+
+def _is_coarser(base: Row, new: Row) -> bool:
+    before, after = read_arithmetic(base.arithmetic), read_arithmetic(new.arithmetic)
+    if before == after or not (before and after):
+        return False
+    # A saved run may hold a format that is not installed here, so the name has to tell.
+    return after.is_coarser_than(before, next((name for name in FLOATS if new.format.endswith(name)), "bf16"))
 
 
 def across(steps: Sequence[Compared], ends: ComparedT, threshold: float) -> ComparedT:
@@ -164,15 +190,34 @@ def compare_runs(
     before, after = results_by_key(base), results_by_key(new)
     base_failed, new_failed = map(_failures, (base, new))
     result.cases += [Compared(name, Conclusion.WRONG, note=message) for name, message in new_failed.items()]
-    only_base = {key[0]: results[-1].row for key, results in before.items() if key not in after}
+    only_base = {key[0]: results for key, results in before.items() if key not in after and key[0] not in new_failed}
+
+    def missing(name: str, reason: str, other: bool) -> Unmatched:
+        had = [run for run in runs_with(base, only_base.pop(name)) if not other or run.machine == new[-1].machine]
+        causes = (why_lost(name, had, run.status.selection, run.status.complete, other) for run in reversed(new))
+        cause = next(filter(None, causes), None)
+        return Unmatched(name, f"{reason}; {cause}" if cause else reason, lost=bool(cause))
+
     for (name, workload), results in after.items():
-        if (name, workload) not in before:
+        if (name, workload) in before:
+            if name not in new_failed:
+                result.cases.append(compare_results(before[name, workload], results, threshold, repeats))
+        elif name in only_base and not any(key[0] == name and key in before for key in after):
+            result.unmatched.append(missing(name, workload_difference(only_base[name][-1].row, results[-1].row), True))
+        else:
             reason = "it was wrong in the base" if name in base_failed else "only in the new side"
-            other = only_base.pop(name, None)
-            result.unmatched.append(Unmatched(name, workload_difference(other, results[-1].row) if other else reason))
-        elif name not in new_failed:
-            result.cases.append(compare_results(before[name, workload], results, threshold, repeats))
-    result.unmatched += [Unmatched(name, "only in the base") for name in only_base if name not in new_failed]
+            result.unmatched.append(Unmatched(name, reason))
+    compared = {name for name, _ in after}
+    result.unmatched += [
+        Unmatched(name, "only in the base") if name in compared else missing(name, "only in the base", False)
+        for name in list(only_base)
+    ]
+    result.notes += [
+        f"{each.name} failed in run {run.label}, and passed in a later one."
+        for run in new
+        for each in run.status.failed
+        if each.name not in new_failed
+    ]
     if any(case.ratio and not case.paired for case in result.cases):
         result.notes.append(WEAK_EVIDENCE)
     return result
@@ -183,8 +228,13 @@ def workload_difference(base: Row, new: Row) -> str:
 
 
 def _failures(runs: Sequence[Run]) -> dict[str, str]:
-    """One failure is enough, since a race does not show in every run."""
-    return {each.name: f"in run {run.label}, {each.message}" for run in runs for each in run.status.failed}
+    """The latest run that reached a case decides."""
+    failures: dict[str, str] = {}
+    for run in sorted(runs, key=lambda run: run.saved):
+        passed = {each.name for each in run.results}
+        failures = {name: message for name, message in failures.items() if name not in passed}
+        failures |= {each.name: f"in run {run.label}, {each.message}" for each in run.status.failed}
+    return failures
 
 
 def _side_name(runs: Sequence[Run]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jinja2
 
+from ..arithmetic import briefly
 from ..errors import BadInput, one_of
 from ..machine import allowed_cpus
 from ..text import grouped
@@ -47,7 +48,7 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
     with ProcessPoolExecutor(min(len(allowed_cpus()), 8)) as pool:
         pictures = list(pool.map(_inline_svg, charts))
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    environment.filters.update(time=show_time, error=show_error)
+    environment.filters.update(time=show_time, error=show_error, briefly=briefly)
     page = environment.get_template("report.html.j2").render(
         points=points,
         runs=runs,

@@ -18,6 +18,7 @@ from .git import Commit
 from .provenance import Machine
 
 MAX_FILE_BYTES = 1 << 30
+FIRST_YEAR, LAST_YEAR = 1970, 2999
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 
 
@@ -25,6 +26,15 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     message: str
     test_file: str | None = None
+
+
+class Selection(msgspec.Struct):
+    """What a run was meant to time."""
+
+    options: dict[str, str]
+    """Those of its options that choose cases or workloads."""
+    benchmarks: dict[str, str]
+    """By file and name, with the reason if the benchmark was skipped."""
 
 
 class Status(msgspec.Struct):
@@ -35,6 +45,7 @@ class Status(msgspec.Struct):
     gate_failed: bool = False
     failed: list[Failure] = []
     ab_side: bool = False
+    selection: Selection | None = None
 
 
 class _Stats(msgspec.Struct):
@@ -129,7 +140,7 @@ def read_run(path: Path) -> Run:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     except BadInput as error:
         raise BadInput(f"cannot use {path}: {error}") from error
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, OverflowError, RecursionError, msgspec.ValidationError) as error:
         raise BadInput(f"{path} is damaged, or is not a saved run: {error}") from error
 
 
@@ -148,6 +159,8 @@ def _parse(path: Path, document: object) -> Run:
             raise BadInput(f"its schema is {schema}, and this release reads {SCHEMA}; upgrade pytest-moeperf")
     time = saved.commit_info.time and saved.commit_info.time.astimezone(UTC)
     commit, when = msgspec.structs.replace(saved.commit_info, time=time), saved.datetime.astimezone(UTC)
+    if strange := [date for date in (time, when) if date and not FIRST_YEAR <= date.year <= LAST_YEAR]:
+        raise ValueError(f"its date, {strange[0].date()}, is not between the years {FIRST_YEAR} and {LAST_YEAR}")
     return Run(path, when, commit, saved.machine_info.moeperf, saved.moeperf, [*map(_result, ours)])
 
 

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import venv
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ import msgspec
 
 from ..errors import BadInput
 from .git import Commit, commit_of, describe, git
+from .scratch import discard, scratch_folder
 
 WORKING_TREE = "."
 
@@ -81,8 +81,8 @@ def prepared(spec: str, build: str | None, cache: Path | None = None) -> Iterato
     elif cache and _ref(spec) == spec:
         yield cached(spec, build, cache)
     else:
-        with tempfile.TemporaryDirectory(prefix="moeperf-ab-") as folder:
-            side = _side_in(Path(folder), spec)
+        with scratch_folder() as folder:
+            side = _side_in(folder, spec)
             _make(side, build)
             yield side
 
@@ -100,7 +100,7 @@ def cached(ref: str, build: str | None, cache: Path) -> Side:
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not finished.exists():
-            shutil.rmtree(folder, ignore_errors=True)
+            discard(folder)
             _make(side, build)
             finished.touch()
     assert side.checkout is not None

@@ -26,11 +26,11 @@ class Storage:
 
     @cached_property
     def runs(self) -> list[Run]:
-        return self._readable(file for _, file in numbered_files(self.folder))
+        return self.readable(file for _, file in numbered_files(self.folder))
 
     def latest(self) -> list[Run]:
         """The newest runs that can be read, which show how noisy the machine is."""
-        return Storage(self.folder, lambda _: None)._readable(file for _, file in numbered_files(self.folder)[-LATEST:])
+        return Storage(self.folder, lambda _: None).readable(file for _, file in numbered_files(self.folder)[-LATEST:])
 
     def find(self, spec: str) -> list[Run]:
         """A file, a folder of them, a run's number, every clean run of a git ref, or several of these with commas."""
@@ -45,9 +45,17 @@ class Storage:
             return [read_run(numbered[0])]
         if commit := commit_of(spec):
             return self._of_commit(spec, commit)
-        if os.path.isdir(spec) and (runs := self._readable(sorted(Path(spec).rglob("*.json")))):  # noqa: PTH112
+        if os.path.isdir(spec) and (runs := self.readable(sorted(Path(spec).rglob("*.json")))):  # noqa: PTH112
             return runs
         raise BadInput(f"{spec!r} is not a saved run's file, the number of one in {self.folder}, or a git ref")
+
+    def baseline(self, spec: str) -> list[Run]:
+        """Without the runs that failed a gate, which would let their own retry pass. If all did, the first stays."""
+        runs = self.find(spec)
+        kept = [run for run in runs if not run.status.gate_failed] or [min(runs, key=lambda run: run.saved)]
+        if failed := [run.label for run in runs if run not in kept]:
+            self._warn(f"left out of the baseline for having failed a gate: {', '.join(failed)}")
+        return kept
 
     def _of_commit(self, ref: str, commit: str) -> list[Run]:
         runs = [run for run in self.runs if run.commit.id == commit]
@@ -61,7 +69,7 @@ class Storage:
             raise BadInput(f"the runs of {ref} had uncommitted changes; name one by its number: {numbers}")
         raise BadInput(f"{self.folder} has no run of {ref} ({commit[:8]}); save one with --benchmark-autosave")
 
-    def _readable(self, files: Iterable[Path]) -> list[Run]:
+    def readable(self, files: Iterable[Path]) -> list[Run]:
         runs = []
         for file in files:
             try:

@@ -10,17 +10,18 @@ from dataclasses import asdict, fields
 
 from tabulate import tabulate
 
+from ..arithmetic import briefly
 from ..text import grouped, printable
 from ..units import show_error, show_time
 from .comparison import Compared, Comparison
 from .evidence import Conclusion
 
-HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "verdict")
+HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "declared", "verdict")
 
 
 def cells(case: Compared) -> list[str]:
     if case.ratio is None:
-        return [case.case, *["-"] * 6, case.verdict]
+        return [case.case, *["-"] * 7, case.verdict]
     digits = 3 if case.paired else 2
     errors = dict.fromkeys(show_error(error or 0) for error in (case.base_error, case.new_error))
     return [
@@ -30,7 +31,8 @@ def cells(case: Compared) -> list[str]:
         f"{case.low:.{digits}f} to {case.high:.{digits}f}",
         f"{case.base_runs}+{case.new_runs}",
         " -> ".join(errors),
-        ", ".join(filter(None, (case.verdict, case.accuracy))),
+        " -> ".join(dict.fromkeys(briefly(text or "-") for text in (case.base_arithmetic, case.new_arithmetic))),
+        ", ".join(filter(None, (case.verdict, case.accuracy, "coarser" if case.coarser else ""))),
     ]
 
 
@@ -40,7 +42,7 @@ def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> s
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "nothing was compared"
     rows = [[*map(escape, cells(case))] for case in cases]
     headings = ["heats" if name == "runs" and any(case.paired for case in cases) else name for name in HEADERS]
-    alignment = ("left", *["right"] * 6, "left")
+    alignment = ("left", *["right"] * 6, "left", "left")
     by_note = grouped((case for case in cases if case.note), lambda case: case.note)
     # A remark about the machine is often the same for every case.
     remarks = [
@@ -49,7 +51,9 @@ def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> s
         for case in group
     ]
     remarks = list(dict.fromkeys(remarks))
-    remarks += [f"{each.case}: not compared, {each.reason}" for each in comparison.unmatched]
+    remarks += [f"{e.case}: {'lost' if e.lost else 'not compared'}, {e.reason}" for e in comparison.unmatched]
+    if lost := sum(each.lost for each in comparison.unmatched):
+        tally += f"; {lost} lost" + ("" if comparison.allow_lost else ", which fails unless you give --allow-lost")
     blocks = [
         f"- base: {escape(comparison.base)}\n- new: {escape(comparison.new)}",
         tabulate(rows, headings, style, colalign=alignment, disable_numparse=True) if rows else "",
@@ -69,7 +73,10 @@ def _csv(comparison: Comparison) -> str:
     output = io.StringIO()
     writer = csv.DictWriter(output, [field.name for field in fields(Compared)], lineterminator="\n")
     writer.writeheader()
-    unmatched = [{"case": each.case, "verdict": "unmatched", "note": each.reason} for each in comparison.unmatched]
+    unmatched = [
+        {"case": each.case, "verdict": "lost" if each.lost else "unmatched", "note": each.reason}
+        for each in comparison.unmatched
+    ]
     for line in (*map(asdict, comparison.cases), *unmatched):
         writer.writerow({name: _inert(value) for name, value in line.items()})
     return output.getvalue()

@@ -154,7 +154,7 @@ def _steps(series: Series, threshold: float, repeats: Repeats) -> Iterator[Step]
 
 
 def _is_notable(step: Step) -> bool:
-    return step.compared.verdict in MOVED or bool(step.compared.accuracy)
+    return step.compared.verdict in MOVED or bool(step.compared.accuracy) or step.compared.coarser
 
 
 def _machine_of(run: Run) -> str:

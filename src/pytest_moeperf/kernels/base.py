@@ -1,7 +1,7 @@
 """The class that adapters extend."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +13,7 @@ from ..ops.case import DEFAULT_OPERATION, Case
 
 Call = Callable[[], object]
 UNKNOWN = "unknown"
-FEATURES = ("expert_map", "skipped_ids")
+FEATURES = ("expert_map", "skipped_ids", "strided_inputs", "unaligned_inputs")
 
 
 class Kernel:
@@ -29,7 +29,9 @@ class Kernel:
     groups: ClassVar[tuple[int, ...]] = ()
     """Group sizes that it takes besides each format's usual one."""
     features: ClassVar[tuple[str, ...]] = ()
-    """`expert_map` if it follows `weights.expert_map`; `skipped_ids` if it ignores ids of -1 and `experts`."""
+    """What it can be given besides the plain cases. FEATURES has the names, and the manual explains them."""
+    input_dtypes: ClassVar[Mapping[str, torch.dtype]] = {}
+    """The dtypes in which it wants the tensors of a batch, such as {"ids": torch.int32}."""
     arithmetic: ClassVar[Arithmetic] = Arithmetic()
     hardware: ClassVar[Needs | None] = None
     cpu_flags: ClassVar[tuple[str, ...]] = ()

@@ -18,6 +18,7 @@ from ..ops.weights import LayerWeights
 from .base import Call, Kernel
 from .kt_classes import CLASSES, KtClass
 from .spec import KernelSpec
+from .staging import bind_dense
 
 
 @cache
@@ -128,6 +129,9 @@ class _Layer(_Kt):
     features = ("expert_map", "skipped_ids")
 
     def bind(self, batch: LayerBatch) -> Call:
+        return bind_dense(batch, self._forward)
+
+    def _forward(self, batch: LayerBatch) -> Call:
         tokens = torch.tensor([len(batch.x)], dtype=torch.int32)
         buffers = (batch.ids, batch.routing_weights, batch.x, batch.out)
         task = self.moe.forward_task(tokens.data_ptr(), self.top_k, *(buffer.data_ptr() for buffer in buffers), False)

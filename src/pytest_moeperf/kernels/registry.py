@@ -2,13 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import PurePath
+
+import torch
 
 from ..arithmetic import Arithmetic
 from ..errors import BadInput, one_of
@@ -21,6 +23,10 @@ from .base import FEATURES, Kernel
 from .spec import KernelSpec
 
 ENTRY_POINTS = "pytest_moeperf.kernels"
+_INPUT_DTYPES = {
+    **dict.fromkeys(("x", "routing_weights", "alpha", "out"), (torch.bfloat16, torch.float16, torch.float32)),
+    **dict.fromkeys(("ids", "masked_m"), (torch.int32, torch.int64)),
+}
 _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
 
 
@@ -88,6 +94,14 @@ def _check_call(function: Callable[..., object], count: int, advice: str) -> Non
         raise BadInput(advice) from None
 
 
+def _validate_dtypes(wanted: object) -> None:
+    if not isinstance(wanted, Mapping):
+        raise BadInput('input_dtypes must be a dict, such as {"ids": torch.int32}')
+    for name, dtype in wanted.items():
+        if dtype not in (allowed := _INPUT_DTYPES[one_of("name in input_dtypes", name, _INPUT_DTYPES)]):
+            raise BadInput(f"input_dtypes takes {' or '.join(map(str, allowed))} for {name}, not {dtype!r}")
+
+
 def _validate(adapter: type[Kernel]) -> None:
     name = getattr(adapter, "name", None)
     if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)+", name, re.ASCII):
@@ -104,6 +118,7 @@ def _validate(adapter: type[Kernel]) -> None:
         one_of("format", weight_format, FORMATS)
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)
+    _validate_dtypes(adapter.input_dtypes)
     if not isinstance(adapter.arithmetic, Arithmetic):
         raise BadInput('arithmetic must be an Arithmetic, such as Arithmetic(activations="int8", group=32)')
     if not isinstance(adapter.hardware, Needs | None):
@@ -117,7 +132,7 @@ def _validate(adapter: type[Kernel]) -> None:
     own = [n for n, value in vars(adapter).items() if n not in _MEMBERS and n[0] != "_" and not callable(value)]
     unset = [
         member
-        for member in ("arithmetic", "hardware", "operation", "features", "requires")
+        for member in ("arithmetic", "hardware", "operation", "features", "requires", "input_dtypes")
         if member not in vars(adapter)
     ]
     if misspelt := [(n, close[0]) for n in own if (close := get_close_matches(n, unset, 1, 0.88))]:

@@ -13,6 +13,8 @@ from ..ops.case import Case
 from .base import Call, Kernel
 from .spec import KernelSpec
 
+ANY_LAYOUT = ("strided_inputs", "unaligned_inputs")
+
 
 class TorchKernel(Kernel):
     requires = "torch"

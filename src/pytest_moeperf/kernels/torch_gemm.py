@@ -12,7 +12,7 @@ from ..ops.routed_gemm import RoutedBatch
 from ..ops.weights import GemmWeights
 from .base import Call
 from .spec import KernelSpec
-from .torch_base import TorchKernel, on_cuda
+from .torch_base import ANY_LAYOUT, TorchKernel, on_cuda
 
 
 class _Bf16(TorchKernel):
@@ -68,16 +68,17 @@ class Routed(_Bf16):
     """The slots are sorted outside the timed call, as Marlin's are."""
 
     operation = "routed_gemm"
+    features = ANY_LAYOUT
 
     def bind(self, batch: RoutedBatch) -> Call:
         by_expert, slots = batch.ids.flatten().sort()
         experts = torch.arange(len(self.matrices), device=self.device)
         ends = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
-        tokens, mix = slots // batch.ids.shape[1], batch.routing_weights.view(-1, 1)[slots].to(batch.out.dtype)
+        tokens, mix = slots // batch.ids.shape[1], batch.routing_weights.reshape(-1, 1)[slots].to(batch.out.dtype)
 
         def call() -> None:
             if len(slots):
-                product = self.product(batch.x[tokens], ends)
+                product = self.product(batch.x.index_select(0, tokens), ends)
                 batch.out[slots] = product * mix if batch.multiply else product
 
         return call

@@ -19,14 +19,19 @@ from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call
 from .spec import KernelSpec
-from .torch_base import TorchKernel, on_cuda
+from .torch_base import ANY_LAYOUT, TorchKernel, on_cuda
 
 FLOATS = ("fp32", "fp16", "bf16")
 TILES_IF_ANY = Needs("amx", fallback=True)
 
 
+def _rows(values: Tensor, tokens: Tensor) -> Tensor:
+    """Indexing would keep a transposed layout, which some of torch's products refuse."""
+    return values.index_select(0, tokens)
+
+
 class _Layer(TorchKernel):
-    features: ClassVar[tuple[str, ...]] = ("expert_map",)
+    features: ClassVar[tuple[str, ...]] = ("expert_map", *ANY_LAYOUT)
 
     def load(self, weights: LayerWeights) -> None:
         parts = (weights.gate, weights.up, weights.down)
@@ -37,17 +42,17 @@ class _Layer(TorchKernel):
 class _Loop(_Layer):
     """Sorts the tokens by expert, and runs the experts one by one."""
 
-    features = ("expert_map", "skipped_ids")
+    features = (*_Layer.features, "skipped_ids")
 
     def loop(self, batch: LayerBatch, expert: Callable[[int, Tensor], Tensor]) -> Call:
         """`expert` takes an expert's place in the weights and the numbers of its tokens."""
         places = dict(enumerate(self.weights.expert_map.tolist()))
-        ids, mix, top_k = batch.ids.view(-1), batch.routing_weights.view(-1, 1), self.weights.top_k
+        top_k = self.weights.top_k
         total = torch.empty_like(batch.out, dtype=torch.float32)
 
         def call() -> None:
             total.zero_()
-            by_expert, slots = ids.sort()
+            (by_expert, slots), mix = batch.ids.reshape(-1).sort(), batch.routing_weights.reshape(-1, 1)
             used, counts = by_expert.unique_consecutive(return_counts=True)
             for expert_id, chosen in zip(used.tolist(), slots.split(counts.tolist()), strict=True):
                 if expert_id in places:
@@ -71,7 +76,7 @@ class Expert(_Loop):
         gate, up, down = self.weights.gate.data, self.weights.up.data, self.weights.down.data
 
         def expert(place: int, tokens: Tensor) -> Tensor:
-            x = batch.x[tokens]
+            x = _rows(batch.x, tokens)
             return (silu(x @ gate[place].T) * (x @ up[place].T)) @ down[place].T
 
         return self.loop(batch, expert)
@@ -86,7 +91,7 @@ class Int8(_Loop):
     hardware = TILES_IF_ANY
 
     def bind(self, batch: LayerBatch) -> Call:
-        return self.loop(batch, lambda place, tokens: self.expert(place, *quantize_rows(batch.x[tokens])))
+        return self.loop(batch, lambda place, tokens: self.expert(place, *quantize_rows(_rows(batch.x, tokens))))
 
     def expert(self, place: int, codes: Tensor, scales: Tensor) -> Tensor:
         gate, up = (_int8_product(codes, scales, part, place) for part in (self.weights.gate, self.weights.up))
@@ -101,7 +106,7 @@ class Int8Prequantized(Int8):
 
     def bind(self, batch: LayerBatch) -> Call:
         codes, scales = quantize_rows(batch.x)
-        return self.loop(batch, lambda place, tokens: self.expert(place, codes[tokens], scales[tokens]))
+        return self.loop(batch, lambda place, tokens: self.expert(place, _rows(codes, tokens), scales[tokens]))
 
 
 def quantize_rows(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,7 +143,7 @@ class Int4(_Loop):
 
         def expert(place: int, tokens: Tensor) -> Tensor:
             (gate, gate_scales), (up, up_scales), (down, down_scales) = self.packed[place]
-            x = batch.x[tokens]
+            x = _rows(batch.x, tokens)
             hidden = silu(product(x, gate, group, gate_scales)) * product(x, up, group, up_scales)
             result: Tensor = product(hidden, down, group, down_scales)
             return result
@@ -183,7 +188,7 @@ class _Gathered(_Layer):
 
             def project(values: Tensor, matrices: Matrices) -> Tensor:
                 gathered = scratch.view(-1, matrices.rows, matrices.columns) if len(x) else matrices.data[:0]
-                torch.index_select(matrices.data, 0, places.view(-1), out=gathered)
+                torch.index_select(matrices.data, 0, places.reshape(-1), out=gathered)
                 return self.product(values, gathered.unflatten(0, places.shape))
 
             hidden = silu(project(x, weights.gate)) * project(x, weights.up)
@@ -217,15 +222,15 @@ class GroupedMm(_Layer):
     def bind(self, batch: LayerBatch) -> Call:
         weights = self.weights
         gate, up, down = weights.gate.data.mT, weights.up.data.mT, weights.down.data.mT
-        ids, mix = batch.ids.view(-1), batch.routing_weights.view(-1, 1)
         total = torch.empty_like(batch.out, dtype=torch.float32)
-        experts = torch.arange(weights.experts, device=ids.device)
+        experts = torch.arange(weights.experts, device=batch.ids.device)
 
         def call() -> None:
+            ids, mix = batch.ids.reshape(-1), batch.routing_weights.reshape(-1, 1)
             places, slots = weights.expert_map[ids].sort()
             ends = torch.searchsorted(places, experts, right=True, out_int32=True)
             tokens = slots // weights.top_k
-            x = batch.x[tokens]
+            x = _rows(batch.x, tokens)
             hidden = silu(torch._grouped_mm(x, gate, ends)) * torch._grouped_mm(x, up, ends)
             batch.out.copy_(total.zero_().index_add_(0, tokens, torch._grouped_mm(hidden, down, ends) * mix[slots]))
 

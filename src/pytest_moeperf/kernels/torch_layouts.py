@@ -45,7 +45,7 @@ def marlin_gemm(
         matrix = unpack_codes(b_q_weight[expert], bits).to(a.dtype).sub_(1 << (bits - 1))
         matrix.view(len(scales), size_k // len(scales), size_n).mul_(scales[:, None])
         product = (a[slots // top_k].float() @ matrix.float()).to(a.dtype)
-        c[slots] = product * topk_weights.view(-1, 1)[slots].to(a.dtype) if mul_topk_weights else product
+        c[slots] = product * topk_weights.reshape(-1, 1)[slots].to(a.dtype) if mul_topk_weights else product
 
 
 def masked_gemm(

@@ -92,7 +92,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def _download(repository: str, name: str) -> Path | None:
     """Even a file that is on disk costs a request, and a shard is opened for every matrix."""
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     except ImportError:
         raise BadInput(
             f"there is no folder {repository}; to read it as a hub id, install the `hub` extra (huggingface-hub)"
@@ -103,6 +103,9 @@ def _download(repository: str, name: str) -> Path | None:
         cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
         # Mirrors of the hub answer with a bare 404, which does not say whether the model or the file is missing.
         if name != "config.json" and isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None
+        # Offline, the cache cannot tell an index that was never fetched from one that does not exist.
+        if name.endswith(".index.json") and isinstance(try_to_load_from_cache(repository, "model.safetensors"), str):
             return None
         raise BadInput(
             f"there is no folder {repository}, and the hub did not give its {name}: {' '.join(str(cause).split())}"

@@ -13,6 +13,7 @@ from ..formats.base import Format
 from ..row import Detail, Row, digest
 from ..verdict import Verdict
 from .case import Case, Parameters
+from .changes import Changes, Signs
 
 
 class Weights(Protocol):
@@ -38,8 +39,8 @@ class Reference(ABC):
     """The right answers for some batches."""
 
     @abstractmethod
-    def judge(self, outputs: Iterable[Any], arithmetic: Arithmetic) -> Verdict:
-        """Judge the outputs of the batches in order. There may be fewer outputs than batches."""
+    def judge(self, outputs: Iterable[Any], arithmetic: Arithmetic, first: int = 0) -> Verdict:
+        """Judge the outputs of the batches in order, from number `first`. There may be fewer outputs than batches."""
 
     def prepare(self, arithmetic: Arithmetic) -> object:
         """Do the part of judging that needs no output."""
@@ -65,6 +66,8 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
     """How often a result is rounded on its way to the output."""
     products: ClassVar[int] = 1
     """How many of the matrix products between the input and the output may quantize their input."""
+    operand: ClassVar[str] = "x"
+    """The input that all the work depends on."""
 
     @abstractmethod
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
@@ -122,6 +125,14 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def judged_part(self, batch: BatchT, output: Any) -> Any:
         return output
+
+    def changes(self, batch: BatchT) -> Changes:
+        """How each input gets new contents between timed calls."""
+        return {self.operand: [Signs(getattr(batch, self.operand))]} if hasattr(batch, self.operand) else {}
+
+    def without_padding(self, batch: BatchT) -> BatchT:
+        """A batch with the same right output, which is cheaper to copy."""
+        return batch
 
     def experts_reached(self, case: Case) -> int:
         """At most how many experts the batches use between them."""

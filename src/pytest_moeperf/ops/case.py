@@ -9,7 +9,8 @@ from ..models.model import Model
 
 Routing = Literal["uniform", "skewed", "same", "overloaded", "skipped", "repeated"]
 Mixing = Literal["softmax", "signed", "uneven"]
-Activations = Literal["normal", "small", "magnitudes", "large", "outliers", "sparse", "flat", "nan"]
+Activations = Literal["normal", "small", "magnitudes", "large", "very_large", "outliers", "sparse", "flat", "nan"]
+Layout = Literal["dense", "sliced", "transposed", "unaligned"]
 Cache = Literal["cold", "warm"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
@@ -81,9 +82,15 @@ class Case:
     routing: Routing = "uniform"
     mixing: Mixing = "softmax"
     activations: Activations = "normal"
+    layout: Layout = "dense"
+    """How the activations, ids and routing weights lie in memory."""
     cache: Cache = "cold"
     neighbour: bool = False
     """A second layer with other weights is loaded too, and runs before every call."""
+    reloaded: bool = False
+    """A layer with other weights at the same addresses was loaded, run and dropped before this one."""
+    fixed_size: bool = False
+    """The case is about its very size, so it is never made smaller, and no other model or token count replaces it."""
     seed: int = 0
     source: Source | None = None
     """A checkpoint's layer. Its weights replace the drawn ones, and its router replaces uniform routing."""
@@ -142,7 +149,13 @@ class Case:
     def features(self) -> frozenset[str]:
         """What a kernel must declare to be given this case."""
         skips = self.routing == "skipped" and self.parameters.takes_ids
-        return frozenset(name for name, used in (("expert_map", self.expert_map), ("skipped_ids", skips)) if used)
+        used = {
+            "expert_map": self.expert_map,
+            "skipped_ids": skips,
+            "strided_inputs": self.layout in ("sliced", "transposed"),
+            "unaligned_inputs": self.layout == "unaligned",
+        }
+        return frozenset(name for name, applies in used.items() if applies)
 
     @property
     def weights_key(self) -> tuple[object, ...]:
@@ -163,10 +176,11 @@ class Case:
             self.routing: self.routing != "uniform",
             f"{self.mixing}_mix": self.mixing != "softmax",
             f"{self.activations}_x": self.activations != "normal",
+            self.layout: self.layout != "dense",
         }
         for parameters in self._given_parameters():
             words |= parameters.variations()
-        words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour}
+        words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour, "reloaded": self.reloaded}
         return [word for word, applies in words.items() if applies]
 
     def planned(self, **changes: Any) -> "Case":
@@ -193,11 +207,12 @@ class Case:
         one_of("routing", self.routing, get_args(Routing))
         one_of("mixing", self.mixing, get_args(Mixing))
         one_of("kind of activations", self.activations, get_args(Activations))
+        one_of("layout", self.layout, get_args(Layout))
         one_of("cache state", self.cache, get_args(Cache))
         whole_number("group", self.group, WHOLE_ROW, 1 << 20)
         for name, limit in (("tokens", MAX_TOKENS), ("draws", MAX_DRAWS), ("layers", MAX_LAYERS)):
             whole_number(name, getattr(self, name), 0, limit)
-        for name in ("expert_map", "neighbour"):
+        for name in ("expert_map", "neighbour", "reloaded", "fixed_size"):
             true_or_false(name, getattr(self, name))
         if self.arguments:
             # Each operation checks its own parameters as it is built.

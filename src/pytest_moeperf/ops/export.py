@@ -94,7 +94,12 @@ class Export(Operation[LayerWeights, ExportBatch]):
         return {"ranks": self.ranks}
 
     def columns(self, row: Row) -> dict[str, str | None]:
-        return {"per pass": show_time(row.seconds * row.model_experts), "TFLOP/s": None, "error": "none"}
+        return {
+            "per pass": show_time(row.seconds * row.model_experts),
+            "TFLOP/s": None,
+            "error": "none",
+            "declared": None,
+        }
 
 
 class ExportReference(Reference):
@@ -102,8 +107,8 @@ class ExportReference(Reference):
         self._weights = weights
         self._batches = batches
 
-    def judge(self, outputs: Iterable[list[RankBuffers]], arithmetic: Arithmetic) -> Verdict:
-        for batch, output in zip(self._batches, outputs, strict=False):
+    def judge(self, outputs: Iterable[list[RankBuffers]], arithmetic: Arithmetic, first: int = 0) -> Verdict:
+        for batch, output in zip(self._batches[first:], outputs, strict=False):
             for rank, buffers in enumerate(output):
                 expected = self._share(batch, rank)
                 for name in (field.name for field in fields(RankBuffers)):

@@ -17,6 +17,7 @@ from ..units import show_time
 from ..verdict import Expected
 from .base import Cost, Operation, Progress, format_of, generator
 from .case import PATTERNS, Case
+from .changes import Changes, Mantissas, Signs
 from .emulation import Emulation
 from .inputs import draw_activations
 from .rows import RowReference
@@ -121,6 +122,19 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
 
     def columns(self, row: Row) -> dict[str, str | None]:
         return {"valid rows": str(row.details["valid_rows"]), "scaled": show_time(row.number("scaled_seconds"))}
+
+    def changes(self, batch: GroupedBatch) -> Changes:
+        rows = list(enumerate(batch.masked_m.tolist()))
+        changes: Changes = {"x": [Signs(batch.x[g, :count]) for g, count in rows], "alpha": [Mantissas(batch.alpha)]}
+        if batch.x_scales is not None:
+            changes["x_scales"] = [Mantissas(batch.x_scales[g, :count]) for g, count in rows]
+        return changes
+
+    def without_padding(self, batch: GroupedBatch) -> GroupedBatch:
+        most = int(batch.masked_m.max())
+        return replace(
+            batch, x=batch.x[:, :most], x_scales=None if batch.x_scales is None else batch.x_scales[:, :most]
+        )
 
     def judged_part(self, batch: GroupedBatch, output: Any) -> Any:
         """A kernel may leave anything in the rows that are not valid."""

@@ -93,6 +93,9 @@ def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Te
         case "large":
             # Past 88, exp overflows float32. The product of gate and up must still fit the dtype.
             x *= 8 if narrow else 32
+        case "very_large":
+            # The product of gate and up passes 65504, the largest number in fp16.
+            x *= 256
         case "magnitudes":
             # Tokens are numbered through the draws, so that calls of one token meet every kind too.
             number = draw * rows + np.arange(rows)

@@ -13,9 +13,11 @@ from ..row import Detail, L1Errors
 from ..verdict import Expected, Verdict
 from .base import Cost, Operation, Progress, format_of
 from .case import PATTERNS, Case
+from .changes import Changes, Mantissas, Order, Signs
 from .emulation import Emulation
 from .forward import Versions, describe_layer, expert_output
 from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, uses_router
+from .layouts import laid_out
 from .rows import RowReference
 from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_rows
 
@@ -51,7 +53,7 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         dtype = format_of(case).activation_dtype
         inputs = (draw_activations(case, case.tokens, dtype, draw) for draw in range(case.plan.draws))
         return [
-            LayerBatch(x, draw_ids(case, draw), draw_routing_weights(case, draw), torch.empty_like(x))
+            LayerBatch(*laid_out(case, x, draw_ids(case, draw), draw_routing_weights(case, draw)), torch.empty_like(x))
             for draw, x in enumerate(inputs)
         ]
 
@@ -69,6 +71,9 @@ class Layer(Operation[LayerWeights, LayerBatch]):
             flops=6 * case.hidden * case.intermediate * slots,
             reach=len(torch.cat(served).unique()) * self.expert_bytes(case),
         )
+
+    def changes(self, batch: LayerBatch) -> Changes:
+        return {"x": [Signs(batch.x)], "ids": [Order(batch.ids)], "routing_weights": [Mantissas(batch.routing_weights)]}
 
     def working_bytes(self, case: Case) -> int:
         # The verdict holds about ten float64 tensors of the output's size.
@@ -95,20 +100,21 @@ class LayerReference(RowReference):
         self._ids = torch.cat([batch.ids for batch in batches])
         self._routing_weights = torch.cat([batch.routing_weights for batch in batches])
 
-    def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic) -> Verdict:
+    def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic, first: int = 0) -> Verdict:
         given = list(outputs)
-        verdict = super().judge(given, arithmetic)
-        if len(given) < len(self._tokens) or not len(self._x):
+        verdict, tokens = super().judge(given, arithmetic, first), self._tokens[: len(given)]
+        if first or len(given) < min(len(self._tokens), self._case.plan.draws) or not sum(tokens):
             return verdict
-        exact = self.expected(arithmetic).exact
+        exact = self.expected(arithmetic).exact[: sum(tokens)]
         if self._case.weights in PATTERNS:
-            by_call, original = exact.split(self._tokens), self._unquantized.split(self._tokens)
+            by_call, original = exact.split(tokens), self._unquantized[: len(exact)].split(tokens)
             errors = _l1_errors(given, by_call), _l1_errors(by_call, original), _l1_errors(given, original)
             verdict.l1_errors = L1Errors(*errors)
         if self._case.source and self._case.activations == "normal":
-            size = float(self._unquantized.norm()) or math.inf
+            unquantized = self._unquantized[: len(exact)]
+            size = float(unquantized.norm()) or math.inf
             verdict.quantization_error, verdict.total_error = (
-                float((result - self._unquantized).norm()) / size for result in (exact, torch.cat(given).double())
+                float((result - unquantized).norm()) / size for result in (exact, torch.cat(given).double())
             )
         return verdict
 

@@ -13,8 +13,10 @@ from ..row import Detail
 from ..verdict import Expected
 from .base import Cost, Operation, Progress, format_of
 from .case import Case
+from .changes import Changes, Mantissas, Order, Signs
 from .emulation import Emulation
 from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover
+from .layouts import laid_out
 from .rows import RowReference
 from .weights import GemmWeights, make_matrices
 
@@ -85,9 +87,12 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
         dtype = format_of(case).activation_dtype
         return [
             RoutedBatch(
-                x=draw_activations(case, case.tokens, dtype, draw),
-                ids=draw_ids(case, draw),
-                routing_weights=draw_routing_weights(case, draw),
+                *laid_out(
+                    case,
+                    draw_activations(case, case.tokens, dtype, draw),
+                    draw_ids(case, draw),
+                    draw_routing_weights(case, draw),
+                ),
                 out=torch.empty(case.tokens * case.top_k, case.intermediate, dtype=dtype),
                 block=self._block(case),
                 multiply=self.multiply,
@@ -108,6 +113,10 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
             flops=2 * case.hidden * case.intermediate * case.tokens * case.top_k,
             reach=len(torch.cat([batch.ids for batch in batches]).unique()) * self.expert_bytes(case),
         )
+
+    def changes(self, batch: RoutedBatch) -> Changes:
+        changes: Changes = {"x": [Signs(batch.x)], "ids": [Order(batch.ids)]}
+        return changes | ({"routing_weights": [Mantissas(batch.routing_weights)]} if batch.multiply else {})
 
     def buffer_bytes(self, case: Case) -> int:
         return case.plan.draws * case.tokens * 4 * (case.hidden + case.top_k * case.intermediate)

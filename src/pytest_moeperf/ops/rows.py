@@ -30,8 +30,8 @@ class RowReference(Reference):
     def prepare(self, arithmetic: Arithmetic) -> Expected:
         return self.expected(arithmetic)
 
-    def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic) -> Verdict:
-        return judge(torch.cat(list(outputs)), self.expected(arithmetic))
+    def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic, first: int = 0) -> Verdict:
+        return judge(torch.cat(list(outputs)), self.expected(arithmetic).from_call(first))
 
     def first_exact(self) -> Tensor:
         expected = self.expected(Arithmetic())

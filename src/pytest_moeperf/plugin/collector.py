@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import pytest
 
-from .items import RECORD, SESSION
+from .items import RECORD, SESSION, is_timed
 from .options import any_given, listed, value_of
 
 
@@ -14,6 +14,10 @@ class ResultCollector:
         self._attached: list[object] = []
         self.problems: list[str] = []
         """The reasons, other than failed tests, for which the run fails."""
+        self._found_benchmarks = False
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._found_benchmarks |= is_timed(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -33,11 +37,11 @@ class ResultCollector:
         config = self._config
         if config.option.collectonly or hasattr(config, "workerinput"):
             return
-        if self._attached or listed(config, "moe_require") or value_of(config, "moe_compare"):
+        if self._attached or self._found_benchmarks or listed(config, "moe_require") or value_of(config, "moe_compare"):
             from .record import read_records
             from .requirements import unmet_requirements
 
-            self.problems += unmet_requirements(config, read_records(self._attached))
+            self.problems += unmet_requirements(config, read_records(self._attached), self._found_benchmarks)
         if self.problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

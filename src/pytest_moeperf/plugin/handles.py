@@ -77,7 +77,7 @@ class ReferenceHandle:
     """The right answer for `moe_batch`, as `moe_reference` gives it."""
 
     def __init__(self, session: Session, case: Case) -> None:
-        (self._batch, *_), self._reference = session.pool.inputs.batches_and_reference(case)
+        self._batch, self._reference = session.pool.inputs.batches(case)[0], session.pool.inputs.reference(case)
         self._operation = operation_of(case)
         self._arithmetic = session.trial.arithmetic if session.trial else Arithmetic()
 
@@ -124,9 +124,9 @@ class BenchmarkHandle:
     def _function_trial(self, function: object, arguments: tuple[object, ...], arithmetic: Arithmetic) -> Trial:
         if not callable(function):
             raise BadInput(f"moe_benchmark takes the moe_kernel fixture or a function, not a {type(function).__name__}")
-        if not isinstance(out := self._request.getfixturevalue("moe_batch").out, Tensor):
+        if not isinstance((batch := self._request.getfixturevalue("moe_batch")).out, Tensor):
             raise BadInput(f"{self._case.op} can be timed only through an adapter")
         title = getattr(function, "__name__", type(function).__name__)
-        spec = function_spec(partial(function, *arguments), title, out, self._case, arithmetic)
+        spec = function_spec(partial(function, *arguments), title, self._case, arithmetic)
         spec = replace(spec, process=replace(self._session.settings.process, in_process=True))
-        return Trial(spec, self._case.planned(draws=1, layers=1), self._session.pool)
+        return Trial(spec, self._case.planned(draws=1, layers=1), self._session.pool, own_batch=batch)

@@ -5,7 +5,7 @@ pytest finds and runs the tests, with their fixtures and markers. `moe_benchmark
 
 import os
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +24,7 @@ from ..runner.job import Job
 from ..runner.pool import WorkerPool
 from ..runner.timing import Timing
 from ..runner.trial import Trial
+from ..worker.host import Library
 from .bridge import BenchmarkBridge, SideRun
 from .items import SESSION, file_of, is_timed, parameter_of
 from .options import value_of
@@ -31,6 +32,7 @@ from .session import Session
 from .settings import Settings, validate
 
 CONFLICTS = ("moe_python", "moe_in_process", "moe_compare", "benchmark_disable", "benchmark_skip", "numprocesses")
+ALONE = "no other side could run it"
 SideOutcome = Timing | KernelFailure | str
 """A text says why the side was not timed."""
 
@@ -183,7 +185,7 @@ class _SidesSession(Session):
         if failures:
             raise KernelFailure("\n".join(f"{side.name} is wrong: {failure}" for side, failure in failures))
         if sum(isinstance(each, Timing) for each in outcomes) < 2:
-            pytest.skip(next(each for each in outcomes if isinstance(each, str)))
+            pytest.skip(min((each for each in outcomes if isinstance(each, str)), key=ALONE.__eq__))
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_makereport")
     def pytest_keep_outcomes(
@@ -205,7 +207,8 @@ class _SidesSession(Session):
         if measured and (wrong or report.passed):
             self._keep(item, *measured)
         elif isinstance(report.longrepr, tuple):
-            self._run.unmatched.append(Unmatched(self._name(item), report.longrepr[2].removeprefix("Skipped: ")))
+            lost = measured is not None and measured[1][0] == ALONE
+            self._run.unmatched.append(Unmatched(self._name(item), report.longrepr[2].removeprefix("Skipped: "), lost))
         else:
             self._run.unmatched.append(
                 Unmatched(self._name(item), "the test itself failed" if report.failed else "not timed")
@@ -214,11 +217,25 @@ class _SidesSession(Session):
         return report
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            self._run.unmatched += self._dropped_formats()
         for index, (saved, journal) in enumerate(self._saving):
             journal.status.complete = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
             journal.write(saved.document, last=True)
             self._run.saved[index] = journal.saved()
             self._run.problems += journal.problems()
+
+    def _dropped_formats(self) -> Iterator[Unmatched]:
+        """Cases come from the checkout, so those of a format that its adapter no longer lists are never collected."""
+        for spec, case in {benchmark.spec: benchmark.case for benchmark, _ in self._run.results}.items():
+            with suppress(KernelFailure):
+                base, new = (self.pool.library(Job(case, on_side(spec, s))) for s in (self._sides[0], self._sides[-1]))
+                if isinstance(base, Library) and isinstance(new, Library):
+                    dropped = [name for name in base.formats if name not in new.formats]
+                    for name in (name for name in dropped if name in (self._given.formats or dropped)):
+                        yield Unmatched(
+                            f"{case.op}-{spec.name}-{name}", "the new side no longer takes the format", True
+                        )
 
     def _keep(self, item: pytest.Item, benchmark: Benchmark, outcomes: list[SideOutcome]) -> None:
         self._run.results.append((benchmark, outcomes))

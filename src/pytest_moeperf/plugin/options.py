@@ -40,6 +40,7 @@ SINGLE = {
 }
 SWITCHES = {
     "moe_in_process": "run kernels inside pytest, for debuggers and profilers",
+    "moe_allow_lost": "let a gate pass although cases of its baseline were skipped or are gone",
     "moe_allow_other_hardware": "let --moe-compare use a run from different hardware",
 }
 

@@ -22,6 +22,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     build: str | None = None
     """The library's instruction set. It is known once the test has reached its kernel."""
     isas: list[str] = []
+    arithmetics: list[str] = []
     rel_error: float | None = None
     share_of_limit: float = 0
     quantization_error: float | None = None
@@ -33,10 +34,17 @@ class Record(msgspec.Struct, omit_defaults=True):
     listed_faults: list[str] = []
     """All the known faults of this kernel's version."""
     timed: bool = False
+    refused_timing: bool = False
+    """It passed its check, and failed because it could not be timed."""
     row: Row | None = None
     judged_by_gate: bool = False
     compared: Compared | None = None
     unmatched: str | None = None
+
+    @property
+    def idle(self) -> bool:
+        """The test took a kernel, and passed without ever calling it."""
+        return bool(self.kernel) and self.outcome == "passed" and not self.isas
 
 
 def record_of(item: pytest.Item) -> Record:

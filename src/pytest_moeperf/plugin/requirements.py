@@ -39,11 +39,13 @@ def missing_hardware(item: pytest.Item) -> str | None:
     return None
 
 
-def unmet_requirements(config: pytest.Config, records: list[Record]) -> Iterator[str]:
+def unmet_requirements(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> Iterator[str]:
     for wanted in listed(config, "moe_require"):
         if reason := why_unmet(wanted, records):
             yield f"{wanted} is required, but {reason}"
-    stock_gate = config.getoption("benchmark_compare_fail", None) and any(record.timed for record in records)
+    stock_gate = config.getoption("benchmark_compare_fail", None) and (
+        found_benchmarks or any(record.timed for record in records)
+    )
     if (stock_gate or value_of(config, "moe_compare")) and not any(record.judged_by_gate for record in records):
         yield "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
 
@@ -57,7 +59,9 @@ def why_unmet(wanted: str, records: list[Record]) -> str | None:
     # A shape that a library refuses says nothing about the machine, so long as other cases ran.
     if skipped := [record for record in relevant if record.outcome == "skipped" and not record.unsupported]:
         return f"{len(skipped)} of its tests were skipped: {skipped[0].skip or 'by the test itself'}"
-    if not (ran := [record for record in relevant if record.outcome in ("passed", "failed")]):
+    if not (ran := [record for record in relevant if record.outcome in ("passed", "failed") and not record.idle]):
+        if any(record.idle for record in relevant):
+            return "its tests took moe_kernel and never called it"
         cause = why_unusable(wanted) if wanted in HARDWARE else None
         return f"no test ran on it: {cause}" if cause else "no test ran on it"
     if wanted == "amx" and (fallen := [record for record in ran if "amx" not in (record.build or "amx")]):

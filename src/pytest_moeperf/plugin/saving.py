@@ -12,15 +12,19 @@ from .bridge import BenchmarkBridge, shorten_names
 from .items import COLLECTOR, file_of
 from .record import record_of
 from .regression import RegressionGate
+from .selection import saved_name, selection_of
 from .settings import Settings
 
 
 class RunSaver:
-    def __init__(self, config: pytest.Config, settings: Settings, repeated: set[str]) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, repeated: set[str], benchmarks: list[pytest.Item]
+    ) -> None:
         """`repeated` has the names that several benchmarks share."""
         self._bridge, self._repeated = BenchmarkBridge(config), repeated
         self._gate = RegressionGate(config, settings, self._bridge, repeated)
         self._journal = Journal(self._bridge.take_over_saving())
+        self._selection = self._journal.status.selection = selection_of(config, benchmarks)
 
     def add(self, item: pytest.Item, fixture: Any, timing: Timing) -> None:
         row = record_of(item).row = replace(timing.row, test_file=file_of(item))
@@ -35,13 +39,18 @@ class RunSaver:
         self._journal.status.failed.append(Failure(case_name(item.name), message, file_of(item)))
         self._journal.write(self._bridge.document)
 
+    def add_skip(self, item: pytest.Item, reason: str) -> None:
+        self._selection.benchmarks[saved_name(item)] = reason
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         stopped = session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         self._journal.status.complete = not (stopped or session.shouldfail or session.shouldstop)
+        lost = self._gate.lost(self._journal.status)
+        self._journal.status.gate_failed |= bool(lost)
         self._journal.write(self._bridge.document, last=True)
         self._bridge.narrow_table()
         collector: Any = session.config.pluginmanager.get_plugin(COLLECTOR)
-        collector.problems += self._journal.problems()
+        collector.problems += lost + self._journal.problems()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_group_stats(self, benchmarks: Any) -> None:

@@ -2,19 +2,17 @@
 
 import os
 import shlex
-import signal
-import threading
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
-from functools import partial
 from typing import NoReturn
 
 import pytest
 
+from ..endings import interrupt_when_told_to_end
 from ..errors import BadInput, KernelFailure, headline
 from ..kernels.registry import registered
-from ..ops import Case
+from ..ops import Case, operation_of
 from ..progress import ProgressLine
 from ..runner.admission import Ground, Refusal, why_not_projected, why_not_run
 from ..runner.faults import KnownFault
@@ -69,20 +67,14 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not (self.config.option.collectonly or self._under_xdist) and any(map(is_timed, session.items)):
-            self._saver = RunSaver(self.config, self.settings, self.repeated_names)
+            self._saver = RunSaver(self.config, self.settings, self.repeated_names, [*filter(is_timed, session.items)])
             self.config.pluginmanager.register(self._saver)
             benchmarks = self.expected_to_run(list(filter(is_timed, session.items)))
             self._tables, self.progress.total = (
                 TableTimer(benchmarks, self.settings, self._rival_trial),
                 len(benchmarks),
             )
-            # A run that is told to end should still print and save what it has.
-            if (
-                threading.current_thread() is threading.main_thread()
-                and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-            ):
-                signal.signal(signal.SIGTERM, signal.default_int_handler)
-                self.config.add_cleanup(partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))  # type: ignore[arg-type]
+            self.config.add_cleanup(interrupt_when_told_to_end())
 
     def expected_to_run(self, items: list[pytest.Item]) -> list[pytest.Item]:
         unskipped = (item for item in items if not item.get_closest_marker("skip"))
@@ -198,6 +190,7 @@ class Session:
             self._saver.add(item, getattr(item, "funcargs")["benchmark"], self._timing)  # noqa: B009
         elif is_timed(item) and self._under_xdist and not self._disabled:
             if self.settings.baseline or any(map(self.config.getoption, WANTS_TIMES)):
+                record_of(item).refused_timing = True
                 pytest.fail(f"not timed: {SHARED_CORES}", pytrace=False)
             _skip(item, Refusal(Ground.UNAVAILABLE, f"checked, but not timed: {SHARED_CORES}"))
 
@@ -220,8 +213,11 @@ class Session:
             report.longrepr = f"{error}{self.rerun_advice(item)}"
         if report.failed and isinstance(error, KernelFailure):
             record_of(item).wrong = headline(error)
-            if self._saver and is_timed(item):
-                self._saver.add_failure(item, headline(error))
+        if self._saver and is_timed(item) and not record_of(item).row:
+            if report.failed:
+                self._saver.add_failure(item, record_of(item).wrong or f"the test failed: {_first_line(error)}")
+            elif report.skipped:
+                self._saver.add_skip(item, getattr(report, "wasxfail", "") or _first_line(error))
         if report.failed and output:
             report.sections.append(("Captured worker output", output))
         return report
@@ -257,6 +253,10 @@ def _skip(item: pytest.Item, refusal: Refusal) -> NoReturn:
     pytest.skip(refusal.reason)
 
 
+def _first_line(error: BaseException | None) -> str:
+    return str(error or "it passed, and was expected to fail").partition("\n")[0] or type(error).__name__
+
+
 def _noted(item: pytest.Item, faults: list[KnownFault]) -> str:
     """Put the faults in the test's record, and return them as a reason."""
     record_of(item).faults = list(dict.fromkeys(fault.description for fault in faults))
@@ -266,6 +266,8 @@ def _noted(item: pytest.Item, faults: list[KnownFault]) -> str:
 def _note_findings(item: pytest.Item, trial: Trial) -> None:
     record = record_of(item)
     record.build, record.isas = trial.library.build, sorted(trial.isas)
+    if trial.isas and operation_of(trial.case).computes:
+        record.arithmetics = sorted(trial.arithmetics)
     if verdicts := trial.verdicts:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
         record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pytest
 
@@ -18,6 +18,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
     width = table_width()
     sections = {
         "accuracy": _accuracy(records),
+        "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed(records, width if terminal.config.get_verbosity() <= 0 else 1000),
         "against the baseline": _compared(records),
@@ -40,20 +41,33 @@ def _accuracy(records: list[Record]) -> Iterator[str]:
         return
     lines = []
     for names, group in sorted(grouped(ran, lambda record: (record.op, record.kernel, record.format)).items()):
-        outcomes, right = Counter(r.outcome for r in group), [r for r in group if r.outcome == "passed"]
-        errors = [r.rel_error for r in right if r.rel_error is not None]
-        costs = [r.quantization_error for r in right if r.quantization_error is not None]
-        line: list[object] = [*names, ", ".join(sorted({isa for r in group for isa in r.isas})) or "-"]
+        outcomes = Counter("passed" if r.refused_timing else r.outcome for r in group)
+        judged = [r for r in group if r.outcome != "xfailed" and r.rel_error is not None]
+        errors = [r.rel_error or 0 for r in judged]
+        costs = [r.quantization_error for r in judged if r.quantization_error is not None]
+        line: list[object] = [*names, _joined(r.isas for r in group)]
         line += [outcomes["passed"], outcomes["failed"], outcomes["xfailed"]]
         if any(errors):
-            line += [show_error(statistics.median(errors)), f"{max(r.share_of_limit for r in right):.0%}"]
+            line += [show_error(statistics.median(errors)), f"{max(r.share_of_limit for r in judged):.0%}"]
         else:
-            line += ["bit-exact" if errors else "-", "-"]
+            line += ["bit-exact" if errors and not outcomes["failed"] else "-", "-"]
+        line.insert(-1, _joined(r.arithmetics for r in group))
         lines.append([*line, show_error(statistics.median(costs)) if costs else "-"])
-    headings = ["op", "kernel", "format", "isa", "passed", "failed", "known", "median error", "worst/limit"]
+    headings = ["op", "kernel", "format", "isa", "passed", "failed", "known", "error", "declared", "worst/limit"]
     if any(line[-1] != "-" for line in lines):
         headings.append("quantization")
     yield text_table([line[: len(headings)] for line in lines], headings, text_columns=4)
+
+
+def _joined(groups: Iterable[list[str]]) -> str:
+    """Marlin's declaration depends on the widths, so a sweep has many."""
+    names = sorted({name for group in groups for name in group}, key=lambda name: (len(name), name))
+    return ", ".join(names if len(names) <= 2 else ["...", names[-1]]) or "-"
+
+
+def _idle(records: list[Record]) -> Iterator[str]:
+    if idle := [record for record in records if record.idle]:
+        yield f"{len(idle)} x {_kernels(idle)}: the test took moe_kernel and never called it, so it checked nothing"
 
 
 def _patterns(records: list[Record]) -> Iterator[str]:
@@ -63,11 +77,12 @@ def _patterns(records: list[Record]) -> Iterator[str]:
         lines = []
         for record, _, _, errors in group:
             means = map(statistics.fmean, (errors.kernel, errors.quantization, errors.total))
-            lines.append(
-                [record.kernel, record.format, *map(show_error, (*means, max(errors.total), min(errors.total)))]
-            )
+            figures = map(show_error, (*means, max(errors.total), min(errors.total)))
+            lines.append([record.kernel, record.format, _joined([record.arithmetics]), *figures])
         yield f"\n{pattern} on {model}, {len(errors.total)} draws"
-        yield text_table(lines, ["kernel", "format", "kernel error", "quantization", "total: mean", "max", "min"], 2)
+        yield text_table(
+            lines, ["kernel", "format", "declared", "kernel error", "quantization", "total: mean", "max", "min"], 3
+        )
 
 
 def _speed(records: list[Record], width: int) -> Iterator[str]:

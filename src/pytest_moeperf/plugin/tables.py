@@ -41,6 +41,7 @@ class TableTimer:
         if timed is not trial:
             trial.verdicts += timed.verdicts
             trial.isas |= timed.isas
+            trial.arithmetics |= timed.arithmetics
             trial.output += timed.output
         if not isinstance(outcome, Timing):
             raise outcome
@@ -87,4 +88,5 @@ def _limits(item: pytest.Item) -> Limits:
         warmup_iterations=benchmark_option(item, "warmup_iterations") if benchmark_option(item, "warmup") else 0,
         disable_gc=benchmark_option(item, "disable_gc"),
         patience=min(PATIENCE * max_time, MOST_PATIENCE_SECONDS),
+        alarms=(pytest.fail.Exception,),
     )

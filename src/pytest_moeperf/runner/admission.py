@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from ..arithmetic import Arithmetic
 from ..formats import get_format
 from ..hardware import cpu_flags
 from ..machine import allowed_cpus
 from ..ops import operation_of
 from ..ops.case import PATTERNS
+from ..ops.emulation import DTYPE_NAMES
 from ..row import Row
 from ..units import show_size
 from .job import Job
@@ -57,9 +59,24 @@ def _why_inapplicable(job: Job) -> str | None:
         return f"it does not declare a group of {case.group}"
     if case.weights not in (*weight_format.styles, *PATTERNS):
         return f"{case.format} cannot express {case.weights} weights"
+    if case.layout != "dense" and not operation_of(case).takes_ids:
+        return f"{case.op} has only the dense layout"
+    if case.activations == "very_large" and _holds_fp16(job):
+        return "fp16 cannot hold the results of very large activations"
     if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
         return "the case is about made-up weights, or about a single product, so a checkpoint cannot serve it"
     return None
+
+
+def _holds_fp16(job: Job) -> bool:
+    declared = job.spec.adapter.arithmetic_for(job.case) if job.spec else Arithmetic()
+    batch = DTYPE_NAMES[get_format(job.case.format).activation_dtype]
+    return "fp16" in (batch, declared.activations, declared.intermediates)
+
+
+def _memory_ground(job: Job) -> Ground:
+    """Some sizes that are worth testing fit few machines, and --moe-require must stay usable on the others."""
+    return Ground.UNSUPPORTED if job.case.fixed_size else Ground.UNAVAILABLE
 
 
 def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
@@ -72,7 +89,7 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
         yield Refusal(Ground.UNSUPPORTED, reason)
     if job.memory > budget:
         need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
-        yield Refusal(Ground.UNAVAILABLE, f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
+        yield Refusal(_memory_ground(job), f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
 
 
 def _live_refusals(job: Job, pool: WorkerPool, seat: int) -> Iterator[Refusal]:
@@ -84,17 +101,21 @@ def _live_refusals(job: Job, pool: WorkerPool, seat: int) -> Iterator[Refusal]:
             yield Refusal(Ground.UNSUPPORTED, reason)
         if library.card and job.card_memory > (free := library.card.free_memory):
             need = f"needs {show_size(job.card_memory)} on the GPU"
-            yield Refusal(Ground.UNAVAILABLE, f"{need}, which has {show_size(free)} free")
+            yield Refusal(_memory_ground(job), f"{need}, which has {show_size(free)} free")
     if job.memory > (room := pool.room()):
-        yield Refusal(Ground.UNAVAILABLE, f"needs {show_size(job.memory)}, and this machine has {show_size(room)} free")
+        yield Refusal(
+            _memory_ground(job), f"needs {show_size(job.memory)}, and this machine has {show_size(room)} free"
+        )
 
 
 def why_not_projected(row: Row) -> Refusal | None:
     """Only timing shows this. Threads that share a core stall each other on every call, and scaling multiplies that."""
     wanted, cores = row.cores_wanted or 0, len(allowed_cpus())
     if row.projected and wanted > cores + 0.5:
-        reason = f"it keeps {wanted:.0f} threads busy on {cores} cores, so a projected time would be far too long"
-        return Refusal(
-            Ground.UNAVAILABLE, f"{reason}; lower --moe-threads, or raise --moe-memory to fit the whole layer"
-        )
-    return None
+        cause, cure = f"it keeps {wanted:.0f} threads busy on {cores} cores", "lower --moe-threads"
+    elif row.projected and row.was_starved:
+        cause, cure = "other programs took its cores throughout", "run it again when the machine is quieter"
+    else:
+        return None
+    reason = f"{cause}, so a projected time would be far too long"
+    return Refusal(Ground.UNAVAILABLE, f"{reason}; {cure}, or raise --moe-memory to fit the whole layer")

@@ -105,19 +105,17 @@ def _shorten_rotation(trials: Sequence[Trial], seconds: float) -> None:
             trial.bind()
             # A first call may compile, so a slow one is made again.
             with trial.blamed():
-                turns = (
-                    trial.worker.call_within(trial.patience, Host.sample, 0, 1, False, False, False) for _ in range(2)
-                )
-                first = next(turns).seconds
-                each_call += first if first * case.plan.layers * case.plan.draws < 1 else next(turns).seconds
+                calls = (trial.worker.call_within(trial.patience, Host.time_first_call) for _ in range(2))
+                first = next(calls)
+                each_call += first if first * case.plan.layers * case.plan.draws < 1 else next(calls)
         except KernelFailure:
             # The check that follows reports it.
             continue
         trial.pool.unload(trial.seat)
-    calls = max(int(seconds / max(each_call, 1e-9)), 1)
-    draws = min(case.plan.draws, calls)
+    affordable = max(int(seconds / max(each_call, 1e-9)), 1)
+    draws = min(case.plan.draws, affordable)
     for trial in trials:
-        trial.case = case.planned(draws=draws, layers=min(case.plan.layers, calls // draws))
+        trial.case = case.planned(draws=draws, layers=min(case.plan.layers, affordable // draws))
 
 
 def _offsets(builds: list[Heats]) -> Offsets:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..ops import Case, operation_of
-from ..ops.base import Progress, Reference
+from ..ops.base import Progress, Reference, generator
 from ..units import MIB
 
 KEPT_WEIGHTS = 16
@@ -17,7 +17,16 @@ KEPT_BYTES = 128 * MIB
 class _Entry:
     weights: Any
     size: int
-    references: dict[Case, tuple[list[Any], Reference]] = field(default_factory=dict)
+    made: dict[Case, "_Made"] = field(default_factory=dict)
+
+
+@dataclass
+class _Made:
+    """The keys are the inputs in which the secret batches differ from the case's own."""
+
+    batches: list[Any]
+    secrets: dict[tuple[str, ...], list[Any]] = field(default_factory=dict)
+    references: dict[tuple[str, ...], Reference] = field(default_factory=dict)
 
 
 class InputCache:
@@ -40,20 +49,29 @@ class InputCache:
     def weights(self, case: Case) -> Any:
         return self._entry(case).weights
 
-    def batches_and_reference(self, case: Case) -> tuple[list[Any], Reference]:
-        entry, operation = self._entry(case), operation_of(case)
-        if case not in entry.references:
-            if sum(operation_of(each).working_bytes(each) for each in entry.references) > 4 * KEPT_BYTES:
-                entry.references.clear()
-            batches = operation.batches(case)
-            entry.references[case] = batches, operation.reference(case, entry.weights, batches, self._progress)
-        return entry.references[case]
+    def batches(self, case: Case) -> list[Any]:
+        return self._made(case).batches
+
+    def secrets(self, case: Case, varied: tuple[str, ...]) -> list[Any]:
+        """For each batch, one with other contents in these inputs. Only the audit of timed calls uses them."""
+        made = self._made(case)
+        if varied not in made.secrets:
+            made.secrets[varied] = [_secret(case, draw, batch, varied) for draw, batch in enumerate(made.batches)]
+        return made.secrets[varied]
+
+    def reference(self, case: Case, varied: tuple[str, ...] = ()) -> Reference:
+        """For the batches and then for their secrets, if there are any, since the weights are thus decoded once."""
+        made = self._made(case)
+        if varied not in made.references:
+            batches = made.batches + (self.secrets(case, varied) if varied else [])
+            made.references[varied] = operation_of(case).reference(case, self.weights(case), batches, self._progress)
+        return made.references[varied]
 
     def make_room(self, case: Case) -> None:
         """Drop the oldest of the other weights until they are few and small."""
         others = [key for key in self._entries if key != case.weights_key and key not in self._pinned]
         for key in others:
-            self._entries[key].references.clear()
+            self._entries[key].made.clear()
         while len(others) >= KEPT_WEIGHTS or sum(self._entries[key].size for key in others) > KEPT_BYTES:
             del self._entries[others.pop(0)]
 
@@ -63,6 +81,14 @@ class InputCache:
     def size(self) -> int:
         return sum(entry.size for entry in self._entries.values())
 
+    def _made(self, case: Case) -> _Made:
+        made = self._entry(case).made
+        if case not in made:
+            if sum(operation_of(each).working_bytes(each) for each in made) > 4 * KEPT_BYTES:
+                made.clear()
+            made[case] = _Made(operation_of(case).batches(case))
+        return made[case]
+
     def _entry(self, case: Case) -> _Entry:
         entry = self._entries.pop(case.weights_key, None)
         if entry is None:
@@ -71,3 +97,14 @@ class InputCache:
             entry = _Entry(operation.weights(case, self._progress), case.experts * operation.expert_bytes(case))
         self._entries[case.weights_key] = entry
         return entry
+
+
+def _secret(case: Case, draw: int, batch: Any, varied: tuple[str, ...]) -> Any:
+    operation, rng = operation_of(case), generator(case, "secret", draw)
+    batch = operation.without_padding(batch)
+    secret = replace(batch, **{name: getattr(batch, name).clone() for name in varied})
+    changes = operation.changes(secret)
+    for name in varied:
+        for part in changes[name]:
+            part.randomize(rng)
+    return secret

@@ -44,9 +44,9 @@ class Job:
         if self.device.is_card:
             return Memory(scratch=self.device.overhead).total(weights, 1) + operation.working_bytes(case)
         kernel = self.kernel_memory
-        neighbour = weights + kernel.copy if case.neighbour else 0
+        other_layers = (weights + kernel.copy) * (case.neighbour + case.reloaded)
         batches = operation.working_bytes(case) + operation.buffer_bytes(case)
-        return kernel.total(weights, max(case.plan.layers, 1)) + neighbour + batches
+        return kernel.total(weights, max(case.plan.layers, 1)) + other_layers + batches
 
     @property
     def card_memory(self) -> int:

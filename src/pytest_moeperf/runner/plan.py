@@ -42,9 +42,10 @@ class Planner:
     def size(self, job: Job, timed: bool) -> Job:
         """Fill in the case's plan."""
         operation = operation_of(job.case)
-        if operation.may_drop_experts and not timed:
+        may_shrink = operation.may_drop_experts and not job.case.fixed_size
+        if may_shrink and not timed:
             job = self._fit_experts(job, lambda smaller: self.with_rotation(smaller, timed).memory)
-        elif operation.may_drop_experts and not self._all_rivals_fit(job := Job(job.case.whole, job.spec)):
+        elif may_shrink and not self._all_rivals_fit(job := Job(job.case.whole, job.spec)):
             job = self._stand_in(job) if operation.takes_ids else self._fit_experts(job, _ranking_need)
         return self.with_rotation(job, timed)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from ..arithmetic import Arithmetic
 from ..errors import KernelFailure
 from ..kernels.spec import Process
 from ..machine import available_memory, last_level_cache
@@ -52,6 +53,7 @@ class WorkerPool:
         self._fresh_memory: dict[int | None, int] = {}
         self._libraries: dict[tuple[object, ...], Library | KernelFailure | str] = {}
         self._peaks: dict[tuple[object, ...], float] = {}
+        self._declared: dict[Job, Arithmetic] = {}
         self._loaded: dict[int, _Loaded] = {}
 
     def worker(self, job: Job, seat: int = 0) -> Worker:
@@ -84,6 +86,15 @@ class WorkerPool:
     def why_unsupported(self, job: Job, seat: int) -> str | None:
         return self.worker(job, seat).call(Host.unsupported, _address(job), job.case)
 
+    def arithmetic(self, job: Job, seat: int) -> Arithmetic:
+        """Another build has its own copy of the adapter, which may declare something else."""
+        assert job.spec is not None
+        if job.spec.process.python == Process.python and job.spec.process.folder is None:
+            return job.spec.adapter.arithmetic_for(job.case)
+        if job not in self._declared:
+            self._declared[job] = self.worker(job, seat).call(Host.arithmetic, _address(job), job.case)
+        return self._declared[job]
+
     def room(self) -> int:
         """The memory that a job could have: what we hold already, and our share of what is free."""
         ours = max(psutil.Process().memory_info().rss, self.inputs.size())
@@ -93,7 +104,7 @@ class WorkerPool:
     def load_in_steps(self, job: Job, seat: int, max_tokens: int) -> Iterator[None]:
         """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""
         worker, case = self.worker(job, seat), job.case
-        how = (job.spec, job.device, case.plan.layers, case.neighbour, max_tokens)
+        how = (job.spec, job.device, case.plan.layers, case.neighbour, case.reloaded, max_tokens)
         if self._loaded.get(seat) == _Loaded(worker, worker.pid, case.weights_key, how):
             return
         self.unload(seat)
@@ -105,7 +116,7 @@ class WorkerPool:
         worker.call(Host.load, _address(job), weights, case, max_tokens)
         for _ in range(1, case.plan.layers):
             yield
-            worker.call(Host.load_copy, _address(job), max_tokens, job.kernel_memory.keeps_source)
+            worker.call(Host.load_copy, max_tokens, job.kernel_memory.keeps_source)
         worker.call(Host.check_weights)
         self._loaded[seat] = _Loaded(worker, worker.pid, case.weights_key, how)
 

@@ -38,7 +38,7 @@ def make_row(
     trial: Trial, seconds: float, verdict: Verdict, peaks: Peaks, state: DeviceState, machine: MachineState
 ) -> Row:
     case, device, library, threads = trial.case, trial.job.device, trial.library, trial.spec.process.threads
-    operation, (batches, _) = operation_of(case), trial.pool.inputs.batches_and_reference(case)
+    operation, batches = operation_of(case), trial.pool.inputs.batches(case)
     cost = operation.cost(case, batches)
     cold = case.cache == "cold" if device.is_card else cost.reach * case.plan.layers >= 2 * last_level_cache()
     workload = Workload(

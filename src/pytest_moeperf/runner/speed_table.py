@@ -9,9 +9,8 @@ from ..ops.case import OPERATIONS
 from ..row import Row
 from ..text import counted, grouped, printable, text_table, wrapped
 from ..units import show_time
+from .audit import why_impossible
 
-# The measured peaks are torch's and may be beaten, but not by these factors. FP4 has four times bf16's rate.
-IMPOSSIBLE_READING, IMPOSSIBLE_COMPUTING = 4, 8
 BUSY_CORES, UNSTEADY = 0.3, 1.25
 # A table that is too wide loses these columns, in this order.
 OPTIONAL = ("TFLOP/s", "roofline", "GB/s", "scaled", "valid rows", "tokens/s", "isa")
@@ -107,11 +106,14 @@ def _remarks(table: Sequence[Row]) -> Iterator[str]:
 def _warnings(row: Row) -> Iterator[str]:
     if row.was_starved:
         yield "other programs took its cores, so its time is too long"
+    if row.left_out:
+        cost = f", which takes {show_time(row.bind_seconds)} in bind()" if row.bind_seconds else ""
+        yield f"its time leaves out preparing {', '.join(row.left_out)}{cost}"
     if row.throttled:
         yield f"the GPU was throttled ({', '.join(row.throttled)})"
-    unread = row.cache == "cold" and row.gb_per_s > IMPOSSIBLE_READING * row.peak_gb_per_s
-    if unread or row.tflops > IMPOSSIBLE_COMPUTING * row.peak_tflops:
-        yield "too fast to have used the weights; is the work done before the timed call?"
+    # Only a run that was saved by the first release can hold such a row.
+    if reason := why_impossible(row, unproven=False):
+        yield f"too fast to have used the weights: {reason}"
     if row.launches_hidden is False:
         yield "the call waits for the GPU, so its time includes launch gaps"
 

@@ -40,6 +40,10 @@ def expand(declared: Mapping[str, object], scope: Scope) -> Iterator[Case]:
     }
     if empty := [name for name, values in choices.items() if not values]:
         raise BadInput(f"moe_cases was given no values for {empty[0]}")
+    if any(value is True for value in choices.get("fixed_size", ())) and (
+        scope.models or scope.overrides.get("tokens")
+    ):
+        return
     choices.update({name: values for name, values in {"model": scope.models, **scope.overrides}.items() if values})
     for values in product(*choices.values()):
         yield _case(dict(zip(choices, values, strict=True)), scope)

@@ -7,6 +7,7 @@ another, so fine comparisons need many heats.
 
 import math
 import random
+import secrets
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from dataclasses import dataclass, replace
 from ..errors import KernelFailure
 from ..row import CROWDED, MachineState, Row
 from ..worker.host import Host, Turn
+from .audit import Audit
 from .controls import MachineWatch
 from .job import ranking_group
 from .rows import Peaks, make_row, measure_peaks
@@ -28,8 +30,8 @@ LONGEST_TURN = 0.06
 NO_WAKING_SECONDS = 0.03
 # During a long warm-up the worker reports back this often, so that a hang is noticed.
 REPORT_SECONDS = 0.25
-# After the last heat this many calls are checked, or as many as take this long.
-RECHECKS, RECHECK_SECONDS = 12, 0.1
+# A heat has at least this many audited calls, or as many as take this long.
+AUDITS, AUDIT_SECONDS = 12, 0.1
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Limits:
     disable_gc: bool = False
     patience: float = 0
     """The seconds that a heat may spend on rounds that it then throws away, because other programs took its cores."""
+    alarms: tuple[type[BaseException], ...] = ()
+    """Exceptions that a timeout may raise at any moment. They fail the kernel that was being waited for."""
 
 
 Heats = list[list[float]]
@@ -104,16 +108,26 @@ class _Entrant:
 
     def check(self) -> None:
         self.trial.worker.thaw()
-        self.verdict = self.trial.check()
+        self._audit = Audit(self.trial)
+        self.verdict = self._audit.check()
         self.monitor = self.trial.job.device.monitor(self.trial.library.card)
         self.trial.worker.freeze()
 
-    def take_turn(self, seconds: float, most: int, limits: Limits, wake: bool) -> Turn:
+    def bind_anew(self) -> None:
+        self.trial.worker.thaw()
+        self.trial.bind()
+        self._audit.begin()
+
+    def judge_heat(self) -> None:
+        self.trial.worker.thaw()
+        self._audit.finish(min(math.ceil(AUDIT_SECONDS / self.fastest_call), AUDITS), _unforeseeable())
+
+    def take_turn(self, seconds: float, most: int, limits: Limits, wake: bool, seed: int) -> Turn:
         """A kernel is frozen whenever it waits, because its threads would spin."""
         worker, cold = self.trial.worker, self.trial.case.cache == "cold"
         with self.trial.blamed("while being timed, "):
             worker.thaw()
-            turn = worker.call(Host.sample, seconds, most, cold, limits.disable_gc, wake)
+            turn = worker.call(Host.sample, seconds, most, cold, limits.disable_gc, wake, seed)
             worker.freeze()
         # On a card, emptying the cache takes time too.
         call = turn.seconds / len(turn.samples) if self.trial.job.device.is_card else min(turn.samples)
@@ -123,7 +137,7 @@ class _Entrant:
     def warm_up(self, limits: Limits) -> None:
         calls = 0
         while calls < (wanted := max(limits.warmup_iterations, 1)):
-            calls += len(self.take_turn(REPORT_SECONDS, wanted - calls, limits, wake=False).samples)
+            calls += len(self.take_turn(REPORT_SECONDS, wanted - calls, limits, False, _unforeseeable()).samples)
 
     def finish(self, machine: MachineState) -> None:
         trial, turns = self.trial, [turn for heat in self.heats for turn in heat]
@@ -132,13 +146,13 @@ class _Entrant:
         trial.worker.thaw()
         with trial.blamed("after timing, "):
             device = self.monitor.state(trial.worker.call(Host.device_state))
-        trial.check_again(min(math.ceil(RECHECK_SECONDS / max(median, 1e-9)), RECHECKS))
+        self.judge_heat()
         trial.worker.freeze()
         starved, wanted = (
             statistics.median(getattr(turn, name) for turn in turns) for name in ("starved", "cores_wanted")
         )
         machine = replace(machine, starved=starved, cores_wanted=wanted)
-        row = make_row(trial, median, self.verdict, self.peaks, device, machine)
+        row = self._audit.signed(make_row(trial, median, self.verdict, self.peaks, device, machine))
         self.outcome = Timing(ranking_group(trial.job), row, samples, self.medians)
 
 
@@ -245,26 +259,26 @@ class _Turns:
         """Every other round runs backwards, so that no kernel always follows the same one."""
         self._rounds += 1
         turns, longest = {}, min(LONGEST_TURN, self._limits.max_time)
+        # With one seed, the kernels are audited on the same calls, and so keep step in their rotations.
+        seed = _unforeseeable()
         for each in self.running[:: 1 if self._rounds % 2 else -1]:
             with self._step(each):
                 # A kernel that has become far slower than its fastest call is cut short.
                 count, wake = calls[each] or self._calls_per_turn(each), each.fastest_call < NO_WAKING_SECONDS
-                turns[each] = each.take_turn(longest, count, self._limits, wake)
+                turns[each] = each.take_turn(longest, count, self._limits, wake, seed)
                 each.monitor.read()
         return _Round(turns, watch.take_turn() if watch else {})
 
     def renew_workers(self) -> None:
         for each in self.running:
             with self._step(each):
-                each.trial.worker.thaw()
-                each.trial.check_again()
+                each.judge_heat()
                 each.trial.pool.restart_worker(each.trial.job, each.trial.seat)
         self._load()
         for each in self.running:
             with self._step(each):
-                each.trial.worker.thaw()
-                each.trial.bind()
-                each.take_turn(0, 1, self._limits, wake=False)
+                each.bind_anew()
+                each.take_turn(0, 1, self._limits, False, _unforeseeable())
 
     def _load(self) -> None:
         """Memory that is handed out at one moment can be several per cent faster than at the next.
@@ -294,7 +308,11 @@ class _Turns:
     def _step(self, entrant: _Entrant) -> Iterator[None]:
         """A failure takes one kernel out, and lets the others go on. A second Ctrl-C stops them too."""
         try:
-            yield
+            try:
+                yield
+            except self._limits.alarms as alarm:
+                with entrant.trial.blamed():
+                    raise KernelFailure(f"it was stopped: {alarm}") from None
         except KernelFailure as failure:
             entrant.outcome = failure
             entrant.trial.output += entrant.trial.worker.take_output()
@@ -303,6 +321,10 @@ class _Turns:
                 raise
             entrant.outcome = self.interrupt = interrupt
             entrant.trial.pool.restart_worker(entrant.trial.job, entrant.trial.seat)
+
+
+def _unforeseeable() -> int:
+    return secrets.randbits(63)
 
 
 def _precise(samples: list[float], limits: Limits) -> bool:

@@ -1,6 +1,6 @@
 """A trial is a job in a worker: it loads the kernel, runs its calls and has them judged."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
 from ..ops.base import Reference
 from ..verdict import Verdict
-from ..worker.guards import mark_outputs
+from ..worker.buffers import pack
 from ..worker.host import Host, Library
 from ..worker.process import Worker
 from .admission import Refusal, why_not_run
@@ -36,10 +36,14 @@ class Trial:
     seat: int = 0
     verdicts: list[Verdict] = field(default_factory=list)
     isas: set[str] = field(default_factory=set)
+    arithmetics: set[str] = field(default_factory=set)
+    """The declarations that it was judged by, in brief."""
     token_counts: set[int] = field(default_factory=set)
     """The sizes of the batches that were run, which a test may have cut from the case's own."""
     output: str = ""
     """What its worker printed before it failed while other kernels were being timed too."""
+    own_batch: Any = None
+    """For a test's function, the batch that it reads. It is the case's first."""
 
     @property
     def patience(self) -> float:
@@ -51,7 +55,7 @@ class Trial:
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return self.spec.adapter.arithmetic_for(self.case)
+        return self.pool.arithmetic(self.job, self.seat)
 
     @property
     def worker(self) -> Worker:
@@ -85,9 +89,22 @@ class Trial:
 
     def check(self, batches: Sequence[Any] = ()) -> Verdict:
         """Judge every call of the rotation, on these batches or else on the case's own. The calls stay bound."""
-        with self.blamed(), _own_threads(self.case):
-            batches, reference = self._inputs(batches)
-            outputs = self._first_outputs(batches, reference)
+        self.pool.release_for(self.case, self.seat)
+        inputs = self.pool.inputs
+        with own_threads(self.case):
+            if not batches:
+                return self.check_against(inputs.batches(self.case), inputs.reference(self.case))
+            reference = operation_of(self.case).reference(
+                self.case, inputs.weights(self.case), batches, self.pool.progress
+            )
+        return self.check_against(batches, reference)
+
+    def check_against(
+        self, batches: Sequence[Any], reference: Reference, see: Callable[[int, Any], None] | None = None
+    ) -> Verdict:
+        """`see` is shown each output of the first copy, with the number of its batch."""
+        with self.blamed(), own_threads(self.case):
+            outputs = self._first_outputs(batches, reference, see)
             for layer in range(self.case.plan.layers):
                 outputs = self._outputs(layer, len(batches)) if layer else outputs
                 verdict = self.accept(reference.judge(outputs, self.arithmetic))
@@ -100,18 +117,13 @@ class Trial:
 
     def bind(self) -> None:
         """Make the case's calls ready, without judging them."""
+        self.pool.release_for(self.case, self.seat)
         with self.blamed():
-            self._bind(self._inputs(())[0])
-
-    def check_again(self, calls: int = 1) -> None:
-        """Judge the first call some more times, for kernels that go wrong with use, or only now and then."""
-        with self.blamed("after timing, "), _own_threads(self.case):
-            for _ in range(calls):
-                self.accept(self._inputs(())[1].judge(self._outputs(0, 1), self.arithmetic))
-            self.worker.call(Host.check_weights)
+            self._bind(self.pool.inputs.batches(self.case))
 
     def accept(self, verdict: Verdict) -> Verdict:
         self.verdicts.append(verdict)
+        self.arithmetics.add(self.arithmetic.brief)
         return verdict.enforce(self.arithmetic if operation_of(self.case).computes else None)
 
     @contextmanager
@@ -123,34 +135,35 @@ class Trial:
             self.pool.restart_worker(self.job, self.seat)
             raise KernelFailure(f"{self.spec.name} on {self.case}: {when}{failure}") from None
 
-    def _inputs(self, batches: Sequence[Any]) -> tuple[Sequence[Any], Reference]:
-        self.pool.release_for(self.case, self.seat)
-        if not batches:
-            return self.pool.inputs.batches_and_reference(self.case)
-        weights = self.pool.inputs.weights(self.case)
-        return batches, operation_of(self.case).reference(self.case, weights, batches, self.pool.progress)
-
-    def _first_outputs(self, batches: Sequence[Any], reference: Reference) -> Iterable[Any]:
+    def _first_outputs(
+        self, batches: Sequence[Any], reference: Reference, see: Callable[[int, Any], None] | None
+    ) -> Iterable[Any]:
         """A small reference is computed while the worker runs. A large one could not be interrupted in a thread."""
         if not _is_small(self.case) or self.spec.process.in_process:
             self._bind(batches)
-            return self._outputs(0, len(batches))
+            return self._outputs(0, len(batches), see)
         with ThreadPoolExecutor(1) as threads:
             threads.submit(reference.prepare, self.arithmetic)
             self._bind(batches)
-            return list(self._outputs(0, len(batches)))
+            return list(self._outputs(0, len(batches), see))
 
     def _bind(self, batches: Sequence[Any]) -> None:
         self.token_counts.update(operation_of(self.case).token_count(self.case, batch) for batch in batches)
         for _ in self.load_in_steps():
             pass
-        self.worker.call(Host.bind, mark_outputs(list(batches)))
+        if self.own_batch:
+            self.worker.call(Host.bind_own, self.case, self.own_batch)
+        else:
+            # Binding runs the kernel if the case is `reloaded`.
+            self.worker.call_within(self.patience, Host.bind, self.case, pack(list(batches)))
 
-    def _outputs(self, layer: int, count: int) -> Iterator[Any]:
+    def _outputs(self, layer: int, count: int, see: Callable[[int, Any], None] | None = None) -> Iterator[Any]:
         for draw in range(count):
             self.pool.progress(f"checking layer {layer + 1} of {self.case.plan.layers}, call {draw + 1} of {count}")
-            output, isa = self.worker.call_within(self.patience, Host.run, layer, draw, self.case)
+            output, isa = self.worker.call_within(self.patience, Host.run, layer, draw)
             self.isas.add(isa)
+            if see:
+                see(draw, output)
             yield output
 
 
@@ -159,7 +172,7 @@ def _is_small(case: Case) -> bool:
 
 
 @contextmanager
-def _own_threads(case: Case) -> Iterator[None]:
+def own_threads(case: Case) -> Iterator[None]:
     """Small references gain nothing from threads, and lose much when those contend with a spinning worker."""
     before = torch.get_num_threads()
     if _is_small(case):

@@ -1,19 +1,18 @@
-"""Catching a kernel that writes where it should not."""
+"""Catching a kernel that writes where it should not, or hands back something other than its output."""
 
-from dataclasses import replace
+import math
+import zlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import KernelFailure
-from ..shared_memory import PAGE, POISON
+from ..ops.changes import bits_of
+from ..shared_memory import PAGE
 from ..verdict import UNWRITTEN
-from .trees import map_tensors, named_tensors
-
-# Not NaN, so that adding to a band changes it. Inputs lie between NaNs instead, which a stray read carries out.
-OUTPUT_BAND = 0xA5
-MAX_BAND = 16 * PAGE
+from .trees import named_tensors
 
 
 def poison(tensor: Tensor) -> None:
@@ -26,62 +25,22 @@ def poison(tensor: Tensor) -> None:
     content[pairs:].fill_(UNWRITTEN[0])
 
 
-class Guarded:
-    """A tensor between two bands of known bytes. A `meta` tensor stands for an output."""
-
-    def __init__(self, source: Tensor, device: str) -> None:
-        self.is_output = source.is_meta
-        self._band = min(max(2 * source.nbytes // PAGE, 1) * PAGE, MAX_BAND)
-        self._fill = OUTPUT_BAND if self.is_output else POISON
-        self._whole = torch.full((source.nbytes + 2 * self._band,), self._fill, dtype=torch.uint8, device=device)
-        self._bytes = self._whole[self._band : -self._band]
-        self.tensor = self._bytes.view(source.dtype).view(source.shape)
-        if not self.is_output:
-            self.tensor.copy_(source)
-            self._original = self._bytes.clone()
-
-    def damage(self) -> str | None:
-        for side, band in (("before", self._whole[: self._band]), ("past the end of", self._whole[-self._band :])):
-            if count := int((band != self._fill).sum()):
-                return f"wrote {count} bytes {side}"
-        return None if self.is_output or torch.equal(self._bytes, self._original) else "changed its input"
+def distance(first: Tensor, second: Tensor) -> float:
+    """The L2 distance, which is infinite if the two have NaNs in different places."""
+    if not torch.equal(first.isfinite(), second.isfinite()):
+        return math.inf
+    return float((first.double() - second.double()).nan_to_num(0).norm())
 
 
-class GuardedBatch:
-    def __init__(self, batch: Any, device: str, shared: dict[int, Guarded]) -> None:
-        """`shared` lets batches that were given the same tensor go on sharing it."""
-        self._buffers: dict[str, Guarded] = {}
-
-        def guard(path: str, tensor: Tensor) -> Tensor:
-            if id(tensor) not in shared:
-                shared[id(tensor)] = Guarded(tensor, device)
-            self._buffers[path] = shared[id(tensor)]
-            return self._buffers[path].tensor
-
-        self.batch = map_tensors(batch, guard, "batch")
-
-    def poison_outputs(self) -> None:
-        for buffer in self._buffers.values():
-            if buffer.is_output:
-                poison(buffer.tensor)
-
-    def holds(self, tensor: Tensor) -> bool:
-        address = tensor.untyped_storage().data_ptr()
-        return any(buffer.tensor.untyped_storage().data_ptr() == address for buffer in self._buffers.values())
-
-    def check(self) -> None:
-        if damage := [f"{found} {path}" for path, buffer in self._buffers.items() if (found := buffer.damage())]:
-            raise KernelFailure(f"the call {', and '.join(damage)}")
-
-
-def mark_outputs(batches: list[Any]) -> list[Any]:
-    """Outputs travel to the worker as shapes alone."""
-    shapes: dict[int, Tensor] = {}
-
-    def shape_of(_: str, tensor: Tensor) -> Tensor:
-        return shapes.setdefault(id(tensor), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-
-    return [replace(batch, out=map_tensors(batch.out, shape_of)) for batch in batches]
+def checksum(output: object) -> int:
+    """An export's output is large, so pages are summed first. numpy does it, as torch would wake its threads."""
+    total = 0
+    for tensor in named_tensors(output, "").values():
+        content = np.ascontiguousarray(bits_of(tensor)).reshape(-1).view(np.uint8)
+        pages = len(content) // PAGE * PAGE
+        sums = content[:pages].view(np.uint64).reshape(-1, PAGE // 8).sum(1)
+        total = zlib.crc32(sums.tobytes() + content[pages:].tobytes(), total)
+    return total
 
 
 class WeightWatch:
@@ -108,6 +67,10 @@ def checked_output(result: object, out: Any) -> Any:
     if not isinstance(out, Tensor):
         return out
     if isinstance(result, Tensor):
+        if type(result) not in (Tensor, torch.nn.Parameter):
+            raise KernelFailure(
+                f"the call returned a {type(result).__name__}, which could put off its work; return a plain tensor"
+            )
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             raise KernelFailure(
                 f"the call returned {result.dtype} {list(result.shape)}; it must return {out.dtype} {list(out.shape)}, "

@@ -12,22 +12,25 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..errors import KernelFailure
+from ..arithmetic import Arithmetic
 from ..hardware import request_amx_permission
-from ..kernels.base import Call, Kernel
+from ..kernels.base import Kernel
 from ..kernels.spec import KernelSpec, Threads
 from ..machine import allowed_cpus, core_seconds
-from ..ops import Case, operation_of
+from ..ops import Case
 from ..ops.base import Weights
 from ..row import DeviceState
+from .buffers import Buffers, HeldBatch, Packed
 from .controls import Controls
+from .dependence import Dependence, dependence_of
 from .devices import DEVICES
 from .devices.base import Card, Device, Peak
-from .guards import Guarded, GuardedBatch, WeightWatch, checked_output, poison
+from .guards import WeightWatch
 from .placement import placed
-from .trees import map_tensors
+from .rotation import Rotation
+from .sampler import AuditPlan, Findings, Sampler
+from .trees import map_tensors, named_tensors
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Library:
     card: Card | None
     files: tuple[str, ...]
     """Where the adapter and its library were imported from."""
+    formats: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -78,12 +82,14 @@ class Host:
     _kernels: list[Kernel]
     _neighbour: Kernel | None
     _sources: list[Weights]
+    _neighbours_source: Weights | None
+    """An adapter may keep bare addresses, so the tensors that it was loaded from must stay alive."""
     _watch: WeightWatch | None
-    _batches: list[GuardedBatch]
-    _calls: list[Call]
-    _neighbour_calls: list[Call]
-    _next: int
-    _returned: bool
+    _buffers: Buffers
+    _rotation: Rotation
+    _sampler: Sampler
+    _replacement: Weights | None
+    """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
     _controls: Controls | None = None
 
     def __init__(self, threads: Threads) -> None:
@@ -111,60 +117,63 @@ class Host:
         kernel = self._instance(address, 0)
         modules = (sys.modules[name] for name in (address.module, required) if name)
         files = tuple(os.path.realpath(getattr(module, "__file__", None) or "") for module in modules)
-        return Library(str(kernel.version()), str(kernel.build()), str(torch.__version__), card, files)
+        return Library(
+            str(kernel.version()), str(kernel.build()), str(torch.__version__), card, files, tuple(adapter.formats)
+        )
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         return str(reason) if (reason := self._instance(address, case.tokens).unsupported(case)) else None
 
+    def arithmetic(self, address: KernelAddress, case: Case) -> Arithmetic:
+        return address.resolve().arithmetic_for(case)
+
     def load(self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int) -> None:
         """Load the first copy of the layer, and its neighbour if it has one."""
+        self._device, self._address = DEVICES[address.device](), address
         self.unload()
-        self._watch, self._device = WeightWatch(weights), DEVICES[address.device]()
-        self._kernels.append(self._load_one(address, weights, max_tokens))
+        first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
+        self._watch, self._sources = WeightWatch(first), [first]
+        self._kernels = [self._loaded(first, max_tokens)]
         if case.neighbour:
-            self._neighbour = self._load_one(address, weights.rolled(), max_tokens)
+            self._neighbours_source = weights.rolled()
+            self._neighbour = self._loaded(self._neighbours_source, max_tokens)
 
-    def load_copy(self, address: KernelAddress, max_tokens: int, keeps_source: bool) -> None:
+    def load_copy(self, max_tokens: int, keeps_source: bool) -> None:
         weights = self._sources[0]
-        own = map_tensors(weights, lambda _, tensor: tensor.clone()) if keeps_source else weights
-        self._kernels.append(self._load_one(address, own, max_tokens))
+        self._sources.append(map_tensors(weights, lambda _, tensor: tensor.clone()) if keeps_source else weights)
+        self._kernels.append(self._loaded(self._sources[-1], max_tokens))
 
-    def bind(self, batches: list[Any]) -> None:
-        """The calls rotate over the layers first, and then over the batches."""
-        shared: dict[int, Guarded] = {}
+    def bind(self, case: Case, batches: list[Packed]) -> None:
         self._unbind()
-        self._batches = [GuardedBatch(batch, self._device.name, shared) for batch in batches]
-        self._calls = [_bound(kernel, each.batch) for each in self._batches for kernel in self._kernels]
-        self._neighbour_calls = [_bound(self._neighbour, each.batch) for each in self._batches if self._neighbour]
+        self._rotate(case, self._buffers.hold(batches, self._kernels[0].input_dtypes))
 
-    def run(self, layer: int, draw: int, case: Case) -> tuple[Any, str]:
-        """Returns one call's output and instruction set. It fails if the call touched anything else."""
-        guarded = self._batches[draw]
-        if self._neighbour_calls:
-            self._neighbour_calls[draw]()
-        guarded.poison_outputs()
-        call, results = self._calls[draw * len(self._kernels) + layer], []
-        # An adapter that watches a call to learn its instruction set watches this one.
-        isa = self._kernels[layer].isa(case, lambda: results.append(call()))
-        result = results[-1] if results else call()
-        if isinstance(result, Tensor) and result.is_cuda and not self._device.is_card:
-            raise KernelFailure('the host\'s clock cannot time a GPU; write an adapter with hardware = Needs("cuda")')
-        if isinstance(result, Tensor) and not guarded.holds(result) and not self._returned:
-            # A call that only hands back what `bind` computed would be timed doing nothing.
-            self._returned = True
-            with torch.inference_mode():
-                poison(result)
-            result = call()
-        self._device.synchronize()
-        guarded.check()
-        output = operation_of(case).judged_part(guarded.batch, checked_output(result, guarded.batch.out))
-        return map_tensors(output, lambda _, tensor: tensor.detach().to("cpu", copy=True)), str(isa)
+    def bind_own(self, case: Case, batch: Any) -> None:
+        """For a test's function, which knows only the test's own batch."""
+        self._unbind()
+        self._rotate(case, [HeldBatch(batch)])
+
+    def run(self, layer: int, draw: int) -> tuple[Any, str]:
+        return self._rotation.run(layer, draw)
+
+    def dependence(self) -> Dependence:
+        return dependence_of(self._rotation)
+
+    def begin_audit(self, plan: AuditPlan, secrets: list[Any]) -> None:
+        self._sampler = Sampler(self._rotation, plan, secrets)
+
+    def finish_audit(self, least: int, cold: bool, seed: int) -> Findings:
+        with placed(self._threads.count):
+            return self._sampler.finish(least, cold, seed)
+
+    def time_first_call(self) -> float:
+        """A rough figure for planning, which is never reported."""
+        return self._device.time(self._rotation.calls[0], cold=False)[0]
 
     def check_weights(self) -> None:
         assert self._watch is not None
         self._watch.check()
 
-    def sample(self, seconds: float, most: int, cold: bool, disable_gc: bool, wake: bool) -> Turn:
+    def sample(self, seconds: float, most: int, cold: bool, disable_gc: bool, wake: bool, seed: int) -> Turn:
         """Go on with the rotation from where it stopped.
 
         With `wake`, the previous call is first made again, untimed, to wake the kernel's threads.
@@ -175,14 +184,13 @@ class Host:
         try:
             with placed(self._threads.count):
                 if wake:
-                    self._calls[self._next - 1]()
+                    self._sampler.wake()
                 before = core_seconds()
-                samples = self._device.sample(self._calls, self._next, seconds, most, cold)
+                samples = self._sampler.sample(seconds, most, cold, seed)
                 after = core_seconds()
         finally:
             if collecting:
                 gc.enable()
-        self._next = (self._next + len(samples)) % len(self._calls)
         elapsed, ran, waited = (end - begin for begin, end in zip(before, after, strict=True))
         # A kernel with more busy threads than there are cores waits for itself, and that is part of its time.
         possible = min(ran + waited, self._cores * elapsed)
@@ -192,7 +200,7 @@ class Host:
         return Turn(samples, perf_counter() - start, (ran + waited) / elapsed, starved)
 
     def rewind(self) -> None:
-        self._next = 0
+        self._sampler.next = 0
 
     def time_controls(self, cache: int) -> dict[str, float]:
         self._controls = self._controls or Controls(cache)
@@ -206,13 +214,31 @@ class Host:
         return DEVICES[device]().peak(kind, cache)
 
     def unload(self) -> None:
-        self._kernels, self._sources, self._neighbour, self._watch = [], [], None, None
+        self._kernels, self._sources = [], []
+        self._neighbour = self._neighbours_source = self._watch = self._replacement = None
+        self._buffers = Buffers(self._device.name)
         self._unbind()
 
     def _unbind(self) -> None:
-        self._calls, self._neighbour_calls, self._batches = [], [], []
-        self._next, self._returned = 0, False
+        for name in ("_rotation", "_sampler"):
+            vars(self).pop(name, None)
         self._device.reset()
+
+    def _rotate(self, case: Case, batches: list[HeldBatch]) -> None:
+        if self._replacement:
+            Rotation(case, self._kernels, None, batches, self._device).warm_up()
+            self._reload(self._replacement)
+        self._rotation = Rotation(case, self._kernels, self._neighbour, batches, self._device)
+
+    def _reload(self, weights: Weights) -> None:
+        """Drop the layers that have run, and load new ones from the same tensors, with other contents."""
+        max_tokens = self._kernels[0].max_tokens
+        self._kernels, self._replacement = [], None
+        for source in self._sources:
+            for old, new in zip(*(named_tensors(each, "").values() for each in (source, weights)), strict=True):
+                old.copy_(new)
+        self._watch = WeightWatch(self._sources[0])
+        self._kernels = [self._loaded(source, max_tokens) for source in self._sources]
 
     def _instance(self, address: KernelAddress, max_tokens: int) -> Kernel:
         kernel = address.resolve()()
@@ -220,16 +246,7 @@ class Host:
         kernel.threads, kernel.numa_nodes = self._threads.count, self._threads.numa_nodes
         return kernel
 
-    def _load_one(self, address: KernelAddress, weights: Weights, max_tokens: int) -> Kernel:
-        # An adapter may keep bare addresses, so the tensors must stay alive.
-        self._sources.append(weights)
-        kernel = self._instance(address, max_tokens)
+    def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:
+        kernel = self._instance(self._address, max_tokens)
         kernel.load(weights)
         return kernel
-
-
-def _bound(kernel: Kernel, batch: Any) -> Call:
-    call: object = kernel.bind(batch)
-    if not callable(call):
-        raise KernelFailure(f"bind() must return the call to make, such as `lambda: ...`, not a {type(call).__name__}")
-    return call

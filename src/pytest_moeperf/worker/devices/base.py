@@ -1,8 +1,8 @@
 """What the suite needs of a device. Class members are used in pytest, and instance methods in the worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import ClassVar, Literal
 
 import torch
@@ -53,8 +53,8 @@ class Device(ABC):
         return None
 
     @abstractmethod
-    def sample(self, calls: Sequence[Call], first: int, seconds: float, most: int, cold: bool) -> list[float]:
-        """Time the calls in rotation from `first`, at least one and at most `most`, until `seconds` have passed."""
+    def time(self, call: Call, cold: bool) -> tuple[float, object]:
+        """The seconds of one call, and what it returned."""
 
     @abstractmethod
     def peak_sizes(self, cache: int) -> tuple[int, int, int]:
@@ -83,4 +83,8 @@ class Device(ABC):
 
     def _best(self, call: Call) -> float:
         call()
-        return min(self.sample([call], 0, PEAK_SECONDS, PEAK_CALLS, cold=False))
+        samples: list[float] = []
+        deadline = perf_counter() + PEAK_SECONDS
+        while not samples or (len(samples) < PEAK_CALLS and perf_counter() < deadline):
+            samples.append(self.time(call, cold=False)[0])
+        return min(samples)

@@ -1,10 +1,7 @@
 """An NVIDIA GPU, timed by a pair of events around each call."""
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle, islice
-from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -43,17 +40,11 @@ class Cuda(Device):
         card = torch.cuda.get_device_properties(0)
         return Card(card.name, f"GPU-{card.uuid}", torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
 
-    def sample(self, calls: Sequence[Call], first: int, seconds: float, most: int, cold: bool) -> list[float]:
+    def time(self, call: Call, cold: bool) -> tuple[float, object]:
         if cold and self._evictor is None:
             self._evictor = torch.zeros(2 * torch.cuda.get_device_properties(0).L2_cache_size // 4, device="cuda")
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        samples = []
-        deadline = perf_counter() + seconds
-        for call in islice(cycle(calls), first, first + most):
-            samples.append(self._time(call, start, end, self._evictor if cold else None))
-            if perf_counter() >= deadline:
-                break
-        return samples
+        return self._time(call, start, end, self._evictor if cold else None)
 
     def peak_sizes(self, cache: int) -> tuple[int, int, int]:
         return GIB, 8192, 8192
@@ -68,7 +59,9 @@ class Cuda(Device):
     def state(self) -> DeviceState:
         return DeviceState(launches_hidden=self._hides_launches)
 
-    def _time(self, call: Call, start: torch.cuda.Event, end: torch.cuda.Event, evictor: Tensor | None) -> float:
+    def _time(
+        self, call: Call, start: torch.cuda.Event, end: torch.cuda.Event, evictor: Tensor | None
+    ) -> tuple[float, object]:
         """The stream is held until the whole call is queued, which hides the gaps between its launches."""
         while True:
             if evictor is not None:
@@ -77,13 +70,13 @@ class Cuda(Device):
             if self._hides_launches:
                 torch.cuda._sleep(self._hold)
             start.record()
-            call()
+            result = call()
             end.record()
             started_early = start.query()
             end.synchronize()
             if not (started_early and self._hides_launches):
                 self._hold = max(self._hold * 15 // 16, SHORTEST_HOLD)
-                return float(start.elapsed_time(end)) / 1e3
+                return float(start.elapsed_time(end)) / 1e3, result
             self._hides_launches = self._hold < LONGEST_HOLD
             self._hold *= 4
 

@@ -1,0 +1,83 @@
+"""The bound calls of one kernel: one for each batch and each copy of the layer."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import KernelFailure
+from ..kernels.base import Call, Kernel
+from ..ops import Case, operation_of
+from .buffers import HeldBatch
+from .devices.base import Device
+from .guards import checked_output, poison
+from .trees import map_tensors
+
+
+class Rotation:
+    """The calls go over the copies first, and then over the batches. A place is the number of a call."""
+
+    def __init__(
+        self, case: Case, kernels: Sequence[Kernel], neighbour: Kernel | None, batches: list[HeldBatch], device: Device
+    ) -> None:
+        self.case, self.operation, self.batches, self.device = case, operation_of(case), batches, device
+        self._kernels, self._returned = kernels, False
+        self.calls = [_bound(kernel, held.batch) for held in batches for kernel in kernels]
+        self._neighbour_calls = [_bound(neighbour, held.batch) for held in batches if neighbour]
+
+    def draw_of(self, place: int) -> int:
+        return place // len(self._kernels)
+
+    def bind_again(self, place: int) -> float:
+        """Returns the seconds that it took."""
+        start = perf_counter()
+        call = _bound(self._kernels[place % len(self._kernels)], self.batches[self.draw_of(place)].batch)
+        seconds = perf_counter() - start
+        self.calls[place] = call
+        return seconds
+
+    def warm_up(self) -> None:
+        for call in self.calls:
+            call()
+        self.device.synchronize()
+
+    def run(self, layer: int, draw: int) -> tuple[Any, str]:
+        """Returns one call's output and instruction set. It fails if the call touched anything else."""
+        held, place = self.batches[draw], draw * len(self._kernels) + layer
+        if self._neighbour_calls:
+            self._neighbour_calls[draw]()
+        held.poison_outputs()
+        call, results = self.calls[place], []
+        # An adapter that watches a call to learn its instruction set watches this one.
+        isa = self._kernels[layer].isa(self.case, lambda: results.append(call()))
+        result = results[-1] if results else call()
+        if isinstance(result, Tensor) and result.is_cuda and not self.device.is_card:
+            raise KernelFailure('the host\'s clock cannot time a GPU; write an adapter with hardware = Needs("cuda")')
+        if type(result) is Tensor and not held.holds(result) and not self._returned:
+            # A call that only hands back what `bind` computed would be timed doing nothing.
+            self._returned = True
+            with torch.inference_mode():
+                poison(result)
+            result = call()
+        self.device.synchronize()
+        held.check()
+        return self.kept(place, self.output(place, result)), str(isa)
+
+    def output(self, place: int, result: object) -> Any:
+        """The part that is judged, where it lies. `result` is what the call returned."""
+        batch = self.batches[self.draw_of(place)].batch
+        return self.operation.judged_part(batch, checked_output(result, batch.out))
+
+    def kept(self, place: int, output: Any) -> Any:
+        """A copy that later calls leave alone."""
+        dtype = self.batches[self.draw_of(place)].out_dtype
+        return map_tensors(output, lambda _, tensor: tensor.detach().to("cpu", dtype or tensor.dtype, copy=True))
+
+
+def _bound(kernel: Kernel, batch: Any) -> Call:
+    call: object = kernel.bind(batch)
+    if not callable(call):
+        raise KernelFailure(f"bind() must return the call to make, such as `lambda: ...`, not a {type(call).__name__}")
+    return call
