@@ -77,7 +77,7 @@ class Workload:
 
     def number(self, detail: str) -> float:
         value = self.details.get(detail)
-        return value if isinstance(value, int | float) else 0
+        return value if isinstance(value, int | float) and abs(value) < 1e30 else 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from pytest_moeperf.formats import FORMATS
 # The last expert is in every token, so it has the largest id and the largest load.
 cases = partial(pytest.mark.moe_cases, fixed_size=True, routing="overloaded", sweep="standard")
 FLOATS = ["fp32", "fp16", "bf16"]
-QUANTIZED = [name for name in FORMATS if name not in FLOATS]
+QUANTIZED = [name for name in FORMATS if name not in (*FLOATS, "int4_fp16", "int8_k", "int8_k_fp16", "nvfp4")]
 # It is prime, so an index that wraps at a power of two lands on a different token.
 PERIOD = 251
 

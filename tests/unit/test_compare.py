@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import msgspec
 import pytest
 from made_runs import RELEASED, controls, make_run
 
@@ -15,6 +16,17 @@ def test_the_first_releases_run_opens_whole():
     assert [result.name.split("-")[0] for result in run.results] == ["layer", "export", "routed_gemm", "grouped_gemm"]
     assert [result.row.to_saved() for result in run.results] == [row["extra_info"] for row in saved["benchmarks"]]
     assert [list(result.samples) for result in run.results] == [row["stats"]["data"] for row in saved["benchmarks"]]
+
+
+def test_a_run_with_rankings_controls_and_a_selection_opens_whole():
+    path = RELEASED.with_name("audited.json")
+    run, saved = read_run(path), json.loads(path.read_text())
+    assert [result.row.to_saved() for result in run.results] == [row["extra_info"] for row in saved["benchmarks"]]
+    assert msgspec.to_builtins(run.status) == saved["moeperf"]
+    assert {result.row.kernel: result.row.left_out for result in run.results} == {
+        "torch.int8_prequantized": ["x"],
+        "torch.expert": None,
+    }
 
 
 def test_verdicts_unmatched_rows_and_exit_codes(tmp_path, moeperf):

@@ -155,8 +155,22 @@ def mirror(tmp_path, monkeypatch):
         Thread(target=server.serve_forever).start()
         here = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **here))
+        cached = partial(huggingface_hub.try_to_load_from_cache, cache_dir=here["cache_dir"])
+        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
         yield tmp_path
         server.shutdown()
+
+
+def test_a_cached_checkpoint_without_an_index_opens_offline(mirror, monkeypatch):
+    for name in ("single", "absent"):
+        transformers.MixtralConfig(**PLAIN).save_pretrained(mirror / f"acme/{name}/resolve/main")
+    (mirror / "acme/single/resolve/main/model.safetensors").write_bytes(b"weights")
+    huggingface_hub.hf_hub_download("acme/single", "model.safetensors")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert ModelFiles("acme/single").find("model.safetensors.index.json") is None
+    assert ModelFiles("acme/single").need("model.safetensors").read_bytes() == b"weights"
+    with pytest.raises(BadInput, match="the hub did not give"):
+        ModelFiles("acme/absent").find("model.safetensors.index.json")
 
 
 def test_a_hub_id(mirror, monkeypatch):

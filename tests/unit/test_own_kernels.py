@@ -71,10 +71,10 @@ def test_a_broken_entry_point_is_named_and_hides_no_other_kernel(run, site, corr
 def test_a_function_is_checked_and_timed_without_an_adapter(run, pytester, saved_rows):
     pytester.makepyfile(FUNCTION)
     result = run(*BRIEF, "--benchmark-json=run.json")
-    result.assert_outcomes(passed=2, failed=2)
+    result.assert_outcomes(passed=1, failed=3)
     result.stdout.fnmatch_lines(["function.my_layer on layer-fp32-*: wrong result*"])
-    result.stdout.fnmatch_lines(["*the call returned a ndarray*", "function.clone: too fast to have used the weights*"])
-    row, _ = saved_rows()
+    result.stdout.fnmatch_lines(["function.clone on *: a time of * is impossible*", "*the call returned a ndarray*"])
+    (row,) = saved_rows()
     assert row["extra_info"]["kernel"] == "function.my_layer"
     assert "1.01" not in row["name"]
 

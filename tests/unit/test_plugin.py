@@ -66,7 +66,7 @@ def test_require_fails_on_a_fallback_a_skip_or_nothing(pytester, plain_machine, 
 
 def test_what_counts_against_a_requirement():
     def record(**fields):
-        return Record(**{"kernel": "kt.A", "hardware": ["amx"], "build": "amx", **fields})
+        return Record(**{"kernel": "kt.A", "hardware": ["amx"], "build": "amx", "isas": ["amx"], **fields})
 
     refused = record(outcome="skipped", skip="ragged", unsupported=True)
     assert why_unmet("amx", [record(), refused]) is None

@@ -110,6 +110,9 @@ def test_threads_without_cores_get_no_projection():
     crowded = replace(ROW, cores_wanted=len(allowed_cpus()) + 1)
     assert why_not_projected(crowded) is None
     assert "lower --moe-threads" in why_not_projected(replace(crowded, scale=8, stands_for=[64, 16])).reason
+    starved = replace(ROW, starved=0.5, other_load=0.9)
+    assert why_not_projected(starved) is None
+    assert "other programs took" in why_not_projected(replace(starved, scale=8, stands_for=[64, 16])).reason
 
 
 @pytest.mark.parametrize(

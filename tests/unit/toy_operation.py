@@ -46,7 +46,7 @@ class SharedExpert(Operation):
         return [SharedBatch(x, x.new_empty(case.tokens, case.intermediate), self.expert)]
 
     def reference(self, case, weights, batches, progress):
-        return SharedReference(weights.matrices, batches[0])
+        return SharedReference(weights.matrices, batches)
 
     def cost(self, case, batches):
         return Cost(self.expert_bytes(case), 2 * case.tokens * case.hidden * case.intermediate, self.expert_bytes(case))
@@ -62,15 +62,15 @@ class SharedExpert(Operation):
 
 
 class SharedReference(RowReference):
-    def __init__(self, matrices, batch):
+    def __init__(self, matrices, batches):
         super().__init__(torch.bfloat16)
-        self.matrices, self.batch = matrices, batch
+        self.matrices, self.batches = matrices, batches
 
     def compute(self, emulation):
-        x, expert = self.batch.x, self.batch.expert
+        x, expert = torch.cat([batch.x for batch in self.batches]), self.batches[0].expert
         exact, emulated = emulation.products(x.double(), x.float(), self.matrices, expert)
         size, floor = exact.square().mean(1).sqrt(), emulation.rounding_noise(1, x.shape[1])
-        return Expected(exact, emulated, size, floor, torch.full((len(x), 1), expert), [len(x)])
+        return Expected(exact, emulated, size, floor, torch.full((len(x), 1), expert), [len(b.x) for b in self.batches])
 
 
 class Right(Kernel):

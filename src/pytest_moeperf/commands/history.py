@@ -105,7 +105,7 @@ def history_text(found: History) -> Iterator[str]:
             else []
         )
         for step in steps:
-            _, _, new, ratio, interval, _, _, verdict = cells(step)
+            _, _, new, ratio, interval, *_, verdict = cells(step)
             lines.append([_short(step.commit), printable(step.message)[:44], new, ratio, interval, verdict])
         table = text_table(lines, ["commit", "message", "time", "ratio", "interval", "verdict"], text_columns=2)
         yield f"{printable(case)}\n{table}"

@@ -168,7 +168,8 @@ def _result(benchmark: dict[str, Any]) -> Result:
     try:
         saved = msgspec.convert(benchmark, _SavedResult)
         row = Row.from_saved(saved.extra_info, saved.stats.median)
-        msgspec.convert([row.rel_error, row.bytes, row.flops, row.peak_gb_per_s, row.peak_tflops], list[_Amount])
+        amounts = [row.rel_error, row.bytes, row.flops, row.peak_gb_per_s, row.peak_tflops]
+        msgspec.convert([*amounts, row.threads - 1, row.scale or 1, row.experts], list[_Amount])
     except msgspec.ValidationError as error:
         raise ValueError(f"in {benchmark.get('name')}: {error}") from error
     if not all(math.isfinite(value) and value > 0 for value in (row.whole_seconds, row.controls_spread or 1)):

@@ -42,6 +42,15 @@ class Change(ABC):
         self._bits[...] = bits
         self._upload()
 
+    def write_near(self, bits: np.ndarray, rng: np.random.Generator) -> None:
+        """These contents but for a few columns, which are enough to make the output wrong."""
+        self._draw(rng)
+        width = bits.shape[-1]
+        columns = rng.integers(width, size=max(width // 64, 4))
+        near = bits.copy()
+        near[..., columns] = self._bits[..., columns]
+        self.write(near)
+
     def restore(self) -> None:
         self.write(self._original)
 

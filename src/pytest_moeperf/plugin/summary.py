@@ -17,7 +17,7 @@ from .record import Record
 def write_summary(terminal: pytest.TerminalReporter, records: list[Record], problems: list[str]) -> None:
     width = table_width()
     sections = {
-        "accuracy": _accuracy(records),
+        "accuracy": _accuracy(records, width),
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed(records, width if terminal.config.get_verbosity() <= 0 else 1000),
@@ -34,7 +34,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
         terminal.write_line("\n".join(problems), red=True)
 
 
-def _accuracy(records: list[Record]) -> Iterator[str]:
+def _accuracy(records: list[Record], width: int) -> Iterator[str]:
     ran = [record for record in records if record.isas or (record.build and record.outcome == "failed")]
     ran = [record for record in ran if not record.row and record.outcome != "skipped"]
     if all(record.outcome == "xfailed" for record in ran):
@@ -45,24 +45,33 @@ def _accuracy(records: list[Record]) -> Iterator[str]:
         judged = [r for r in group if r.outcome != "xfailed" and r.rel_error is not None]
         errors = [r.rel_error or 0 for r in judged]
         costs = [r.quantization_error for r in judged if r.quantization_error is not None]
-        line: list[object] = [*names, _joined(r.isas for r in group)]
+        line: list[object] = [*names, _widest({isa for r in group for isa in r.isas})]
         line += [outcomes["passed"], outcomes["failed"], outcomes["xfailed"]]
         if any(errors):
             line += [show_error(statistics.median(errors)), f"{max(r.share_of_limit for r in judged):.0%}"]
         else:
             line += ["bit-exact" if errors and not outcomes["failed"] else "-", "-"]
-        line.insert(-1, _joined(r.arithmetics for r in group))
+        line.insert(-1, _longest(each for r in group for each in r.arithmetics))
         lines.append([*line, show_error(statistics.median(costs)) if costs else "-"])
     headings = ["op", "kernel", "format", "isa", "passed", "failed", "known", "error", "declared", "worst/limit"]
     if any(line[-1] != "-" for line in lines):
         headings.append("quantization")
-    yield text_table([line[: len(headings)] for line in lines], headings, text_columns=4)
+    lines = [line[: len(headings)] for line in lines]
+    if max(map(len, (whole := text_table(lines, headings, text_columns=4)).splitlines())) <= width:
+        yield whole
+        return
+    for op, group_lines in grouped(lines, lambda line: line[0]).items():
+        yield f"\n{op}\n{text_table([line[1:] for line in group_lines], headings[1:], text_columns=3)}"
 
 
-def _joined(groups: Iterable[list[str]]) -> str:
-    """Marlin's declaration depends on the widths, so a sweep has many."""
-    names = sorted({name for group in groups for name in group}, key=lambda name: (len(name), name))
-    return ", ".join(names if len(names) <= 2 else ["...", names[-1]]) or "-"
+def _widest(isas: set[str]) -> str:
+    """A name such as avx512_bf16 includes avx512."""
+    return ", ".join(sorted(isa for isa in isas if not any(other.startswith(f"{isa}_") for other in isas))) or "-"
+
+
+def _longest(declarations: Iterable[str]) -> str:
+    """A declaration may depend on the group or the widths, so a sweep has several."""
+    return max(declarations, key=lambda text: (text != "plain", len(text), text), default="-")
 
 
 def _idle(records: list[Record]) -> Iterator[str]:
@@ -78,7 +87,7 @@ def _patterns(records: list[Record]) -> Iterator[str]:
         for record, _, _, errors in group:
             means = map(statistics.fmean, (errors.kernel, errors.quantization, errors.total))
             figures = map(show_error, (*means, max(errors.total), min(errors.total)))
-            lines.append([record.kernel, record.format, _joined([record.arithmetics]), *figures])
+            lines.append([record.kernel, record.format, _longest(record.arithmetics), *figures])
         yield f"\n{pattern} on {model}, {len(errors.total)} draws"
         yield text_table(
             lines, ["kernel", "format", "declared", "kernel error", "quantization", "total: mean", "max", "min"], 3

@@ -13,13 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..ops.changes import Change, bits_of
+from ..ops.changes import Change, Signs, bits_of
 from ..shared_memory import POISON
 from .guards import checksum, distance
 from .rotation import Rotation
 from .trees import named_tensors
 
 AUDITED_SHARE = 1 / 8
+# This many calls are first made on a batch that is nearly the secret one. A kernel that remembers results under a few
+# elements of the input then mistakes the one for the other.
+NEAR_MISSES = 8
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,8 @@ class Sampler:
 
     def _visit(self, place: int, audited: bool, cold: bool, rng: np.random.Generator) -> float:
         rotation, draw = self._rotation, self._rotation.draw_of(place)
+        if audited and place not in self._audited and len(self._audited) < NEAR_MISSES:
+            self._near_miss(place, rng)
         for change, secret in zip(self._changes[draw], self._secrets[draw], strict=True):
             if audited:
                 change.write(secret)
@@ -100,6 +105,17 @@ class Sampler:
         if audited:
             self._note(place, rotation.output(place, result))
         return seconds
+
+    def _near_miss(self, place: int, rng: np.random.Generator) -> None:
+        draw = self._rotation.draw_of(place)
+        for change, secret in zip(self._changes[draw], self._secrets[draw], strict=True):
+            if isinstance(change, Signs):
+                change.write_near(secret, rng)
+            else:
+                change.write(secret)
+        if self._plan.rebinds:
+            self._rotation.bind_again(place)
+        self._rotation.calls[place]()
 
     def _note(self, place: int, output: Any) -> None:
         self._audits += 1
