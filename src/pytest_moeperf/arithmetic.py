@@ -14,8 +14,10 @@ BITS = {"fp8": 4, "int8": 7, "bf16": 8, "fp16": 11, "fp32": 24, None: 24}
 _WORDS = re.compile(
     r"((?P<activations>bf16|fp16|fp32|int8|fp8) activations( per (row|(?P<group>\d{1,7})))?(, )?)?"
     r"((?P<intermediates>bf16|fp16|fp32) intermediates(, )?)?(weights decoded to (?P<weights>bf16|fp16|fp32)(, )?)?"
-    r"((?P<partial_sums>\d\d?) partial sums(, )?)?(?P<offset_on_exact_input>offsets on the exact input)?"
+    r"((?P<partial_sums>\d{1,3}) partial sums(, )?)?(?P<offset_on_exact_input>offsets on the exact input(, )?)?"
+    r"(down in (?P<down_slices>\d\d?) slices)?"
 )
+MAX_PARTIAL_SUMS = 256
 PLAIN = "the batch's dtype throughout"
 
 
@@ -38,6 +40,8 @@ class Arithmetic:
     """Weight offsets multiply the activations before quantization, and codes multiply them after it."""
     partial_sums: int = 1
     """A product's K may be split into this many parts, which are rounded and added as intermediates."""
+    down_slices: int = 1
+    """`down` is cut along K into this many products, each with its own scales for whatever the kernel quantizes."""
 
     def __post_init__(self) -> None:
         if self.activations is not None:
@@ -45,7 +49,8 @@ class Arithmetic:
         for dtype in (self.intermediates, self.weights):
             if dtype is not None:
                 one_of("float type", dtype, FLOATS)
-        whole_number("partial_sums", self.partial_sums, 1, 64)
+        whole_number("partial_sums", self.partial_sums, 1, MAX_PARTIAL_SUMS)
+        whole_number("down_slices", self.down_slices, 1, 64)
         if self.group is not None:
             whole_number("an activation group", self.group, 1, 1 << 20)
             if not self.quantizes:
@@ -63,6 +68,7 @@ class Arithmetic:
             self.weights and f"weights decoded to {self.weights}",
             self.partial_sums > 1 and f"{self.partial_sums} partial sums",
             self.offset_on_exact_input and "offsets on the exact input",
+            self.down_slices > 1 and f"down in {self.down_slices} slices",
         ]
         return ", ".join(part for part in parts if part) or PLAIN
 
@@ -75,6 +81,7 @@ class Arithmetic:
             self.weights and f"w:{self.weights}",
             self.partial_sums > 1 and f"sums:{self.partial_sums}",
             self.offset_on_exact_input and "offsets",
+            self.down_slices > 1 and f"slices:{self.down_slices}",
         ]
         return " ".join(part for part in parts if part) or "plain"
 
@@ -88,14 +95,15 @@ class Arithmetic:
         # Rounding a product's input changes nothing if it has no more bits than that already.
         activations = min(BITS[self.activations], max(BITS[between], BITS[batch_dtype]))
         group = (self.group or math.inf) if self.quantizes else 0
-        return [-activations, -BITS[between], -BITS[self.weights], group, self.partial_sums, self.offset_on_exact_input]
+        sums = self.partial_sums * self.down_slices
+        return [-activations, -BITS[between], -BITS[self.weights], group, sums, self.offset_on_exact_input]
 
 
 def read_arithmetic(text: str) -> Arithmetic | None:
     """The reverse of `str`, for saved rows. Returns None for words that are not ours."""
     if not (found := _WORDS.fullmatch("" if text == PLAIN else text)):
         return None
-    kinds = {"group": int, "partial_sums": int, "offset_on_exact_input": bool}
+    kinds = {"group": int, "partial_sums": int, "down_slices": int, "offset_on_exact_input": bool}
     with suppress(BadInput):
         return Arithmetic(**{name: kinds.get(name, str)(word) for name, word in found.groupdict().items() if word})
     return None

@@ -19,9 +19,10 @@ from .history.evidence import THRESHOLD, parse_threshold
 from .history.git import commit_of, commits_in
 from .history.journal import replace_file
 from .history.scratch import clear_abandoned
-from .history.sides import BuildFailed, cached, default_cache, interpreter, prepared
+from .history.sides import BuildFailed, cached, interpreter, prepared
 from .history.storage import DEFAULT_FOLDER, Storage
 from .history.tables import FORMATS
+from .machine import cache_folder
 from .memory import BUDGETS
 from .models.model import MAX_RANKS, rank_share
 from .models.presets import parse_model
@@ -146,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--cache",
             type=Path,
-            default=default_cache(),
+            default=cache_folder(),
             metavar="FOLDER",
             help="of the builds (default: ~/.cache/moeperf)",
         )

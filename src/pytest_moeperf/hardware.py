@@ -16,6 +16,7 @@ SM100_FAMILY = ((10, 0), (10, 3), (10, 7))
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Needs:
         if not isinstance(self.fallback, bool | str):
             raise BadInput(f"fallback is True or the name of a CPU flag, not {self.fallback!r}")
 
-    def obstacle(self) -> str | None:
-        """Why this cannot run here, not even on its fallback."""
-        reason = why_unusable(self.marker)
+    def obstacle(self, with_tiles: bool = False) -> str | None:
+        """Why this cannot run here, not even on its fallback. `with_tiles` takes AMX as given."""
+        reason = None if with_tiles and self.marker == "amx" else why_unusable(self.marker)
         if reason is None or self.fallback is True:
             return None
         if not self.fallback:
@@ -50,6 +51,10 @@ def why_unusable(marker: str) -> str | None:
         "sm100": _sm100_obstacle,
     }
     return probes[marker]()
+
+
+def shown_isa(isa: str, emulated: bool) -> str:
+    return f"{isa} (emulated)" if emulated and "amx" in isa.lower() else isa
 
 
 @cache
@@ -91,6 +96,8 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     memory: int
+    exclusive: bool = False
+    """It is in exclusive-process mode, and so admits one worker at a time."""
 
 
 @cache
@@ -108,7 +115,21 @@ def gpu() -> Gpu | str:
     driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
     driver.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-    return Gpu(name.value.decode(), (major.value, minor.value), memory.value)
+    driver.cuDeviceGetAttribute(ctypes.byref(mode := ctypes.c_int()), _COMPUTE_MODE, device)
+    return Gpu(name.value.decode(), (major.value, minor.value), memory.value, mode.value == _EXCLUSIVE_PROCESS)
+
+
+def gpu_is_exclusive() -> bool:
+    return isinstance(found := gpu(), Gpu) and found.exclusive
+
+
+def cuda_driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver was made for."""
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    except OSError:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def _cuda_obstacle() -> str | None:

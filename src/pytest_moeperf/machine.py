@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -20,15 +21,25 @@ def allowed_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
-def usable_cores() -> int:
-    """Physical cores within the affinity mask and the cgroup's quota."""
-    cores = {_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed_cpus()}
+def cores_of(node: int | None = None) -> list[int]:
+    """An allowed CPU of each physical core, in one NUMA node or in all."""
+    cpus = [cpu for cpu in allowed_cpus() if node in (None, _node_of(cpu))]
+    return sorted({_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in cpus[::-1]}.values())
+
+
+def usable_cores(nodes: Collection[int] = ()) -> int:
+    """Physical cores within the affinity mask and the cgroup's quota, and in these NUMA nodes if any are named."""
+    cores = {core for node in nodes for core in cores_of(node)} or cores_of()
     return max(1, math.floor(min([len(cores), *_cpu_quotas()])))
 
 
-def default_threads() -> int:
+def default_threads(nodes: Collection[int] = ()) -> int:
     # kt-kernel keeps one more core busy than it has workers.
-    return max(1, usable_cores() - 1)
+    return max(1, usable_cores(nodes) - 1)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf").absolute()
 
 
 def available_memory() -> int:
@@ -42,19 +53,33 @@ def available_memory() -> int:
 @cache
 def last_level_cache() -> int:
     """Bytes in all the last-level caches that the allowed cores reach."""
+    levels = _cache_levels()
+    return levels[max(levels)] if levels else ASSUMED_CACHE
+
+
+@cache
+def cache_capacity() -> int:
+    """The most bytes that can stay cached. A Xeon's L3 holds only what has left its L2s, so the two add up."""
+    return sum(size for level, size in _cache_levels().items() if level > 1) or last_level_cache()
+
+
+def _cache_levels() -> Counter[int]:
     caches = {
         (int(_read(index / "level")), _read(index / "shared_cpu_list"), parse_size(size))
         for cpu in allowed_cpus()
         for index in CPUS.glob(f"cpu{cpu}/cache/index*")
         if (size := _read(index / "size")).strip("0K")
     }
-    top = max((level for level, _, _ in caches), default=0)
-    return sum(size for level, _, size in caches if level == top) or ASSUMED_CACHE
+    return sum((Counter({level: size}) for level, _, size in caches), Counter())
 
 
 def numa_nodes() -> list[int]:
     """The NUMA nodes that have an allowed core."""
-    return sorted({int(node.name[4:]) for cpu in allowed_cpus() for node in CPUS.glob(f"cpu{cpu}/node[0-9]*")}) or [0]
+    return sorted(set(map(_node_of, allowed_cpus())))
+
+
+def _node_of(cpu: int) -> int:
+    return next((int(node.name[4:]) for node in CPUS.glob(f"cpu{cpu}/node[0-9]*")), 0)
 
 
 def sockets() -> int:

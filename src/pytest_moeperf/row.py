@@ -57,6 +57,8 @@ class Workload:
     timer: str
     cache: str
     numa_nodes: list[int]
+    launcher: str | None = None
+    """The command in front of the worker."""
     details: dict[str, Detail] = field(default_factory=dict)
     """The operation's own keys, such as `tokens`. A saved row also keeps here whatever a user added."""
 

@@ -68,6 +68,7 @@ def test_type_ids_are_sglangs(tmp_path):
 def recorded_arguments(bound_call, adapter, case, monkeypatch, signature):
     calls = []
     monkeypatch.setattr(adapter, "gemm", lambda _: lambda *given: calls.append(signature.bind(*given).arguments))
+    monkeypatch.setattr(adapters, "jit_align", lambda: None)
     bound_call(adapter, case)()
     return calls
 
@@ -100,21 +101,39 @@ def test_the_aot_calls_bind_to_the_schema_in_its_binary(bound_call):
     aot = wheel("sgl_kernel-*")
     binary = aot.read(next(name for name in aot.namelist() if "sm90/common_ops" in name))
     schema = re.search(rb"moe_wna16_marlin_gemm\(Tensor[^)]*\) *-> *Tensor", binary)[0].decode()
-    calls = []
+    align_schema = re.search(rb"moe_align_block_size\(Tensor[^)]*\) *-> *\(\)", binary)[0].decode()
+    calls, alignments = [], []
     library = torch.library.Library("sgl_kernel", "FRAGMENT")
     library.define(schema)
     library.impl("moe_wna16_marlin_gemm", lambda *given: calls.append(given) or torch.empty(0), "CPU")
+    library.define(align_schema)
+    library.impl("moe_align_block_size", lambda *given: alignments.append(given), "CPU")
     bound_call(adapters.AotGemm, ROUTED)()
     bound_call(adapters.AotLayer, LAYER)()
     names = [argument.name for argument in torch._C.parse_schema(schema).arguments]
     routed = dict(zip(names, calls[0], strict=True))
     assert [routed[name] for name in ("b_q_type_id", "size_m", "size_n", "size_k")] == [TYPE_IDS[4], 5, 256, 384]
     assert len(calls) == 3
+    aligned = dict(zip((each.name for each in torch._C.parse_schema(align_schema).arguments), *alignments, strict=True))
+    assert [aligned[name] for name in ("num_experts", "block_size", "pad_sorted_token_ids")] == [4, 8, True]
+    assert aligned["sorted_token_ids"] is calls[1][names.index("sorted_token_ids")]
+
+
+def test_the_jit_alignment_binds(bound_call, monkeypatch):
+    calls, signature = [], inspect.signature(adapters.jit_align())
+    monkeypatch.setattr(adapters, "jit_align", lambda: lambda *given: calls.append(signature.bind(*given).arguments))
+    monkeypatch.setattr(adapters.JitLayer, "gemm", lambda _: lambda *_: None)
+    bound_call(adapters.JitLayer, LAYER)()
+    (call,) = calls
+    assert [call[name] for name in ("num_experts", "block_size", "pad_sorted_token_ids")] == [4, 8, True]
+    sizes = [len(call[name]) for name in ("sorted_token_ids", "expert_ids", "num_tokens_post_pad", "cumsum_buffer")]
+    assert sizes == [40, 5, 1, 5]
 
 
 def test_the_real_kernel_compiles_for_sm_90a_and_takes_our_arguments_up_to_its_device_check(bound_call, monkeypatch):
     arch = import_module("sglang.kernels.jit.utils.arch")
     monkeypatch.setattr(arch, "get_compile_arch", lambda *_: arch.CompileArch(9, 0, "a"))
+    monkeypatch.setattr(adapters, "jit_align", lambda: None)
     # One dtype and weight type, since each takes minutes to compile.
     for adapter, case in [
         (adapters.JitLayer, LAYER),

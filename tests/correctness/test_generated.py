@@ -39,7 +39,8 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
         (experts, top_k, *widths), fields = variation["shape"], {k: v for k, v in variation.items() if k != "shape"}
         # Each width is rounded up until the kernel takes it.
         for step in (32, 64, 128, 256):
-            model = Model(experts, top_k, *(-(-32 * width // step) * step for width in widths))
+            steps = (step, step * moe_case.plan.pools)
+            model = Model(experts, top_k, *(-(-32 * w // s) * s for w, s in zip(widths, steps, strict=True)))
             if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, source=None, **fields)):
                 checked.append(kernel.check())
                 return

@@ -102,3 +102,11 @@ def test_many_calls(moe_kernel):
 def test_beside_another_instance(moe_kernel):
     """Models have many layers, and they must not share weights or results."""
     moe_kernel.check()
+
+
+@cases(sweep="standard", sub_pools=2, tokens=DECODE_AND_PREFILL)
+@cases(sweep="standard", sub_pools=2, weights="random", tokens=24)
+@cases(sweep="full", sub_pools=[2, 3, 4], weights=["drawn", "random", "ramp_scale"], tokens=[1, 65])
+def test_sub_pools(moe_kernel):
+    """On a server each socket has a pool of threads, which gets a slice of every expert."""
+    moe_kernel.check()

@@ -107,11 +107,11 @@ def test_layers_rotate_until_the_cache_is_defeated(run, perf, saved_rows):
     run(
         perf, "--moe-sweep=quick", "--moe-tokens=1", "--moe-kernel=torch.int4,torch.copy", "--moe-memory=8GiB", *QUICK
     ).assert_outcomes(passed=2)
-    from pytest_moeperf.machine import last_level_cache
+    from pytest_moeperf.machine import cache_capacity
 
     for facts in (row["extra_info"] for row in saved_rows()):
         rotated = facts["layers"] * 8 * 3 * 1024 * 512 * 9 // 16
-        assert rotated >= 3 * last_level_cache() or facts["layers"] == 256
+        assert rotated >= 3 * cache_capacity() or facts["layers"] == 256
         assert facts["cache"] == "cold" or facts["layers"] == 256
 
 

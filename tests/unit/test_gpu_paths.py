@@ -1,6 +1,9 @@
 """The logic of the GPU paths. The fake card here says nothing about how any kernel behaves on a real one."""
 
 import hashlib
+import os
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -9,17 +12,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_moeperf import Case, Model, Needs
+from pytest_moeperf import Arithmetic, Case, Model, Needs, hardware
+from pytest_moeperf.arithmetic import MAX_PARTIAL_SUMS
 from pytest_moeperf.kernels import torch_gemm, torch_layer
 from pytest_moeperf.kernels.flashinfer import swizzle_scales
+from pytest_moeperf.kernels.marlin_base import partial_sums
 from pytest_moeperf.kernels.marlin_layout import align_blocks, pack_codes, unpack_codes
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.spec import KernelSpec
 from pytest_moeperf.ops import operation_of
 from pytest_moeperf.ops.routed_gemm import production_block
 from pytest_moeperf.row import DeviceState
-from pytest_moeperf.runner.job import Job
+from pytest_moeperf.runner.admission import why_not_run
+from pytest_moeperf.runner.job import Job, fitting_together
 from pytest_moeperf.runner.plan import Planner
+from pytest_moeperf.runner.pool import WorkerPool
+from pytest_moeperf.runner.rows import measure_peaks
 from pytest_moeperf.units import GIB
 from pytest_moeperf.worker.devices import cuda as device
 
@@ -166,3 +174,113 @@ def test_the_device_follows_the_hardware_for_the_case():
 
     devices = [Job(Case(format="bf16", tokens=tokens), KernelSpec(Mixed)).device.name for tokens in (1, 2)]
     assert devices == ["cpu", "cuda"]
+
+
+SPLIT_AS_ON_AN_H100 = """
+import pytest, torch
+from pytest_moeperf.kernels import marlin_base, torch_layouts
+
+class Split(torch_layouts.MarlinLayoutLayer):
+    # Each of 132 blocks of threads gets an equal run of tiles, and adds its part of a column in bf16.
+    name = "simulated.marlin"
+    arithmetic_for = marlin_base.Marlin.__dict__["arithmetic_for"]
+
+    def gemm(self):
+        def gemm(a, c, *rest):
+            tile_k = 128 if rest[12] <= 16 else 64
+            tiles = a.shape[1] // tile_k * (c.shape[1] // 128) * (int(rest[10]) // rest[12])
+            step, part = -(-tiles // 132) * tile_k, torch.empty_like(c)
+            c.zero_()
+            for start in range(0, a.shape[1], step):
+                masked = torch.zeros_like(a)
+                masked[:, start : start + step] = a[:, start : start + step]
+                torch_layouts.marlin_gemm(masked, part, *rest)
+                c += part
+        return gemm
+
+@pytest.mark.moe_cases(model="experts=2,top_k=1,hidden=128,intermediate=7296", tokens=[1, 12])
+def test_it(moe_kernel): moe_kernel.check()
+"""
+
+
+def test_marlins_arithmetic_allows_for_the_split_of_a_wide_layer(run, pytester):
+    pytester.makepyfile(test_split=SPLIT_AS_ON_AN_H100)
+    run("--moe-kernel=test_split:Split").assert_outcomes(passed=2)
+
+
+@given(k=st.integers(1, 250), n=st.integers(1, 60), blocks=st.integers(1, 9), grid=st.integers(1, 768), data=st.data())
+def test_no_column_of_marlins_has_more_parts_than_declared(k, n, blocks, grid, data):
+    tile_k, tile_n = data.draw(st.sampled_from([(128, 128), (64, 128), (64, 256)]))
+    columns = n * blocks
+    each = -(-k * columns // grid)
+    most = max(((column + 1) * k - 1) // each - column * k // each + 1 for column in range(columns))
+    assert most <= partial_sums(k * tile_k, n * tile_n) or most > MAX_PARTIAL_SUMS
+
+
+def test_marlins_layer_aligns_its_slots_in_the_timed_call(run, pytester, saved_rows):
+    pytester.makepyfile("def test_it(moe_kernel, moe_benchmark): moe_benchmark(moe_kernel)")
+    run("--moe-kernel=torch.marlin_layout", "--moe-layers=1", "--benchmark-max-time=0.01", "--benchmark-json=run.json")
+    assert [row["extra_info"].get("left_out") for row in saved_rows()] == [None]
+
+
+def test_a_worker_has_no_tf32_and_finds_its_environments_programs(run, pytester, monkeypatch):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    monkeypatch.setenv("PATH", os.defpath)
+    pytester.makepyfile(
+        test_it="""
+        import os, shutil, torch
+        from pytest_moeperf.kernels.torch_layer import Int8
+
+        class Looks(Int8):
+            def version(self):
+                return f"{torch.backends.cuda.matmul.allow_tf32} {shutil.which('moeperf')}"
+
+        def test_it(moe_kernel): moe_kernel.check()
+        """
+    )
+    run("--moe-kernel=test_it:Looks").stdout.fnmatch_lines([f"moeperf: torch False {Path(sys.executable).parent}/*"])
+
+
+def test_a_missing_system_library_is_a_skip_that_names_it(run, pytester):
+    pytester.makepyfile(
+        linked="raise ImportError('libabsent.so.1: cannot open shared object file')",
+        test_it="""
+        from pytest_moeperf.kernels.torch_layer import Int8
+
+        class Linked(Int8):
+            requires, system_libraries = "linked", ("libc.so.6", "libabsent.so.1")
+
+        def test_it(moe_kernel): moe_kernel.check()
+        """,
+    )
+    run("--moe-kernel=test_it:Linked").stdout.fnmatch_lines(["1 x *: linked needs libabsent.so.1; install it*"])
+
+
+@pytest.mark.parametrize(
+    ("built_for", "driver", "advice"),
+    [(None, (13, 0), "--moe-python"), ("13.0", (12, 4), "update the NVIDIA driver"), ("12.8", (12, 4), "nvidia-smi")],
+)
+def test_the_blame_for_an_unusable_gpu_goes_where_it_belongs(built_for, driver, advice):
+    assert advice in device.why_torch_has_no_gpu("2.14", built_for, driver)
+
+
+def test_fp8_rows_are_held_to_the_fp8_peak():
+    peaks = {"read": 1, "fp32": 1, "bf16": 2, "fp8": 4}
+    pool = SimpleNamespace(peak=lambda job, seat, kind: peaks[kind])
+    case, arithmetic = Case(format="fp8_channel"), Arithmetic(activations="fp8")
+    trial = SimpleNamespace(case=case, job=None, seat=0, pool=pool, arithmetic=arithmetic)
+    assert measure_peaks(trial).flops_per_second == 4
+
+
+def test_a_card_in_exclusive_mode_has_one_worker_at_a_time(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("card", (9, 0), 80 * GIB, exclusive=True))
+    specs = [select([name])[0] for name in ("torch.cuda.expert", "sglang.marlin_jit")]
+    first, second = (Job(Case(op=s.adapter.operation, format=s.adapter.formats[0], draws=1), s) for s in specs)
+    pool, stopped = WorkerPool(), []
+    monkeypatch.setattr(pool.worker(first), "stop", lambda: stopped.append("first"))
+    pool.worker(first)
+    assert stopped == []
+    pool.worker(second)
+    assert stopped == ["first"]
+    assert fitting_together([first, second], 64 * GIB) == 1
+    assert "exclusive-process mode" in why_not_run(second, 64 * GIB, pool, seat=1).reason

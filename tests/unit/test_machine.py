@@ -45,6 +45,21 @@ def test_default_threads_are_usable_cores_minus_one(system, files, threads):
     assert machine.default_threads() == threads
 
 
+def test_default_threads_are_those_of_the_named_nodes(system):
+    system({f"cpu{cpu}/node{cpu // 4}/x": "" for cpu in range(16)})
+    assert [machine.default_threads(nodes) for nodes in ([], [1], [1, 1], [0, 3])] == [15, 3, 3, 7]
+    assert machine.cores_of(2) == [8, 9, 10, 11]
+
+
+def test_the_l2_caches_count_towards_a_cold_rotation(system):
+    for cpu in range(16):
+        for level, shared, size in ((1, cpu, "48K"), (2, cpu // 2, "2048K"), (3, "0-15", "30720K")):
+            facts = {"level": level, "shared_cpu_list": shared, "size": size}
+            system({f"cpu{cpu}/cache/index{level}/{name}": str(value) for name, value in facts.items()})
+    assert machine.last_level_cache.__wrapped__() == 30 * MIB
+    assert machine.cache_capacity.__wrapped__() == 46 * MIB
+
+
 def test_a_cgroup_limits_memory_but_its_page_cache_does_not(system):
     system(
         {
@@ -80,7 +95,9 @@ def test_sm100_is_a_list_of_architectures(monkeypatch, capability, usable):
     [
         ("matmul,brg_matmul:avx10_1_512_amx,undef,src:bf16,attr,,32x64:64x64,2.8", "amx"),
         ("matmul,brg_matmul:avx512_core_bf16,undef,src:bf16,attr,,32x64:64x64,2.8", "avx512_bf16"),
-        ("gemm_api,,undef,src_s8,,,1x64:64x64,0.6", "avx512"),
+        ("gemm_api,,undef,src_s8,,,1x64:64x64,0.6", "amx"),
+        ("gemm_api,,undef,src_bf16::blocked,,,1x64:64x64,0.6", "avx512"),
+        ("gemm_api,,undef,src_f32::blocked,,,8x64:64x64,0.6", "avx512"),
         ("reorder,jit:uni,undef,src:bf16,,,64x64,0.1", "avx512"),
     ],
 )

@@ -2,6 +2,7 @@
 
 Every group reaches its extreme codes, and those decode to bf16 values. Quantizing the decoded weights again, even
 after a cast to bf16, therefore finds the same codes and scales, and the reference knows what the kernel holds.
+A slice of a row may lack those codes, so a kernel that loads slices finds other scales, which we work out as it does.
 """
 
 import numpy as np
@@ -14,7 +15,27 @@ from .int4 import Int4
 from .int8 import Int8
 
 
-class _Absmax(ScaledFormat):
+class _AtLoad(ScaledFormat):
+    def loaded_in_slices(self, encoded: EncodedRows, slices: int) -> list[tuple[Tensor, Tensor | None]]:
+        if slices == 1 or (self.group and self.decode(encoded).shape[1] % (slices * self.group) == 0):
+            return super().loaded_in_slices(encoded, slices)
+        return [self._quantized_again(part) for part in self.decode(encoded).bfloat16().float().chunk(slices, 1)]
+
+    def _quantized_again(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Values are rounded to a byte, and a 4-bit code is that byte's upper half, rounded away from zero."""
+        low = values.amin(1, keepdim=True) if self.has_offsets else None
+        shifted = values if low is None else values - low
+        steps = 16 if self.top < 16 else 1
+        scale = shifted.abs().amax(1, keepdim=True) / (self.top * steps)
+        units = (shifted * torch.where(scale > 0, 1 / scale, 0)).round()
+        raised = units.abs() + steps // 2
+        # kt-kernel adds the half step with signed saturation, even to unsigned bytes, so 120 to 127 are rounded down.
+        raised = torch.where(units < 128, raised.clamp(max=127), raised)
+        decoded = (raised / steps).floor() * units.sign() * (steps * scale)
+        return (decoded, None) if low is None else (decoded + low, low)
+
+
+class _Absmax(_AtLoad):
     styles = (*Format.styles, "extreme_codes")
 
     def store_scales(self, scales: Tensor) -> Tensor:
@@ -41,7 +62,7 @@ class Int4Absmax(_Absmax, Int4):
     extremes = (-7, 7)
 
 
-class Int4Minmax(ScaledFormat):
+class Int4Minmax(_AtLoad):
     """weight = code * scale + offset, with codes 0 to 15 spanning each group's range."""
 
     name = "int4_minmax"

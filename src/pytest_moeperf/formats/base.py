@@ -51,6 +51,12 @@ class Format(ABC):
     def decode(self, encoded: EncodedRows) -> Tensor:
         """The weights that these rows stand for, in float32."""
 
+    def loaded_in_slices(self, encoded: EncodedRows, slices: int) -> list[tuple[Tensor, Tensor | None]]:
+        """For each slice of the columns, the decoded weights and the offsets of a kernel that has loaded only it."""
+        decoded = self.decode(encoded).chunk(slices, 1)
+        offsets = [None] * len(decoded) if encoded.offsets is None else encoded.offsets.chunk(slices, 1)
+        return list(zip(decoded, offsets, strict=True))
+
     def layout(self, rows: int, columns: int) -> list[tuple[tuple[int, int], torch.dtype]]:
         """Shape and dtype of the tensors of `EncodedRows`, in order."""
         data = ((rows, columns // self.values_per_element), self.data_dtype)

@@ -87,10 +87,6 @@ def prepared(spec: str, build: str | None, cache: Path | None = None) -> Iterato
             yield side
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf")
-
-
 def cached(ref: str, build: str | None, cache: Path) -> Side:
     """A build is reused for the same commit, command, interpreter and working folder. A failed one is not kept."""
     key = hashlib.sha256(repr((build, sys.executable, str(Path.cwd().resolve()))).encode()).hexdigest()[:12]

@@ -13,7 +13,7 @@ from ..ops.case import DEFAULT_OPERATION, Case
 
 Call = Callable[[], object]
 UNKNOWN = "unknown"
-FEATURES = ("expert_map", "skipped_ids", "strided_inputs", "unaligned_inputs")
+FEATURES = ("expert_map", "skipped_ids", "strided_inputs", "unaligned_inputs", "sub_pools")
 
 
 class Kernel:
@@ -35,10 +35,16 @@ class Kernel:
     arithmetic: ClassVar[Arithmetic] = Arithmetic()
     hardware: ClassVar[Needs | None] = None
     cpu_flags: ClassVar[tuple[str, ...]] = ()
+    amx_cpu_flags: ClassVar[tuple[str, ...]] = ()
+    """The vector extensions that its AMX code uses besides tiles. Under emulation the CPU must really have them."""
+    amx_environment: ClassVar[Mapping[str, str]] = {}
+    """Variables that make the library take its AMX code under emulation, if it does not go by CPUID."""
     requires: ClassVar[str] = ""
     """The module without which its tests skip."""
     install: ClassVar[str] = ""
     """The command that installs that module."""
+    system_libraries: ClassVar[tuple[str, ...]] = ()
+    """Shared libraries that the module needs and does not bring, such as libnuma.so.1."""
     baseline: ClassVar[str] = ""
     """The format in which other kernels' speed-ups are measured against this one."""
     twin: ClassVar[str] = ""
@@ -85,6 +91,11 @@ class Kernel:
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         """How the kernel rounds in this case, where that varies."""
         return cls.arithmetic
+
+    @classmethod
+    def pool_width(cls, case: Case) -> int:
+        """With the feature `sub_pools`: each pool's share of the intermediate width must be a multiple of this."""
+        return 1
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:

@@ -1,7 +1,6 @@
 """KTransformers' kt-kernel: a layer adapter for every MoE class, and an export adapter for those that have one."""
 
-from functools import cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,27 +16,17 @@ from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call, Kernel
 from .kt_classes import CLASSES, KtClass
+from .kt_pool import shared_pool, why_unsafe
 from .spec import KernelSpec
 from .staging import bind_dense
-
-
-@cache
-def _pool(threads: int, numa_nodes: tuple[int, ...]) -> Any:
-    """One for the whole process: two pools share scratch memory, and corrupt each other's results."""
-    from kt_kernel import kt_kernel_ext
-
-    config = kt_kernel_ext.WorkerPoolConfig()
-    count = len(numa_nodes)
-    config.subpool_count = count
-    config.subpool_numa_map = list(numa_nodes)
-    config.subpool_thread_count = [threads // count + (index < threads % count) for index in range(count)]
-    return kt_kernel_ext.CPUInfer(config)
 
 
 class _Kt(Kernel):
     kt_class: ClassVar[KtClass]
     requires = "kt_kernel"
     install = "pip install --no-deps kt-kernel==0.7.2 && pip install safetensors gguf (x86-64 Linux only)"
+    amx_cpu_flags = ("avx512_bf16", "avx512_vnni", "avx512vbmi")
+    amx_environment: ClassVar = {"KT_KERNEL_CPU_VARIANT": "amx"}
 
     def build(self) -> str:
         import kt_kernel
@@ -59,11 +48,16 @@ class _Kt(Kernel):
         step = max(self.kt_class.multiple, weight_format.group)
         if case.hidden % step or case.intermediate % (step * pools):
             return f"it needs widths in multiples of {step}" + (f" in each of {pools} sub-pools" if pools > 1 else "")
-        return None
+        return why_unsafe(self.numa_nodes)
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
-        return cls.kt_class.arithmetic(get_format(case.format, case.group).group)
+        return cls.kt_class.arithmetic(get_format(case.format, case.group).group, case.plan.pools)
+
+    @classmethod
+    def pool_width(cls, case: Case) -> int:
+        # Some classes accept narrower slices than this, and then crash.
+        return max(cls.kt_class.multiple, get_format(case.format, case.group).group, 32)
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
@@ -77,7 +71,7 @@ class _Kt(Kernel):
     def load(self, weights: LayerWeights) -> None:
         from kt_kernel import kt_kernel_ext
 
-        self.pool = _pool(self.threads, self.numa_nodes)
+        self.pool = shared_pool(self.threads, self.numa_nodes)
         config = kt_kernel_ext.moe.MOEConfig(weights.experts, weights.top_k, weights.hidden, weights.intermediate)
         config.pool = self.pool.backend_
         config.max_len = self._max_len(weights)
@@ -126,7 +120,7 @@ def _as_bf16(matrices: Matrices) -> Tensor:
 
 
 class _Layer(_Kt):
-    features = ("expert_map", "skipped_ids")
+    features = ("expert_map", "skipped_ids", "sub_pools")
 
     def bind(self, batch: LayerBatch) -> Call:
         return bind_dense(batch, self._forward)
@@ -140,7 +134,7 @@ class _Layer(_Kt):
 
 class _Export(_Kt):
     operation = "export"
-    features = ("expert_map",)
+    features = ("expert_map", "sub_pools")
 
     def bind(self, batch: ExportBatch) -> Call:
         def addresses(name: str) -> list[int]:

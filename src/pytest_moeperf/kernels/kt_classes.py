@@ -24,13 +24,15 @@ class KtClass:
     zero_point: bool = False
     per_channel: bool = False
 
-    def arithmetic(self, group: int) -> Arithmetic:
+    def arithmetic(self, group: int, pools: int) -> Arithmetic:
         if self.int8 is None:
             return Arithmetic()
         return Arithmetic(
             activations="int8",
             group=group if self.int8 == "group" else None,
             offset_on_exact_input=self.format.startswith("int4_minmax"),
+            # Each sub-pool has a slice of `down`. Only scales that span a whole row change when it is cut.
+            down_slices=pools if self.int8 == "row" else 1,
         )
 
 

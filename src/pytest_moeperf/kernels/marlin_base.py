@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..arithmetic import Arithmetic
+from ..arithmetic import MAX_PARTIAL_SUMS, Arithmetic
 from ..formats import get_format
 from ..formats.matrices import Matrices
 from ..memory import Memory
@@ -19,10 +19,21 @@ from ..ops.layer import LayerBatch
 from ..ops.routed_gemm import RoutedBatch, production_block
 from ..ops.weights import GemmWeights, LayerWeights
 from .base import Call, Kernel
-from .marlin_layout import align_blocks, code_bits, repack
+from .marlin_layout import align_blocks, code_bits, empty_blocks, repack
 
 # The ids of SGLang's scalar types uint4b8 and uint8b128.
 TYPE_IDS = {4: 1125899907892224, 8: 1125899923621888}
+# Marlin starts up to four on each multiprocessor, and no card has more than 192 of those.
+MOST_THREAD_BLOCKS = 4 * 192
+
+
+def partial_sums(k: int, n: int) -> int:
+    """The most blocks of threads that can share a column, each of which adds its part of K in the activation dtype.
+
+    Marlin cuts the product into tiles of at least 64 of K and at most 256 of N, and deals them out evenly, in order.
+    """
+    columns = max(n // 256, 1)
+    return max(min(k // 64, -(-MOST_THREAD_BLOCKS // columns) + 1, MAX_PARTIAL_SUMS), 1)
 
 
 @dataclass(frozen=True)
@@ -44,16 +55,27 @@ class Marlin(Kernel):
     def gemm(self) -> Callable[..., object]:
         raise NotImplementedError
 
+    def align(self, ids: Tensor, experts: int, block: int, blocks: Sequence[Tensor]) -> None:
+        """Fill the tensors of `empty_blocks`. This takes 21 launches, so a library's own kernel should replace it."""
+        for target, source in zip(blocks, align_blocks(ids, experts, block), strict=False):
+            target[: len(source)] = source
+
     def weight_type(self, bits: int) -> object:
         return WeightType(TYPE_IDS[bits])
 
-    def why_unsupported(self, k: int, n: int) -> str | None:
-        return "Marlin needs N in multiples of 128 and K in multiples of 64" if n % 128 or k % 64 else None
+    @classmethod
+    def product_sizes(cls, case: Case) -> list[tuple[int, int]]:
+        """K and N of each call."""
+        return [(case.hidden, case.intermediate)]
+
+    def unsupported(self, case: Case) -> str | None:
+        ragged = any(n % 128 or k % 64 for k, n in self.product_sizes(case))
+        return "Marlin needs N in multiples of 128 and K in multiples of 64" if ragged else None
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
-        # It scales weights in the activation dtype, and multiprocessors that share a column each add a part of K.
-        parts = 1 if case.reduce == "fp32" else min(max(case.hidden // 128, 1), 16)
+        parts = 1 if case.reduce == "fp32" else max(partial_sums(k, n) for k, n in cls.product_sizes(case))
+        # It scales the weights in the activation dtype.
         return Arithmetic(weights=DTYPE_NAMES[get_format(case.format).activation_dtype], partial_sums=parts)
 
     @classmethod
@@ -90,9 +112,6 @@ class Marlin(Kernel):
 class MarlinGemm(Marlin):
     operation = "routed_gemm"
 
-    def unsupported(self, case: Case) -> str | None:
-        return self.why_unsupported(case.hidden, case.intermediate)
-
     def load(self, weights: GemmWeights) -> None:
         self.packed = self.pack([weights.matrices], range(weights.experts))
 
@@ -103,16 +122,16 @@ class MarlinGemm(Marlin):
 
 
 class MarlinLayer(Marlin):
-    """Gate and up in one call, then down. Slots are aligned untimed: ours is 21 launches, where SGLang has a kernel."""
+    """The slots are aligned to blocks, as serving must do for each call. Gate and up take one product, and down one."""
 
     formats = ("int4",)
     groups = (128,)
     features = ("expert_map",)
+    input_dtypes: ClassVar = {"ids": torch.int32}
 
-    def unsupported(self, case: Case) -> str | None:
-        return self.why_unsupported(case.hidden, 2 * case.intermediate) or self.why_unsupported(
-            case.intermediate, case.hidden
-        )
+    @classmethod
+    def product_sizes(cls, case: Case) -> list[tuple[int, int]]:
+        return [(case.hidden, 2 * case.intermediate), (case.intermediate, case.hidden)]
 
     def load(self, weights: LayerWeights) -> None:
         places = weights.expert_map.tolist()
@@ -123,9 +142,11 @@ class MarlinLayer(Marlin):
         block = production_block(tokens, top_k, experts)
         first, second = (batch.x.new_empty(tokens * top_k, each.scales.shape[2]) for each in (self.gate_up, self.down))
         gate, up = first.chunk(2, 1)
-        blocks = align_blocks(batch.ids, experts, block)
+        *blocks, scratch = empty_blocks(batch.ids, experts, block)
 
         def call() -> None:
+            if tokens:
+                self.align(batch.ids, experts, block, [*blocks, scratch])
             self.product(
                 batch.x, self.gate_up, first, blocks, mix, block, top_k=top_k, multiply=False, reduce="atomic"
             )()

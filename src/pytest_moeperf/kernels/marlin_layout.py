@@ -52,7 +52,7 @@ def align_blocks(ids: Tensor, experts: int, block: int) -> tuple[Tensor, Tensor,
     The shapes do not depend on the values, so nothing here waits for the device.
     """
     count, device = ids.numel(), ids.device
-    by_expert, slots = ids.flatten().sort(stable=True)
+    by_expert, slots = ids.flatten().long().sort(stable=True)
     edges = torch.searchsorted(by_expert, torch.arange(experts + 1, device=device))
     padded = (edges.diff() + block - 1) // block * block
     ends = padded.cumsum(0)
@@ -61,3 +61,9 @@ def align_blocks(ids: Tensor, experts: int, block: int) -> tuple[Tensor, Tensor,
     sorted_slots[torch.arange(count, device=device) + (ends - padded - edges[:-1])[by_expert]] = slots.int()
     owners = torch.searchsorted(ends, torch.arange(0, length, block, device=device), right=True, out_int32=True)
     return sorted_slots, owners.clamp_(max=experts - 1), ends[-1:].int()
+
+
+def empty_blocks(ids: Tensor, experts: int, block: int) -> list[Tensor]:
+    """Room for the three results of `align_blocks`, and then the scratch that SGLang's kernel for that job needs."""
+    most = -(-(ids.numel() + min(experts + 1, ids.numel()) * (block - 1)) // block)
+    return [torch.zeros(size, dtype=torch.int32, device=ids.device) for size in (most * block, most, 1, experts + 2)]

@@ -13,7 +13,7 @@ from pathlib import PurePath
 import torch
 
 from ..arithmetic import Arithmetic
-from ..errors import BadInput, one_of
+from ..errors import BadInput, one_of, whole_number
 from ..formats import FORMATS
 from ..hardware import Needs
 from ..memory import Memory
@@ -109,7 +109,7 @@ def _validate(adapter: type[Kernel]) -> None:
     one_of("operation", adapter.operation, OPERATIONS)
     if not getattr(adapter, "formats", None):
         raise BadInput(f"set formats to a tuple of: {', '.join(FORMATS)}")
-    for field in ("formats", "groups", "features", "cpu_flags"):
+    for field in ("formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries"):
         if not isinstance(value := getattr(adapter, field), tuple | list):
             raise BadInput(f"{field} must be a tuple: write ({value!r},)")
     if not isinstance(adapter.requires, str) or not re.fullmatch(r"(\w+(\.\w+)*)?", adapter.requires):
@@ -119,6 +119,9 @@ def _validate(adapter: type[Kernel]) -> None:
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)
     _validate_dtypes(adapter.input_dtypes)
+    variables = adapter.amx_environment
+    if not isinstance(variables, Mapping) or not all(isinstance(t, str) for pair in variables.items() for t in pair):
+        raise BadInput('amx_environment must be a dict of strings, such as {"MY_LIBRARY_ISA": "amx"}')
     if not isinstance(adapter.arithmetic, Arithmetic):
         raise BadInput('arithmetic must be an Arithmetic, such as Arithmetic(activations="int8", group=32)')
     if not isinstance(adapter.hardware, Needs | None):
@@ -137,12 +140,13 @@ def _validate(adapter: type[Kernel]) -> None:
     ]
     if misspelt := [(n, close[0]) for n in own if (close := get_close_matches(n, unset, 1, 0.88))]:
         raise BadInput("rename {} to {}, or else to something less like it".format(*misspelt[0]))
-    for method in ("hardware_for", "arithmetic_for", "memory"):
+    for method in ("hardware_for", "arithmetic_for", "pool_width", "memory"):
         if not inspect.ismethod(getattr(adapter, method)):
             raise BadInput(f"{method} must be a @classmethod, because it is asked before the worker starts")
     case = Case(op=adapter.operation, format=adapter.formats[0], draws=1, layers=1)
     if not isinstance(adapter.memory(case, 1), Memory):
         raise BadInput("memory() must return a Memory, such as Memory(copy=weight_bytes)")
+    whole_number("the result of pool_width()", adapter.pool_width(case), 1, 1 << 20)
     if not isinstance(adapter.arithmetic_for(case), Arithmetic):
         raise BadInput("arithmetic_for() must return an Arithmetic")
     if not isinstance(adapter.hardware_for(case), Needs | None):

@@ -26,6 +26,10 @@ class Process:
     """A command to put in front of the interpreter."""
     environment: tuple[tuple[str, str], ...] = ()
     """Variables to set, on top of ours."""
+    emulated: bool = False
+    """AMX tiles are emulated."""
+    library_environment: tuple[tuple[str, str], ...] = ()
+    """The adapter's variables that go with emulation."""
     folder: Path | None = None
     timeout: float = 300
     in_process: bool = False

@@ -45,11 +45,14 @@ def on_cuda(adapter: type[Kernel]) -> KernelSpec:
 
 def isa_from_log(log: str, build: str, vector_isa: str) -> str:
     """oneDNN picks tiles product by product, and torch keeps some products away from it."""
-    products = re.findall(r"primitive,exec,cpu,(\w+),([^,]*),.*,(\d+)x[\dx:]+,", log)
-    # The BLAS entry names no implementation. It gives a single row to a vector kernel, and the rest to tiles.
-    if any("amx" in name or (kind == "gemm_api" and build == "amx" and rows != "1") for kind, name, rows in products):
+    products = re.findall(r"primitive,exec,cpu,(\w+),([^,]*),\w*,src\W?_?(\w+).*,(\d+)x[\dx:]+,", log)
+    # The BLAS entry names no implementation. It gives tiles all of int8, and more than a single row of bf16.
+    blas = [
+        dtype == "s8" or (dtype == "bf16" and rows != "1") for kind, _, dtype, rows in products if kind == "gemm_api"
+    ]
+    if any("amx" in name for _, name, _, _ in products) or (build == "amx" and any(blas)):
         return "amx"
-    named = sorted(name.partition(":")[2] for _, name, _ in products if re.search(r":(avx|sve)", name))
+    named = sorted(name.partition(":")[2] for _, name, _, _ in products if re.search(r":(avx|sve)", name))
     return named[-1].replace("_core", "") if named else vector_isa
 
 

@@ -1,10 +1,13 @@
 """Torch kernels that take the very arguments that Marlin and FlashInfer are given, so those paths run anywhere."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
+from ..arithmetic import Arithmetic
 from ..formats.fp4 import byte_values
+from ..ops.case import Case
 from .flashinfer import NVFP4, MaskedNvfp4
 from .marlin_base import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer, WeightType
 from .marlin_layout import permute_scales, unpack_codes
@@ -76,6 +79,10 @@ class _Marlin(Marlin, TorchKernel):
 
     def gemm(self) -> Callable[..., object]:
         return marlin_gemm
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        return replace(super().arithmetic_for(case), partial_sums=1)
 
 
 class MarlinLayoutGemm(_Marlin, MarlinGemm):

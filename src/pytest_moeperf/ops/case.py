@@ -57,6 +57,8 @@ class Plan:
     """Each resident expert gets the load that one of the model's would get."""
     scale: int = 1
     """A stand-in has the model's top_k divided by this, and so does that much less work."""
+    pools: int = 1
+    """The sub-pools of threads, for a kernel that divides the layer among them."""
 
 
 _PLAN_ARGUMENTS = {"held": "resident_experts", "layers": "layers", "draws": "draws"}
@@ -89,6 +91,8 @@ class Case:
     """A second layer with other weights is loaded too, and runs before every call."""
     reloaded: bool = False
     """A layer with other weights at the same addresses was loaded, run and dropped before this one."""
+    sub_pools: int = 0
+    """The kernel gets this many sub-pools of threads on one NUMA node, whatever the options say."""
     fixed_size: bool = False
     """The case is about its very size, so it is never made smaller, and no other model or token count replaces it."""
     seed: int = 0
@@ -154,6 +158,7 @@ class Case:
             "skipped_ids": skips,
             "strided_inputs": self.layout in ("sliced", "transposed"),
             "unaligned_inputs": self.layout == "unaligned",
+            "sub_pools": self.sub_pools > 0,
         }
         return frozenset(name for name, applies in used.items() if applies)
 
@@ -181,6 +186,7 @@ class Case:
         for parameters in self._given_parameters():
             words |= parameters.variations()
         words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour, "reloaded": self.reloaded}
+        words[f"pools{self.sub_pools}"] = self.sub_pools
         return [word for word, applies in words.items() if applies]
 
     def planned(self, **changes: Any) -> "Case":
@@ -210,6 +216,7 @@ class Case:
         one_of("layout", self.layout, get_args(Layout))
         one_of("cache state", self.cache, get_args(Cache))
         whole_number("group", self.group, WHOLE_ROW, 1 << 20)
+        whole_number("sub_pools", self.sub_pools, 0, 64)
         for name, limit in (("tokens", MAX_TOKENS), ("draws", MAX_DRAWS), ("layers", MAX_LAYERS)):
             whole_number(name, getattr(self, name), 0, limit)
         for name in ("expert_map", "neighbour", "reloaded", "fixed_size"):

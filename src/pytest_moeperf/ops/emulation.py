@@ -26,22 +26,33 @@ class Emulation:
     def round(self, values: Tensor) -> Tensor:
         return values.to(self.intermediates).float()
 
-    def products(self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int) -> tuple[Tensor, Tensor]:
-        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both."""
-        operand = self._operand(emulated)
+    def products(
+        self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int, slices: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both.
+
+        With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
+        """
+        inputs = emulated.chunk(slices, 1)
+        operands = [self._operand(each) for each in inputs]
         exact_parts, emulated_parts = [], []
         for rows in matrices.row_ranges():
-            encoded = matrices.encoded_rows(expert, rows)
-            decoded = matrices.format.decode(encoded)
-            exact_parts.append(exact @ decoded.double().T)
-            if self.arithmetic.weights:
-                decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
-            product = self._sum_in_parts(operand, decoded)
-            if self.arithmetic.offset_on_exact_input and encoded.offsets is not None:
-                lost = (emulated - operand).unflatten(1, (encoded.offsets.shape[1], -1)).sum(2)
-                product += lost @ encoded.offsets.T
-            emulated_parts.append(product)
-        return torch.cat(exact_parts, 1), self.round(torch.cat(emulated_parts, 1))
+            held = matrices.format.loaded_in_slices(matrices.encoded_rows(expert, rows), slices)
+            weights = held[0][0] if slices == 1 else torch.cat([decoded for decoded, _ in held], 1)
+            exact_parts.append(exact @ weights.double().T)
+            by_slice = (
+                self._product(x, operand, *each) for x, operand, each in zip(inputs, operands, held, strict=True)
+            )
+            emulated_parts.append(reduce(torch.add, map(self.round, by_slice)))
+        return torch.cat(exact_parts, 1), torch.cat(emulated_parts, 1)
+
+    def _product(self, values: Tensor, operand: Tensor, decoded: Tensor, offsets: Tensor | None) -> Tensor:
+        if self.arithmetic.weights:
+            decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
+        product = self._sum_in_parts(operand, decoded)
+        if self.arithmetic.offset_on_exact_input and offsets is not None:
+            product += (values - operand).unflatten(1, (offsets.shape[1], -1)).sum(2) @ offsets.T
+        return product
 
     def rounding_noise(self, roundings: int, depth: int) -> float:
         """The relative error to expect of so many roundings, and of float32 sums of `depth` terms in any order."""

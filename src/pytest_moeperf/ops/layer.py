@@ -148,7 +148,8 @@ class LayerReference(RowReference):
         return total
 
     def _exact_and_emulated(self, emulation: Emulation, expert: int, matrix: str, values: Versions) -> Versions:
-        return emulation.products(values[0], values[1], getattr(self._weights, matrix), expert)
+        slices = emulation.arithmetic.down_slices if matrix == "down" else 1
+        return emulation.products(values[0], values[1], getattr(self._weights, matrix), expert, slices)
 
     def _unquantized_product(self, expert: int, matrix: str, values: Versions) -> Versions:
         parts = unquantized_rows(self._case, matrix, getattr(self._weights, matrix), expert)

@@ -128,5 +128,5 @@ class BenchmarkHandle:
             raise BadInput(f"{self._case.op} can be timed only through an adapter")
         title = getattr(function, "__name__", type(function).__name__)
         spec = function_spec(partial(function, *arguments), title, self._case, arithmetic)
-        spec = replace(spec, process=replace(self._session.settings.process, in_process=True))
+        spec = replace(spec, process=replace(self._session.settings.process, in_process=True, emulated=False))
         return Trial(spec, self._case.planned(draws=1, layers=1), self._session.pool, own_batch=batch)

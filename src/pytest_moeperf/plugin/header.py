@@ -1,5 +1,6 @@
 """The lines that say what this run is about to run on."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from .. import hardware
@@ -11,6 +12,7 @@ from ..runner.job import Job
 from ..runner.pool import WorkerPool
 from ..text import counted
 from ..units import show_size
+from ..worker import amx_emulator
 from .settings import Settings
 
 
@@ -24,12 +26,22 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
     scope, process, gpu = settings.scope, settings.process, hardware.gpu()
     setting = f"{scope.sweep} sweep, seed {scope.seed}, {counted(process.threads.count, 'thread')}"
     yield f"{setting}, budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
-    amx = "no AMX" if hardware.why_unusable("amx") else "AMX"
-    yield f"{hardware.cpu_name()}; {amx}; {'no GPU' if isinstance(gpu, str) else gpu.name}"
+    yield f"{hardware.cpu_name()}; {_amx(settings)}; {'no GPU' if isinstance(gpu, str) else gpu.name}"
+    if process.emulated and (reason := amx_emulator.why_no_cpuid()):
+        yield f"libraries that ask CPUID, such as torch, will not see the emulated tiles: {reason}"
+    yield from (f"{glob} runs under {shlex.join(launcher)}" for glob, launcher in settings.launchers)
     yield from filter(None, map(activation_note, scope.models))
     if scope.source and not scope.source.has_router:
         yield "the checkpoint's layer has no router by a known name, so routing is drawn"
-    yield from (_library(pool, job) for job in libraries.values())
+    yield from dict.fromkeys(_library(pool, job) for job in libraries.values())
+
+
+def _amx(settings: Settings) -> str:
+    if not hardware.why_unusable("amx"):
+        return "AMX, which needs no emulating" if settings.emulate else "AMX"
+    if settings.emulate:
+        return "no AMX, and it cannot be emulated" if isinstance(amx_emulator.built(), str) else "amx (emulated)"
+    return "no AMX" + ("" if "avx512f" not in hardware.cpu_flags() else " (--moe-emulate=amx checks tile code)")
 
 
 def _library(pool: WorkerPool, job: Job) -> str:
@@ -44,4 +56,5 @@ def _library(pool: WorkerPool, job: Job) -> str:
     if library.version == library.build == UNKNOWN:
         return f"{name}, whose adapter gives no version"
     named = name if library.version == UNKNOWN else f"{name} {library.version}"
-    return named if library.build == UNKNOWN else f"{named} on {library.build}"
+    build = hardware.shown_isa(library.build, pool.emulates_tiles(job))
+    return named if build == UNKNOWN else f"{named} on {build}"

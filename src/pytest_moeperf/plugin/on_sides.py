@@ -28,10 +28,18 @@ from ..worker.host import Library
 from .bridge import BenchmarkBridge, SideRun
 from .items import SESSION, file_of, is_timed, parameter_of
 from .options import value_of
-from .session import Session
+from .session import EMULATED, Session
 from .settings import Settings, validate
 
-CONFLICTS = ("moe_python", "moe_in_process", "moe_compare", "benchmark_disable", "benchmark_skip", "numprocesses")
+CONFLICTS = (
+    "moe_python",
+    "moe_in_process",
+    "moe_emulate",
+    "moe_compare",
+    "benchmark_disable",
+    "benchmark_skip",
+    "numprocesses",
+)
 ALONE = "no other side could run it"
 SideOutcome = Timing | KernelFailure | str
 """A text says why the side was not timed."""
@@ -177,6 +185,8 @@ class _SidesSession(Session):
     def benchmark(self, item: pytest.Item, trial: Trial) -> None:
         if trial.spec.process.in_process:
             pytest.skip("it times a function inside pytest, which has no other build; write an adapter")
+        if trial.emulated:
+            pytest.skip(EMULATED)
         benchmark = self._describe(item, self.faithful(item, trial))
         self._measured[item] = benchmark, (outcomes := self._measure(benchmark, self.pool))
         failures = [
@@ -253,5 +263,5 @@ class _SidesSession(Session):
         return qualified(case_name(item.name), file_of(item), {*map(case_name, self.repeated_names)})
 
     def _describe(self, item: pytest.Item, trial: Trial) -> Benchmark:
-        spec = replace(trial.spec, process=self._given.process) if trial.spec else trial.spec
+        spec = trial.spec and trial.spec.with_process(python=self._given.process.python, folder=None, environment=())
         return Benchmark(self._name(item), spec, trial.case, self._given, self._cases)

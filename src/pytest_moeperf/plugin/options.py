@@ -15,10 +15,12 @@ REPEATABLE = {
         "amx, cuda, sm100 or kernel names: fail the run if they were skipped, or hardware fell back",
     ),
     "moe_python": ("[GLOB=]PATH", "the interpreter for the workers of matching kernels (default: pytest's)"),
+    "moe_launcher": ("[GLOB=]COMMAND", "a program to put in front of the workers of matching kernels, such as numactl"),
     "moe_faults": ("FILE", "a TOML list of known faults, to run as strict expected failures"),
 }
 SINGLE = {
     "moe_sweep": ("NAME", "quick, standard (default) or full"),
+    "moe_emulate": ("amx", "check AMX tile code on a CPU without it; such a run gives no times"),
     "moe_tp": ("N", "one rank's share of the model under tensor parallelism"),
     "moe_ep": ("N", "one rank's share of the model under expert parallelism"),
     "moe_checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from these safetensors"),

@@ -22,6 +22,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     build: str | None = None
     """The library's instruction set. It is known once the test has reached its kernel."""
     isas: list[str] = []
+    emulated: bool = False
+    tiles: dict[str, int] = {}
+    """The emulated tile instructions of its calls, by kind."""
     arithmetics: list[str] = []
     rel_error: float | None = None
     share_of_limit: float = 0
@@ -35,7 +38,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     """All the known faults of this kernel's version."""
     timed: bool = False
     refused_timing: bool = False
-    """It passed its check, and failed because it could not be timed."""
+    """It passed its check, and was skipped or failed because it could not be timed."""
     row: Row | None = None
     judged_by_gate: bool = False
     compared: Compared | None = None

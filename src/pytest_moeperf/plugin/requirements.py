@@ -8,6 +8,8 @@ import pytest
 from ..errors import BadInput
 from ..hardware import Needs, why_unusable
 from ..markers import HARDWARE
+from ..text import first_few
+from .items import is_ours, parameter_of
 from .options import listed, value_of
 from .record import Record, record_of
 
@@ -32,9 +34,11 @@ def missing_hardware(item: pytest.Item) -> str | None:
         except (TypeError, BadInput):
             message = f"the {marker.name} marker takes only fallback=True or fallback='<CPU flag>'"
             pytest.fail(f"{message}; if it is your project's own marker, set moe_markers = false", pytrace=False)
-        if reason := needs.obstacle():
+        if reason := needs.obstacle(is_ours(item) and parameter_of(item).may_be_given_tiles):
             return reason
         if marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
+            if marker.name == value_of(item.config, "moe_emulate"):
+                return f"{marker.name} is required, and emulated tiles do not count: {cause}"
             return f"{marker.name} is required, so its fallback is not run: {cause}"
     return None
 
@@ -66,4 +70,10 @@ def why_unmet(wanted: str, records: list[Record]) -> str | None:
         return f"no test ran on it: {cause}" if cause else "no test ran on it"
     if wanted == "amx" and (fallen := [record for record in ran if "amx" not in (record.build or "amx")]):
         return f"{fallen[0].kernel} fell back to {fallen[0].build}"
+    called = {(record.kernel, record.op) for record in relevant if record.isas or record.build}
+    never = {(r.kernel, r.op): r.skip for r in relevant if r.kernel and r.skip and (r.kernel, r.op) not in called}
+    # No one GPU runs all the kernels that are marked cuda.
+    if never and wanted not in ("cuda", "sm100"):
+        names = first_few([f"{op} of {kernel}" for kernel, op in never])
+        return f"no test ran for {names}: {next(iter(never.values()))}"
     return None

@@ -33,6 +33,7 @@ from .settings import Settings, settings_of
 from .tables import TableTimer
 
 SHARED_CORES = "xdist's workers share cores, so their times would mean nothing; run benchmarks without -n"
+EMULATED = "AMX is emulated, so a time would mean nothing"
 WANTS_TIMES = ("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare", "benchmark_histogram")
 
 
@@ -45,13 +46,16 @@ def session_of(config: pytest.Config) -> "Session":
 class Session:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self.config, self.settings = config, settings
-        self.planner = Planner(settings.specs, settings.formats, settings.budget, settings.process.threads.count)
+        threads, own_models = settings.process.threads.count, bool(settings.scope.models)
+        self.planner = Planner(settings.specs, settings.formats, settings.budget, threads, own_models)
         self.progress = ProgressLine(self._show_progress)
         self.pool = WorkerPool(self.progress)
         self.trial: Trial | None = None
         """The current test's kernel on its case."""
         self.repeated_names: set[str] = set()
         self._timing: Timing | None = None
+        self._untimed: str | None = None
+        """Why the current test may be checked but not timed."""
         self._saver: RunSaver | None = None
         self._without_cases: list[str] = []
         self._tables: TableTimer | None = None
@@ -66,7 +70,8 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not (self.config.option.collectonly or self._under_xdist) and any(map(is_timed, session.items)):
+        untimed = self.config.option.collectonly or self._under_xdist or self.settings.process.emulated
+        if not untimed and any(map(is_timed, session.items)):
             self._saver = RunSaver(self.config, self.settings, self.repeated_names, [*filter(is_timed, session.items)])
             self.config.pluginmanager.register(self._saver)
             benchmarks = self.expected_to_run(list(filter(is_timed, session.items)))
@@ -92,6 +97,7 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.trial = self._timing = None
+        self._untimed = SHARED_CORES if self._under_xdist else EMULATED if self.settings.process.emulated else None
         if self._tables:
             self._tables.begin(item)
         if is_timed(item):
@@ -138,7 +144,8 @@ class Session:
     def benchmark(self, item: pytest.Item, trial: Trial) -> None:
         if self._timing:
             raise BadInput("moe_benchmark can be called only once in a test")
-        if not self._tables or self._disabled or trial.known_faults(self.settings.faults):
+        self._untimed = self._untimed or (EMULATED if trial.emulated else None)
+        if not self._tables or self._untimed or self._disabled or trial.known_faults(self.settings.faults):
             trial.check()
         else:
             timing = self._tables.time(item, self.faithful(item, trial))
@@ -167,7 +174,8 @@ class Session:
             return None
         trial = Trial(job.spec, job.case, self.pool)
         try:
-            return None if trial.why_not_run(self.planner.budget) or trial.known_faults(self.settings.faults) else trial
+            refused = trial.why_not_run(self.planner.budget) or trial.emulated
+            return None if refused or trial.known_faults(self.settings.faults) else trial
         except KernelFailure:
             # Its own test reports that the library is broken.
             return None
@@ -188,11 +196,11 @@ class Session:
             raise
         if self._saver and self._timing:
             self._saver.add(item, getattr(item, "funcargs")["benchmark"], self._timing)  # noqa: B009
-        elif is_timed(item) and self._under_xdist and not self._disabled:
+        elif is_timed(item) and self._untimed and not self._disabled:
+            record_of(item).refused_timing = True
             if self.settings.baseline or any(map(self.config.getoption, WANTS_TIMES)):
-                record_of(item).refused_timing = True
-                pytest.fail(f"not timed: {SHARED_CORES}", pytrace=False)
-            _skip(item, Refusal(Ground.UNAVAILABLE, f"checked, but not timed: {SHARED_CORES}"))
+                pytest.fail(f"not timed: {self._untimed}", pytrace=False)
+            _skip(item, Refusal(Ground.UNAVAILABLE, f"checked, but not timed: {self._untimed}"))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -221,6 +229,13 @@ class Session:
         if report.failed and output:
             report.sections.append(("Captured worker output", output))
         return report
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.settings.launchers:
+            self.pool.close()
+            for launcher, output in self.pool.launchers_output():
+                terminalreporter.write_sep("=", f"moeperf: output of {launcher}")
+                terminalreporter.write_line(output)
 
     def pytest_unconfigure(self) -> None:
         self.pool.close()
@@ -265,7 +280,8 @@ def _noted(item: pytest.Item, faults: list[KnownFault]) -> str:
 
 def _note_findings(item: pytest.Item, trial: Trial) -> None:
     record = record_of(item)
-    record.build, record.isas = trial.library.build, sorted(trial.isas)
+    record.build, record.isas, record.tiles = trial.library.build, sorted(trial.isas), dict(trial.tiles)
+    record.emulated = trial.emulated
     if trial.isas and operation_of(trial.case).computes:
         record.arithmetics = sorted(trial.arithmetics)
     if verdicts := trial.verdicts:

@@ -1,5 +1,7 @@
 """The options, parsed once."""
 
+import re
+import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ from .. import machine
 from ..checkpoints.layer import RealLayer
 from ..errors import BadInput, one_of, whole_number
 from ..formats import FORMATS
+from ..hardware import why_unusable
 from ..history.evidence import THRESHOLD, parse_threshold
 from ..kernels.registry import select
 from ..kernels.spec import KernelSpec, Process, Threads
@@ -27,6 +30,7 @@ from ..ops.case import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_TOKENS, Cache, Routi
 from ..runner.faults import BUILT_IN, KnownFault, read_faults
 from ..runner.sweeps import SWEEPS, Scope
 from ..units import parse_seconds, parse_size
+from ..worker.devices import device_for
 from .options import flag, listed, value_of
 
 T = TypeVar("T")
@@ -43,6 +47,9 @@ class Settings:
     process: Process
     pythons: tuple[tuple[str, str], ...]
     """Pairs of a glob over the names of kernels, and an interpreter. The last match counts."""
+    launchers: tuple[tuple[str, tuple[str, ...]], ...]
+    emulate: str
+    """The hardware to emulate where it is missing."""
     faults: list[KnownFault]
     baseline: str
     threshold: float
@@ -50,8 +57,17 @@ class Settings:
 
     def configured(self, spec: KernelSpec) -> KernelSpec:
         """The kernel as the options say that it is to be run."""
-        matching = (path for glob, path in reversed(self.pythons) if fnmatchcase(spec.name, glob))
-        return replace(spec, process=replace(self.process, python=next(matching, self.process.python)))
+
+        def last_match(choices: tuple[tuple[str, T], ...], default: T) -> T:
+            return next((value for glob, value in reversed(choices) if fnmatchcase(spec.name, glob)), default)
+
+        emulated = self.process.emulated and not device_for(spec.adapter.hardware).is_card
+        return replace(spec, process=self.process).with_process(
+            python=last_match(self.pythons, self.process.python),
+            launcher=last_match(self.launchers, ()),
+            emulated=emulated,
+            library_environment=tuple(spec.adapter.amx_environment.items()) if emulated else (),
+        )
 
 
 def validate(config: pytest.Config) -> Settings:
@@ -108,20 +124,24 @@ def _parse(options: _Options) -> Settings:
     names = list(dict.fromkeys(spec.name for spec in specs))
     options.each("moe_require", lambda text: _known(text, [*HARDWARE, *names]))
     own_faults = options.each("moe_faults", lambda text: read_faults(options.path("moe_faults", text)), commas=False)
+    emulate = options.one("moe_emulate", lambda text: one_of("hardware to emulate", text, ["amx"]), "")
     settings = Settings(
         scope=scope,
         specs=[],
         formats=formats,
         budget=options.one("moe_memory", parse_size, BUDGETS[scope.sweep]),
-        process=_process(options),
+        process=_process(options, emulate),
+        launchers=options.each("moe_launcher", lambda text: _launcher(text, names, options), commas=False),
+        emulate=emulate,
         pythons=options.each("moe_python", lambda text: _python(text, names, options), commas=False),
         faults=[fault for faults in (read_faults(BUILT_IN), *own_faults) for fault in faults],
         baseline=options.one("moe_compare", str, ""),
         threshold=options.one("moe_threshold", parse_threshold, THRESHOLD),
         allow_other_hardware=value_of(config, "moe_allow_other_hardware"),
     )
-    if settings.process.in_process and settings.pythons:
-        raise BadInput("--moe-in-process runs no worker, so --moe-python cannot apply")
+    for name in ("moe_python", "moe_launcher", "moe_emulate"):
+        if settings.process.in_process and value_of(config, name):
+            raise BadInput(f"--moe-in-process runs no worker, so {flag(name)} cannot apply")
     return replace(settings, specs=[*map(settings.configured, specs)])
 
 
@@ -163,11 +183,16 @@ def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None]:
     return tuple(rank_share(model, tp, ep) for model in models), source
 
 
-def _process(options: _Options) -> Process:
-    count = options.one("moe_threads", _number("it", 1, MAX_THREADS), machine.default_threads())
-    nodes = options.one("moe_numa", lambda text: _nodes(text, count), tuple(machine.numa_nodes()[:count]))
+def _process(options: _Options, emulate: str) -> Process:
+    named: tuple[int, ...] = options.one("moe_numa", _nodes, ())
+    count = options.one("moe_threads", _number("it", 1, MAX_THREADS), machine.default_threads(named))
+    nodes = named or tuple(machine.numa_nodes()[:count])
+    if len(nodes) > count:
+        with options.blaming("moe_numa"):
+            raise BadInput(f"{len(nodes)} sub-pools need at least as many threads, not {count}; raise --moe-threads")
     return Process(
         threads=Threads(count, options.one("moe_interop_threads", _number("it", 1, MAX_THREADS), 1), nodes),
+        emulated=bool(emulate and why_unusable(emulate)),
         timeout=options.one("moe_timeout", parse_seconds, Process.timeout),
         in_process=value_of(options.config, "moe_in_process"),
     )
@@ -177,23 +202,40 @@ def _number(what: str, low: int, high: int) -> Callable[[str], int]:
     return lambda text: whole_number(what, int(text) if text.isdecimal() and len(text) < 30 else text, low, high)
 
 
-def _nodes(text: str, threads: int) -> tuple[int, ...]:
+def _nodes(text: str) -> tuple[int, ...]:
     usable = [str(node) for node in machine.numa_nodes()]
-    nodes = tuple(int(one_of("NUMA node", node.strip(), usable)) for node in text.split(","))
-    if len(nodes) > threads:
-        raise BadInput(f"{len(nodes)} sub-pools need at least as many threads, not {threads}; raise --moe-threads")
-    return nodes
+    return tuple(int(one_of("NUMA node", node.strip(), usable)) for node in text.split(","))
 
 
 def _python(text: str, kernels: list[str], options: _Options) -> tuple[str, str]:
-    glob, equals, path = text.partition("=")
-    if not equals or "/" in glob:
-        glob, path = "*", text
-    found = shutil.which(options.path("moe_python", path) if "/" in path else path)
-    if found is None:
+    glob, path = _for_kernels(text, kernels)
+    if (found := _executable("moe_python", path, options)) is None:
         raise BadInput(f"{path!r} is not an executable; give the path of a Python interpreter")
+    return glob, found
+
+
+def _launcher(text: str, kernels: list[str], options: _Options) -> tuple[str, tuple[str, ...]]:
+    glob, command = _for_kernels(text, kernels)
+    try:
+        program, *arguments = shlex.split(command) or [""]
+    except ValueError as error:
+        raise BadInput(f"cannot split {command!r} into words: {error}") from error
+    if (found := _executable("moe_launcher", program, options)) is None:
+        raise BadInput(f"{program!r} is not an executable; give a program and its arguments, as in 'numactl -l'")
+    # A bare name stays as it is, so that rows match wherever the program is installed.
+    return glob, (found if "/" in program else program, *arguments)
+
+
+def _for_kernels(text: str, kernels: list[str]) -> tuple[str, str]:
+    """Split [GLOB=]VALUE. The value may have an equals sign of its own, after a slash or a space."""
+    glob, equals, value = text.partition("=")
+    return ("*", text) if not equals or re.search(r"[/\s]", glob) else (_known(glob, kernels), value)
+
+
+def _executable(option: str, path: str, options: _Options) -> str | None:
+    found = shutil.which(options.path(option, path) if "/" in path else path)
     # Links are not followed: a virtual environment is known by where its link lies.
-    return _known(glob, kernels), str(Path(found).absolute())
+    return found and str(Path(found).absolute())
 
 
 def _known(glob: str, names: list[str]) -> str:

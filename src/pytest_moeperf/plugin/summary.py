@@ -18,6 +18,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
     width = table_width()
     sections = {
         "accuracy": _accuracy(records, width),
+        "emulated tile instructions": _tiles(records, width),
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed(records, width if terminal.config.get_verbosity() <= 0 else 1000),
@@ -36,7 +37,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
 
 def _accuracy(records: list[Record], width: int) -> Iterator[str]:
     ran = [record for record in records if record.isas or (record.build and record.outcome == "failed")]
-    ran = [record for record in ran if not record.row and record.outcome != "skipped"]
+    ran = [record for record in ran if not record.row and (record.outcome != "skipped" or record.refused_timing)]
     if all(record.outcome == "xfailed" for record in ran):
         return
     lines = []
@@ -72,6 +73,14 @@ def _widest(isas: set[str]) -> str:
 def _longest(declarations: Iterable[str]) -> str:
     """A declaration may depend on the group or the widths, so a sweep has several."""
     return max(declarations, key=lambda text: (text != "plain", len(text), text), default="-")
+
+
+def _tiles(records: list[Record], width: int) -> Iterator[str]:
+    if counts := sum((Counter(record.tiles) for record in records), Counter[str]()):
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
+        yield wrapped(f"{counts.total():,} in all: {kinds}", width)
+    elif any(record.emulated and record.isas for record in records):
+        yield "No call executed one, so no tile code was checked."
 
 
 def _idle(records: list[Record]) -> Iterator[str]:

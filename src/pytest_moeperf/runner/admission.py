@@ -7,12 +7,14 @@ from enum import StrEnum, auto
 from ..arithmetic import Arithmetic
 from ..formats import get_format
 from ..hardware import cpu_flags
+from ..kernels.base import Kernel
 from ..machine import allowed_cpus
 from ..ops import operation_of
 from ..ops.case import PATTERNS
 from ..ops.emulation import DTYPE_NAMES
 from ..row import Row
 from ..units import show_size
+from ..worker import amx_emulator
 from .job import Job
 from .pool import WorkerPool
 
@@ -79,8 +81,17 @@ def _memory_ground(job: Job) -> Ground:
     return Ground.UNSUPPORTED if job.case.fixed_size else Ground.UNAVAILABLE
 
 
+def why_not_emulated(adapter: type[Kernel]) -> str | None:
+    if isinstance(problem := amx_emulator.built(), str):
+        return problem
+    missing = [flag for flag in adapter.amx_cpu_flags if flag not in cpu_flags()]
+    return f"the library's AMX code also uses {missing[0]}, which this CPU lacks" if missing else None
+
+
 def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
-    if job.needs and (reason := job.needs.obstacle()):
+    if job.spec and job.spec.process.emulated and (reason := why_not_emulated(job.spec.adapter)):
+        yield Refusal(Ground.UNAVAILABLE, f"cannot emulate AMX: {reason}")
+    if job.needs and (reason := job.needs.obstacle(job.may_be_given_tiles)):
         yield Refusal(Ground.UNAVAILABLE, reason)
     for flag in job.spec.adapter.cpu_flags if job.spec else ():
         if flag not in cpu_flags():
@@ -93,10 +104,15 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
 
 
 def _live_refusals(job: Job, pool: WorkerPool, seat: int) -> Iterator[Refusal]:
+    if seat and job.takes_the_card:
+        cure = "`nvidia-smi -c DEFAULT` changes that"
+        yield Refusal(Ground.UNAVAILABLE, f"builds cannot take turns on a GPU in exclusive-process mode; {cure}")
     if job.spec:
         if isinstance(library := pool.library(job, seat), str):
             yield Refusal(Ground.UNAVAILABLE, library)
             return
+        if job.needs and (reason := job.needs.obstacle(pool.emulates_tiles(job, seat))):
+            yield Refusal(Ground.UNAVAILABLE, reason)
         if reason := pool.why_unsupported(job, seat):
             yield Refusal(Ground.UNSUPPORTED, reason)
         if library.card and job.card_memory > (free := library.card.free_memory):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..hardware import Needs
+from ..hardware import Needs, gpu_is_exclusive
 from ..kernels.spec import KernelSpec
 from ..memory import PROCESSES, SERVER, WORKER, Memory
 from ..ops import Case, operation_of
@@ -26,8 +26,18 @@ class Job:
         return self.spec.adapter.hardware_for(self.case) if self.spec else None
 
     @property
+    def may_be_given_tiles(self) -> bool:
+        """A launcher may be an emulator too, which only its worker can tell."""
+        return bool(self.spec and (self.spec.process.emulated or self.spec.process.launcher))
+
+    @property
     def device(self) -> type[Device]:
         return device_for(self.needs or self.spec.adapter.hardware if self.spec else None)
+
+    @property
+    def takes_the_card(self) -> bool:
+        """No other worker can use the card meanwhile."""
+        return self.device.is_card and gpu_is_exclusive()
 
     @property
     def weight_bytes(self) -> int:
@@ -62,6 +72,8 @@ def fitting_together(jobs: Sequence[Job], budget: int) -> int:
     for count, job in enumerate(jobs):
         # Kernels that share a card are held to the budget there too.
         if job.device.is_card and sum(each.card_memory for each in jobs[: count + 1]) > budget:
+            return count
+        if count and job.takes_the_card:
             return count
         assert job.spec is not None
         weights[job.case.weights_key] = job.weight_bytes + operation_of(job.case).working_bytes(job.case)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..formats import get_format
 from ..kernels.spec import KernelSpec
-from ..machine import last_level_cache
+from ..machine import cache_capacity
 from ..memory import PROCESSES
 from ..ops import Case, operation_of
 from ..text import grouped
@@ -29,11 +29,14 @@ class Planner:
     """The formats that the user chose, if any."""
     budget: int
     threads: int = 1
+    own_models: bool = False
+    """The user chose the shapes, so none is changed."""
 
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
         """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
         unsized = dict.fromkeys(job for case in cases for job in self.unsized_jobs(case, with_kernel))
-        jobs = dict.fromkeys(self.size(job, timed) for job in unsized)
+        fitted = unsized if timed or self.own_models else map(_widened, unsized)
+        jobs = dict.fromkeys(self.size(job, timed) for job in fitted)
         groups = grouped(jobs, ranking_group if timed else lambda job: job.case.weights_key)
         return [
             job for group in groups.values() for run in grouped(group, lambda job: job.spec).values() for job in run
@@ -41,7 +44,7 @@ class Planner:
 
     def size(self, job: Job, timed: bool) -> Job:
         """Fill in the case's plan."""
-        operation = operation_of(job.case)
+        operation, job = operation_of(job.case), _with_pools(job)
         may_shrink = operation.may_drop_experts and not job.case.fixed_size
         if may_shrink and not timed:
             job = self._fit_experts(job, lambda smaller: self.with_rotation(smaller, timed).memory)
@@ -81,7 +84,7 @@ class Planner:
         # The popular experts of skewed routing are in nearly every call, so only other copies can push them out.
         calls = case.planned(draws=1) if case.routing == "skewed" else case
         reached = min(case.experts, operation.experts_reached(calls)) * operation.expert_bytes(case)
-        wanted = min(math.ceil(3 * last_level_cache() / max(reached, 1)), MAX_PLANNED_LAYERS)
+        wanted = min(math.ceil(3 * cache_capacity() / max(reached, 1)), MAX_PLANNED_LAYERS)
         larger = (_planned(job, layers=count) for count in range(wanted, 1, -1))
         return next((each for each in larger if each.memory <= self.budget), _planned(job, layers=1))
 
@@ -107,6 +110,24 @@ class Planner:
 
 def _planned(job: Job, **changes: int) -> Job:
     return Job(job.case.planned(**changes), job.spec)
+
+
+def _with_pools(job: Job) -> Job:
+    if not job.spec or "sub_pools" not in job.spec.adapter.features:
+        return job
+    threads = job.spec.process.threads
+    if count := job.case.sub_pools:
+        threads = replace(threads, count=count, numa_nodes=threads.numa_nodes[:1] * count)
+    return Job(job.case.planned(pools=len(threads.numa_nodes)), job.spec.with_process(threads=threads))
+
+
+def _widened(job: Job) -> Job:
+    """A made-up shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
+    case, pools = job.case, _with_pools(job).case.plan.pools
+    if not job.spec or pools == 1 or case.model.name or case.intermediate % (step := job.spec.adapter.pool_width(case)):
+        return job
+    model = replace(case.model, intermediate=math.lcm(case.intermediate, step * pools))
+    return Job(replace(case, model=model), job.spec)
 
 
 def faithful_plans(job: Job, threads: int) -> Iterator[Job]:

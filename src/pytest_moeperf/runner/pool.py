@@ -1,16 +1,18 @@
 """The workers, what is loaded in them, and the peaks that they measured."""
 
 import os
+import shlex
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 
 from ..arithmetic import Arithmetic
 from ..errors import KernelFailure
+from ..hardware import why_unusable
 from ..kernels.spec import Process
-from ..machine import available_memory, last_level_cache
+from ..machine import available_memory, cache_capacity
 from ..ops import Case
 from ..progress import ProgressLine
 from ..units import MIB
@@ -35,6 +37,7 @@ class _Loaded:
     pid: int | None
     weights_key: object
     how: object
+    leak_limit: int = field(default=LEAK_LIMIT, compare=False)
 
 
 class WorkerPool:
@@ -54,14 +57,24 @@ class WorkerPool:
         self._libraries: dict[tuple[object, ...], Library | KernelFailure | str] = {}
         self._peaks: dict[tuple[object, ...], float] = {}
         self._declared: dict[Job, Arithmetic] = {}
+        self._on_card: Worker | None = None
+        """The worker that holds a card which admits only one."""
+        self._sees_tiles: dict[Process, bool] = {}
         self._loaded: dict[int, _Loaded] = {}
 
     def worker(self, job: Job, seat: int = 0) -> Worker:
         assert job.spec is not None
-        return self._worker(job.spec.process, job.spec.library, seat)
+        worker = self._worker(job.spec.process, job.spec.library, seat)
+        if job.takes_the_card and worker is not self._on_card:
+            self._loaded = {place: each for place, each in self._loaded.items() if each.worker is not self._on_card}
+            if self._on_card:
+                self._on_card.stop()
+            self._on_card = worker
+        return worker
 
     def control_worker(self, process: Process) -> Worker:
-        return self._worker(process, "", 0)
+        """The controls measure the machine, so no launcher may slow them."""
+        return self._worker(replace(process, launcher=()), "", 0)
 
     def _worker(self, process: Process, library: str, seat: int) -> Worker:
         if (key := (process, library, seat)) not in self._workers:
@@ -82,6 +95,16 @@ class WorkerPool:
         if isinstance(found := self._libraries[key], KernelFailure):
             raise KernelFailure(f"{job.spec.name} is installed but cannot be used: {found}")
         return found
+
+    def emulates_tiles(self, job: Job, seat: int = 0) -> bool:
+        """Whether the worker has tiles that the CPU lacks, from our emulator or from a launcher's."""
+        assert job.spec is not None
+        process = job.spec.process
+        if process.emulated or not process.launcher or not why_unusable("amx"):
+            return process.emulated
+        if process not in self._sees_tiles:
+            self._sees_tiles[process] = self.worker(job, seat).call(Host.sees_tiles)
+        return self._sees_tiles[process]
 
     def why_unsupported(self, job: Job, seat: int) -> str | None:
         return self.worker(job, seat).call(Host.unsupported, _address(job), job.case)
@@ -118,7 +141,9 @@ class WorkerPool:
             yield
             worker.call(Host.load_copy, max_tokens, job.kernel_memory.keeps_source)
         worker.call(Host.check_weights)
-        self._loaded[seat] = _Loaded(worker, worker.pid, case.weights_key, how)
+        # CUDA loads each kernel's code on first use and keeps it, which is no leak.
+        leak_limit = LEAK_LIMIT + job.device.overhead
+        self._loaded[seat] = _Loaded(worker, worker.pid, case.weights_key, how, leak_limit)
 
     def unload(self, seat: int) -> None:
         if (loaded := self._loaded.pop(seat, None)) is None:
@@ -128,7 +153,7 @@ class WorkerPool:
         except KernelFailure:
             # The kernel's test is over, and the next test is not to blame.
             loaded.worker.stop()
-        if loaded.worker.private_memory() > self._fresh_memory.get(loaded.worker.pid, 0) + LEAK_LIMIT:
+        if loaded.worker.private_memory() > self._fresh_memory.get(loaded.worker.pid, 0) + loaded.leak_limit:
             loaded.worker.stop()
 
     def release_for(self, case: Case, seat: int = 0) -> None:
@@ -152,15 +177,21 @@ class WorkerPool:
 
     def peak(self, job: Job, seat: int, kind: Peak) -> float:
         assert job.spec is not None
-        if (key := (job.spec.process.threads, job.device, kind)) not in self._peaks:
+        if (key := (job.spec.process.threads, job.spec.process.launcher, job.device, kind)) not in self._peaks:
             self.unload(seat)
             self.progress(f"measuring this machine's {kind} peak")
             time.sleep(SPIN_SECONDS)
-            self._peaks[key] = self.worker(job, seat).call(Host.peak, job.device.name, kind, last_level_cache())
+            self._peaks[key] = self.worker(job, seat).call(Host.peak, job.device.name, kind, cache_capacity())
         return self._peaks[key]
 
     def take_output(self) -> str:
         return "".join(worker.take_output() for worker in self._workers.values())
+
+    def launchers_output(self) -> Iterator[tuple[str, str]]:
+        """Each launcher, and the end of what it printed. Most report only once the pool is closed."""
+        for process, server in self._servers.items():
+            if process.launcher and (text := server.log.since(0).strip()):
+                yield shlex.join(process.launcher), text
 
     def close(self) -> None:
         self._loaded.clear()

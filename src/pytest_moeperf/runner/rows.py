@@ -1,9 +1,10 @@
 """Making the row that goes with a time."""
 
+import shlex
 from dataclasses import dataclass, replace
 from typing import cast
 
-from ..machine import last_level_cache
+from ..machine import cache_capacity
 from ..ops import operation_of
 from ..ops.base import format_of
 from ..ops.emulation import DTYPE_NAMES
@@ -29,8 +30,8 @@ def measure_peaks(trial: Trial) -> Peaks:
         return Peaks(peak("copy"), 0)
     # Any kernel is free to widen its operands to float32.
     kinds = {"fp32", DTYPE_NAMES[format_of(trial.case).activation_dtype]}
-    if trial.arithmetic.activations == "int8":
-        kinds.add("int8")
+    if trial.arithmetic.quantizes:
+        kinds.add(str(trial.arithmetic.activations))
     return Peaks(peak("read"), max(map(peak, sorted(kinds))))
 
 
@@ -40,7 +41,7 @@ def make_row(
     case, device, library, threads = trial.case, trial.job.device, trial.library, trial.spec.process.threads
     operation, batches = operation_of(case), trial.pool.inputs.batches(case)
     cost = operation.cost(case, batches)
-    cold = case.cache == "cold" if device.is_card else cost.reach * case.plan.layers >= 2 * last_level_cache()
+    cold = case.cache == "cold" if device.is_card else cost.reach * case.plan.layers >= 2 * cache_capacity()
     workload = Workload(
         op=case.op,
         format=case.format,
@@ -57,6 +58,7 @@ def make_row(
         timer=device.timer,
         cache="cold" if cold else "warm",
         numa_nodes=list(threads.numa_nodes),
+        launcher=shlex.join(trial.spec.process.launcher) or None,
         details=operation.details(case, batches),
     )
     compute_seconds = cost.flops / peaks.flops_per_second if cost.flops else 0

@@ -109,6 +109,8 @@ def _warnings(row: Row) -> Iterator[str]:
     if row.left_out:
         cost = f", which takes {show_time(row.bind_seconds)} in bind()" if row.bind_seconds else ""
         yield f"its time leaves out preparing {', '.join(row.left_out)}{cost}"
+    if row.launcher:
+        yield f"it ran under {row.launcher}"
     if row.throttled:
         yield f"the GPU was throttled ({', '.join(row.throttled)})"
     # Only a run that was saved by the first release can hold such a row.

@@ -1,5 +1,6 @@
 """A trial is a job in a worker: it loads the kernel, runs its calls and has them judged."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,13 +11,17 @@ import torch
 
 from ..arithmetic import Arithmetic
 from ..errors import KernelFailure
+from ..hardware import shown_isa
+from ..kernels.base import UNKNOWN
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
 from ..ops.base import Reference
 from ..verdict import Verdict
+from ..worker.amx_emulator import CONFIGURING
 from ..worker.buffers import pack
 from ..worker.host import Host, Library
 from ..worker.process import Worker
+from ..worker.rotation import Ran
 from .admission import Refusal, why_not_run
 from .faults import KnownFault
 from .job import Job
@@ -36,6 +41,9 @@ class Trial:
     seat: int = 0
     verdicts: list[Verdict] = field(default_factory=list)
     isas: set[str] = field(default_factory=set)
+    tiles: Counter[str] = field(default_factory=Counter)
+    """The emulated tile instructions of its calls."""
+    false_claims: list[str] = field(default_factory=list)
     arithmetics: set[str] = field(default_factory=set)
     """The declarations that it was judged by, in brief."""
     token_counts: set[int] = field(default_factory=set)
@@ -67,6 +75,10 @@ class Trial:
         assert isinstance(library, Library)
         return library
 
+    @property
+    def emulated(self) -> bool:
+        return self.pool.emulates_tiles(self.job, self.seat)
+
     def why_not_run(self, budget: int) -> Refusal | None:
         return why_not_run(self.job, budget, self.pool, self.seat)
 
@@ -83,8 +95,8 @@ class Trial:
     def run(self, batch: Any) -> Any:
         with self.blamed():
             self._bind([batch])
-            output = next(self._outputs(0, 1))
-            self.worker.call(Host.check_weights)
+            output = next(self._outputs([batch], 0))
+            self._check_the_rest()
             return output
 
     def check(self, batches: Sequence[Any] = ()) -> Verdict:
@@ -106,9 +118,9 @@ class Trial:
         with self.blamed(), own_threads(self.case):
             outputs = self._first_outputs(batches, reference, see)
             for layer in range(self.case.plan.layers):
-                outputs = self._outputs(layer, len(batches)) if layer else outputs
+                outputs = self._outputs(batches, layer) if layer else outputs
                 verdict = self.accept(reference.judge(outputs, self.arithmetic))
-            self.worker.call(Host.check_weights)
+            self._check_the_rest()
             return verdict
 
     def load_in_steps(self) -> Iterator[None]:
@@ -141,11 +153,11 @@ class Trial:
         """A small reference is computed while the worker runs. A large one could not be interrupted in a thread."""
         if not _is_small(self.case) or self.spec.process.in_process:
             self._bind(batches)
-            return self._outputs(0, len(batches), see)
+            return self._outputs(batches, 0, see)
         with ThreadPoolExecutor(1) as threads:
             threads.submit(reference.prepare, self.arithmetic)
             self._bind(batches)
-            return list(self._outputs(0, len(batches), see))
+            return list(self._outputs(batches, 0, see))
 
     def _bind(self, batches: Sequence[Any]) -> None:
         self.token_counts.update(operation_of(self.case).token_count(self.case, batch) for batch in batches)
@@ -157,14 +169,36 @@ class Trial:
             # Binding runs the kernel if the case is `reloaded`.
             self.worker.call_within(self.patience, Host.bind, self.case, pack(list(batches)))
 
-    def _outputs(self, layer: int, count: int, see: Callable[[int, Any], None] | None = None) -> Iterator[Any]:
-        for draw in range(count):
-            self.pool.progress(f"checking layer {layer + 1} of {self.case.plan.layers}, call {draw + 1} of {count}")
-            output, isa = self.worker.call_within(self.patience, Host.run, layer, draw)
-            self.isas.add(isa)
+    def _outputs(
+        self, batches: Sequence[Any], layer: int, see: Callable[[int, Any], None] | None = None
+    ) -> Iterator[Any]:
+        for draw, batch in enumerate(batches):
+            place = f"layer {layer + 1} of {self.case.plan.layers}, call {draw + 1} of {len(batches)}"
+            self.pool.progress(f"checking {place}")
+            ran = self.worker.call_within(self.patience, Host.run, layer, draw)
+            self._note_instructions(ran, batch)
             if see:
-                see(draw, output)
-            yield output
+                see(draw, ran.output)
+            yield ran.output
+
+    def _note_instructions(self, ran: Ran, batch: Any) -> None:
+        """The emulator's counts are the truth, and the adapter's `isa` is a claim."""
+        isa, operation = ran.isa, operation_of(self.case)
+        if self.spec.process.emulated:
+            self.tiles.update(ran.tiles)
+            used = sum(count for kind, count in ran.tiles.items() if kind not in CONFIGURING)
+            idle = operation.computes and not used and not operation.cost(self.case, [batch]).flops
+            if isa != UNKNOWN and not idle and ("amx" in isa.lower()) != bool(used):
+                self.false_claims.append(f"isa() says {isa}, but the call executed {used or 'no'} tile instructions")
+            isa = "amx" if used and "amx" not in isa.lower() else UNKNOWN if "amx" in isa.lower() and not used else isa
+        self.isas.add(shown_isa(isa, self.emulated))
+
+    def _check_the_rest(self) -> None:
+        """This comes after the verdict, since a wrong result matters more."""
+        self.worker.call(Host.check_weights)
+        if self.false_claims:
+            advice = "The adapter's isa(case, call) must name amx for the calls that use tiles, and for no others."
+            raise KernelFailure(f"{self.false_claims[-1]}\n  {advice}")
 
 
 def _is_small(case: Case) -> bool:

@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ..kernels.spec import Process
+from . import amx_emulator
 
 PACKAGE = Path(__file__).parents[1]
 # This loads our package, and nothing else of our environment, into any interpreter.
@@ -23,6 +25,9 @@ from pytest_moeperf.worker.supervisor import main
 main(int(requests))
 """
 OUTPUT_LIMIT = 20_000
+LAUNCHER_SECONDS = 30
+# NVIDIA's containers have float32 products rounded to TF32, which no adapter declares.
+NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 # faulthandler goes on through our own frames, and then lists every extension module.
 OUR_PART_OF_A_DUMP = r'  File ".*/worker/host.py", .*\n(?:  File .*\n)*|\nExtension modules: .*\n?'
 
@@ -32,11 +37,19 @@ class Log:
         self.file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._read_up_to = 0
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self.file.fileno()).st_size
+
+    def since(self, start: int) -> str:
+        end = self.size
+        start = max(start, end - OUTPUT_LIMIT)
+        return re.sub(OUR_PART_OF_A_DUMP, "", os.pread(self.file.fileno(), end - start, start).decode(errors="replace"))
+
     def take(self) -> str:
         """What was written since this was last asked."""
-        end = os.fstat(self.file.fileno()).st_size
-        start, self._read_up_to = max(self._read_up_to, end - OUTPUT_LIMIT), end
-        return re.sub(OUR_PART_OF_A_DUMP, "", os.pread(self.file.fileno(), end - start, start).decode(errors="replace"))
+        start, self._read_up_to = self._read_up_to, self.size
+        return self.since(start)
 
 
 class ForkServer:
@@ -55,6 +68,11 @@ class ForkServer:
         process, threads = self.process, str(self.process.threads.count)
         paths = sys.path if process.python == sys.executable else []
         variables = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
+        # A library that compiles looks for tools such as ninja, which pip puts beside the interpreter.
+        variables["PATH"] = os.pathsep.join([str(Path(process.python).parent), os.environ.get("PATH", os.defpath)])
+        variables |= NO_TF32
+        if process.emulated and isinstance(library := amx_emulator.built(), Path):
+            variables |= amx_emulator.environment(library) | dict(process.library_environment)
         with theirs:
             self._server = subprocess.Popen(
                 [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
@@ -76,6 +94,9 @@ class ForkServer:
         """The supervisors that it has forked go on until their own sockets close."""
         if self._server:
             self._requests.close()
+            # The server now ends by itself, after which a launcher may have a report to write.
+            with suppress(subprocess.TimeoutExpired):
+                self._server.wait(LAUNCHER_SECONDS if self.process.launcher else 0)
             self._server.kill()
             self._server.wait()
         self._server = None

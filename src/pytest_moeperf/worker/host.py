@@ -1,9 +1,11 @@
 """Loads, runs and times kernels. It lives in the worker, or in pytest itself under --moe-in-process."""
 
+import ctypes
 import gc
 import os
 import statistics
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,8 +21,9 @@ from ..kernels.base import Kernel
 from ..kernels.spec import KernelSpec, Threads
 from ..machine import allowed_cpus, core_seconds
 from ..ops import Case
-from ..ops.base import Weights
+from ..ops.base import Weights, format_of
 from ..row import DeviceState
+from . import amx_emulator
 from .buffers import Buffers, HeldBatch, Packed
 from .controls import Controls
 from .dependence import Dependence, dependence_of
@@ -28,7 +31,7 @@ from .devices import DEVICES
 from .devices.base import Card, Device, Peak
 from .guards import WeightWatch
 from .placement import placed
-from .rotation import Rotation
+from .rotation import Ran, Rotation
 from .sampler import AuditPlan, Findings, Sampler
 from .trees import map_tensors, named_tensors
 
@@ -92,15 +95,21 @@ class Host:
     """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
     _controls: Controls | None = None
 
-    def __init__(self, threads: Threads) -> None:
-        self._threads, self._device = threads, DEVICES["cpu"]()
+    def __init__(self, threads: Threads, emulated: bool = False) -> None:
+        self._threads, self._emulated, self._device = threads, emulated, DEVICES["cpu"]()
         self._cores = len(allowed_cpus())
         self.unload()
 
     def prepare_process(self) -> None:
-        request_amx_permission()
+        # A library that forgets to ask crashes in a real program, and the emulator is there to show such faults.
+        if not self._emulated:
+            request_amx_permission()
         torch.set_num_threads(self._threads.count)
         torch.set_num_interop_threads(self._threads.interop)
+
+    def sees_tiles(self) -> bool:
+        """A launcher such as Intel SDE shows the worker another CPU."""
+        return bool(torch.cpu._is_amx_tile_supported())
 
     def library(self, address: KernelAddress) -> Library | str:
         """Returns what is missing, if the library cannot run here. One that is installed but broken raises."""
@@ -113,6 +122,10 @@ class Host:
         except ModuleNotFoundError as error:
             if f"{required}.".startswith(f"{error.name}."):
                 return f"{required} is not installed" + (f"; get it with: {adapter.install}" if adapter.install else "")
+            raise
+        except ImportError:
+            if missing := [name for name in adapter.system_libraries if not _can_load(name)]:
+                return f"{required} needs {missing[0]}; install it with the system's package manager"
             raise
         kernel = self._instance(address, 0)
         modules = (sys.modules[name] for name in (address.module, required) if name)
@@ -131,6 +144,9 @@ class Host:
         """Load the first copy of the layer, and its neighbour if it has one."""
         self._device, self._address = DEVICES[address.device](), address
         self.unload()
+        if self._emulated:
+            # To get oneDNN's tile code the emulator claims AVX512-FP16, which the CPU may lack.
+            torch.backends.mkldnn.enabled = format_of(case).activation_dtype != torch.float16  # type: ignore[assignment]
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
         self._watch, self._sources = WeightWatch(first), [first]
         self._kernels = [self._loaded(first, max_tokens)]
@@ -152,8 +168,8 @@ class Host:
         self._unbind()
         self._rotate(case, [HeldBatch(batch)])
 
-    def run(self, layer: int, draw: int) -> tuple[Any, str]:
-        return self._rotation.run(layer, draw)
+    def run(self, layer: int, draw: int) -> Ran:
+        return self._rotation.run(layer, draw, amx_emulator.executed if self._emulated else Counter)
 
     def dependence(self) -> Dependence:
         return dependence_of(self._rotation)
@@ -250,3 +266,11 @@ class Host:
         kernel = self._instance(self._address, max_tokens)
         kernel.load(weights)
         return kernel
+
+
+def _can_load(shared_library: str) -> bool:
+    try:
+        ctypes.CDLL(shared_library)
+    except OSError:
+        return False
+    return True

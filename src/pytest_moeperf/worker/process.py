@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+import shlex
 import signal
 import socket
 from abc import ABC, abstractmethod
@@ -15,6 +17,7 @@ import torch
 
 from ..errors import KernelFailure
 from ..kernels.spec import Process
+from .amx_emulator import REFUSAL
 from .fork_server import ForkServer, Log
 from .host import Host
 from .transport import Channel
@@ -99,7 +102,9 @@ class Subprocess(Worker):
                 raise EOFError
             result, problem = channel.receive()
         except (EOFError, ConnectionError):
-            raise KernelFailure(f"the worker {self._cause_of_death()} during `{method}`") from None
+            death = f"the worker {self._cause_of_death()} during `{method}`"
+            refusals = re.findall(REFUSAL, self._log.since(self._log_at_start), re.MULTILINE)
+            raise KernelFailure(": ".join([death, *refusals[:1]])) from None
         except BaseException:
             # An answer may still be on its way, and the next call would take it for its own.
             self.close()
@@ -128,6 +133,7 @@ class Subprocess(Worker):
         self._supervised, self._channel, self.pid = False, None, None
 
     def _start(self) -> Channel:
+        self._log_at_start = self._log.size
         if not self._supervised:
             self._control, theirs = socket.socketpair()
             self._replies, self._supervised = self._control.makefile("rb", buffering=0), True
@@ -137,10 +143,12 @@ class Subprocess(Worker):
         self._channel = Channel(ours)
         with theirs:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        if not wait([self._control], START_TIMEOUT) or not (line := self._replies.readline()):
+        if not wait([self._control], max(START_TIMEOUT, self._process.timeout)) or not (
+            line := self._replies.readline()
+        ):
             raise EOFError
         self.pid = int(line)
-        self._channel.send(self._process.threads)
+        self._channel.send((self._process.threads, self._process.emulated))
         return self._channel
 
     def _stop(self, first: signal.Signals) -> None:
@@ -162,10 +170,9 @@ class Subprocess(Worker):
         if not line:
             started = self.pid is not None
             self.close()
+            command = shlex.join([*self._process.launcher, self._process.python])
             return (
-                "lost its supervisor"
-                if started
-                else f"could not start under {self._process.python}, which needs torch and numpy,"
+                "lost its supervisor" if started else f"could not start under {command}, which needs torch and numpy,"
             )
         assert self._channel is not None
         self._channel.close()

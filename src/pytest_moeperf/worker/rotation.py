@@ -1,6 +1,8 @@
 """The bound calls of one kernel: one for each batch and each copy of the layer."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +16,15 @@ from .buffers import HeldBatch
 from .devices.base import Device
 from .guards import checked_output, poison
 from .trees import map_tensors
+
+
+@dataclass(frozen=True)
+class Ran:
+    output: Any
+    isa: str
+    """The instruction set that the adapter names for the call."""
+    tiles: dict[str, int]
+    """The emulated tile instructions that the call executed, by kind."""
 
 
 class Rotation:
@@ -43,16 +54,18 @@ class Rotation:
             call()
         self.device.synchronize()
 
-    def run(self, layer: int, draw: int) -> tuple[Any, str]:
-        """Returns one call's output and instruction set. It fails if the call touched anything else."""
+    def run(self, layer: int, draw: int, count_tiles: Callable[[], Counter[str]] = Counter) -> Ran:
+        """Make one call. It fails if the call touched anything else."""
         held, place = self.batches[draw], draw * len(self._kernels) + layer
         if self._neighbour_calls:
             self._neighbour_calls[draw]()
         held.poison_outputs()
         call, results = self.calls[place], []
         # An adapter that watches a call to learn its instruction set watches this one.
-        isa = self._kernels[layer].isa(self.case, lambda: results.append(call()))
+        case, before = replace(self.case, tokens=self.operation.token_count(self.case, held.batch)), count_tiles()
+        isa = self._kernels[layer].isa(case, lambda: results.append(call()))
         result = results[-1] if results else call()
+        tiles = dict(count_tiles() - before)
         if isinstance(result, Tensor) and result.is_cuda and not self.device.is_card:
             raise KernelFailure('the host\'s clock cannot time a GPU; write an adapter with hardware = Needs("cuda")')
         if type(result) is Tensor and not held.holds(result) and not self._returned:
@@ -63,7 +76,7 @@ class Rotation:
             result = call()
         self.device.synchronize()
         held.check()
-        return self.kept(place, self.output(place, result)), str(isa)
+        return Ran(self.kept(place, self.output(place, result)), str(isa), tiles)
 
     def output(self, place: int, result: object) -> Any:
         """The part that is judged, where it lies. `result` is what the call returned."""

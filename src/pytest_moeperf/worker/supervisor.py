@@ -73,7 +73,7 @@ def _serve(control: socket.socket, endpoint: socket.socket) -> None:
     faulthandler.enable()
     channel = Channel(endpoint)
     with suppress(EOFError, ConnectionError):
-        host = Host(channel.receive())
+        host = Host(*channel.receive())
         host.prepare_process()
         while True:
             channel.send(answer(host, *channel.receive()))

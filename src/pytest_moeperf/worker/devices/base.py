@@ -11,7 +11,7 @@ from ...kernels.base import Call
 from ...ops.emulation import DTYPES
 from ...row import DeviceState
 
-Peak = Literal["read", "copy", "bf16", "fp16", "fp32", "int8"]
+Peak = Literal["read", "copy", "bf16", "fp16", "fp32", "int8", "fp8"]
 PEAK_SECONDS, PEAK_CALLS = 0.2, 1000
 
 
@@ -71,6 +71,9 @@ class Device(ABC):
 
     def peak(self, kind: Peak, cache: int) -> float:
         """The best that plain torch reaches: bytes a second for `read` and `copy`, and else operations a second."""
+        if kind == "fp8":
+            # Only a device with such products has a peak for them.
+            return 0
         size, rows, width = self.peak_sizes(cache)
         if kind in ("read", "copy"):
             buffer = torch.ones(size // 4, device=self.name)

@@ -6,15 +6,27 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...hardware import cuda_driver_version
 from ...kernels.base import Call
 from ...row import DeviceState
 from ...units import GIB
-from .base import Card, Device, Monitor
+from .base import Card, Device, Monitor, Peak
 
 # These are GPU clock cycles, and come to about 0.1 ms and 30 ms.
 SHORTEST_HOLD, LONGEST_HOLD = 200_000, 50_000_000
+FIRST_WITH_FP8 = (8, 9)
 # These are NVML's bits, less those for an idle card and for clocks that the user chose.
 THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
+
+
+def why_torch_has_no_gpu(version: str, built_for: str | None, driver: tuple[int, int] | None) -> str:
+    """A driver runs programs that were built for any CUDA up to its own major version."""
+    if built_for is None:
+        return f"torch {version} cannot use the GPU; give --moe-python an interpreter whose torch can"
+    if driver and driver[0] < int(built_for.partition(".")[0]):
+        need = f"torch {version} needs a driver for CUDA {built_for}, and this one is for {driver[0]}.{driver[1]}"
+        return f"{need}; update the NVIDIA driver, or install a torch that was built for CUDA {driver[0]}"
+    return f"torch {version} is built for CUDA {built_for}, but finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
 class Cuda(Device):
@@ -36,7 +48,8 @@ class Cuda(Device):
 
     def probe(self) -> Card | str:
         if not torch.cuda.is_available():
-            return f"torch {torch.__version__} cannot use the GPU; give --moe-python an interpreter whose torch can"
+            return why_torch_has_no_gpu(str(torch.__version__), torch.version.cuda, cuda_driver_version())
+        torch.set_float32_matmul_precision("highest")
         card = torch.cuda.get_device_properties(0)
         return Card(card.name, f"GPU-{card.uuid}", torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
 
@@ -45,6 +58,17 @@ class Cuda(Device):
             self._evictor = torch.zeros(2 * torch.cuda.get_device_properties(0).L2_cache_size // 4, device="cuda")
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         return self._time(call, start, end, self._evictor if cold else None)
+
+    def peak(self, kind: Peak, cache: int) -> float:
+        if kind != "fp8":
+            return super().peak(kind, cache)
+        if torch.cuda.get_device_capability() < FIRST_WITH_FP8:
+            return 0
+        _, rows, width = self.peak_sizes(cache)
+        left, right = (torch.ones(n, width, device=self.name).to(torch.float8_e4m3fn) for n in (rows, width))
+        one = torch.ones((), device=self.name)
+        seconds = self._best(lambda: torch._scaled_mm(left, right.T, one, one, out_dtype=torch.bfloat16))
+        return 2 * rows * width * width / seconds
 
     def peak_sizes(self, cache: int) -> tuple[int, int, int]:
         return GIB, 8192, 8192
