@@ -60,6 +60,7 @@ def test_both_suites_run_and_compare_with_a_checkouts(tmp_path, environment, fro
     call(tools / "pip", "uninstall", "-y", "pytest-moeperf")
     call(tools / "pip", "install", "--no-compile", source(tmp_path / "source"))
     assert list(environment.glob("lib/*/site-packages/pytest_moeperf/py.typed"))
+    assert list(environment.glob("lib/*/site-packages/pytest_moeperf/worker/amx_emulator.c"))
 
     (work := tmp_path / "work").mkdir()
     suite = ["--pyargs", "pytest_moeperf.suite"]

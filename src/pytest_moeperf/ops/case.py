@@ -58,7 +58,7 @@ class Plan:
     scale: int = 1
     """A stand-in has the model's top_k divided by this, and so does that much less work."""
     pools: int = 1
-    """The sub-pools of threads, for a kernel that divides the layer among them."""
+    """The sub-pools of threads, among which a kernel may divide the layer."""
 
 
 _PLAN_ARGUMENTS = {"held": "resident_experts", "layers": "layers", "draws": "draws"}

@@ -288,5 +288,5 @@ def _note_findings(item: pytest.Item, trial: Trial) -> None:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
         record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)
         record.quantization_error = verdicts[-1].quantization_error
-        if verdicts[-1].l1_errors:
+        if verdicts[-1].l1_errors and not trial.case.sub_pools:
             record.pattern = str(trial.case.model), trial.case.weights, verdicts[-1].l1_errors

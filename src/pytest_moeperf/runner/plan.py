@@ -113,7 +113,7 @@ def _planned(job: Job, **changes: int) -> Job:
 
 
 def _with_pools(job: Job) -> Job:
-    if not job.spec or "sub_pools" not in job.spec.adapter.features:
+    if not job.spec:
         return job
     threads = job.spec.process.threads
     if count := job.case.sub_pools:
@@ -124,7 +124,9 @@ def _with_pools(job: Job) -> Job:
 def _widened(job: Job) -> Job:
     """A made-up shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
     case, pools = job.case, _with_pools(job).case.plan.pools
-    if not job.spec or pools == 1 or case.model.name or case.intermediate % (step := job.spec.adapter.pool_width(case)):
+    if not job.spec or "sub_pools" not in job.spec.adapter.features or case.model.name:
+        return job
+    if case.intermediate % (step := job.spec.adapter.pool_width(case)):
         return job
     model = replace(case.model, intermediate=math.lcm(case.intermediate, step * pools))
     return Job(replace(case, model=model), job.spec)
