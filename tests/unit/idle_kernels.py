@@ -288,3 +288,25 @@ class GroupsInBind(Masked):
         super().bind(batch)()
         result = batch.out.clone()
         return lambda: batch.out.copy_(result)
+
+
+class ScalesInBind(Plain):
+    name = "idle.ScalesInBind"
+
+    def bind(self, batch):
+        top = batch.x.abs().amax(1, keepdim=True)
+        return lambda: batch.out.copy_(self.layer(batch.x.clamp(-top, top), batch.ids, batch.routing_weights))
+
+
+class GathersInBind(Plain):
+    name = "idle.GathersInBind"
+
+    def bind(self, batch):
+        loads = batch.ids.flatten().bincount(minlength=len(self.gate))
+
+        def call():
+            order = batch.ids.flatten().argsort()
+            ids = torch.empty_like(order).scatter_(0, order, torch.arange(len(loads)).repeat_interleave(loads))
+            batch.out.copy_(self.layer(batch.x, ids.view_as(batch.ids), batch.routing_weights))
+
+        return call

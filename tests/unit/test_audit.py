@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from idle_kernels import CHEATS, HONEST, Plain
+from idle_kernels import CHEATS, HONEST, GathersInBind, Plain, ScalesInBind
 from made_runs import RELEASED
 
 from pytest_moeperf.errors import BadInput
@@ -147,3 +147,8 @@ def test_mistaken_input_dtypes_are_named(monkeypatch, wanted, message):
     monkeypatch.setattr(Plain, "input_dtypes", wanted)
     with pytest.raises(BadInput, match=message):
         import_adapter("idle_kernels:Plain")
+
+
+def test_scales_and_busy_experts_that_bind_works_out_are_said_to_be_left_out(run, pytester):
+    _, saved = timed(run, pytester, [ScalesInBind, GathersInBind], "--benchmark-max-time=0.02")
+    assert [row["extra_info"].get("left_out") for row in saved["benchmarks"]] == [["x"], ["ids"]]

@@ -32,6 +32,13 @@ def test_matching_kernels_run_under_it_and_their_rows_match_no_others(run, pytes
     assert "launcher: None -> " in compared.stdout.str()
 
 
+def test_one_that_ends_in_failure_fails_the_run(run, wrapper):
+    result = run(*QUICK, """--moe-launcher=sh -c '"$@"; exit 3' sh""")
+    result.assert_outcomes(passed=2)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["sh -c * exited with status 3"])
+
+
 def test_one_that_does_not_start_the_worker_is_named(run, wrapper):
     result = run("--moe-kernel=torch.int4", "--moe-launcher=false --flag=1")
     result.assert_outcomes(errors=1)

@@ -104,6 +104,8 @@ def test_the_threads_that_we_pin_are_kt_kernels_helpers_and_then_its_leaders(rea
     assert [line for line in lines if line.startswith("thread ")] == ["thread t True", *["thread m True"] * 2]
 
 
-def test_a_node_past_the_end_of_kt_kernels_table_is_refused():
+def test_a_node_past_the_end_of_kt_kernels_table_or_without_cores_is_refused(monkeypatch):
+    monkeypatch.setattr(kt_pool, "cores_of", lambda node: [node] if node < 8 else [])
+    assert "no core of NUMA node 8" in kt_pool.why_unsafe([0, 8])
     assert "would corrupt its memory" in kt_pool.why_unsafe([7])
     assert kt_pool.why_unsafe(range(8)) is kt_pool.why_unsafe([1]) is None

@@ -96,4 +96,6 @@ class ReadsItsVariable(Right):
     amx_environment = {"TILES": "wanted"}  # noqa: RUF012
 
     def version(self):
+        native = subprocess.check_output(["cc", "-march=native", "-dM", "-E", "-xc", os.devnull], text=True)
+        assert ("__AVX512FP16__" in native) <= ("avx512_fp16" in Path("/proc/cpuinfo").read_text())
         return os.environ.get("TILES", "unset")

@@ -128,6 +128,7 @@ static void catch_signals(void) {
         sigaction(SIGILL, &once, &seen);
         if (seen.sa_handler != SIG_IGN || signal(SIGSEGV, note_signal) != SIG_DFL) exit(3);
         sigaction(SIGSEGV, &once, NULL);
+        if (!vfork()) _exit(signal(SIGILL, SIG_DFL) == SIG_ERR);
     }
     if (getenv("BLOCK")) sigprocmask(SIG_BLOCK, &all, NULL);
 }

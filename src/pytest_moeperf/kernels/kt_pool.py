@@ -17,6 +17,8 @@ SPARE_ENTRIES = 6
 
 
 def why_unsafe(nodes: Sequence[int]) -> str | None:
+    if barred := [node for node in nodes if not cores_of(node)]:
+        return f"its launcher leaves it no core of NUMA node {barred[0]}; use --moe-numa to name the nodes"
     if max(nodes) < max(len(nodes), SPARE_ENTRIES):
         return None
     return f"it would corrupt its memory with NUMA node {max(nodes)} and fewer than {max(nodes) + 1} sub-pools"

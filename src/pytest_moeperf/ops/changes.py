@@ -51,6 +51,12 @@ class Change(ABC):
         near[..., columns] = self._bits[..., columns]
         self.write(near)
 
+    def transform(self, experts: int) -> None:
+        """Change what `randomize` always keeps, such as the sizes of the values. Only untimed calls get this."""
+        if self.tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
+            self.restore()
+            self.write(bits_of(self.tensor * 4))
+
     def restore(self) -> None:
         self.write(self._original)
 
@@ -85,6 +91,10 @@ class Order(Change):
 
     def _draw(self, rng: np.random.Generator) -> None:
         self._bits[...] = rng.permuted(rng.permutation(self._original), axis=1)
+
+    def transform(self, experts: int) -> None:
+        ids = self._original
+        self.write(np.where(ids < experts, (ids + 1) % experts, ids))
 
 
 Changes = dict[str, list[Change]]

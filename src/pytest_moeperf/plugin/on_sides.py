@@ -115,7 +115,8 @@ class _Collector:
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         for name in CONFLICTS:
-            if value_of(config, name) if name.startswith("moe_") else config.getoption(name, None):
+            given = value_of(config, name) if name.startswith("moe_") else config.getoption(name, None)
+            if given and (name, given) != ("moe_emulate", "none"):
                 option = f"--{name.replace('_', '-')}".replace("--numprocesses", "-n")
                 source = option if config.getoption(name) else name
                 raise pytest.UsageError(f"{source} cannot be used with {self._command}, which runs the kernels itself")
@@ -226,7 +227,8 @@ class _SidesSession(Session):
             self._run.problems += [f"{self._name(item)} is a broken test."] if report.failed else []
         return report
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(specname="pytest_sessionfinish")
+    def pytest_save_the_sides(self, session: pytest.Session) -> None:
         if session.exitstatus != pytest.ExitCode.INTERRUPTED:
             self._run.unmatched += self._dropped_formats()
         for index, (saved, journal) in enumerate(self._saving):

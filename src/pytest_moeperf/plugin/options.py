@@ -20,7 +20,7 @@ REPEATABLE = {
 }
 SINGLE = {
     "moe_sweep": ("NAME", "quick, standard (default) or full"),
-    "moe_emulate": ("amx", "check AMX tile code on a CPU without it; such a run gives no times"),
+    "moe_emulate": ("WHAT", "amx checks tile code on a CPU without it, and gives no times (default: none)"),
     "moe_tp": ("N", "one rank's share of the model under tensor parallelism"),
     "moe_ep": ("N", "one rank's share of the model under expert parallelism"),
     "moe_checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from these safetensors"),

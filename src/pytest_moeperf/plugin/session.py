@@ -24,8 +24,9 @@ from ..runner.trial import Trial
 from ..text import first_few
 from . import options
 from .bridge import install_clock
+from .collector import ResultCollector
 from .header import header
-from .items import SESSION, is_ours, is_timed, parameter_of
+from .items import COLLECTOR, SESSION, is_ours, is_timed, parameter_of
 from .record import record_of
 from .requirements import missing_hardware
 from .saving import RunSaver
@@ -230,10 +231,15 @@ class Session:
             report.sections.append(("Captured worker output", output))
         return report
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_sessionfinish(self) -> None:
         if self.settings.launchers:
             self.pool.close()
-            for launcher, output in self.pool.launchers_output():
+        collector: ResultCollector = self.config.pluginmanager.getplugin(COLLECTOR)
+        collector.problems += [f"{name} exited with status {code}" for name, code, _ in self.pool.launchers() if code]
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for launcher, _, output in self.pool.launchers():
+            if output:
                 terminalreporter.write_sep("=", f"moeperf: output of {launcher}")
                 terminalreporter.write_line(output)
 

@@ -124,7 +124,8 @@ def _parse(options: _Options) -> Settings:
     names = list(dict.fromkeys(spec.name for spec in specs))
     options.each("moe_require", lambda text: _known(text, [*HARDWARE, *names]))
     own_faults = options.each("moe_faults", lambda text: read_faults(options.path("moe_faults", text)), commas=False)
-    emulate = options.one("moe_emulate", lambda text: one_of("hardware to emulate", text, ["amx"]), "")
+    emulate = options.one("moe_emulate", lambda text: one_of("hardware to emulate", text, ["amx", "none"]), "none")
+    emulate = emulate.removeprefix("none")
     settings = Settings(
         scope=scope,
         specs=[],
@@ -139,8 +140,12 @@ def _parse(options: _Options) -> Settings:
         threshold=options.one("moe_threshold", parse_threshold, THRESHOLD),
         allow_other_hardware=value_of(config, "moe_allow_other_hardware"),
     )
-    for name in ("moe_python", "moe_launcher", "moe_emulate"):
-        if settings.process.in_process and value_of(config, name):
+    for name, given in (
+        ("moe_python", settings.pythons),
+        ("moe_launcher", settings.launchers),
+        ("moe_emulate", emulate),
+    ):
+        if settings.process.in_process and given:
             raise BadInput(f"--moe-in-process runs no worker, so {flag(name)} cannot apply")
     return replace(settings, specs=[*map(settings.configured, specs)])
 

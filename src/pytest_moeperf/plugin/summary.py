@@ -79,8 +79,10 @@ def _tiles(records: list[Record], width: int) -> Iterator[str]:
     if counts := sum((Counter(record.tiles) for record in records), Counter[str]()):
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
         yield wrapped(f"{counts.total():,} in all: {kinds}", width)
-    elif any(record.emulated and record.isas for record in records):
-        yield "No call executed one, so no tile code was checked."
+    called = [record for record in records if record.emulated and record.isas]
+    using = {record.kernel for record in called if any("amx" in isa.lower() for isa in record.isas)}
+    if without := [record for record in called if record.kernel not in using]:
+        yield wrapped(f"No call of {_kernels(without)} used a tile, so no tile code of theirs was checked.", width)
 
 
 def _idle(records: list[Record]) -> Iterator[str]:

@@ -187,11 +187,11 @@ class WorkerPool:
     def take_output(self) -> str:
         return "".join(worker.take_output() for worker in self._workers.values())
 
-    def launchers_output(self) -> Iterator[tuple[str, str]]:
-        """Each launcher, and the end of what it printed. Most report only once the pool is closed."""
+    def launchers(self) -> Iterator[tuple[str, int, str]]:
+        """Each launcher, its exit status and the end of what it printed. Most report only once the pool is closed."""
         for process, server in self._servers.items():
-            if process.launcher and (text := server.log.since(0).strip()):
-                yield shlex.join(process.launcher), text
+            if process.launcher:
+                yield shlex.join(process.launcher), server.status, server.log.since(0).strip()
 
     def close(self) -> None:
         self._loaded.clear()

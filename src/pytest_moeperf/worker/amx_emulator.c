@@ -352,6 +352,7 @@ static const int OURS[] = {SIGILL, SIGSEGV, SIGSYS};
 static struct sigaction programs_actions[NSIG];
 static int (*real_sigaction)(int, const struct sigaction *, struct sigaction *);
 static bool answers_cpuid;
+static pid_t own_process;
 
 static bool is_ours(int number) {
     return number == OURS[0] || number == OURS[1] || number == OURS[2];
@@ -452,6 +453,7 @@ static void filter_arch_prctl(void) {
 
 /* A child keeps the configuration and the permission, as it does under Linux, but not the tiles' data. */
 static void after_fork(void) {
+    own_process = getpid();
     memset(tiles, 0, sizeof tiles);
 }
 
@@ -459,6 +461,7 @@ static void after_fork(void) {
 __attribute__((constructor)) static void start(void) {
     if (real_sigaction) return;
     real_sigaction = dlsym(RTLD_NEXT, "sigaction");
+    own_process = getpid();
     void (*handlers[])(int, siginfo_t *, void *) = {on_illegal_instruction, on_segmentation_fault, on_filtered_call};
     for (int each = 0; each < 3; each++) {
         /* A stack that has overflowed can be reported only from another stack. */
@@ -494,7 +497,8 @@ int sigaction(int number, const struct sigaction *action, struct sigaction *prev
     start();
     if (!is_ours(number)) return real_sigaction(number, action, previous);
     struct sigaction before = programs_actions[number];
-    if (action) programs_actions[number] = *action;
+    /* A child of vfork shares our memory, and resets its handlers before it starts another program. */
+    if (action && getpid() == own_process) programs_actions[number] = *action;
     if (previous) *previous = before;
     return 0;
 }

@@ -20,6 +20,7 @@ from ..row import digest
 
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = ("-shared", "-fPIC", "-O3", "-march=native", "-fopenmp-simd", "-pthread", "-ldl", "-lm")
+CPUID_SWITCH = "MOEPERF_AMX_CPUID"
 REFUSAL = r"^AMX emulator: (.*)$"
 # A library may load a configuration in case it needs the tiles, so these show nothing about a call.
 CONFIGURING = ("ldtilecfg", "sttilecfg", "tilerelease")
@@ -62,7 +63,7 @@ def environment(library: Path) -> dict[str, str]:
     """The variables that load the library. LD_PRELOAD cannot hold a path with spaces, so it gets only the name."""
     added = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
     joined = {name: ":".join(filter(None, (os.environ.get(name), value))) for name, value in added.items()}
-    return joined | ({} if why_no_cpuid() else {"MOEPERF_AMX_CPUID": "1"})
+    return joined | ({} if why_no_cpuid() else {CPUID_SWITCH: "1"})
 
 
 def executed() -> Counter[str]:

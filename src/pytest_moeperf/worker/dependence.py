@@ -48,13 +48,30 @@ def dependence_of(rotation: Rotation) -> Dependence:
         for part in parts:
             part.restore()
         effect = distance(early, plain)
-        (found.inert if not effect else found.followed if distance(late, early) < effect / 4 else found.bound).append(
-            name
-        )
+        follows = distance(late, early) < effect / 4 and not _keeps_a_summary(rotation, parts, plain)
+        (found.inert if not effect else found.followed if follows else found.bound).append(name)
     if rotation.operation.operand in found.bound:
         found.bind_flops = _products(lambda: rotation.bind_again(0))
         found.call_flops = _products(rotation.calls[0])
     return found
+
+
+def _keeps_a_summary(rotation: Rotation, parts: list[Change], plain: Tensor) -> bool:
+    """Whether `bind` works out something that the timed calls' inputs all share, such as scales or the busy experts."""
+    rotation.bind_again(0)
+    try:
+        for part in parts:
+            part.transform(rotation.case.experts)
+        try:
+            late = _output(rotation)
+        except (LookupError, RuntimeError, ValueError):
+            return True
+        rotation.bind_again(0)
+        early = _output(rotation)
+        return distance(late, early) > distance(early, plain) / 4 > 0
+    finally:
+        for part in parts:
+            part.restore()
 
 
 def _change(parts: list[Change], rng: np.random.Generator) -> bool:

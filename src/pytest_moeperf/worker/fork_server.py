@@ -57,6 +57,8 @@ class ForkServer:
 
     def __init__(self, process: Process) -> None:
         self.process, self.log = process, Log()
+        self.status = 0
+        """The exit status of a server, or of its launcher, that ended in failure."""
         self._server: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -96,7 +98,7 @@ class ForkServer:
             self._requests.close()
             # The server now ends by itself, after which a launcher may have a report to write.
             with suppress(subprocess.TimeoutExpired):
-                self._server.wait(LAUNCHER_SECONDS if self.process.launcher else 0)
+                self.status = self._server.wait(LAUNCHER_SECONDS if self.process.launcher else 0) or self.status
             self._server.kill()
             self._server.wait()
         self._server = None

@@ -104,6 +104,8 @@ class Host:
         # A library that forgets to ask crashes in a real program, and the emulator is there to show such faults.
         if not self._emulated:
             request_amx_permission()
+        # A compiler that a kernel starts must see the real CPU, or what it caches would crash in later runs too.
+        os.environ.pop(amx_emulator.CPUID_SWITCH, None)
         torch.set_num_threads(self._threads.count)
         torch.set_num_interop_threads(self._threads.interop)
 

@@ -170,10 +170,10 @@ class Subprocess(Worker):
         if not line:
             started = self.pid is not None
             self.close()
-            command = shlex.join([*self._process.launcher, self._process.python])
-            return (
-                "lost its supervisor" if started else f"could not start under {command}, which needs torch and numpy,"
-            )
+            if started:
+                return "lost its supervisor"
+            needs = "" if self._process.launcher else ", which needs torch and numpy,"
+            return f"could not start under {shlex.join([*self._process.launcher, self._process.python])}{needs}"
         assert self._channel is not None
         self._channel.close()
         self._channel = self.pid = None
