@@ -233,6 +233,11 @@ def test_an_illegal_use_is_refused(program, code, shapes, name, rule):
     assert_refused(program("code", code, shapes=shapes), signal.SIGILL, f"{name} is refused, because {rule}")
 
 
+@pytest.mark.parametrize("name", ["tdpbuud", "tdpbusd", "tdpbsud", "tdpbssd", "tdpbf16ps"])
+def test_every_product_checks_its_shapes(program, name):
+    assert_refused(program(name, shapes=config(FULL, FULL, (8, 64))), signal.SIGILL, f"{name} .* do not match.*")
+
+
 def test_only_the_tiles_data_need_permission(program):
     assert program("code", STORE_CONFIG + RELEASE, DO_NOT_ASK="1").returncode == 0
     assert_refused(program("code", ZERO_0, DO_NOT_ASK="1"), signal.SIGILL, "tilezero .* has not asked Linux .*")
@@ -270,6 +275,11 @@ def test_a_signal_that_is_sent_still_kills(program, number):
     assert program("send", str(int(number))).returncode == -number
 
 
+def test_a_sigill_that_is_sent_just_before_a_tile_instruction_still_kills(program):
+    # This is kill(getpid(), SIGILL), by two system calls.
+    assert program("code", f"b8270000000f0589c7be04000000b83e0000000f05{ZERO_0}").returncode == -signal.SIGILL
+
+
 def test_a_load_from_unmapped_memory_is_a_segmentation_fault(program):
     assert program("stray load").returncode == -signal.SIGSEGV
 
@@ -296,10 +306,10 @@ def test_a_forked_child_has_the_configuration_but_not_the_data(program):
 
 @pytest.mark.parametrize("task", ["ask", "ask raw"])
 def test_linux_is_answered_for(program, task):
-    supported, before, after, *results = program(task).tile[0].view(np.int64)[:7].tolist()
+    supported, before, after, *results = program(task).tile[0].view(np.int64)[:8].tolist()
     assert [mask >> 17 & 3 for mask in (supported, before, after)] == [3, 1, 3]
     assert supported & 3 == 3
-    assert results == [-errno.EOPNOTSUPP, 0, errno.EBADF, 1]
+    assert results == [-errno.EOPNOTSUPP, 0, errno.EBADF, ord("E"), -errno.EINVAL]
 
 
 @pytest.mark.skipif(not ON_HARDWARE and bool(amx_emulator.why_no_cpuid()), reason="CPUID cannot be answered here")

@@ -150,7 +150,11 @@ static void ask_linux(void) {
     answers[4] = ASK(0x1023, 18);
     ASK(0x1022, answers + 2);
     answers[5] = syscall(SYS_close, -1) == -1 ? errno : 0;
-    answers[6] = syscall(SYS_getpid) == getpid();
+    /* Any other call goes through with all six arguments. */
+    long file = memfd_create("", 0);
+    if (pwrite(file, "E", 1, 4096) == 1)
+        answers[6] = *(char *)syscall(SYS_mmap, NULL, 4096L, (long)PROT_READ, (long)MAP_PRIVATE, file, 4096L);
+    answers[7] = ASK(0x1FFF, 0);
 }
 
 static void ask_cpuid(void) {

@@ -1,15 +1,17 @@
 """Several builds of a kernel on one case, timed in turns until the differences between them are clear."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from ..errors import KernelFailure
-from ..history.evidence import LOOKS, MIN_PAIRS, Conclusion, from_pairs, risk_per_look
+from ..history.evidence import LOOKS, MIN_PAIRS, Change, Conclusion, from_pairs, risk_per_look
 from ..worker.host import Host
 from .job import fitting_together
 from .timing import Heats, Limits, Timing, check_and_time
@@ -18,6 +20,10 @@ from .trial import Trial
 HEAT_SECONDS = 0.25
 # Checking every call of the rotation may take this share of the time. A slow build otherwise gets a shorter rotation.
 CHECKING_SHARE = 0.2
+# Timing all the builds of a series together may take this share of the time.
+SURVEY_SHARE = 0.55
+Outcomes = dict[Trial, Timing | KernelFailure]
+Step = tuple[Trial, Trial]
 Offsets = list[list[float]]
 """For each build and each heat, the median over the rounds of its log time less the round's median log time."""
 
@@ -43,28 +49,88 @@ class Question:
 
 
 def paired_timing(trials: Sequence[Trial], question: Question, memory: int) -> list[Timing | KernelFailure]:
-    """Builds that do not fit in memory together are timed in stretches, and neighbouring stretches share a build."""
-    deadline = time.monotonic() + question.seconds
-    outcomes: dict[Trial, Timing | KernelFailure] = {}
-    waiting = list(trials)
+    """A series of builds is first timed as a whole. The rest of the time goes to the steps that are unclear."""
+    start, in_two_parts = time.monotonic(), len(trials) > 2 and not question.answered
+    outcomes: Outcomes = {}
     try:
-        while waiting:
-            link = [trial for trial, outcome in outcomes.items() if isinstance(outcome, Timing)][-1:]
-            count = max(fitting_together([trial.job for trial in (*link, *waiting)], memory), 2) - len(link)
-            share = min(count / len(waiting), 1) * (deadline - time.monotonic())
-            stretch, waiting = [*link, *waiting[:count]], waiting[count:]
-            for trial, outcome in zip(stretch, _time_stretch(stretch, question, share, not outcomes), strict=True):
-                earlier = outcomes.get(trial)
-                if isinstance(earlier, Timing) and isinstance(outcome, Timing):
-                    paired = {**(earlier.row.paired or {}), **(outcome.row.paired or {})}
-                    outcome = replace(earlier, row=replace(earlier.row, paired=paired))
-                outcomes[trial] = outcome
-            for trial in waiting:
-                trial.case = stretch[0].case
-            trials[0].pool.vacate()
+        _survey(trials, question, memory, question.seconds * (SURVEY_SHARE if in_two_parts else 1), outcomes)
+        if in_two_parts:
+            heats = sum(len(each) for trial in trials for each in _paired(outcomes[trial]).values())
+            heat_seconds = (time.monotonic() - start) / max(heats, 1)
+            _look_closer(question, memory, start + question.seconds, heat_seconds, outcomes)
     finally:
         trials[0].pool.vacate()
     return [outcomes[trial] for trial in trials]
+
+
+def _survey(trials: Sequence[Trial], question: Question, memory: int, seconds: float, outcomes: Outcomes) -> None:
+    """Builds that do not fit in memory together are timed in stretches, and neighbouring stretches share a build."""
+    deadline, waiting = time.monotonic() + seconds, list(trials)
+    while waiting:
+        link = _timed(outcomes)[-1:]
+        count = max(fitting_together([trial.job for trial in (*link, *waiting)], memory), 2) - len(link)
+        share = min(count / len(waiting), 1) * (deadline - time.monotonic())
+        stretch, waiting = [*link, *waiting[:count]], waiting[count:]
+        _add(outcomes, stretch, _time_stretch(stretch, question, share, not outcomes))
+        for trial in waiting:
+            trial.case = stretch[0].case
+
+
+def _look_closer(question: Question, memory: int, deadline: float, heat_seconds: float, outcomes: Outcomes) -> None:
+    """A heat of a few builds is far quicker than one of all. Steps that look like real ones are measured first."""
+    tried: set[Step] = set()
+    while True:
+        changes = {step: _change(step, outcomes, question) for step in pairwise(_timed(outcomes)) if step not in tried}
+        sizes = {step: abs(math.log(c.ratio)) for step, c in changes.items() if c.conclusion is Conclusion.UNCLEAR}
+        likely = [step for step, size in sizes.items() if size > math.log1p(question.threshold) * 2 / 3]
+        steps, seconds = sorted(likely or sizes, key=sizes.__getitem__, reverse=True), deadline - time.monotonic()
+        while steps:
+            builds = list(dict.fromkeys(trial for step in steps for trial in step))
+            fit = max(fitting_together([trial.job for trial in builds], memory), 2) >= len(builds)
+            if fit and len(builds) * heat_seconds * (MIN_PAIRS + 1) < seconds:
+                break
+            steps.pop()
+        if not steps:
+            return
+        tried.update(steps)
+        settled = partial(_are_settled, steps, builds, outcomes, question)
+        _add(outcomes, builds, _time_stretch(builds, replace(question, answered=settled), seconds, False))
+
+
+def _are_settled(
+    steps: list[Step], builds: list[Trial], outcomes: Outcomes, question: Question, offsets: Offsets
+) -> bool:
+    if len(offsets) < len(builds):
+        return True
+    latest = dict(zip(builds, offsets, strict=True))
+    return all(_change(step, outcomes, question, latest).conclusion is not Conclusion.UNCLEAR for step in steps)
+
+
+def _change(
+    step: Step, outcomes: Outcomes, question: Question, latest: dict[Trial, list[float]] | None = None
+) -> Change:
+    """From all the heats that the two builds have shared."""
+    both = [_paired(outcomes[trial]) | {"": (latest or {}).get(trial, [])} for trial in step]
+    before, after = ([offset for key in both[0] if key in both[1] for offset in side[key]] for side in both)
+    # A build between them may have failed, and they may then never have met.
+    return from_pairs(before or [0], after or [0], question.threshold, question.risk)
+
+
+def _paired(outcome: Timing | KernelFailure) -> dict[str, list[float]]:
+    return outcome.row.paired or {} if isinstance(outcome, Timing) else {}
+
+
+def _timed(outcomes: Outcomes) -> list[Trial]:
+    return [trial for trial, outcome in outcomes.items() if isinstance(outcome, Timing)]
+
+
+def _add(outcomes: Outcomes, stretch: list[Trial], found: list[Timing | KernelFailure]) -> None:
+    """A build keeps the samples of its first stretch, and the heats of all."""
+    for trial, outcome in zip(stretch, found, strict=True):
+        if isinstance(earlier := outcomes.get(trial), Timing) and isinstance(outcome, Timing):
+            outcome = replace(earlier, row=replace(earlier.row, paired=_paired(earlier) | _paired(outcome)))
+        outcomes[trial] = outcome
+    stretch[0].pool.vacate()
 
 
 def _time_stretch(
