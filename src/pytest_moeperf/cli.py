@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (compare, ab, history, report, show):
         each.add_argument("--storage", metavar="FOLDER", help=f"of the saved runs (default: {DEFAULT_FOLDER})")
     compare.add_argument("--allow-other-hardware", action="store_true", help="compare runs from different machines")
-    for each, seconds, what in ((ab, 90, "case"), (history, 180, "case"), (bisect, 60, "commit")):
+    for each, seconds, what in ((ab, 90, "case"), (history, 360, "case"), (bisect, 60, "commit")):
         each.add_argument(
             "--build", metavar="COMMAND", help="run by the shell in a copy of each commit, such as 'pip install .'"
         )

@@ -25,14 +25,15 @@ class Build:
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_time_after_the_survey_settles_the_one_real_step(monkeypatch, seed):
+@pytest.mark.parametrize(("heat_seconds", "most_seconds"), [(1.5, 220), (5, 360)], ids=["quiet", "busy"])
+def test_the_time_after_the_survey_settles_the_one_real_step(monkeypatch, seed, heat_seconds, most_seconds):
     rng, clock, ids, stretches = random.Random(seed), SimpleNamespace(now=0), count(), []
 
     def time_stretch(trials, question, seconds, first):
         stretches.append(trials)
         offsets, end, together = [[] for _ in trials], clock.now + seconds, str(next(ids))
-        while len(offsets[0]) < MIN_PAIRS or clock.now + 1.5 * len(trials) <= end:
-            clock.now += 1.5 * len(trials)
+        while len(offsets[0]) < MIN_PAIRS or clock.now + heat_seconds * len(trials) <= end:
+            clock.now += heat_seconds * len(trials)
             for own, trial in zip(offsets, trials, strict=True):
                 own.append(rng.gauss(trial.log_time, 0.01))
             if len(offsets[0]) in LOOKS and question.is_answered(offsets):
@@ -42,9 +43,9 @@ def test_the_time_after_the_survey_settles_the_one_real_step(monkeypatch, seed):
     monkeypatch.setattr(builds, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(builds, "_time_stretch", time_stretch)
     monkeypatch.setattr(builds, "fitting_together", lambda jobs, memory: len(jobs))
-    series, question = [Build(0.05 * (place >= 7)) for place in range(12)], builds.Question(0.03, 180)
+    series, question = [Build(0.05 * (place >= 7)) for place in range(12)], builds.Question(0.03, 360)
     outcomes = dict(zip(series, builds.paired_timing(series, question, 0), strict=True))
     found = [builds._change(step, outcomes, question).conclusion for step in pairwise(series)]
     assert [place for place, each in enumerate(found, 1) if each in (Conclusion.SLOWER, Conclusion.FASTER)] == [7]
     assert len(stretches[1]) < len(series)
-    assert clock.now <= 180
+    assert clock.now <= most_seconds

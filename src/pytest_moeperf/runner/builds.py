@@ -20,8 +20,9 @@ from .trial import Trial
 HEAT_SECONDS = 0.25
 # Checking every call of the rotation may take this share of the time. A slow build otherwise gets a shorter rotation.
 CHECKING_SHARE = 0.2
-# Timing all the builds of a series together may take this share of the time.
-SURVEY_SHARE = 0.55
+# Timing all the builds of a series together may take this share of the time. Steps that look like noise are measured
+# until the second share has passed. The rest is a reserve for those that look real, which a busy machine needs.
+SURVEY_SHARE, SMALL_STEPS_SHARE = 0.25, 0.4
 Outcomes = dict[Trial, Timing | KernelFailure]
 Step = tuple[Trial, Trial]
 Offsets = list[list[float]]
@@ -57,7 +58,7 @@ def paired_timing(trials: Sequence[Trial], question: Question, memory: int) -> l
         if in_two_parts:
             heats = sum(len(each) for trial in trials for each in _paired(outcomes[trial]).values())
             heat_seconds = (time.monotonic() - start) / max(heats, 1)
-            _look_closer(question, memory, start + question.seconds, heat_seconds, outcomes)
+            _look_closer(question, memory, start, heat_seconds, outcomes)
     finally:
         trials[0].pool.vacate()
     return [outcomes[trial] for trial in trials]
@@ -76,14 +77,17 @@ def _survey(trials: Sequence[Trial], question: Question, memory: int, seconds: f
             trial.case = stretch[0].case
 
 
-def _look_closer(question: Question, memory: int, deadline: float, heat_seconds: float, outcomes: Outcomes) -> None:
-    """A heat of a few builds is far quicker than one of all. Steps that look like real ones are measured first."""
-    tried: set[Step] = set()
+def _look_closer(question: Question, memory: int, start: float, heat_seconds: float, outcomes: Outcomes) -> None:
+    """A heat of a few builds is far quicker than one of all. Steps that look real come first, one at a time."""
+    tried: set[tuple[Step, bool]] = set()
     while True:
-        changes = {step: _change(step, outcomes, question) for step in pairwise(_timed(outcomes)) if step not in tried}
+        changes = {step: _change(step, outcomes, question) for step in pairwise(_timed(outcomes))}
         sizes = {step: abs(math.log(c.ratio)) for step, c in changes.items() if c.conclusion is Conclusion.UNCLEAR}
-        likely = [step for step, size in sizes.items() if size > math.log1p(question.threshold) * 2 / 3]
-        steps, seconds = sorted(likely or sizes, key=sizes.__getitem__, reverse=True), deadline - time.monotonic()
+        looks_real = {step: size > math.log1p(question.threshold) * 2 / 3 for step, size in sizes.items()}
+        untried = [step for step in sizes if (step, looks_real[step]) not in tried]
+        likely = [step for step in untried if looks_real[step]]
+        steps = sorted(likely or untried, key=sizes.__getitem__, reverse=True)[: 1 if likely else None]
+        seconds = start + question.seconds * (1 if likely else SMALL_STEPS_SHARE) - time.monotonic()
         while steps:
             builds = list(dict.fromkeys(trial for step in steps for trial in step))
             fit = max(fitting_together([trial.job for trial in builds], memory), 2) >= len(builds)
@@ -92,7 +96,7 @@ def _look_closer(question: Question, memory: int, deadline: float, heat_seconds:
             steps.pop()
         if not steps:
             return
-        tried.update(steps)
+        tried.update((step, bool(likely)) for step in steps)
         settled = partial(_are_settled, steps, builds, outcomes, question)
         _add(outcomes, builds, _time_stretch(builds, replace(question, answered=settled), seconds, False))
 
