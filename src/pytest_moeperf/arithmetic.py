@@ -13,9 +13,10 @@ QUANTIZED = ("int8", "fp8")
 BITS = {"fp8": 4, "int8": 7, "bf16": 8, "fp16": 11, "fp32": 24, None: 24}
 _WORDS = re.compile(
     r"((?P<activations>bf16|fp16|fp32|int8|fp8) activations( per (row|(?P<group>\d{1,7})))?(, )?)?"
+    r"((?P<activation_scales>bf16|fp16|fp32) activation scales(, )?)?"
     r"((?P<intermediates>bf16|fp16|fp32) intermediates(, )?)?(weights decoded to (?P<weights>bf16|fp16|fp32)(, )?)?"
     r"((?P<partial_sums>\d{1,3}) partial sums(, )?)?(?P<offset_on_exact_input>offsets on the exact input(, )?)?"
-    r"(down in (?P<down_slices>\d\d?) slices)?"
+    r"(down in (?P<down_slices>\d\d?) slices(, )?)?(?P<rounded_total>a rounded total)?"
 )
 MAX_PARTIAL_SUMS = 256
 PLAIN = "the batch's dtype throughout"
@@ -32,6 +33,8 @@ class Arithmetic:
     """What each matrix product's input is rounded or quantized to."""
     group: int | None = None
     """Channels that share a scale when activations are quantized. None is the whole row."""
+    activation_scales: str | None = None
+    """The dtype in which the scales of quantized activations are kept, if that is not fp32."""
     intermediates: str | None = None
     """The dtype of results between the steps."""
     weights: str | None = None
@@ -42,19 +45,22 @@ class Arithmetic:
     """A product's K may be split into this many parts, which are rounded and added as intermediates."""
     down_slices: int = 1
     """`down` is cut along K into this many products, each with its own scales for whatever the kernel quantizes."""
+    rounded_total: bool = False
+    """A token's total is an intermediate too, and is rounded each time that an expert's output is added to it."""
 
     def __post_init__(self) -> None:
         if self.activations is not None:
             one_of("activation type", self.activations, FLOATS + QUANTIZED)
-        for dtype in (self.intermediates, self.weights):
+        for dtype in (self.activation_scales, self.intermediates, self.weights):
             if dtype is not None:
                 one_of("float type", dtype, FLOATS)
         whole_number("partial_sums", self.partial_sums, 1, MAX_PARTIAL_SUMS)
         whole_number("down_slices", self.down_slices, 1, 64)
         if self.group is not None:
             whole_number("an activation group", self.group, 1, 1 << 20)
-            if not self.quantizes:
-                raise BadInput(f"Arithmetic(group=...) needs quantized activations: {' or '.join(QUANTIZED)}")
+        for name in ("group", "activation_scales"):
+            if getattr(self, name) and not self.quantizes:
+                raise BadInput(f"Arithmetic({name}=...) needs quantized activations: {' or '.join(QUANTIZED)}")
 
     @property
     def quantizes(self) -> bool:
@@ -64,11 +70,13 @@ class Arithmetic:
         per = f" per {self.group or 'row'}" if self.quantizes else ""
         parts = [
             self.activations and f"{self.activations} activations{per}",
+            self.activation_scales and f"{self.activation_scales} activation scales",
             self.intermediates and f"{self.intermediates} intermediates",
             self.weights and f"weights decoded to {self.weights}",
             self.partial_sums > 1 and f"{self.partial_sums} partial sums",
             self.offset_on_exact_input and "offsets on the exact input",
             self.down_slices > 1 and f"down in {self.down_slices} slices",
+            self.rounded_total and "a rounded total",
         ]
         return ", ".join(part for part in parts if part) or PLAIN
 
@@ -77,11 +85,13 @@ class Arithmetic:
         """For tables. docs/accuracy.md explains the parts."""
         parts = [
             f"{self.activations}/{self.group or 'row'}" if self.quantizes else self.activations,
+            self.activation_scales and f"s:{self.activation_scales}",
             self.intermediates and f"i:{self.intermediates}",
             self.weights and f"w:{self.weights}",
             self.partial_sums > 1 and f"sums:{self.partial_sums}",
             self.offset_on_exact_input and "offsets",
             self.down_slices > 1 and f"slices:{self.down_slices}",
+            self.rounded_total and "total",
         ]
         return " ".join(part for part in parts if part) or "plain"
 
@@ -96,14 +106,21 @@ class Arithmetic:
         activations = min(BITS[self.activations], max(BITS[between], BITS[batch_dtype]))
         group = (self.group or math.inf) if self.quantizes else 0
         sums = self.partial_sums * self.down_slices
-        return [-activations, -BITS[between], -BITS[self.weights], group, sums, self.offset_on_exact_input]
+        bits = (activations, BITS[self.activation_scales], BITS[between], BITS[self.weights])
+        return [*(-count for count in bits), group, sums, self.offset_on_exact_input, self.rounded_total]
 
 
 def read_arithmetic(text: str) -> Arithmetic | None:
     """The reverse of `str`, for saved rows. Returns None for words that are not ours."""
     if not (found := _WORDS.fullmatch("" if text == PLAIN else text)):
         return None
-    kinds = {"group": int, "partial_sums": int, "down_slices": int, "offset_on_exact_input": bool}
+    kinds = {
+        "group": int,
+        "partial_sums": int,
+        "down_slices": int,
+        "offset_on_exact_input": bool,
+        "rounded_total": bool,
+    }
     with suppress(BadInput):
         return Arithmetic(**{name: kinds.get(name, str)(word) for name, word in found.groupdict().items() if word})
     return None

@@ -39,6 +39,7 @@ def test_a_mistake_in_an_adapter_says_what_to_change(monkeypatch, change, advice
         ("[[fault]]\nkernel = 'a.b'\ndescription = 'd'\nif = ''", "unknown key 'if'"),
         ("[[fault]]\nkernel = 'a.b'\ndescription = 'd'\nversions = '0.7'", "versions must be like"),
         ("[[fault]]\nkernel = 'a.b'\ndescription = 'd'\nwhen = 'token > 1'", "unknown name 'token'"),
+        ("[[fault]]\nkernel = 'a.b'\ndescription = 'd'\nsometimes = 'token > 1'", "'token' in sometimes"),
         ("[[fault]]\nkernel = 'a.b'\ndescription = 'd'\nwhen = 'tokens = 1'", "is not an expression"),
         ("[[fault]]\nkernel = 'a.b'\ndescription = 'd'\nwhen = 'tokens.real'", "may only use comparisons"),
     ],
@@ -52,8 +53,9 @@ def test_a_mistake_in_a_list_of_faults_is_named(tmp_path, text, advice):
 def test_built_in_faults_name_real_kernels_of_the_pinned_release_alone():
     for fault in read_faults(BUILT_IN):
         name = next(spec.name for spec in registered() if fault.names(spec.name))
-        assert fault.covers(name, "0.7.2")
-        assert not fault.covers(name, "0.7.0")
+        pinned = {"kt": "0.7.2", "ggml": "1.0.0", "onnxruntime": "1.32.0", "vllm": "0.32.0"}[name.partition(".")[0]]
+        assert fault.covers(name, pinned)
+        assert not fault.covers(name, "0.7.0" if name.startswith("kt.") else f"{pinned}.1")
 
 
 def test_tiles_are_claimed_only_by_classes_that_have_them_and_only_in_prefill(monkeypatch):

@@ -25,6 +25,9 @@ WORST_ERROR |= {"bf16": 2**-8, "int8_absmax": 1.01 / 127, "int4_absmax": 0.53 / 
 WORST_ERROR |= dict.fromkeys(["fp8_block", "fp8_channel", "mxfp8"], 2**-4) | dict.fromkeys(
     ["int4_minmax", "int4_minmax_k"], 1.06 / 15
 )
+# A signed scale gives one sign a step less than the other.
+WORST_ERROR |= {"q4_0": 1.01 / 8, "q8_0": 0.6 / 127, "q6_k": 1.1 / 32, "iq4_xs": 15 / 127, "gguf_mxfp4": 1 / 3}
+WORST_ERROR |= {"q4_k": 1.1 / 15, "q5_k": 1.1 / 31}
 
 
 def drawn(name, seed=0, style="drawn", rows=128, columns=256):
@@ -38,7 +41,7 @@ def as_numpy(tensor, dtype):
 @every_format
 @given(seed=seeds, exponent=st.integers(-8, 8), widths=st.tuples(st.integers(1, 2), st.integers(1, 3)))
 def test_quantizing_stays_within_half_a_step(name, seed, exponent, widths):
-    shape = [128 * width for width in widths]
+    shape = [get_format(name).probe_step * width for width in widths]
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
     block = get_format(name).quantize(values)
     assert [(t.shape, t.dtype) for t in block if t is not None] == get_format(name).layout(*shape)
@@ -47,7 +50,7 @@ def test_quantizing_stays_within_half_a_step(name, seed, exponent, widths):
 
 @every_format
 def test_zeros_quantize_to_zeros(name):
-    assert not get_format(name).decode(get_format(name).quantize(torch.zeros(128, 128))).any()
+    assert not get_format(name).decode(get_format(name).quantize(torch.zeros(128, 256))).any()
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,8 @@ def test_the_latest_run_says_whether_a_case_is_wrong(tmp_path, moeperf):
         ({"intermediates": "fp32"}, {}, True),
         ({}, {"weights": "bf16"}, True),
         ({}, {"partial_sums": 8}, True),
+        ({"down_slices": 2}, {"down_slices": 2, "rounded_total": True}, True),
+        ({"activations": "int8", "group": 32}, {"activations": "int8", "group": 32, "activation_scales": "fp16"}, True),
         ({"activations": "int8"}, {"activations": "int8", "offset_on_exact_input": True}, True),
         ({}, {"activations": "bf16", "intermediates": "bf16"}, False),
         ({"activations": "fp8", "group": 128}, {"intermediates": "fp32"}, False),

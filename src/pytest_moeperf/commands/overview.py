@@ -23,6 +23,7 @@ from ..runner.job import Job
 from ..runner.plan import Planner
 from ..runner.pool import WorkerPool
 from ..runner.trial import Trial
+from ..text import grouped, table_width
 from ..units import show_size
 
 
@@ -34,14 +35,27 @@ def listing(specs: Sequence[KernelSpec]) -> Iterator[str]:
     )
     yield tabulate([(name, hardware.why_unusable(name) or "usable") for name in HARDWARE], ["hardware", "here"])
     with closing(WorkerPool()) as pool:
-        kernels = [(s.name, s.adapter.operation, ", ".join(s.adapter.formats), _status(s, pool)) for s in specs]
-    yield tabulate(kernels, ["kernel", "operation", "formats", "here"])
+        for library, members in grouped(specs, lambda spec: spec.library).items():
+            yield _library_table(library, members, pool)
     yield from installed()[1]
     formats = []
     for name, each in FORMATS.items():
         takers = {spec.name for spec in specs if name in spec.adapter.formats}
         formats.append((name, f"{8 * each.matrix_bytes(4096, 4096) / 4096**2:.3g}", each.group or "-", len(takers)))
     yield tabulate(formats, ["format", "bits per weight", "usual group", "kernels"], disable_numparse=True)
+
+
+def _library_table(library: str, specs: Sequence[KernelSpec], pool: WorkerPool) -> str:
+    """A kernel has one line for all the operations that it has the same formats and status for."""
+    alike = grouped(specs, lambda spec: (spec.name, ", ".join(spec.adapter.formats), _status(spec, pool)))
+    lines = [
+        (name, ", ".join(spec.adapter.operation for spec in group), formats, status)
+        for (name, formats, status), group in alike.items()
+    ]
+    headings = (f"{library} kernels", "operation", "formats", "here")
+    longest = [max(len(headings[n]) + 2, *(len(line[n]) for line in lines)) for n in range(3)]
+    widths = [longest[0], min(longest[1], 18), min(longest[2], 28)]
+    return tabulate(lines, headings, maxcolwidths=[*widths, max(table_width() - sum(widths) - 6, 30)])
 
 
 def _status(spec: KernelSpec, pool: WorkerPool) -> str:

@@ -8,6 +8,7 @@ from .base import Format
 from .floats import Bf16, Fp16, Fp32
 from .fp4 import Mxfp4, Nvfp4
 from .fp8 import Fp8Block, Fp8Channel, Mxfp8
+from .gguf import GGUF
 from .int4 import Gptq, Int4, Int4Fp16
 from .int8 import Int8, Int8Grouped, Int8GroupedFp16
 
@@ -29,6 +30,7 @@ FORMATS: dict[str, Format] = {
         Int4Absmax(),
         Int4Minmax(),
         Int4MinmaxGrouped(64),
+        *GGUF,
         Bf16(),
         Fp16(),
         Fp32(),

@@ -37,6 +37,8 @@ class Format(ABC):
     has_offsets: ClassVar[bool] = False
     transposed: ClassVar[bool] = False
     """Data and scales are stored with K as the outer dimension."""
+    probe_step: ClassVar[int] = 128
+    """Most made-up widths are multiples of 128. A format with longer blocks has them widened to multiples of this."""
     styles: ClassVar[tuple[str, ...]] = ("drawn", "zero_scales", "wide_scales")
     """The kinds of drawn weights that the format can express."""
 

@@ -70,6 +70,14 @@ class Kernel:
         """Return the reason for a case that the library refuses or documents that it cannot run."""
         return None
 
+    def why_missing(self) -> str | None:
+        """Return what is lacking, for a library that needs more than its `requires` module. Its tests then skip."""
+        return None
+
+    def library_files(self) -> tuple[str, ...]:
+        """The shared libraries that it loads itself. Builds that are compared must differ in some file."""
+        return ()
+
     def version(self) -> str:
         """The library's version, which known faults are matched on. The default is that of the `requires` module."""
         return str(getattr(sys.modules.get(self.requires or type(self).__module__), "__version__", UNKNOWN))

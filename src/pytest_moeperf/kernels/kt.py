@@ -1,6 +1,6 @@
 """KTransformers' kt-kernel: a layer adapter for every MoE class, and an export adapter for those that have one."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -74,6 +74,15 @@ class _Kt(Kernel):
         self.pool = shared_pool(self.threads, self.numa_nodes)
         config = kt_kernel_ext.moe.MOEConfig(weights.experts, weights.top_k, weights.hidden, weights.intermediate)
         config.pool = self.pool.backend_
+        self.moe, _sources = self.configured(config, weights)
+        self.expert_map = weights.expert_map
+        self.top_k = weights.top_k
+        self.run(self.moe.load_weights_task(self.expert_map.data_ptr()))()
+
+    def configured(self, config: Any, weights: LayerWeights) -> tuple[Any, object]:
+        """The library's layer, and the tensors that must stay alive until it has loaded them."""
+        from kt_kernel import kt_kernel_ext
+
         config.max_len = self._max_len(weights)
         config.quant_config.bits = self.kt_class.bits
         config.quant_config.group_size = weights.gate.format.group
@@ -87,10 +96,7 @@ class _Kt(Kernel):
                 sources[f"{name}_scale"] = matrices.scales
         for field, tensor in sources.items():
             setattr(config, field, tensor.data_ptr())
-        self.moe = getattr(kt_kernel_ext.moe, f"{self.kt_class.name}_MOE")(config)
-        self.expert_map = weights.expert_map
-        self.top_k = weights.top_k
-        self.run(self.moe.load_weights_task(self.expert_map.data_ptr()))()
+        return getattr(kt_kernel_ext.moe, f"{self.kt_class.name}_MOE")(config), sources
 
     def run(self, task: object, *keep_alive: Tensor) -> Call:
         submit, sync = self.pool.submit, self.pool.sync
@@ -119,7 +125,7 @@ def _as_bf16(matrices: Matrices) -> Tensor:
     return layer
 
 
-class _Layer(_Kt):
+class KtLayer(_Kt):
     features = ("expert_map", "skipped_ids", "sub_pools")
 
     def bind(self, batch: LayerBatch) -> Call:
@@ -164,4 +170,4 @@ def _spec(kt_class: KtClass, base: type[_Kt]) -> KernelSpec:
     )
 
 
-KERNELS = [_spec(each, _Layer) for each in CLASSES] + [_spec(each, _Export) for each in CLASSES if each.exports]
+KERNELS = [_spec(each, KtLayer) for each in CLASSES] + [_spec(each, _Export) for each in CLASSES if each.exports]

@@ -9,6 +9,7 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import PurePath
+from types import ModuleType
 
 import torch
 
@@ -18,7 +19,20 @@ from ..formats import FORMATS
 from ..hardware import Needs
 from ..memory import Memory
 from ..ops.case import OPERATIONS, Case
-from . import flashinfer, kt, sglang, torch_export, torch_gemm, torch_layer, torch_layouts
+from . import (
+    flashinfer,
+    ggml,
+    kt,
+    kt_llamafile,
+    onnxruntime,
+    sglang,
+    torch_export,
+    torch_gemm,
+    torch_layer,
+    torch_layouts,
+    transformers,
+    vllm_cpu,
+)
 from .base import FEATURES, Kernel
 from .spec import KernelSpec
 
@@ -31,7 +45,17 @@ _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not nam
 
 
 def registered() -> list[KernelSpec]:
-    modules = (kt, sglang, flashinfer, torch_layer, torch_export, torch_gemm, torch_layouts)
+    modules: tuple[ModuleType, ...] = (
+        kt,
+        kt_llamafile,
+        ggml,
+        onnxruntime,
+        transformers,
+        vllm_cpu,
+        sglang,
+        flashinfer,
+    )
+    modules += (torch_layer, torch_export, torch_gemm, torch_layouts)
     return [spec for module in modules for spec in module.KERNELS] + installed()[0]
 
 

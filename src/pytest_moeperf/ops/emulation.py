@@ -26,6 +26,12 @@ class Emulation:
     def round(self, values: Tensor) -> Tensor:
         return values.to(self.intermediates).float()
 
+    def add_rows(self, total: Tensor, places: Tensor, rows: Tensor) -> None:
+        if self.arithmetic.rounded_total:
+            total[places] = self.round(total.index_add_(0, places, self.round(rows))[places])
+        else:
+            total.index_add_(0, places, rows)
+
     def products(
         self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int, slices: int = 1
     ) -> tuple[Tensor, Tensor]:
@@ -83,4 +89,5 @@ class Emulation:
         scales = groups.abs().amax(2, keepdim=True) / top
         units = (groups * torch.where(scales > 0, 1 / scales, 0)).clamp(-top, top)
         codes = units.round() if kind == "int8" else units.to(torch.float8_e4m3fn).float()
+        scales = scales.to(DTYPES[self.arithmetic.activation_scales or "fp32"])
         return torch.flatten(codes * scales, 1)[:, :width]

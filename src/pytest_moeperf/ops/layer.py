@@ -126,7 +126,7 @@ class LayerReference(RowReference):
             x, project = self._x[tokens], partial(self._exact_and_emulated, emulation, expert)
             down, kernel_down = expert_output(self._layer, (x.double(), x.float()), project, (_as_is, emulation.round))
             exact.index_add_(0, tokens, down * mix)
-            emulated.index_add_(0, tokens, kernel_down * mix)
+            emulation.add_rows(emulated, tokens, kernel_down * mix)
             squares.index_add_(0, tokens, (down * mix).square().mean(1))
         return Expected(
             exact=exact,

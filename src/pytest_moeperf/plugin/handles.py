@@ -65,7 +65,7 @@ class KernelHandle:
         if why_not_run(job):
             return None
         trial = replace(self._trial, case=session.planner.size(job, timed=False).case, token_counts=set())
-        if trial.why_not_run(session.planner.budget) or trial.known_faults(session.settings.faults):
+        if trial.why_not_run(session.planner.budget) or trial.known_faults(session.settings.faults, possible=True):
             return None
         return KernelHandle(session, trial)
 

@@ -27,6 +27,7 @@ from .bridge import install_clock
 from .collector import ResultCollector
 from .header import header
 from .items import COLLECTOR, SESSION, is_ours, is_timed, parameter_of
+from .missing import needless_skips
 from .record import record_of
 from .requirements import missing_hardware
 from .saving import RunSaver
@@ -61,13 +62,17 @@ class Session:
         self._without_cases: list[str] = []
         self._tables: TableTimer | None = None
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         empty = {item: item.name.partition("[")[0] for item in items if is_ours(item) and not parameter_of(item)}
         items[:] = [item for item in items if item not in empty]
         self._without_cases = list(dict.fromkeys(empty.values()))
         benchmarks = list(filter(is_timed, items))
         self.repeated_names = {name for name, count in Counter(item.name for item in benchmarks).items() if count > 1}
+        yield
+        if not self.config.option.collectonly and (dropped := {*needless_skips(items, self.pool, self.planner.budget)}):
+            self.config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+            items[:] = [item for item in items if item not in dropped]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -189,9 +194,8 @@ class Session:
         except KernelFailure:
             # A test that cuts its batch may meet a known fault that its case does not have.
             if (trial := self.trial) and not record_of(item).faults:
-                met = [
-                    fault for count in trial.token_counts for fault in trial.known_faults(self.settings.faults, count)
-                ]
+                counts, faults = {trial.case.tokens, *trial.token_counts}, self.settings.faults
+                met = [fault for count in counts for fault in trial.known_faults(faults, count, possible=True)]
                 if met:
                     pytest.xfail(_noted(item, met))
             raise

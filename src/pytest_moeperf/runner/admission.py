@@ -65,13 +65,19 @@ def _why_inapplicable(job: Job) -> str | None:
         return f"{case.op} has only the dense layout"
     if case.activations == "very_large" and _holds_fp16(job):
         return "fp16 cannot hold the results of very large activations"
+    if case.weights == "wide_scales" and operation_of(case).products > 1 and _declared(job).activation_scales == "fp16":
+        return "fp16 cannot scale what such weights make of the activations"
     if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
         return "the case is about made-up weights, or about a single product, so a checkpoint cannot serve it"
     return None
 
 
+def _declared(job: Job) -> Arithmetic:
+    return job.spec.adapter.arithmetic_for(job.case) if job.spec else Arithmetic()
+
+
 def _holds_fp16(job: Job) -> bool:
-    declared = job.spec.adapter.arithmetic_for(job.case) if job.spec else Arithmetic()
+    declared = _declared(job)
     batch = DTYPE_NAMES[get_format(job.case.format).activation_dtype]
     return "fp16" in (batch, declared.activations, declared.intermediates)
 

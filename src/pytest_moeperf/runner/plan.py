@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..formats import get_format
+from ..formats.base import Format
 from ..kernels.spec import KernelSpec
 from ..machine import cache_capacity
 from ..memory import PROCESSES
@@ -35,7 +36,7 @@ class Planner:
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
         """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
         unsized = dict.fromkeys(job for case in cases for job in self.unsized_jobs(case, with_kernel))
-        fitted = unsized if timed or self.own_models else map(_widened, unsized)
+        fitted = unsized if timed or self.own_models else (_widened_for_pools(_widened_for_format(j)) for j in unsized)
         jobs = dict.fromkeys(self.size(job, timed) for job in fitted)
         groups = grouped(jobs, ranking_group if timed else lambda job: job.case.weights_key)
         return [
@@ -121,7 +122,16 @@ def _with_pools(job: Job) -> Job:
     return Job(job.case.planned(pools=len(threads.numa_nodes)), job.spec.with_process(threads=threads))
 
 
-def _widened(job: Job) -> Job:
+def _widened_for_format(job: Job) -> Job:
+    """A ragged width is there on purpose, and stays."""
+    model, step = job.case.model, get_format(job.case.format).probe_step
+    if model.name or step == Format.probe_step or (model.hidden | model.intermediate) % Format.probe_step:
+        return job
+    model = replace(model, hidden=math.lcm(model.hidden, step), intermediate=math.lcm(model.intermediate, step))
+    return Job(replace(job.case, model=model), job.spec)
+
+
+def _widened_for_pools(job: Job) -> Job:
     """A made-up shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
     case, pools = job.case, _with_pools(job).case.plan.pools
     if not job.spec or "sub_pools" not in job.spec.adapter.features or case.model.name:

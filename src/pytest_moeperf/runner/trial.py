@@ -86,11 +86,17 @@ class Trial:
         """The faults that are listed for this kernel's version, whatever the case."""
         return [fault for fault in faults if fault.covers(self.spec.name, self.library.version)]
 
-    def known_faults(self, faults: Iterable[KnownFault], tokens: int | None = None) -> list[KnownFault]:
-        """The faults that this case meets, or that a batch cut to so many tokens would meet."""
+    def known_faults(
+        self, faults: Iterable[KnownFault], tokens: int | None = None, possible: bool = False
+    ) -> list[KnownFault]:
+        """The faults that this case meets, or that a batch cut to so many tokens would meet.
+
+        With `possible`, it also gives those that show only on some inputs of such a case.
+        """
         case = self.case if tokens is None else replace(self.case, tokens=tokens)
         pools = len(self.spec.process.threads.numa_nodes)
-        return [fault for fault in self.listed_faults(faults) if fault.holds_for(case, self.library.build, pools)]
+        listed, build = self.listed_faults(faults), self.library.build
+        return [fault for fault in listed if fault.holds_for(case, build, pools, possible)]
 
     def run(self, batch: Any) -> Any:
         with self.blamed():

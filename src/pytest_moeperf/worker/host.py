@@ -118,20 +118,23 @@ class Host:
         adapter = address.resolve()
         if isinstance(card := DEVICES[address.device]().probe(), str):
             return card
+        remedy = f"; get it with: {adapter.install}" if adapter.install else ""
         try:
             if required := adapter.requires:
                 import_module(required)
         except ModuleNotFoundError as error:
             if f"{required}.".startswith(f"{error.name}."):
-                return f"{required} is not installed" + (f"; get it with: {adapter.install}" if adapter.install else "")
+                return f"{required} is not installed{remedy}"
             raise
         except ImportError:
             if missing := [name for name in adapter.system_libraries if not _can_load(name)]:
                 return f"{required} needs {missing[0]}; install it with the system's package manager"
             raise
         kernel = self._instance(address, 0)
-        modules = (sys.modules[name] for name in (address.module, required) if name)
-        files = tuple(os.path.realpath(getattr(module, "__file__", None) or "") for module in modules)
+        if lacking := kernel.why_missing():
+            return f"{lacking}{remedy}"
+        imported = (getattr(sys.modules[name], "__file__", None) or "" for name in (address.module, required) if name)
+        files = tuple(map(os.path.realpath, (*imported, *kernel.library_files())))
         return Library(
             str(kernel.version()), str(kernel.build()), str(torch.__version__), card, files, tuple(adapter.formats)
         )

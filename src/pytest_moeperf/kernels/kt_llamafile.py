@@ -1,0 +1,61 @@
+"""kt-kernel's path for GGUF weights, which it took from llamafile."""
+
+from typing import Any, ClassVar
+
+from ..arithmetic import Arithmetic
+from ..memory import Memory
+from ..ops.case import Case
+from ..ops.weights import LayerWeights
+from .ggml import FORMATS, gguf_arithmetic
+from .kt import KtLayer
+from .kt_pool import why_unsafe
+from .spec import KernelSpec
+
+BF16_TYPE_ID = 30
+
+
+class Llamafile(KtLayer):
+    name = "kt.llamafile"
+    formats = tuple(FORMATS)
+    cpu_flags = ("avx2",)
+    # KTransformers serves with these values.
+    m_block: ClassVar[int] = 32
+    """The rows of a matrix in one task, when tokens go one by one."""
+    group_min_len: ClassVar[int] = 10
+    """From this many tokens on, they are grouped by expert."""
+
+    def isa(self, case: Case, call: object) -> str:
+        return self.build().replace("amx", "avx512_bf16")
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.intermediate % 256 or case.intermediate < 256 * len(self.numa_nodes):
+            return "it needs an intermediate width in multiples of 256, and one for each sub-pool"
+        return why_unsafe(self.numa_nodes)
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        return gguf_arithmetic(case.format)
+
+    @classmethod
+    def pool_width(cls, case: Case) -> int:
+        return 256
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        activations = 16 * max(case.tokens, 256) * (case.top_k + 1) * (case.hidden + case.intermediate)
+        return Memory(copy=weight_bytes, scratch=activations, keeps_source=False)
+
+    def configured(self, config: Any, weights: LayerWeights) -> tuple[Any, object]:
+        from kt_kernel import kt_kernel_ext
+
+        config.m_block, config.group_min_len = self.m_block, self.group_min_len
+        config.max_len = config.group_max_len = self.max_tokens
+        config.hidden_type = kt_kernel_ext.kvcache.ggml_type(BF16_TYPE_ID)
+        for name in ("gate", "up", "down"):
+            matrices = getattr(weights, name)
+            setattr(config, f"{name}_proj", matrices.data.data_ptr())
+            setattr(config, f"{name}_type", kt_kernel_ext.kvcache.ggml_type(matrices.format.type_id))
+        return kt_kernel_ext.moe.MOE(config), weights
+
+
+KERNELS = [KernelSpec(Llamafile)]
