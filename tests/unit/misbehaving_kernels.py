@@ -139,7 +139,7 @@ class _Counts(SoundBf16):
 
     def finish(self, batch, output):
         self.calls += 1
-        batch.out.copy_(self.later(output) if self.calls > 12 else output)
+        batch.out.copy_(self.later(output) if self.calls > 18 else output)
 
 
 class Decays(_Counts):

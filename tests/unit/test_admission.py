@@ -32,7 +32,7 @@ def test_every_declared_case_reaches_a_built_in_kernel(file):
     planner = Planner(select(["kt.*", "torch.*", "sglang.*", "flashinfer.*"]), (), 16 * GIB)
 
     def reaches_a_kernel(case):
-        jobs = planner.unsized_jobs(case, with_kernel=True)
+        jobs = planner.jobs([case], with_kernel=True, timed=False)
         return any(operation_of(job.case).why_unsupported(job.case) is None for job in jobs)
 
     assert sorted(str(case) for case in declared_cases(file) if not reaches_a_kernel(case)) == []

@@ -205,9 +205,9 @@ def test_the_summary_and_requirements_survive_xdist(run, correctness):
     kernels = "--moe-kernel=torch.int4,misbehaving_kernels:Missing"
     result = run(correctness / "test_quantization.py", "-n", "2", kernels, "--moe-require=absent.*")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
-    result.assert_outcomes(passed=4, skipped=4)
+    result.assert_outcomes(passed=4, skipped=1)
     result.stdout.fnmatch_lines(
-        ["ramp_scale on *, 10 draws", "torch.int4 *%*%*%*%*%", "absent.[*] is required, but 4 *"]
+        ["ramp_scale on *, 10 draws", "torch.int4 *%*%*%*%*%", "absent.[*] is required, but 1 *"]
     )
 
 
