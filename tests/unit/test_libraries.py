@@ -91,3 +91,12 @@ def test_ab_takes_ggml_from_the_build_folder_of_each_commit(run, pytester, commi
     one_build = ab(installed)
     assert one_build.returncode == 2
     assert "would run the same code" in one_build.stdout + one_build.stderr
+
+
+def test_a_kernel_whose_generated_cases_all_meet_a_fault_can_still_be_required(run, pytester, correctness):
+    entry = '[[fault]]\nkernel = "torch.int4"\nwhen = "False"\nsometimes = "True"\ndescription = "now and then"'
+    pytester.makefile(".toml", faults=entry)
+    options = ["--moe-kernel=torch.int4", "--moe-require=torch.int4", "--moe-faults=faults.toml", "--moe-sweep=quick"]
+    result = run(correctness / "test_generated.py", correctness / "test_relations.py", *options)
+    result.assert_outcomes(passed=3, skipped=1)
+    assert result.ret == 0

@@ -216,6 +216,9 @@ class Session:
             return report
         if self.trial:
             _note_findings(item, self.trial)
+            # A test may skip because `moe_kernel.on` avoids a known fault, for which the machine is not to blame.
+            if report.skipped and self.trial.known_faults(self.settings.faults, possible=True):
+                record_of(item).unsupported |= not record_of(item).skip
         if is_timed(item) and not report.skipped and not self._tables:
             self.progress.advance(1)
         error, output = (
