@@ -1,11 +1,17 @@
-"""What the plugin costs: its timer against a bare loop around the same kernel, and an unrelated pytest's start."""
+"""What the plugin costs: its timer against a bare loop around the same kernel, and an unrelated pytest's start.
+
+Given the names of kernels, it compares the timer for those alone.
+"""
 
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.kernels.registry import select
@@ -17,11 +23,11 @@ from pytest_moeperf.units import show_time
 TURNS = 40
 # Each load lies elsewhere in memory, which alone moves its time by a few per cent.
 TURNS_PER_LOAD = 2
-SECONDS = 0.2
+SECONDS = 0.1
 
 
 def bare_loop(call):
-    time.sleep(0.1)
+    time.sleep(0.06)
     call()
     samples, deadline = [], time.perf_counter() + SECONDS
     while (start := time.perf_counter()) < deadline:
@@ -30,22 +36,24 @@ def bare_loop(call):
     return statistics.median(samples)
 
 
-def timer_against_bare_loop(model):
-    spec, pool = select(["kt.AMXInt4_KGroup"])[0], WorkerPool()
-    trial = Trial(spec, Case(model=model, format="int4", layers=1, draws=1), pool)
+def timer_against_bare_loop(name, model):
+    spec, pool = select([name])[0], WorkerPool()
+    weight_format = "q4_k" if "q4_k" in spec.adapter.formats else spec.adapter.formats[0]
+    trial = Trial(spec, Case(model=model, format=weight_format, layers=1, draws=1), pool)
     turns = []
     while len(turns) < TURNS:
         pool.restart_worker(trial.job, trial.seat)
         kernel = spec.adapter()
         kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
         kernel.load(pool.inputs.weights(trial.case))
-        call = kernel.bind(pool.inputs.batches(trial.case)[0])
+        batch, dtypes = pool.inputs.batches(trial.case)[0], kernel.input_dtypes
+        call = kernel.bind(replace(batch, **{name: getattr(batch, name).to(dtypes[name]) for name in dtypes}))
         for _ in range(TURNS_PER_LOAD):
             (timing,) = check_and_time([trial], Limits(SECONDS, 5))
             turns.append((timing.row.seconds, bare_loop(call)))
     pool.close()
     ratio = statistics.median(ours / bare for ours, bare in turns)
-    return f"{show_time(statistics.median(bare for _, bare in turns))} kernel: reported / bare loop = {ratio:.3f}"
+    return f"{name} at {show_time(statistics.median(bare for _, bare in turns))}: reported / bare loop = {ratio:.3f}"
 
 
 def start_up():
@@ -61,5 +69,9 @@ def start_up():
 
 
 if __name__ == "__main__":
-    results = [start_up(), *map(timer_against_bare_loop, [Model(8, 2, 1024, 384), Model(8, 8, 7168, 2048)])]
-    print("", *results, sep="\n", flush=True)
+    torch.set_num_threads(1)
+    for name in sys.argv[1:]:
+        print(timer_against_bare_loop(name, Model(8, 2, 1024, 512)), flush=True)
+    if not sys.argv[1:]:
+        models = [Model(8, 2, 1024, 384), Model(8, 8, 7168, 2048)]
+        print("", start_up(), *(timer_against_bare_loop("kt.AMXInt4_KGroup", model) for model in models), sep="\n")

@@ -100,3 +100,43 @@ def test_a_kernel_whose_generated_cases_all_meet_a_fault_can_still_be_required(r
     result = run(correctness / "test_generated.py", correctness / "test_relations.py", *options)
     result.assert_outcomes(passed=3, skipped=1)
     assert result.ret == 0
+
+
+INTERPRETED = """
+from faulty_kernels import SoundBf16
+from pytest_moeperf import Needs
+
+class Slow(SoundBf16):
+    name = "mine.interpreted"
+
+    @classmethod
+    def interpreted(cls):
+        return True
+
+class Absent(SoundBf16):
+    name, requires, hardware = "mine.absent", "not_installed", Needs("amx", fallback=True)
+
+class Optional(Absent):
+    name, optional = "mine.optional", True
+"""
+
+
+def test_an_interpreted_kernel_gets_small_cases_and_no_time(run, pytester, correctness, perf):
+    pytester.makepyfile(mine=INTERPRETED)
+    checked = run(correctness / "test_layer.py", "--moe-kernel=mine:Slow", "-k", "t13 or e270k10h128i128-t112 or many")
+    checked.stdout.fnmatch_lines(["* x mine.interpreted: it runs under an interpreter here, for which * too large"])
+    assert checked.parseoutcomes()["passed"] >= 1
+    timed = run(
+        perf, "--moe-kernel=mine:Slow", "--moe-sweep=quick", "--moe-tokens=1", "--moe-layers=1", "--moe-draws=1"
+    )
+    timed.assert_outcomes(skipped=1)
+    timed.stdout.fnmatch_lines(["*checked, but not timed: it runs under an interpreter*"])
+
+
+def test_only_an_optional_library_may_be_missing_from_its_hardware(run, pytester):
+    listing = (
+        "def pytest_runtest_logreport(report):\n    print('HARDWARE', getattr(report, 'moeperf', {}).get('hardware'))"
+    )
+    pytester.makepyfile(mine=INTERPRETED, test_it=CHECK, conftest=listing)
+    run("--moe-kernel=mine:Absent", "-s").stdout.fnmatch_lines(["*HARDWARE [[]'amx'[]]*"])
+    run("--moe-kernel=mine:Optional", "-s").stdout.no_fnmatch_line("*HARDWARE [[]'amx'[]]*")

@@ -51,6 +51,8 @@ class Kernel:
     """The name of another build of the same kernel, which must agree with this one."""
     compiles: ClassVar[bool] = False
     """Its first call on a new shape may compile for minutes, which is not a hang."""
+    optional: ClassVar[bool] = False
+    """To require its hardware is not to require its library."""
 
     # These are set before any instance method is called.
     threads: int
@@ -94,6 +96,11 @@ class Kernel:
     def hardware_for(cls, case: Case) -> Needs | None:
         """The hardware for this case, where that varies. It also decides the device that the batches are on."""
         return cls.hardware
+
+    @classmethod
+    def interpreted(cls) -> bool:
+        """Whether it runs under an interpreter here. It then gets only small cases, and is never timed."""
+        return False
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:

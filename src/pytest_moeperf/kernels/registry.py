@@ -9,7 +9,6 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import PurePath
-from types import ModuleType
 
 import torch
 
@@ -19,24 +18,16 @@ from ..formats import FORMATS
 from ..hardware import Needs
 from ..memory import Memory
 from ..ops.case import OPERATIONS, Case
-from . import (
-    flashinfer,
-    ggml,
-    kt,
-    kt_llamafile,
-    onnxruntime,
-    sglang,
-    torch_export,
-    torch_gemm,
-    torch_layer,
-    torch_layouts,
-    transformers,
-    vllm_cpu,
-)
 from .base import FEATURES, Kernel
 from .spec import KernelSpec
 
 ENTRY_POINTS = "pytest_moeperf.kernels"
+# Each of these modules has a list of KERNELS.
+BUILT_IN = (
+    *("kt", "kt_llamafile", "ggml", "onnxruntime", "transformers", "vllm_cpu", "vllm_triton", "zentorch"),
+    *("sglang", "sglang_cpu", "sglang_triton", "flashinfer"),
+    *("torch_layer", "torch_export", "torch_gemm", "torch_layouts"),
+)
 _INPUT_DTYPES = {
     **dict.fromkeys(("x", "routing_weights", "alpha", "out"), (torch.bfloat16, torch.float16, torch.float32)),
     **dict.fromkeys(("ids", "masked_m"), (torch.int32, torch.int64)),
@@ -45,18 +36,7 @@ _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not nam
 
 
 def registered() -> list[KernelSpec]:
-    modules: tuple[ModuleType, ...] = (
-        kt,
-        kt_llamafile,
-        ggml,
-        onnxruntime,
-        transformers,
-        vllm_cpu,
-        sglang,
-        flashinfer,
-    )
-    modules += (torch_layer, torch_export, torch_gemm, torch_layouts)
-    return [spec for module in modules for spec in module.KERNELS] + installed()[0]
+    return [spec for name in BUILT_IN for spec in import_module(f".{name}", __package__).KERNELS] + installed()[0]
 
 
 @cache
@@ -164,7 +144,7 @@ def _validate(adapter: type[Kernel]) -> None:
     ]
     if misspelt := [(n, close[0]) for n in own if (close := get_close_matches(n, unset, 1, 0.88))]:
         raise BadInput("rename {} to {}, or else to something less like it".format(*misspelt[0]))
-    for method in ("hardware_for", "arithmetic_for", "pool_width", "memory"):
+    for method in ("hardware_for", "arithmetic_for", "pool_width", "memory", "interpreted"):
         if not inspect.ismethod(getattr(adapter, method)):
             raise BadInput(f"{method} must be a @classmethod, because it is asked before the worker starts")
     case = Case(op=adapter.operation, format=adapter.formats[0], draws=1, layers=1)

@@ -36,6 +36,7 @@ from .tables import TableTimer
 
 SHARED_CORES = "xdist's workers share cores, so their times would mean nothing; run benchmarks without -n"
 EMULATED = "AMX is emulated, so a time would mean nothing"
+INTERPRETED = "it runs under an interpreter, so a time would mean nothing"
 WANTS_TIMES = ("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare", "benchmark_histogram")
 
 
@@ -122,6 +123,8 @@ class Session:
         """Skip the test if anything stands in its way. Nothing has been allocated for it yet."""
         job = self.job_of(item)
         if refusal := why_not_run(job, self.planner.budget, self.pool):
+            if job.spec and job.spec.adapter.optional and isinstance(self.pool.library(job), str):
+                record_of(item).hardware = []
             _skip(item, refusal)
         if job.spec:
             self.trial, record = Trial(job.spec, job.case, self.pool), record_of(item)
@@ -150,7 +153,7 @@ class Session:
     def benchmark(self, item: pytest.Item, trial: Trial) -> None:
         if self._timing:
             raise BadInput("moe_benchmark can be called only once in a test")
-        self._untimed = self._untimed or (EMULATED if trial.emulated else None)
+        self._untimed = self._untimed or _why_untimed(trial)
         if not self._tables or self._untimed or self._disabled or trial.known_faults(self.settings.faults):
             trial.check()
         else:
@@ -180,7 +183,7 @@ class Session:
             return None
         trial = Trial(job.spec, job.case, self.pool)
         try:
-            refused = trial.why_not_run(self.planner.budget) or trial.emulated
+            refused = trial.why_not_run(self.planner.budget) or _why_untimed(trial)
             return None if refused or trial.known_faults(self.settings.faults) else trial
         except KernelFailure:
             # Its own test reports that the library is broken.
@@ -279,6 +282,10 @@ def _skip(item: pytest.Item, refusal: Refusal) -> NoReturn:
     record = record_of(item)
     record.skip, record.unsupported = refusal.reason, refusal.ground is not Ground.UNAVAILABLE
     pytest.skip(refusal.reason)
+
+
+def _why_untimed(trial: Trial) -> str | None:
+    return INTERPRETED if trial.spec.adapter.interpreted() else EMULATED if trial.emulated else None
 
 
 def _first_line(error: BaseException | None) -> str:

@@ -9,7 +9,7 @@ from ..formats import get_format
 from ..hardware import cpu_flags
 from ..kernels.base import Kernel
 from ..machine import allowed_cpus
-from ..ops import operation_of
+from ..ops import Case, operation_of
 from ..ops.case import PATTERNS
 from ..ops.emulation import DTYPE_NAMES
 from ..row import Row
@@ -17,6 +17,9 @@ from ..units import show_size
 from ..worker import amx_emulator
 from .job import Job
 from .pool import WorkerPool
+
+# An interpreter takes a few seconds over this many blocks.
+MAX_INTERPRETED_WORK = 1000
 
 
 class Ground(StrEnum):
@@ -94,6 +97,13 @@ def why_not_emulated(adapter: type[Kernel]) -> str | None:
     return f"the library's AMX code also uses {missing[0]}, which this CPU lacks" if missing else None
 
 
+def _work(case: Case) -> int:
+    """About how many blocks of 32 x 128 x 128 multiplications all the calls have."""
+    slots = case.tokens * case.top_k
+    blocks = sum(-(-rows // 128) * -(-columns // 128) for rows, columns in operation_of(case).matrix_shapes(case))
+    return max(case.plan.draws, 1) * max(case.plan.layers, 1) * (min(slots, case.experts) + slots // 32) * blocks
+
+
 def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
     if job.spec and job.spec.process.emulated and (reason := why_not_emulated(job.spec.adapter)):
         yield Refusal(Ground.UNAVAILABLE, f"cannot emulate AMX: {reason}")
@@ -104,6 +114,8 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
             yield Refusal(Ground.UNAVAILABLE, f"needs a CPU with {flag}")
     if reason := operation_of(job.case).why_unsupported(job.case):
         yield Refusal(Ground.UNSUPPORTED, reason)
+    if job.spec and job.spec.adapter.interpreted() and _work(job.case) > MAX_INTERPRETED_WORK:
+        yield Refusal(Ground.UNSUPPORTED, "it runs under an interpreter here, for which this case is too large")
     if job.memory > budget:
         need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
         yield Refusal(_memory_ground(job), f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")

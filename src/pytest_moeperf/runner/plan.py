@@ -36,6 +36,9 @@ class Planner:
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
         """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
         unsized = dict.fromkeys(job for case in cases for job in self.unsized_jobs(case, with_kernel))
+        if timed and len(self.specs) > 1:
+            # An interpreted kernel has no place in a table, unless it alone was asked for and must say why.
+            unsized = dict.fromkeys(job for job in unsized if not (job.spec and job.spec.adapter.interpreted()))
         fitted = unsized if timed or self.own_models else (_widened_for_pools(_widened_for_format(j)) for j in unsized)
         jobs = dict.fromkeys(self.size(job, timed) for job in fitted)
         groups = grouped(jobs, ranking_group if timed else lambda job: job.case.weights_key)

@@ -1,0 +1,96 @@
+"""AMD's zentorch. Only its compiled operators are loaded, since importing the package changes torch's compiler."""
+
+import weakref
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ..arithmetic import Arithmetic
+from ..memory import Memory
+from ..ops.case import Case
+from ..ops.layer import LayerBatch
+from ..ops.weights import LayerWeights
+from .base import Call, Kernel
+from .spec import KernelSpec
+from .staging import bind_dense
+
+# It knows weights by their address, so memory that it has seen must never be handed out again.
+_NEVER_FREED: list[list[Tensor]] = []
+_OF_DROPPED_LAYERS: weakref.WeakKeyDictionary[LayerWeights, list[Tensor]] = weakref.WeakKeyDictionary()
+
+
+def _file() -> Path | None:
+    return Path(found.origin).with_name("libzentorch.so") if (found := find_spec("zentorch")) and found.origin else None
+
+
+@cache
+def _operators() -> Any:
+    torch.ops.load_library(str(_file()))
+    return torch.ops.zentorch
+
+
+class FusedMoe(Kernel):
+    name = "zentorch.fused_moe"
+    formats = ("bf16", "int8")
+    input_dtypes: ClassVar = {"ids": torch.int32}
+    # vLLM, its one caller, uses it on no lesser CPU.
+    cpu_flags = ("avx512_bf16",)
+    install = "pip install --no-deps zentorch==2.13.0.2, whose version starts with torch's"
+
+    def why_missing(self) -> str | None:
+        if _file() is None:
+            return "zentorch is not installed"
+        if self.version().split(".")[:2] != torch.__version__.split(".")[:2]:
+            return f"zentorch {self.version()} is not built for torch {torch.__version__}"
+        return None if hasattr(_operators(), "zentorch_fused_moe") else f"zentorch {self.version()} has no fused_moe"
+
+    def library_files(self) -> tuple[str, ...]:
+        return (str(_file()),)
+
+    def version(self) -> str:
+        return version("zentorch")
+
+    def build(self) -> str:
+        return "avx512_bf16"
+
+    def unsupported(self, case: Case) -> str | None:
+        return None if case.tokens else "it refuses an empty batch"
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        return Arithmetic(activations="int8" if case.format == "int8" else None)
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        activations = 12 * case.tokens * case.top_k * (case.hidden + case.intermediate)
+        # It keeps a repacked copy beside the one that it is given.
+        return Memory(copy=2 * weight_bytes, scratch=activations, keeps_source=False)
+
+    def load(self, weights: LayerWeights) -> None:
+        # It rearranges the weights where they lie, so it gets copies.
+        gate, up, down = weights.gate, weights.up, weights.down
+        copies = [torch.cat([gate.data, up.data], 1), down.data.clone()]
+        # Weights that were updated in place are updated in place for the library too.
+        if earlier := _OF_DROPPED_LAYERS.pop(weights, None):
+            copies = [old.copy_(new) for old, new in zip(earlier, copies, strict=True)]
+        weakref.finalize(self, _OF_DROPPED_LAYERS.__setitem__, weights, copies)
+        self._matrices = copies
+        self._scales = []
+        if gate.scales is not None and up.scales is not None and down.scales is not None:
+            self._scales = [torch.cat([gate.scales, up.scales], 1)[..., 0], down.scales[..., 0].clone()]
+        _NEVER_FREED.append([*self._matrices, *self._scales])
+
+    def bind(self, batch: LayerBatch) -> Call:
+        return bind_dense(batch, self._bound)
+
+    def _bound(self, batch: LayerBatch) -> Call:
+        layer, routing = _operators().zentorch_fused_moe.default, (batch.routing_weights, batch.ids)
+        return lambda: layer(batch.out, batch.x, *self._matrices, None, None, *routing, False, "silu", *self._scales)
+
+
+KERNELS = [KernelSpec(FusedMoe)]
