@@ -80,7 +80,8 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     listing, model = command(_list), command(_model)
-    model.add_argument("spec", help="a preset, a config.json, a model's folder, a hub id or a shape")
+    model.add_argument("spec", help="a preset, a config.json, a model's folder, a GGUF file, a hub id or a shape")
+    model.add_argument("--layer", "--moe-layer", type=int, metavar="N", help="for a config whose layers differ")
     model.add_argument("--json", action="store_true", help="print JSON")
     for name, kind in (("tp", "tensor"), ("ep", "expert")):
         model.add_argument(
@@ -192,7 +193,7 @@ def _list(options: argparse.Namespace) -> int:
 
 def _model(options: argparse.Namespace) -> int:
     """Show a model's shape as understood, and its memory plan."""
-    model = rank_share(parse_model(options.spec), options.tp, options.ep)
+    model = rank_share(parse_model(options.spec, layer=options.layer), options.tp, options.ep)
     from .commands.overview import describe_model
 
     print(describe_model(model, _kernels(options), options.memory, options.json))

@@ -31,3 +31,9 @@ def whole_number(what: str, value: object, low: int, high: int) -> int:
 def true_or_false(what: str, value: object) -> None:
     if not isinstance(value, bool):
         raise BadInput(f"{what} must be True or False, not {value!r}")
+
+
+def size_up_to(what: str, value: object, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= high:
+        raise BadInput(f"{what} must be a number from 0 to {high:g}, not {value!r}")
+    return float(value)

@@ -168,6 +168,8 @@ class Row(Standing, MachineState, DeviceState, Workload):
     tflops: float = column("TFLOP/s", "{:.3g}".format)
     rel_error: float = column("error", show_error)
     arithmetic: str = column("declared", briefly)
+    weights_from: str | None = column("weights", str, default=None)
+    """For a checkpoint, what was done to its stored weights."""
     quantization_error: float | None = column("quantization", show_error, default=None)
     total_error: float | None = column("total", show_error, default=None)
     roofline_share: float = column("roofline", "{:.0%}".format)

@@ -6,8 +6,6 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from pytest_moeperf import Model
-
 EXAMPLES = {"quick": 3, "standard": 5, "full": 60}
 
 
@@ -40,7 +38,9 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
         # Each width is rounded up until the kernel takes it.
         for step in (32, 64, 128, 256):
             steps = (step, step * moe_case.plan.pools)
-            model = Model(experts, top_k, *(-(-32 * w // s) * s for w, s in zip(widths, steps, strict=True)))
+            hidden, intermediate = (-(-32 * w // s) * s for w, s in zip(widths, steps, strict=True))
+            shape = {"experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate}
+            model = replace(moe_case.model, name="", **shape)
             if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, source=None, **fields)):
                 checked.append(kernel.check())
                 return

@@ -17,7 +17,10 @@ def test_permuting_tokens_permutes_the_output(moe_kernel, moe_case, moe_batch):
     moe_kernel.check_agreement(moe_kernel.run(select(moe_batch, order)), moe_kernel.run(moe_batch)[order])
 
 
-def test_output_is_linear_in_the_routing_weights(moe_kernel, moe_batch):
+def test_output_is_linear_in_the_routing_weights(moe_kernel, moe_case, moe_batch):
+    if moe_case.model.weights_on_input:
+        pytest.skip("this model's routing weights go through the activation")
+
     def mixed(routing_weights):
         return moe_kernel.run(replace(moe_batch, routing_weights=routing_weights)).double()
 

@@ -1,1 +1,1 @@
-"""One layer of a real model, read from safetensors."""
+"""What is read from a real model: one layer of its checkpoint, and its recorded routing."""

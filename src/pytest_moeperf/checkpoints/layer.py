@@ -1,84 +1,102 @@
 """A real layer's matrices, in any weight format."""
 
 import hashlib
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..errors import BadInput
-from ..formats.base import EncodedRows
-from ..formats.int4 import Int4
+from ..formats.base import EncodedRows, Format
 from ..formats.matrices import Matrices
 from ..models.config import read_config
 from ..models.files import ModelFiles, Source
+from ..models.gguf_file import is_gguf
 from ..models.model import Model
-from .layout import PACKED, find_layout
-from .tensors import Tensors
+from .gguf import GgufReader
+from .layout import SafetensorsReader
+from .reader import Reader
+from .router import RealRouter
+from .stored import Floats, Stored
+
+# What a config's activation means in a layer whose experts have no gate.
+UNGATED = {"relu2": "relu2", "gelu": "ungated_gelu"}
 
 
 class RealLayer:
     def __init__(self, files: ModelFiles, layer: int | None) -> None:
-        self._files, self._tensors = files, Tensors(files)
-        shape = read_config(files.config())
-        self._layout = find_layout(self._tensors, shape, layer)
-        self.model: Model = replace(shape, name=f"{files.name}_L{self._layout.layer}")
+        self._files, config = files, files.config()
+        read_config(config)
+        reader: Reader = GgufReader(Path(files.location), layer) if is_gguf(config) else SafetensorsReader(files, layer)
+        self._reader, self.layer, self.layers = reader, reader.layer, reader.layers
+        model = read_config(config, self.layer)
+        if not reader.has("gate") and model.activation not in UNGATED:
+            raise BadInput(
+                f"there is no gate beside {reader.tensor_name('up', 0)}, though {model.activation} needs one"
+            )
+        if reader.has("gate") and model.activation == "relu2":
+            model = replace(model, activation="gated_relu2")
+        self.model: Model = replace(
+            model,
+            name=f"{files.name}_L{self.layer}",
+            activation=model.activation if reader.has("gate") else UNGATED[model.activation],
+            # GPTQ's and AWQ's tools often write biases that are all zero.
+            biases=reader.has("down", bias=True) and bool(reader.bias("down", 0, model).any()),
+        )
+        self._names = [name for name in ("gate", "up", "down") if reader.has(name) or name != "gate"]
+        # A file that is cut short or inconsistent is reported now, and not from inside every test.
+        for name in self._names:
+            reader.stored(name, model.experts - 1, model)
 
     @cached_property
     def source(self) -> Source:
-        sample = self._read(self._layout.places["down"].tensor, 0)[:8].contiguous().view(torch.uint8)
+        sample = self._reader.sample().contiguous().view(torch.uint8)
         fingerprint = hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:12]
-        return Source(self._files, self._layout.layer, fingerprint, has_router=self._layout.router is not None)
+        return Source(self._files, self.layer, fingerprint, has_router=self._reader.router(self.model) is not None)
 
     @cached_property
-    def router(self) -> Tensor:
-        """float64 [experts, hidden]"""
-        assert self._layout.router is not None
-        router: Tensor = self._tensors[self._layout.router][:]
-        return router.double()
+    def router(self) -> RealRouter:
+        tensors = self._reader.router(self.model)
+        assert tensors is not None
+        return RealRouter(self.model.facts.router, *tensors)
+
+    def bias(self, name: str, expert: int) -> Tensor:
+        return self._reader.bias(name, expert, self.model)
 
     def values(self, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
         """The matrix as the checkpoint has it, in float32, a few rows at a time."""
-        stored, group = self._stored(name, matrices, expert)
-        for rows in matrices.row_ranges():
-            if stored.scales is None:
-                values = stored.data[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            else:
-                values = Int4(group).decode(EncodedRows(stored.data[rows], stored.scales[rows]))
-            yield values[:, : matrices.columns].contiguous()
+        return (values for _, values in self._parts(name, matrices, expert))
 
     def encoded(self, name: str, matrices: Matrices, expert: int) -> Iterator[EncodedRows]:
-        """In the format of `matrices`. int4 codes go in unchanged wherever its groups allow."""
-        (stored, group), wanted = self._stored(name, matrices, expert), matrices.format
-        if stored.scales is None or not (isinstance(wanted, Int4) and wanted.group and group % wanted.group == 0):
-            yield from map(wanted.quantize, self.values(name, matrices, expert))
-            return
+        """In the format of `matrices`. The stored codes go in unchanged wherever it can hold them."""
+        wanted = matrices.format
+        for stored, values in self._parts(name, matrices, expert):
+            yield stored.codes(wanted, matrices.columns) if stored.fits(wanted) else wanted.quantize(values)
+
+    def treatment(self, wanted: Format) -> str:
+        """What was done to the stored weights to get them into this format."""
+
+        def of(stored: Stored) -> str:
+            if stored.fits(wanted):
+                return "as stored"
+            if wanted.data_dtype in (torch.bfloat16, torch.float16, torch.float32):
+                return "cast" if isinstance(stored, Floats) else "decoded"
+            return "quantized" if isinstance(stored, Floats) else "requantized"
+
+        found = {of(self._reader.stored(name, 0, self.model)) for name in self._names}
+        return found.pop() if len(found) == 1 else f"partly {max(found)}"
+
+    def _parts(self, name: str, matrices: Matrices, expert: int) -> Iterator[tuple[Stored, Tensor]]:
+        """Some rows of the first tensor-parallel rank, as they are stored and decoded."""
+        whole = self._reader.stored(name, expert, self.model)
         for rows in matrices.row_ranges():
-            scales = stored.scales[rows].repeat_interleave(group // wanted.group, 1)
-            yield EncodedRows(stored.data[rows, : matrices.columns // 8], scales[:, : matrices.columns // wanted.group])
-
-    def _stored(self, name: str, matrices: Matrices, expert: int) -> tuple[EncodedRows, int]:
-        """The rows of the first tensor-parallel rank, and the group size of packed weights."""
-        place = self._layout.places[name]
-        rows = slice(place.first_row, place.first_row + matrices.rows)
-        data, packed = self._read(place.tensor, expert), place.tensor.endswith(PACKED)
-        data = (data.T if place.transposed else data)[rows]
-        scales = self._read(re.sub("packed$", "scale", place.tensor), expert)[rows] if packed else None
-        columns = (self.model.intermediate if name == "down" else self.model.hidden) // (8 if packed else 1)
-        if data.shape != (matrices.rows, columns) or (
-            scales is not None and (scales.dim() != 2 or len(scales) != len(data) or 8 * columns % scales.shape[1])
-        ):
-            raise BadInput(f"the shape of {place.tensor.format(expert)}, or of its scales, is not the config's")
-        if not (data if scales is None else scales).isfinite().all():
-            raise BadInput(f"{place.tensor.format(expert)} holds NaN or infinity in expert {expert}")
-        return EncodedRows(data, scales), 0 if scales is None else 8 * columns // scales.shape[1]
-
-    def _read(self, name: str, expert: int) -> Tensor:
-        tensor: Tensor = self._tensors[name.format(expert)][:] if "{}" in name else self._tensors[name][expert]
-        return tensor
+            values = (stored := whole.of_rows(rows)).decode()[:, : matrices.columns].contiguous()
+            if not values.isfinite().all():
+                raise BadInput(f"{self._reader.tensor_name(name, expert)} holds NaN or infinity in expert {expert}")
+            yield stored, values
 
 
 @cache

@@ -1,11 +1,16 @@
-"""Where a layer's experts and router lie among a checkpoint's tensors."""
+"""Where a layer's experts and router lie among the tensors of a safetensors checkpoint."""
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+
+from torch import Tensor
 
 from ..errors import BadInput
+from ..models.files import ModelFiles, read_json
 from ..models.model import Model
+from .encodings import ENCODINGS, FLOATS, Spelling
+from .reader import Reader, matrix_shape, own_rows
+from .stored import Floats, Stored
 from .tensors import Tensors
 
 _EXPERT = re.compile(
@@ -14,6 +19,7 @@ _EXPERT = re.compile(
 )
 _NOT_LANGUAGE = re.compile(r"vision|visual|audio|talker|mtp|shared")
 _ROUTERS = ("gate", "router", "router.layer", "router.proj", "router.gate", "gate.wg")
+_CORRECTIONS = re.compile(r"(\w+\.)?(e_score_correction_bias|expert_bias)")
 # The spellings of gate, up and down. `{}` is an expert's number, and one name twice is gate's rows and then up's.
 _NAMINGS = (
     ("experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"),
@@ -23,90 +29,87 @@ _NAMINGS = (
     ("experts.gate_proj", "experts.up_proj", "experts.down_proj"),
     ("input_linear", "input_linear", "output_linear"),
 )
-PACKED = ".weight_packed"
-_FLOATS = ("BF16", "F16", "F32")
-_READS = "only bf16, fp16 and fp32 weights and compressed-tensors' symmetric int4 are read"
+_BIASES = (".bias", "_bias")
 
 
-@dataclass(frozen=True)
-class Place:
-    """Of one of the three matrices, for every expert."""
+class SafetensorsReader(Reader):
+    def __init__(self, files: ModelFiles, layer: int | None) -> None:
+        self._tensors, prefixes = Tensors(files), defaultdict(set)
+        for name in self._tensors.shards:
+            if (match := _EXPERT.fullmatch(name)) and not _NOT_LANGUAGE.search(name):
+                prefixes[int(match["layer"])].add(match["prefix"])
+        if not prefixes:
+            raise BadInput("no tensor is named like an expert's, such as layers.0.mlp.experts.0.down_proj.weight")
+        self.choose(prefixes, layer)
+        self._prefix, *others = sorted(prefixes[self.layer])
+        if others:
+            raise BadInput(f"layer {self.layer} is ambiguous: it has experts under both {self._prefix} and {others[0]}")
+        self._stems = self._find_stems()
+        self._fused = self._stems.get("gate") == self._stems["up"]
+        # gpt-oss alone has this tensor, and it alone gives gate the even rows.
+        self._interleaved = f"{self._prefix}experts.gate_up_proj_bias" in self._tensors.shards
+        quantization = read_json(files.config()).get("quantization_config")
+        self._zero_offset = int(not isinstance(quantization, dict) or "gptq_v2" not in quantization.values())
 
-    tensor: str
-    first_row: int
-    transposed: bool
+    def has(self, matrix: str, bias: bool = False) -> bool:
+        return matrix in self._stems and (not bias or bool(self._suffix(self._stems[matrix], _BIASES)))
 
+    def stored(self, matrix: str, expert: int, model: Model) -> Stored:
+        spelling, suffix = self._spelling(matrix, expert, model), self._codes_suffix(matrix)
+        if not suffix and self._is_transposed(model):
+            whole: Stored = Floats(spelling.read("", spelling.columns, spelling.rows, dtypes=FLOATS).T)
+        else:
+            whole = ENCODINGS[suffix](spelling, suffix)
+        return whole.of_rows(own_rows(matrix, model, self._fused, self._interleaved))
 
-@dataclass(frozen=True)
-class Layout:
-    layer: int
-    places: dict[str, Place]
-    router: str | None
+    def bias(self, matrix: str, expert: int, model: Model) -> Tensor:
+        spelling = self._spelling(matrix, expert, model)
+        bias = spelling.read(self._suffix(spelling.stem, _BIASES) or _BIASES[0], spelling.rows, dtypes=FLOATS)
+        return bias[own_rows(matrix, model, self._fused, self._interleaved)]
 
+    def tensor_name(self, matrix: str, expert: int) -> str:
+        return self._stems[matrix].replace("{}", str(expert)) + self._codes_suffix(matrix)
 
-def find_layout(tensors: Tensors, model: Model, layer: int | None) -> Layout:
-    """Of the first layer with experts, unless one is named."""
-    prefixes = defaultdict(set)
-    for name in tensors.shards:
-        if (match := _EXPERT.fullmatch(name)) and not _NOT_LANGUAGE.search(name):
-            prefixes[int(match["layer"])].add(match["prefix"])
-    if not prefixes:
-        raise BadInput("no tensor is named like an expert's, such as layers.0.mlp.experts.0.down_proj.weight")
-    layer = min(prefixes) if layer is None else layer
-    if layer not in prefixes:
-        raise BadInput(f"layer {layer} has no experts; those that do run from {min(prefixes)} to {max(prefixes)}")
-    prefix, *others = sorted(prefixes[layer])
-    if others:
-        raise BadInput(f"layer {layer} is ambiguous: it has experts under both {prefix} and {others[0]}")
-    layout = Layout(layer, _places(tensors, prefix, model), _router(tensors, prefix, model))
-    for name, place in layout.places.items():
-        _check(tensors, place, _stored_shape(name, layout, model), model.experts)
-    return layout
+    def sample(self) -> Tensor:
+        return self._tensors.read(self.tensor_name("down", 0), None if "{}" in self._stems["down"] else 0)[:8]
 
+    def router(self, model: Model) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+        tensors, shape = self._tensors, [model.experts, model.hidden]
+        stems = (self._prefix + name for name in _ROUTERS)
+        stem = next(
+            (s for s in stems if f"{s}.weight" in tensors.shards and tensors[f"{s}.weight"].get_shape() == shape), ""
+        )
+        if not stem:
+            return None
+        corrections = (name for name in tensors.shards if _CORRECTIONS.fullmatch(name.removeprefix(self._prefix)))
+        bias, correction = (name in tensors.shards and name for name in (f"{stem}.bias", next(corrections, "")))
+        return (
+            tensors.read(f"{stem}.weight"),
+            tensors.read(bias) if bias else None,
+            tensors.read(correction) if correction else None,
+        )
 
-def _places(tensors: Tensors, prefix: str, model: Model) -> dict[str, Place]:
-    own = [name.removeprefix(prefix) for name in tensors.shards if name.startswith(prefix)]
-    unusual = r"experts\..*(bias|zero_point|g_idx|qweight|scale_inv|global_scale|_blocks)"
-    if found := next((name for name in own if re.fullmatch(unusual, name)), None):
-        raise BadInput(f"it has {prefix}{found}; {_READS}, without biases")
-    for naming in _NAMINGS:
-        for suffix in (".weight", PACKED, ""):
-            if all(name.format(0) + suffix in own for name in naming):
-                gate, up, down = (prefix + name + suffix for name in naming)
-                # Some fused checkpoints hold [E, K, N]. Where down is square, gate and up together are not.
-                square = model.hidden == model.intermediate
-                last = tensors[(gate if square else down).format(0)].get_shape()[-1]
-                transposed = "{}" not in down and last != (model.hidden if square else model.intermediate)
-                rows = (0, model.intermediate * (gate == up), 0)
-                return {
-                    n: Place(t, r, transposed)
-                    for n, t, r in zip(("gate", "up", "down"), (gate, up, down), rows, strict=True)
-                }
-    raise BadInput(f"the experts under {prefix} have no gate, up and down matrices by any known name")
+    def _spelling(self, matrix: str, expert: int, model: Model) -> Spelling:
+        shape = matrix_shape(matrix, model, self._fused)
+        return Spelling(self._tensors, self._stems[matrix], expert, *shape, self._zero_offset)
 
+    def _is_transposed(self, model: Model) -> bool:
+        """Some fused checkpoints hold [E, K, N]. Where down is square, gate and up together are not."""
+        square = model.hidden == model.intermediate
+        last = self._tensors[self.tensor_name("up" if square else "down", 0)].get_shape()[-1]
+        return "{}" not in self._stems["down"] and last != (model.hidden if square else model.intermediate)
 
-def _router(tensors: Tensors, prefix: str, model: Model) -> str | None:
-    names = (f"{prefix}{name}.weight" for name in _ROUTERS)
-    fitting = (n for n in names if n in tensors.shards and tensors[n].get_shape() == [model.experts, model.hidden])
-    return next(fitting, None)
+    def _suffix(self, stem: str, suffixes: tuple[str, ...]) -> str | None:
+        return next((suffix for suffix in suffixes if stem.replace("{}", "0") + suffix in self._tensors.shards), None)
 
+    def _codes_suffix(self, matrix: str) -> str:
+        return self._suffix(self._stems[matrix], (*ENCODINGS,)) or ""
 
-def _stored_shape(name: str, layout: Layout, model: Model) -> list[int]:
-    place = layout.places[name]
-    rows, columns = model.intermediate * (2 if layout.places["up"].first_row else 1), model.hidden
-    if name == "down":
-        rows, columns = model.hidden, model.intermediate
-    shape = [rows, columns // 8 if place.tensor.endswith(PACKED) else columns]
-    return [model.experts] * ("{}" not in place.tensor) + (shape[::-1] if place.transposed else shape)
-
-
-def _check(tensors: Tensors, place: Place, shape: list[int], experts: int) -> None:
-    if missing := [name for name in map(place.tensor.format, range(experts)) if name not in tensors.shards]:
-        raise BadInput(f"the config has {experts} experts, but there is no {missing[0]}")
-    name = place.tensor.format(0)
-    stored = tensors[name]
-    if stored.get_dtype() not in (("I32",) if name.endswith(PACKED) else _FLOATS):
-        raise BadInput(f"{name} is {stored.get_dtype()}; {_READS}")
-    if stored.get_shape() != shape:
-        bits = " of four-bit codes" * name.endswith(PACKED)
-        raise BadInput(f"{name} is {stored.get_shape()}, but the config makes it {shape}{bits}")
+    def _find_stems(self) -> dict[str, str]:
+        """A layer without a gate is ungated."""
+        for naming in _NAMINGS:
+            stems = {matrix: self._prefix + name for matrix, name in zip(("gate", "up", "down"), naming, strict=True)}
+            found = {matrix: stem for matrix, stem in stems.items() if self._suffix(stem, (*ENCODINGS,)) is not None}
+            if found.keys() >= {"up", "down"}:
+                return found
+        raise BadInput(f"the experts under {self._prefix} have no up and down matrices by any known name")

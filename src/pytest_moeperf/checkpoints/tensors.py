@@ -1,11 +1,15 @@
 """The tensors of a checkpoint, single or sharded. A shard is opened, or downloaded, only when it is read."""
 
+import json
+from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
+from torch import Tensor
+
 from ..errors import BadInput
-from ..models.files import ModelFiles, read_json
+from ..models.files import MAX_JSON_BYTES, ModelFiles, read_json
 
 INDEX = "model.safetensors.index.json"
 
@@ -37,6 +41,14 @@ class Tensors:
             raise BadInput(f"{self.shards[name]} lacks {name}, which the index puts there")
         return shard.get_slice(name)
 
+    def read(self, name: str, expert: int | None = None) -> Tensor:
+        """A whole tensor, or one expert's part of one that holds them all."""
+        stored = self[name]
+        if expert is not None and stored.get_shape() and expert >= stored.get_shape()[0]:
+            raise BadInput(f"{name} is {stored.get_shape()}, but the config has an expert {expert}")
+        tensor: Tensor = stored[...] if expert is None or not stored.get_shape() else stored[expert]
+        return tensor
+
     def _open(self, file: str) -> Any:
         # A worker imports this module too, under an interpreter that may lack the library.
         from safetensors import SafetensorError, safe_open
@@ -45,4 +57,16 @@ class Tensors:
         try:
             return safe_open(path, "pt")
         except (SafetensorError, OSError) as error:
-            raise BadInput(f"{path} is damaged, or not downloaded whole: {error}") from error
+            raise BadInput(f"{path} is damaged, or not downloaded whole: {_first_cut(path) or error}") from error
+
+
+def _first_cut(path: Path) -> str | None:
+    """The library does not say where a file ends too soon."""
+    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError), path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)
+        ends = {
+            name: entry["data_offsets"][1] for name, entry in json.loads(file.read(size)).items() if "dtype" in entry
+        }
+        cut = min((end, name) for name, end in ends.items() if 8 + size + end > path.stat().st_size)
+        return f"it ends before {cut[1]} does"
+    return None

@@ -15,9 +15,9 @@ from ..kernels.registry import installed
 from ..kernels.spec import KernelSpec, Threads
 from ..markers import HARDWARE
 from ..memory import BUDGETS
-from ..models.model import Model
+from ..models.model import LIMITS, Model
 from ..ops import Case
-from ..ops.forward import activation_note
+from ..ops.forward import describe_layer, model_notes
 from ..runner.admission import why_not_run
 from ..runner.job import Job
 from ..runner.plan import Planner
@@ -94,10 +94,19 @@ def describe_model(model: Model, specs: Sequence[KernelSpec], budget: int, as_js
         assert job.spec is not None
         case, problem = job.case, refusal.reason if (refusal := why_not_run(job, budget)) else None
         plan.append(PlannedKernel(job.spec.name, case.format, case.experts, case.plan.layers, job.memory, problem))
-    shape, note = {"name": "", **asdict(model)} | {"name": str(model)}, activation_note(model)
+    facts, note = model.facts, "\n".join(model_notes(model)) or None
+    shape: dict[str, object] = {"name": str(model), **{name: getattr(model, name) for name in (*LIMITS, "activation")}}
+    shape |= describe_layer(model).details
+    shape |= {
+        "moe_layers": facts.moe_layers,
+        "shared_experts": facts.shared_experts,
+        "quantization": facts.quantization,
+    }
     if as_json:
         return json.dumps({**shape, "note": note, "budget_bytes": budget, "plan": [*map(asdict, plan)]}, indent=2)
     lines = [(p.kernel, p.format, p.experts, p.layers, show_size(p.bytes), p.problem) for p in plan]
     table = tabulate(lines, ["kernel", "format", "resident experts", "layers", "memory", "cannot run here"])
     heading = f"A one-token benchmark within {show_size(budget)}:"
-    return "\n\n".join(filter(None, (tabulate(shape.items(), tablefmt="plain"), note, heading, table)))
+    return "\n\n".join(
+        filter(None, (tabulate(shape.items(), tablefmt="plain", missingval="not given"), note, heading, table))
+    )

@@ -20,6 +20,8 @@ class Matrices:
     data: Tensor = field(repr=False)
     scales: Tensor | None = field(default=None, repr=False)
     offsets: Tensor | None = field(default=None, repr=False)
+    bias: Tensor | None = field(default=None, repr=False)
+    """[experts, rows], in the dtype of the activations."""
 
     @classmethod
     def allocate(cls, weight_format: Format, experts: int, rows: int, columns: int) -> "Matrices":

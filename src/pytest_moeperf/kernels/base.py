@@ -10,10 +10,11 @@ from ..arithmetic import Arithmetic
 from ..hardware import Needs
 from ..memory import Memory
 from ..ops.case import DEFAULT_OPERATION, Case
+from ..ops.forward import LAYER_FEATURES
 
 Call = Callable[[], object]
 UNKNOWN = "unknown"
-FEATURES = ("expert_map", "skipped_ids", "strided_inputs", "unaligned_inputs", "sub_pools")
+FEATURES = ("expert_map", "skipped_ids", "strided_inputs", "unaligned_inputs", "sub_pools", *LAYER_FEATURES)
 
 
 class Kernel:

@@ -3,7 +3,7 @@
 import platform
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +15,12 @@ from ..formats.matrices import Matrices
 from ..memory import Memory
 from ..ops import operation_of
 from ..ops.case import Case
+from ..ops.forward import LAYER_FEATURES
 from ..ops.layer import LayerBatch
 from ..ops.routed_gemm import RoutedBatch
 from ..ops.weights import GemmWeights, LayerWeights
 from .base import Call, Kernel
+from .ggml_activations import activation_steps
 from .ggml_library import BASE, FOLDER_VARIABLE, Ggml, cpu_backends, folder, shared_ggml
 from .spec import KernelSpec
 from .staging import bind_dense
@@ -107,7 +109,7 @@ class _Ggml(Kernel):
         raise NotImplementedError
 
     def _graph_call(self, batch: Any) -> Call:
-        ggml, room = self.ggml, 2 * batch.ids.shape[1] + 16
+        ggml, room = self.ggml, 2 * batch.ids.shape[1] + 40
         kept: list[object] = [self, batch]
 
         def scratch(purpose: str, *shape: int) -> Tensor:
@@ -147,9 +149,13 @@ class _Ggml(Kernel):
 
 
 class _Layer(_Ggml):
+    features = LAYER_FEATURES
+
     def load(self, weights: LayerWeights) -> None:
-        self.intermediate = weights.intermediate
-        self.gate, self.up, self.down = self.load_matrices(weights.gate, weights.up, weights.down)
+        self.intermediate, self.layer = weights.intermediate, weights.layer
+        parts = {name: each for name in ("gate", "up", "down") if (each := getattr(weights, name)).rows}
+        self.matrices = dict(zip(parts, self.load_matrices(*parts.values()), strict=True))
+        self.biases = {name: each.bias.float()[None] for name, each in parts.items() if each.bias is not None}
 
     def result(self, context: int, batch: LayerBatch, scratch: Callable[..., Tensor]) -> int:
         ggml, (tokens, top_k), hidden = self.ggml, batch.ids.shape, batch.x.shape[1]
@@ -158,12 +164,23 @@ class _Layer(_Ggml):
             for each in (batch.x[:, None], batch.ids[None], batch.routing_weights[..., None])
         )
         gates, ups = (scratch(purpose, tokens, top_k, self.intermediate) for purpose in ("gate", "up"))
-        slots = scratch("down", tokens, top_k, hidden)
-        gate = ggml.placed(ggml.mul_mat_id(context, self.gate, x, ids), gates)
-        up = ggml.placed(ggml.mul_mat_id(context, self.up, x, ids), ups)
-        activated = ggml.placed(ggml.swiglu_split(context, gate, up), gates)
-        down = ggml.placed(ggml.mul_mat_id(context, self.down, activated, ids), slots)
-        mixed = ggml.placed(ggml.mul(context, down, mix), slots if top_k > 1 else batch.out)
+        slots = scratch("down", tokens, top_k, hidden) if top_k > 1 else batch.out[:, None]
+
+        def step(memory: Tensor, name: str, *arguments: object) -> int:
+            return ggml.placed(getattr(ggml, name)(context, *arguments), memory)
+
+        def product(memory: Tensor, name: str, values: int) -> int:
+            plain = step(memory, "mul_mat_id", self.matrices[name], values, ids)
+            return (
+                step(memory, "add_id", plain, ggml.wrapped(context, self.biases[name]), ids) if self.biases else plain
+            )
+
+        if self.layer.weights_on_input:
+            x = step(slots, "mul", step(slots, "repeat", x, ggml.wrapped(context, slots)), mix)
+        gate, up = product(gates, "gate", x) if self.layer.gated else 0, product(ups, "up", x)
+        spare = partial(scratch, "spare", *ups.shape)
+        down = product(slots, "down", activation_steps(self.layer, step, (gate, gates), (up, ups), spare))
+        mixed = down if self.layer.weights_on_input else step(slots, "mul", down, mix)
         row = hidden * slots.itemsize
         total, *others = (ggml.view_2d(context, mixed, hidden, tokens, top_k * row, n * row) for n in range(top_k))
         for other in others:

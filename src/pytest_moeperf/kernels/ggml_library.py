@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
@@ -49,6 +49,15 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "view_2d": (_P, _P, _P, c_int64, c_int64, c_size_t, c_size_t),
     "mul_mat_id": (_P, _P, _P, _P, _P),
     "swiglu_split": (_P, _P, _P, _P),
+    "geglu_split": (_P, _P, _P, _P),
+    "geglu_erf_split": (_P, _P, _P, _P),
+    "swiglu_oai": (_P, _P, _P, _P, c_float, c_float),
+    **dict.fromkeys(("relu", "sqr", "gelu_erf", "silu", "sigmoid", "tanh"), (_P, _P, _P)),
+    "clamp": (_P, _P, _P, c_float, c_float),
+    "scale": (_P, _P, _P, c_float),
+    "add_id": (_P, _P, _P, _P, _P),
+    "repeat": (_P, _P, _P, _P),
+    "get_data": (_P, _P),
     "mul": (_P, _P, _P, _P),
     "add": (_P, _P, _P, _P),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
@@ -121,7 +130,9 @@ class Ggml:
             self.free(context)
 
     def placed(self, node: int, memory: Tensor) -> int:
-        self.backend_tensor_alloc(self._anywhere, node, memory.data_ptr() or 4096)
+        # Some steps work in place, and so lie somewhere already.
+        if not self.get_data(node):
+            self.backend_tensor_alloc(self._anywhere, node, memory.data_ptr() or 4096)
         return node
 
     def wrapped(self, context: int, tensor: Tensor) -> int:

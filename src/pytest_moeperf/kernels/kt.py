@@ -20,6 +20,9 @@ from .kt_pool import shared_pool, why_unsafe
 from .spec import KernelSpec
 from .staging import bind_dense
 
+# Its Python wrapper refuses a limit for any other format.
+CLAMPS, CLAMPING_FORMATS = ("clamped_silu", "swiglu_oai"), ("fp8_block", "mxfp4", "mxfp8")
+
 
 class _Kt(Kernel):
     kt_class: ClassVar[KtClass]
@@ -44,6 +47,8 @@ class _Kt(Kernel):
 
         if not hasattr(kt_kernel_ext.moe, f"{self.kt_class.name}_MOE"):
             return f"the {self.build()} build of kt-kernel {self.version()} has no {self.kt_class.name}_MOE"
+        if case.description.features and not hasattr(kt_kernel_ext.moe.MOEConfig, "swiglu_alpha"):
+            return f"kt-kernel {self.version()} has only plain SiLU"
         weight_format, pools = get_format(case.format, case.group), len(self.numa_nodes)
         step = max(self.kt_class.multiple, weight_format.group)
         if case.hidden % step or case.intermediate % (step * pools):
@@ -74,6 +79,9 @@ class _Kt(Kernel):
         self.pool = shared_pool(self.threads, self.numa_nodes)
         config = kt_kernel_ext.moe.MOEConfig(weights.experts, weights.top_k, weights.hidden, weights.intermediate)
         config.pool = self.pool.backend_
+        if weights.layer.features:
+            config.swiglu_limit = weights.layer.limit
+            config.swiglu_alpha = weights.layer.alpha if weights.layer.activation == "swiglu_oai" else 0
         self.moe, _sources = self.configured(config, weights)
         self.expert_map = weights.expert_map
         self.top_k = weights.top_k
@@ -126,7 +134,7 @@ def _as_bf16(matrices: Matrices) -> Tensor:
 
 
 class KtLayer(_Kt):
-    features = ("expert_map", "skipped_ids", "sub_pools")
+    features: ClassVar[tuple[str, ...]] = ("expert_map", "skipped_ids", "sub_pools")
 
     def bind(self, batch: LayerBatch) -> Call:
         return bind_dense(batch, self._forward)
@@ -165,6 +173,7 @@ def _spec(kt_class: KtClass, base: type[_Kt]) -> KernelSpec:
         name=f"kt.{kt_class.name}",
         formats=(kt_class.format,),
         groups=kt_class.groups,
+        features=(*base.features, *(CLAMPS if base is KtLayer and kt_class.format in CLAMPING_FORMATS else ())),
         hardware=Needs("amx", fallback="avx512bw") if amx else None,
         cpu_flags=() if amx else ("avx2", "avx_vnni") if "VNNI" in kt_class.name else ("avx2",),
     )

@@ -7,7 +7,7 @@ from ..memory import Memory
 from ..ops.case import Case
 from ..ops.weights import LayerWeights
 from .ggml import FORMATS, gguf_arithmetic
-from .kt import KtLayer
+from .kt import CLAMPS, KtLayer
 from .kt_pool import why_unsafe
 from .spec import KernelSpec
 
@@ -17,6 +17,7 @@ BF16_TYPE_ID = 30
 class Llamafile(KtLayer):
     name = "kt.llamafile"
     formats = tuple(FORMATS)
+    features = (*KtLayer.features, *CLAMPS)
     cpu_flags = ("avx2",)
     # KTransformers serves with these values.
     m_block: ClassVar[int] = 32

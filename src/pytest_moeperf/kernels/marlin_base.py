@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from ..arithmetic import MAX_PARTIAL_SUMS, Arithmetic
 from ..formats import get_format
@@ -15,6 +14,7 @@ from ..formats.matrices import Matrices
 from ..memory import Memory
 from ..ops.case import WHOLE_ROW, Case
 from ..ops.emulation import DTYPE_NAMES
+from ..ops.forward import ACTIVATIONS
 from ..ops.layer import LayerBatch
 from ..ops.routed_gemm import RoutedBatch, production_block
 from ..ops.weights import GemmWeights, LayerWeights
@@ -126,32 +126,41 @@ class MarlinLayer(Marlin):
 
     formats = ("int4",)
     groups = (128,)
-    features = ("expert_map",)
+    features = ("expert_map", *list(ACTIVATIONS)[1:], "weights_on_input")
     input_dtypes: ClassVar = {"ids": torch.int32}
 
     @classmethod
     def product_sizes(cls, case: Case) -> list[tuple[int, int]]:
-        return [(case.hidden, 2 * case.intermediate), (case.intermediate, case.hidden)]
+        return [(case.hidden, (1 + case.description.gated) * case.intermediate), (case.intermediate, case.hidden)]
 
     def load(self, weights: LayerWeights) -> None:
         places = weights.expert_map.tolist()
-        self.gate_up, self.down = self.pack([weights.gate, weights.up], places), self.pack([weights.down], places)
+        self.layer, inward = weights.layer, [each for each in (weights.gate, weights.up) if each.rows]
+        self.gate_up, self.down = self.pack(inward, places), self.pack([weights.down], places)
 
     def bind(self, batch: LayerBatch) -> Call:
         (tokens, top_k), experts, mix = batch.ids.shape, len(self.down.codes), batch.routing_weights
         block = production_block(tokens, top_k, experts)
         first, second = (batch.x.new_empty(tokens * top_k, each.scales.shape[2]) for each in (self.gate_up, self.down))
-        gate, up = first.chunk(2, 1)
+        (gate, up), early = first.chunk(2, 1) if self.layer.gated else (first, first), self.layer.weights_on_input
         *blocks, scratch = empty_blocks(batch.ids, experts, block)
 
         def call() -> None:
             if tokens:
                 self.align(batch.ids, experts, block, [*blocks, scratch])
             self.product(
-                batch.x, self.gate_up, first, blocks, mix, block, top_k=top_k, multiply=False, reduce="atomic"
+                batch.x, self.gate_up, first, blocks, mix, block, top_k=top_k, multiply=early, reduce="atomic"
             )()
             self.product(
-                silu(gate) * up, self.down, second, blocks, mix, block, top_k=1, multiply=True, reduce="atomic"
+                self.layer.activate(gate, up),
+                self.down,
+                second,
+                blocks,
+                mix,
+                block,
+                top_k=1,
+                multiply=not early,
+                reduce="atomic",
             )()
             torch.sum(second.unflatten(0, (tokens, top_k)), 1, out=batch.out)
 

@@ -13,10 +13,12 @@ from ..formats.matrices import Matrices
 from ..hardware import cpu_flags
 from ..memory import Memory
 from ..ops.case import Case
+from ..ops.forward import LayerDescription
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call, Kernel
 from .spec import KernelSpec
+from .stacking import gate_and_up
 from .staging import bind_dense
 
 # MLAS, its library of products, takes the first of these that the CPU has. It uses tiles for none of these operators.
@@ -32,7 +34,6 @@ layer (float[T, {hidden}] x, int64[T, {top_k}] ids, float[T, {top_k}] routing_we
     {steps}
 }}
 """
-SWIGLU = 'activation_type = "swiglu", swiglu_fusion = 1'
 
 
 @cache
@@ -47,14 +48,27 @@ def _share_threads_and_memory(threads: int) -> None:
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
-def _interleaved(gate: Tensor, up: Tensor) -> Tensor:
-    return torch.stack([gate, up], 2).flatten(1, 2)
+def _swiglu(layer: LayerDescription) -> str:
+    options = ['activation_type = "swiglu"', "swiglu_fusion = 1"]
+    if layer.limit:
+        options.append(f"swiglu_limit = {layer.limit}")
+    if layer.activation == "swiglu_oai":
+        options += [f"activation_alpha = {layer.alpha}", "activation_beta = 1.0"]
+    return ", ".join(options)
+
+
+def _biases(inward: Matrices, down: Matrices) -> tuple[dict[str, Tensor], str, str]:
+    """The tensors, and their names in the graph."""
+    if inward.bias is None or down.bias is None:
+        return {}, '""', '""'
+    return {"fc1_bias": inward.bias.float(), "fc2_bias": down.bias.float()}, "fc1_bias", "fc2_bias"
 
 
 class _OnnxRuntime(Kernel):
     requires = "onnxruntime"
     install = "pip install 'onnxruntime>=1.32' onnx"
     input_dtypes: ClassVar = {"x": torch.float32, "out": torch.float32}
+    features = ("clamped_silu", "swiglu_oai", "biases")
     arithmetic = Arithmetic(intermediates="fp32")
 
     def why_missing(self) -> str | None:
@@ -131,19 +145,20 @@ class Qmoe(_OnnxRuntime):
         return cls.arithmetic
 
     def steps(self, weights: LayerWeights) -> tuple[str, dict[str, Tensor]]:
-        (gate, gate_scales), (up, up_scales), down = map(_codes_and_scales, (weights.gate, weights.up, weights.down))
-        tensors = {"fc1": _interleaved(gate, up), "fc1_scales": _interleaved(gate_scales, up_scales)}
-        tensors["fc2"], tensors["fc2_scales"] = down
+        inward = gate_and_up(weights, interleaved=True)
+        tensors, first, second = _biases(inward, weights.down)
+        tensors["fc1"], tensors["fc1_scales"] = _codes_and_scales(inward)
+        tensors["fc2"], tensors["fc2_scales"] = _codes_and_scales(weights.down)
         weight_format = weights.gate.format
-        options = (
-            f"k = {weights.top_k}, {SWIGLU}, normalize_routing_weights = 0, accuracy_level = {self.accuracy_level}"
-        )
+        options = f"k = {weights.top_k}, {_swiglu(weights.layer)}, normalize_routing_weights = 0"
+        options += f", accuracy_level = {self.accuracy_level}"
         options += f", expert_weight_bits = {4 if weight_format.name == 'int4' else 8}"
         options += f", block_size = {weight_format.group}" if weight_format.group else ""
         # The table of routing weights serves as the logits too, since every other entry lies far below them.
         steps = f"""
             mix = ScatterElements <axis = 1> (unchosen, ids, routing_weights)
-            out = com.microsoft.QMoE <{options}> (x, mix, fc1, fc1_scales, "", fc2, fc2_scales, {'"", ' * 7} mix)
+            out = com.microsoft.QMoE <{options}>
+                (x, mix, fc1, fc1_scales, {first}, fc2, fc2_scales, {second}, {'"", ' * 6} mix)
         """
         return steps, tensors
 
@@ -175,19 +190,21 @@ class Moe(_OnnxRuntime):
         return super().unsupported(case)
 
     def steps(self, weights: LayerWeights) -> tuple[str, dict[str, Tensor]]:
+        inward = gate_and_up(weights, interleaved=True)
+        biases, first, second = _biases(inward, weights.down)
         # A softmax of logarithms gives the routing weights back, but for their sum.
         steps = f"""
             least = Constant <value_float = 1e-30> ()
             positive = Max (routing_weights, least)
             logarithms = Log (positive)
             logits = ScatterElements <axis = 1> (unchosen, ids, logarithms)
-            mean = com.microsoft.MoE <k = {weights.top_k}, {SWIGLU}, normalize_routing_weights = 1>
-                (x, logits, fc1, "", fc2)
+            mean = com.microsoft.MoE <k = {weights.top_k}, {_swiglu(weights.layer)}, normalize_routing_weights = 1>
+                (x, logits, fc1, {first}, fc2{f", {second}" if biases else ""})
             last = Constant <value_ints = [1]> ()
             total = ReduceSum (routing_weights, last)
             out = Mul (mean, total)
         """
-        return steps, {"fc1": _interleaved(weights.gate.data, weights.up.data), "fc2": weights.down.data}
+        return steps, {"fc1": inward.data, "fc2": weights.down.data, **biases}
 
 
 KERNELS = [KernelSpec(adapter) for adapter in (Qmoe, QmoeInt8, Moe)]

@@ -1,5 +1,7 @@
 """SGLang's layer for CPUs, `fused_experts_cpu`, in the copy that vLLM's CPU wheel has of it."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import UNKNOWN, Call
 from .spec import KernelSpec
+from .stacking import gate_and_up
 from .vllm_library import VllmOperator, operators
 
 METHODS = {"bf16": 0, "int8": 1, "fp8_block": 2, "int4": 3, "mxfp4": 4}
@@ -22,11 +25,14 @@ class SglangCpu(VllmOperator):
     name, operator = "sglang.cpu", "fused_experts_cpu"
     formats = tuple(METHODS)
     groups = (64, 128)
+    features = ("swiglu_oai", "biases")
     cpu_flags = ("avx512_bf16", "avx512_vnni")
 
     def unsupported(self, case: Case) -> str | None:
         if case.group and case.format != "int4":
             return "it takes other group sizes only for int4"
+        if case.description.features and case.format not in ("bf16", "mxfp4"):
+            return "it has swiglu_oai and biases only for bf16 and MXFP4"
         return super().unsupported(case)
 
     def isa(self, case: Case, call: Call) -> str:
@@ -38,23 +44,25 @@ class SglangCpu(VllmOperator):
         return Arithmetic(activations="int8" if case.format in ("int8", "int4") else None)
 
     def load(self, weights: LayerWeights) -> None:
-        name = weights.up.format.name
-        (self._inward, *first), (self._down, *second) = _packed(weights.gate, weights.up), _packed(weights.down)
+        name, layer, clamps = weights.up.format.name, weights.layer, weights.layer.activation == "swiglu_oai"
+        parts = (gate_and_up(weights, interleaved=clamps), weights.down)
+        (self._inward, *first), (self._down, *second) = map(_packed, parts)
+        biases = (None if each.bias is None else each.bias.float() for each in parts)
+        self._activation = (*biases, *((layer.alpha, layer.limit or math.inf) if clamps else (None, None)))
         scales_and_zeros = (each for pair in zip(first, second, strict=True) for each in pair)
         self._quantization = (METHODS[name], *scales_and_zeros, None, [128, 128] if name == "fp8_block" else None)
 
     def bound(self, batch: LayerBatch) -> Call:
         layer, tensors = operators().fused_experts_cpu.default, (batch.out, batch.x, self._inward, self._down)
-        rest = (batch.routing_weights, batch.ids, *self._quantization, None, None, None, None, True)
+        rest = (batch.routing_weights, batch.ids, *self._quantization, *self._activation, True)
         return lambda: layer(*tensors, *rest)
 
 
-def _packed(*parts: Matrices) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The codes, scales and zero points of these matrices, one above the other."""
-    name, codes = parts[0].format.name, torch.cat([each.data for each in parts], 1)
-    if name == "bf16":
+def _packed(matrices: Matrices) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Its codes, scales and zero points."""
+    name, codes, scales = matrices.format.name, matrices.data, matrices.scales
+    if scales is None:
         return operators().convert_weight_packed(codes), None, None
-    scales = torch.cat([each.scales for each in parts if each.scales is not None], 1)
     if name == "int4":
         codes, scales = codes.mT.contiguous(), scales.mT.contiguous()
         zeros = torch.full((*scales.shape[:2], scales.shape[2] // 8), SYMMETRIC_ZEROS, dtype=torch.int32)
@@ -62,7 +70,7 @@ def _packed(*parts: Matrices) -> tuple[Tensor, Tensor | None, Tensor | None]:
         return codes, scales, zeros
     if name == "mxfp4":
         scales = operators().convert_scale_packed(scales.to(torch.float8_e8m0fnu).view(torch.uint8))
-    return operators().convert_weight_packed(codes), scales[..., 0] if name == "int8" else scales, None
+    return operators().convert_weight_packed(codes), (scales[..., 0] if name == "int8" else scales).clone(), None
 
 
 KERNELS = [KernelSpec(SglangCpu)]

@@ -1,6 +1,6 @@
 """SGLang's Triton `fused_moe`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -9,11 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ..ops.forward import LayerDescription
 from ..ops.routed_gemm import RoutedBatch
 from .spec import KernelSpec
 from .triton_base import Stacked, Triton, TritonGemm, TritonLayer, aligned_by_torch
 
 PACKAGE = "sglang.srt.layers.moe.moe_runner.triton_utils"
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2", "ungated_gelu": "gelu"}
+ACTIVATIONS |= dict.fromkeys(("swiglu_oai", "silu_then_clamp"), "silu")
 SETTINGS = SimpleNamespace(
     deterministic=SimpleNamespace(enable_deterministic_inference=False),
     moe=SimpleNamespace(enable_fused_moe_sum_all_reduce=False),
@@ -64,7 +67,17 @@ class Gemm(_Sglang, TritonGemm):
 
 
 class Layer(_Sglang, TritonLayer):
-    pass
+    features = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+
+    def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
+        return {
+            "activation": ACTIVATIONS[layer.activation],
+            "is_gated": layer.gated,
+            "gemm1_alpha": layer.alpha if layer.activation == "swiglu_oai" else None,
+            "gemm1_limit": layer.limit or None,
+            "b1": self.inward.bias,
+            "b2": self.down.bias,
+        }
 
 
 KERNELS = [KernelSpec(Gemm), KernelSpec(Layer)]

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from ..arithmetic import Arithmetic
 from ..formats import nibbles
@@ -15,6 +14,7 @@ from ..formats.matrices import Matrices
 from ..hardware import Needs
 from ..memory import Memory
 from ..ops.case import Case
+from ..ops.forward import LAYER_FEATURES
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call
@@ -30,13 +30,35 @@ def _rows(values: Tensor, tokens: Tensor) -> Tensor:
     return values.index_select(0, tokens)
 
 
+Product = Callable[[Tensor, str], Tensor]
+"""It multiplies some values by the named matrix, and adds the bias."""
+
+
+def _biased(product: Tensor, matrices: Matrices, places: int | Tensor) -> Tensor:
+    return product if matrices.bias is None else product + matrices.bias[places]
+
+
 class _Layer(TorchKernel):
-    features: ClassVar[tuple[str, ...]] = ("expert_map", *ANY_LAYOUT)
+    features: ClassVar[tuple[str, ...]] = ("expert_map", *ANY_LAYOUT, *LAYER_FEATURES)
 
     def load(self, weights: LayerWeights) -> None:
-        parts = (weights.gate, weights.up, weights.down)
-        gate, up, down = (replace(matrices, data=matrices.data.to(self.device)) for matrices in parts)
+        def placed(part: Matrices) -> Matrices:
+            return replace(
+                part, data=part.data.to(self.device), bias=None if part.bias is None else part.bias.to(self.device)
+            )
+
+        gate, up, down = map(placed, (weights.gate, weights.up, weights.down))
+        self.matrices = {"gate": gate, "up": up, "down": down}
         self.weights = replace(weights, gate=gate, up=up, down=down, expert_map=weights.expert_map.to(self.device))
+
+    def forward(self, x: Tensor, mix: Tensor, product: Product) -> Tensor:
+        """The experts' outputs, times their routing weights."""
+        layer = self.weights.layer
+        if layer.weights_on_input:
+            x = (x * mix).to(x.dtype)
+        up = product(x, "up")
+        down = product(layer.activate(product(x, "gate") if layer.gated else up, up), "down")
+        return down.float() if layer.weights_on_input else down * mix
 
 
 class _Loop(_Layer):
@@ -44,8 +66,20 @@ class _Loop(_Layer):
 
     features = (*_Layer.features, "skipped_ids")
 
-    def loop(self, batch: LayerBatch, expert: Callable[[int, Tensor], Tensor]) -> Call:
-        """`expert` takes an expert's place in the weights and the numbers of its tokens."""
+    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+        raise NotImplementedError
+
+    def bind(self, batch: LayerBatch) -> Call:
+        def expert(place: int, tokens: Tensor, mix: Tensor) -> Tensor:
+            def product(values: Tensor, name: str) -> Tensor:
+                return _biased(self.product(values, name, place), self.matrices[name], place)
+
+            return self.forward(_rows(batch.x, tokens), mix, product)
+
+        return self.loop(batch, expert)
+
+    def loop(self, batch: LayerBatch, expert: Callable[[int, Tensor, Tensor], Tensor]) -> Call:
+        """`expert` takes an expert's place in the weights, the numbers of its tokens, and their routing weights."""
         places = dict(enumerate(self.weights.expert_map.tolist()))
         top_k = self.weights.top_k
         total = torch.empty_like(batch.out, dtype=torch.float32)
@@ -57,7 +91,7 @@ class _Loop(_Layer):
             for expert_id, chosen in zip(used.tolist(), slots.split(counts.tolist()), strict=True):
                 if expert_id in places:
                     tokens = chosen // top_k
-                    total.index_add_(0, tokens, expert(places[expert_id], tokens) * mix[chosen])
+                    total.index_add_(0, tokens, expert(places[expert_id], tokens, mix[chosen]))
             batch.out.copy_(total)
 
         return call
@@ -72,14 +106,8 @@ class Expert(_Loop):
     def hardware_for(cls, case: Case) -> Needs | None:
         return cls.hardware or (TILES_IF_ANY if case.format == "bf16" else None)
 
-    def bind(self, batch: LayerBatch) -> Call:
-        gate, up, down = self.weights.gate.data, self.weights.up.data, self.weights.down.data
-
-        def expert(place: int, tokens: Tensor) -> Tensor:
-            x = _rows(batch.x, tokens)
-            return (silu(x @ gate[place].T) * (x @ up[place].T)) @ down[place].T
-
-        return self.loop(batch, expert)
+    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+        return values @ self.matrices[name].data[place].T
 
 
 class Int8(_Loop):
@@ -91,11 +119,17 @@ class Int8(_Loop):
     hardware = TILES_IF_ANY
 
     def bind(self, batch: LayerBatch) -> Call:
-        return self.loop(batch, lambda place, tokens: self.expert(place, *quantize_rows(_rows(batch.x, tokens))))
+        return self.loop(
+            batch, lambda place, tokens, mix: self.expert(place, mix, *quantize_rows(_rows(batch.x, tokens)))
+        )
 
-    def expert(self, place: int, codes: Tensor, scales: Tensor) -> Tensor:
-        gate, up = (_int8_product(codes, scales, part, place) for part in (self.weights.gate, self.weights.up))
-        return _int8_product(*quantize_rows(silu(gate) * up), self.weights.down, place)
+    def expert(self, place: int, mix: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        def product(values: Tensor, name: str) -> Tensor:
+            operand = quantize_rows(values) if name == "down" else (codes, values)
+            return _biased(_int8_product(*operand, self.matrices[name], place), self.matrices[name], place)
+
+        # To weight the input is to weight its scales, so they stand for it.
+        return self.forward(scales, mix, product)
 
 
 class Int8Prequantized(Int8):
@@ -106,7 +140,9 @@ class Int8Prequantized(Int8):
 
     def bind(self, batch: LayerBatch) -> Call:
         codes, scales = quantize_rows(batch.x)
-        return self.loop(batch, lambda place, tokens: self.expert(place, _rows(codes, tokens), scales[tokens]))
+        return self.loop(
+            batch, lambda place, tokens, mix: self.expert(place, mix, _rows(codes, tokens), scales[tokens])
+        )
 
 
 def quantize_rows(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,22 +169,16 @@ class Int4(_Loop):
 
     def load(self, weights: LayerWeights) -> None:
         super().load(weights)
-        self.packed = [
-            [_repack_int4(matrices, place) for matrices in (weights.gate, weights.up, weights.down)]
-            for place in range(weights.experts)
-        ]
+        self.packed = {
+            name: [_repack_int4(matrices, place) for place in range(weights.experts)]
+            for name, matrices in self.matrices.items()
+            if matrices.rows
+        }
 
-    def bind(self, batch: LayerBatch) -> Call:
-        product, group = torch.ops.aten._weight_int4pack_mm_for_cpu, self.weights.gate.format.group
-
-        def expert(place: int, tokens: Tensor) -> Tensor:
-            (gate, gate_scales), (up, up_scales), (down, down_scales) = self.packed[place]
-            x = _rows(batch.x, tokens)
-            hidden = silu(product(x, gate, group, gate_scales)) * product(x, up, group, up_scales)
-            result: Tensor = product(hidden, down, group, down_scales)
-            return result
-
-        return self.loop(batch, expert)
+    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+        (codes, scales), group = self.packed[name][place], self.weights.up.format.group
+        result: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(values, codes, group, scales)
+        return result
 
 
 def _repack_int4(matrices: Matrices, place: int) -> tuple[Tensor, Tensor]:
@@ -171,7 +201,7 @@ class _Gathered(_Layer):
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
-        gathered = case.tokens * case.top_k * weight_bytes // (3 * case.experts)
+        gathered = case.tokens * case.top_k * weight_bytes // ((2 + case.description.gated) * case.experts)
         return Memory(scratch=super().memory(case, weight_bytes).scratch + gathered)
 
     def product(self, values: Tensor, gathered: Tensor) -> Tensor:
@@ -186,13 +216,13 @@ class _Gathered(_Layer):
         def call() -> None:
             places = weights.expert_map[batch.ids]
 
-            def project(values: Tensor, matrices: Matrices) -> Tensor:
+            def project(values: Tensor, name: str) -> Tensor:
+                matrices = self.matrices[name]
                 gathered = scratch.view(-1, matrices.rows, matrices.columns) if len(x) else matrices.data[:0]
                 torch.index_select(matrices.data, 0, places.reshape(-1), out=gathered)
-                return self.product(values, gathered.unflatten(0, places.shape))
+                return _biased(self.product(values, gathered.unflatten(0, places.shape)), matrices, places)
 
-            hidden = silu(project(x, weights.gate)) * project(x, weights.up)
-            batch.out.copy_((project(hidden, weights.down) * batch.routing_weights[..., None]).sum(1))
+            batch.out.copy_(self.forward(x, batch.routing_weights[..., None], project).sum(1))
 
         return call
 
@@ -221,7 +251,6 @@ class GroupedMm(_Layer):
 
     def bind(self, batch: LayerBatch) -> Call:
         weights = self.weights
-        gate, up, down = weights.gate.data.mT, weights.up.data.mT, weights.down.data.mT
         total = torch.empty_like(batch.out, dtype=torch.float32)
         experts = torch.arange(weights.experts, device=batch.ids.device)
 
@@ -230,9 +259,15 @@ class GroupedMm(_Layer):
             places, slots = weights.expert_map[ids].sort()
             ends = torch.searchsorted(places, experts, right=True, out_int32=True)
             tokens = slots // weights.top_k
-            x = _rows(batch.x, tokens)
-            hidden = silu(torch._grouped_mm(x, gate, ends)) * torch._grouped_mm(x, up, ends)
-            batch.out.copy_(total.zero_().index_add_(0, tokens, torch._grouped_mm(hidden, down, ends) * mix[slots]))
+
+            def product(values: Tensor, name: str) -> Tensor:
+                return _biased(
+                    torch._grouped_mm(values, self.matrices[name].data.mT, ends), self.matrices[name], places
+                )
+
+            batch.out.copy_(
+                total.zero_().index_add_(0, tokens, self.forward(_rows(batch.x, tokens), mix[slots], product))
+            )
 
         return call
 

@@ -1,6 +1,6 @@
 """What the Triton kernels of vLLM and SGLang share. The second descends from the first, and takes the same tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -15,11 +15,13 @@ from ..formats.matrices import Matrices
 from ..hardware import Needs, why_unusable
 from ..memory import Memory
 from ..ops.case import Case
+from ..ops.forward import LayerDescription
 from ..ops.layer import LayerBatch
 from ..ops.routed_gemm import RoutedBatch
 from ..ops.weights import GemmWeights, LayerWeights
 from .base import Call, Kernel
 from .marlin_layout import align_blocks
+from .stacking import gate_and_up, why_not_interleaved
 from .triton_interpreter import start_interpreter
 
 # The interpreter's time goes by the number of blocks, and hardly by their size.
@@ -29,10 +31,11 @@ USUAL_BLOCKS = (16, 64, 64)
 
 @dataclass(frozen=True)
 class Stacked:
-    """Matrices with one K, whose Ns lie side by side, as both libraries take them."""
+    """A matrix for each expert, as both libraries take them."""
 
     codes: Tensor
     scales: Tensor | None
+    bias: Tensor | None
     group: int
 
     @property
@@ -48,7 +51,7 @@ class Stacked:
         return [self.group if self.is_fp8 else 0, self.group] if self.group else None
 
     @property
-    def flags(self) -> dict[str, Any]:
+    def flags(self) -> Mapping[str, object]:
         unused = dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "per_channel_quant"), False)
         return unused | {"use_fp8_w8a8": self.is_fp8, "use_int4_w4a16": self.is_int4, "block_shape": self.block_shape}
 
@@ -125,14 +128,12 @@ class Triton(Kernel):
             return "Triton has e4m3 only from SM89 on"
         return None
 
-    def stacked(self, *parts: Matrices) -> Stacked:
-        codes = torch.cat([each.data for each in parts], 1)
-        scales = [each.scales for each in parts if each.scales is not None]
-        return Stacked(
-            (codes.view(torch.uint8) if codes.dtype == torch.int32 else codes).to(self.device),
-            torch.cat(scales, 1).to(self.device) if scales else None,
-            parts[0].format.group,
+    def placed(self, matrices: Matrices) -> Stacked:
+        codes = matrices.data.view(torch.uint8) if matrices.data.dtype == torch.int32 else matrices.data
+        scales, bias = (
+            each if each is None else each.to(self.device, copy=True) for each in (matrices.scales, matrices.bias)
         )
+        return Stacked(codes.to(self.device, copy=True), scales, bias, matrices.format.group)
 
     def own_config(self) -> dict[str, int] | None:
         """The block sizes that replace the library's, if any do."""
@@ -150,7 +151,7 @@ class TritonGemm(Triton):
     operation = "routed_gemm"
 
     def load(self, weights: GemmWeights) -> None:
-        self.matrices = self.stacked(weights.matrices)
+        self.matrices = self.placed(weights.matrices)
 
     def bind(self, batch: RoutedBatch) -> Call:
         import triton.language as tl
@@ -163,9 +164,25 @@ class TritonGemm(Triton):
 
 
 class TritonLayer(Triton):
+    def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
+        """The activation and the biases, in the library's words."""
+        raise NotImplementedError
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.description.biases and case.format == "int4":
+            return "its int4 kernel takes no biases"
+        return why_not_interleaved(case) or super().unsupported(case)
+
     def load(self, weights: LayerWeights) -> None:
-        self.inward, self.down = self.stacked(weights.gate, weights.up), self.stacked(weights.down)
-        self.arguments = self.down.flags | {"w1_scale": self.inward.scales, "w2_scale": self.down.scales}
+        inward = gate_and_up(weights, interleaved=weights.layer.activation == "swiglu_oai")
+        self.inward, self.down = self.placed(inward), self.placed(weights.down)
+        self.arguments = {
+            **self.down.flags,
+            **self.layer_arguments(weights.layer),
+            "w1_scale": self.inward.scales,
+            "w2_scale": self.down.scales,
+            "apply_router_weight_on_input": weights.layer.weights_on_input,
+        }
 
     def bind(self, batch: LayerBatch) -> Call:
         layer, matrices = self.library().fused_experts_impl, (self.inward.codes, self.down.codes)

@@ -16,6 +16,8 @@ def start_interpreter() -> None:
     """This must come before any kernel is imported."""
     # Unless the devices are hidden on purpose, vLLM takes a missing driver for a broken Triton.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    # Some steps around the kernels would be compiled for the CPU, which takes long and proves nothing.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     from triton.runtime.interpreter import InterpreterBuilder
 
     _mend(InterpreterBuilder)

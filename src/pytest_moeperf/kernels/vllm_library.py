@@ -1,7 +1,8 @@
 """vLLM's compiled operators for CPUs. Only they are loaded, so none of vLLM's dependencies is needed."""
 
 import runpy
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,8 +12,10 @@ import torch
 from ..hardware import cpu_flags
 from ..memory import Memory
 from ..ops.case import Case
+from ..ops.forward import LayerDescription
 from ..ops.layer import LayerBatch
 from .base import Call, Kernel
+from .stacking import why_not_gpt_oss
 from .staging import bind_dense
 
 # The flag that each of its x86-64 builds needs, widest first, with the build's name and its file.
@@ -82,3 +85,35 @@ class VllmOperator(Kernel):
 
     def bind(self, batch: LayerBatch) -> Call:
         return bind_dense(batch, self.bound)
+
+
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swiglu_oai": "swigluoai"}
+"""vLLM's names for those that its layer for CPUs has. zentorch takes the same arguments."""
+FEATURES = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+
+
+def why_not_this_layer(case: Case) -> str | None:
+    if case.description.weights_on_input and case.top_k > 1:
+        return "it takes routing weights on the input only with a top-k of 1"
+    return why_not_gpt_oss(case)
+
+
+def layer_call(
+    operator: Callable[..., object],
+    batch: LayerBatch,
+    layer: LayerDescription,
+    weights: Sequence[object],
+    *rest: object,
+) -> Call:
+    """`weights` are the two matrices and their biases. The caller weights the input, as in vLLM."""
+    arguments = (
+        *weights,
+        batch.routing_weights,
+        batch.ids,
+        layer.weights_on_input,
+        ACTIVATIONS[layer.activation],
+        *rest,
+    )
+    if layer.weights_on_input:
+        return lambda: operator(batch.out, (batch.x * batch.routing_weights).to(batch.x.dtype), *arguments)
+    return partial(operator, batch.out, batch.x, *arguments)

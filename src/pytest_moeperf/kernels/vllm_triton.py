@@ -1,6 +1,6 @@
 """vLLM's Triton `fused_moe`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from ..ops.case import Case
+from ..ops.forward import LayerDescription
 from ..ops.routed_gemm import RoutedBatch
 from .spec import KernelSpec
+from .stacking import why_not_gpt_oss
 from .triton_base import Stacked, Triton, TritonGemm, TritonLayer, aligned_by_torch
 from .vllm_library import is_built_for_gpus
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swiglu_oai": "swigluoai"}
+ACTIVATIONS |= {"relu2": "relu2_no_mul", "ungated_gelu": "gelu_no_mul"}
 
 
 @cache
@@ -29,9 +33,10 @@ def _library(interpreted: bool) -> Any:
     return module
 
 
-def _activate(_activation: object, out: Tensor, both: Tensor) -> None:
-    gate, up = both.chunk(2, 1)
-    torch.mul(silu(gate), up, out=out)
+def _activate(activation: Any, out: Tensor, both: Tensor) -> None:
+    layer = LayerDescription(next(ours for ours, its in ACTIVATIONS.items() if its == activation.value), limit=7)
+    halves = (both[:, ::2], both[:, 1::2]) if layer.activation == "swiglu_oai" else both.chunk(1 + layer.gated, 1)
+    out.copy_(layer.activate(halves[0], halves[-1]))
 
 
 class _Vllm(Triton):
@@ -76,7 +81,13 @@ class Gemm(_Vllm, TritonGemm):
 
 
 class Layer(_Vllm, TritonLayer):
-    pass
+    features = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+
+    def unsupported(self, case: Case) -> str | None:
+        return why_not_gpt_oss(case) or super().unsupported(case)
+
+    def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
+        return {"activation": ACTIVATIONS[layer.activation], "w1_bias": self.inward.bias, "w2_bias": self.down.bias}
 
 
 KERNELS = [KernelSpec(Gemm), KernelSpec(Layer)]

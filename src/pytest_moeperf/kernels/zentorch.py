@@ -17,10 +17,12 @@ from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .base import Call, Kernel
 from .spec import KernelSpec
+from .stacking import gate_and_up
 from .staging import bind_dense
+from .vllm_library import FEATURES, layer_call, why_not_this_layer
 
 # It knows weights by their address, so memory that it has seen must never be handed out again.
-_NEVER_FREED: list[list[Tensor]] = []
+_NEVER_FREED: list[object] = []
 _OF_DROPPED_LAYERS: weakref.WeakKeyDictionary[LayerWeights, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
@@ -37,6 +39,7 @@ def _operators() -> Any:
 class FusedMoe(Kernel):
     name = "zentorch.fused_moe"
     formats = ("bf16", "int8")
+    features = FEATURES
     input_dtypes: ClassVar = {"ids": torch.int32}
     # vLLM, its one caller, uses it on no lesser CPU.
     cpu_flags = ("avx512_bf16",)
@@ -59,7 +62,7 @@ class FusedMoe(Kernel):
         return "avx512_bf16"
 
     def unsupported(self, case: Case) -> str | None:
-        return None if case.tokens else "it refuses an empty batch"
+        return why_not_this_layer(case) if case.tokens else "it refuses an empty batch"
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
@@ -73,24 +76,24 @@ class FusedMoe(Kernel):
 
     def load(self, weights: LayerWeights) -> None:
         # It rearranges the weights where they lie, so it gets copies.
-        gate, up, down = weights.gate, weights.up, weights.down
-        copies = [torch.cat([gate.data, up.data], 1), down.data.clone()]
+        inward, down = gate_and_up(weights, weights.layer.activation == "swiglu_oai"), weights.down
+        copies = [inward.data, down.data.clone()]
         # Weights that were updated in place are updated in place for the library too.
         if earlier := _OF_DROPPED_LAYERS.pop(weights, None):
             copies = [old.copy_(new) for old, new in zip(earlier, copies, strict=True)]
         weakref.finalize(self, _OF_DROPPED_LAYERS.__setitem__, weights, copies)
-        self._matrices = copies
-        self._scales = []
-        if gate.scales is not None and up.scales is not None and down.scales is not None:
-            self._scales = [torch.cat([gate.scales, up.scales], 1)[..., 0], down.scales[..., 0].clone()]
-        _NEVER_FREED.append([*self._matrices, *self._scales])
+        self._layer, self._weights = (
+            weights.layer,
+            (*copies, inward.bias, down.bias if down.bias is None else down.bias.clone()),
+        )
+        self._scales = [each.scales[..., 0].clone() for each in (inward, down) if each.scales is not None]
+        _NEVER_FREED.append([*self._weights, *self._scales])
 
     def bind(self, batch: LayerBatch) -> Call:
         return bind_dense(batch, self._bound)
 
     def _bound(self, batch: LayerBatch) -> Call:
-        layer, routing = _operators().zentorch_fused_moe.default, (batch.routing_weights, batch.ids)
-        return lambda: layer(batch.out, batch.x, *self._matrices, None, None, *routing, False, "silu", *self._scales)
+        return layer_call(_operators().zentorch_fused_moe.default, batch, self._layer, self._weights, *self._scales)
 
 
 KERNELS = [KernelSpec(FusedMoe)]

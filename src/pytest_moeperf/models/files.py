@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadInput
+from .gguf_file import is_gguf
 
 # Kimi-K2's index of tensors is 14 MB.
 MAX_JSON_BYTES = 128 << 20
@@ -24,7 +25,9 @@ class ModelFiles:
         path = folder / os.path.expanduser(spec)  # noqa: PTH111, since Path raises on an unknown user
         if os.path.exists(path):  # noqa: PTH110
             return cls(path.absolute())
-        if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", spec) and not spec.endswith((".json", ".safetensors")):
+        if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", spec) and not spec.endswith(
+            (".json", ".safetensors", ".gguf")
+        ):
             return cls(spec)
         raise BadInput(f"there is no file or folder {spec}")
 
@@ -32,6 +35,8 @@ class ModelFiles:
     def name(self) -> str:
         """Fit for a test's id."""
         folder = self.location if isinstance(self.location, str) else str(self._folder().resolve())
+        if is_gguf(self.location):
+            folder = re.sub(r"-\d{5}-of-\d{5}$", "", Path(self.location).stem)
         # The hub's cache has models--owner--name/snapshots/commit.
         last = re.sub(r".*/models--.*?--([^/]*)/snapshots/\w+$", r"\1", folder).rpartition("/")[2]
         return re.sub(r"[^a-z0-9.-]+", "_", last.lower())[:48]
@@ -39,6 +44,8 @@ class ModelFiles:
     def config(self) -> Path:
         if isinstance(self.location, Path) and not self.location.is_dir() and self.location.suffix != ".safetensors":
             return self.location
+        if isinstance(self.location, Path) and not self.find("config.json"):
+            return self.find("params.json") or self.need("config.json")
         return self.need("config.json")
 
     def need(self, name: str) -> Path:
@@ -72,6 +79,19 @@ class Source:
     layer: int
     fingerprint: str
     has_router: bool
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One layer's recorded routing, for a model with these experts and this top-k."""
+
+    path: Path
+    layer: int
+    experts: int
+    top_k: int
+    fingerprint: str
+    hidden: int = 0
+    """The width of its recorded inputs, if it has any."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,10 +2,37 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..errors import BadInput, whole_number
+from ..errors import BadInput, size_up_to, true_or_false, whole_number
 
 LIMITS = {"experts": 1 << 16, "top_k": 1 << 10, "hidden": 1 << 20, "intermediate": 1 << 20}
 MAX_RANKS = 1 << 10
+
+MAX_LIMIT = 1e4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    """How a checkpoint's logits become ids and routing weights."""
+
+    scoring: str = ""
+    """softmax or sigmoid. If no config says, it is sigmoid with a correction bias, and softmax without."""
+    renormalizes: bool = True
+    groups: int = 1
+    chosen_groups: int = 1
+    """A token's experts all come from this many of the groups."""
+    scale: float = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What is known of the model around a layer. None of it changes what a kernel computes."""
+
+    moe_layers: int | None = None
+    shared_experts: int = 0
+    quantization: str | None = None
+    router: Router = Router()
+    notes: tuple[str, ...] = ()
+    """What was assumed, left out or not understood."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +46,24 @@ class Model:
     name: str = ""
     activation: str = field(default="silu", kw_only=True)
     """The model's own. Where the suite does not have it, the shape runs with SiLU and the header says so."""
+    limit: float = field(default=0, kw_only=True)
+    """Where an activation clamps, or its soft cap on the gate."""
+    up_limit: float = field(default=0, kw_only=True)
+    """The soft cap on up."""
+    alpha: float = field(default=1.702, kw_only=True)
+    """The slope of the sigmoid in `swiglu_oai`."""
+    biases: bool = field(default=False, kw_only=True)
+    weights_on_input: bool = field(default=False, kw_only=True)
+    """Routing weights scale an expert's input, and not its output."""
+    facts: Facts = field(default=Facts(), kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
             whole_number(name, getattr(self, name), 1, limit)
+        for name in ("limit", "up_limit", "alpha"):
+            size_up_to(name, getattr(self, name), MAX_LIMIT)
+        for name in ("biases", "weights_on_input"):
+            true_or_false(name, getattr(self, name))
         if self.top_k > self.experts:
             raise BadInput(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
 

@@ -1,57 +1,74 @@
 """What people write for a model: a preset, a shape, a config.json, a folder or a hub id."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ..errors import BadInput, whole_number
+from ..errors import BadInput
 from .config import read_config
 from .files import ModelFiles
-from .model import LIMITS, Model
+from .model import LIMITS, Facts, Model
 
 EXAMPLE = "experts=8,top_k=2,hidden=1024,intermediate=512"
 # docs/models.md gives the source of each.
 PRESETS = {
-    model.name: model
-    for model in (
-        Model(256, 8, 7168, 2048, "deepseek-v3"),
-        Model(64, 6, 2048, 1408, "deepseek-v2-lite"),
-        Model(128, 8, 4096, 1408, "glm-4.5-air"),
-        Model(32, 4, 2880, 2880, "gpt-oss-20b", activation="a clamped SwiGLU"),
-        Model(384, 8, 7168, 2048, "kimi-k2"),
-        Model(8, 2, 4096, 14336, "mixtral-8x7b"),
-        Model(128, 8, 2048, 768, "qwen3-30b-a3b"),
-        Model(128, 8, 4096, 1536, "qwen3-235b-a22b"),
+    model.name: replace(model, facts=Facts(moe_layers=layers, shared_experts=shared))
+    for model, layers, shared in (
+        (Model(256, 8, 7168, 2048, "deepseek-v3"), 58, 1),
+        (Model(64, 6, 2048, 1408, "deepseek-v2-lite"), 26, 2),
+        (Model(128, 8, 4096, 1408, "glm-4.5-air"), 45, 1),
+        (Model(32, 4, 2880, 2880, "gpt-oss-20b", activation="swiglu_oai", limit=7, biases=True), 24, 0),
+        (Model(128, 4, 2880, 2880, "gpt-oss-120b", activation="swiglu_oai", limit=7, biases=True), 36, 0),
+        (Model(384, 8, 7168, 2048, "kimi-k2"), 60, 1),
+        (Model(16, 1, 5120, 8192, "llama-4-scout", weights_on_input=True), 48, 1),
+        (Model(8, 2, 4096, 14336, "mixtral-8x7b"), 32, 0),
+        (Model(128, 6, 2688, 1856, "nemotron-3-nano", activation="relu2"), 23, 1),
+        (Model(128, 8, 2048, 768, "qwen3-30b-a3b"), 48, 0),
+        (Model(128, 8, 4096, 1536, "qwen3-235b-a22b"), 94, 0),
+        (Model(512, 10, 2048, 512, "qwen3-next-80b-a3b"), 48, 1),
     )
+}
+# A shape may have these too, each read in its own way.
+_FURTHER: dict[str, Callable[[str], object]] = {
+    "activation": str,
+    **dict.fromkeys(("limit", "up_limit", "alpha"), float),
+    **dict.fromkeys(
+        ("biases", "weights_on_input"), lambda text: {"true": True, "false": False}.get(text.lower(), text)
+    ),
 }
 
 
-def parse_model(spec: str, folder: Path = Path()) -> Model:
-    """Paths are relative to `folder`."""
+def parse_model(spec: str, folder: Path = Path(), layer: int | None = None) -> Model:
+    """Paths are relative to `folder`. The layer matters only where a config's layers differ."""
     spec = spec.strip()
     if preset := PRESETS.get(spec.lower()):
         return preset
     # Path would raise on a name that is too long.
-    if "/" in spec or spec.endswith(".json") or (spec and os.path.exists(folder / spec)):  # noqa: PTH110
-        return read_config(ModelFiles.at(spec, folder).config())
+    if "/" in spec or spec.endswith((".json", ".gguf")) or (spec and os.path.exists(folder / spec)):  # noqa: PTH110
+        return read_config(ModelFiles.at(spec, folder).config(), layer)
     if "=" not in spec:
         raise BadInput(
             f"unknown model {spec!r}; give a preset ({', '.join(PRESETS)}), a config.json, a model's folder, "
-            f"a hub id, or a shape like {EXAMPLE}"
+            f"a GGUF file, a hub id, or a shape like {EXAMPLE}"
         )
     return _parse_shape(spec)
 
 
 def _parse_shape(spec: str) -> Model:
-    shape: dict[str, int] = {}
+    shape: dict[str, Any] = {}
     for part in filter(str.strip, spec.split(",")):
         field, _, value = (piece.strip() for piece in part.partition("="))
-        if field not in LIMITS:
-            raise BadInput(f"unknown field {field!r}; a shape looks like {EXAMPLE}")
+        if field not in LIMITS and field not in _FURTHER:
+            raise BadInput(f"unknown field {field!r}; a shape looks like {EXAMPLE}, and may have {', '.join(_FURTHER)}")
         if field in shape:
             raise BadInput(f"{field} is given twice in {spec!r}")
-        shape[field] = whole_number(
-            field, int(value) if value.isdecimal() and len(value) < 20 else value, 1, LIMITS[field]
-        )
+        shape[field] = value
+        # Text that is no number stays as it is, and the model then names it as the mistake.
+        with suppress(ValueError):
+            shape[field] = _FURTHER.get(field, int)(value[:40])
     if missing := [field for field in LIMITS if field not in shape]:
         raise BadInput(f"{spec!r} lacks {' and '.join(missing)}; a shape looks like {EXAMPLE}")
-    return Model(shape["experts"], shape["top_k"], shape["hidden"], shape["intermediate"])
+    return Model(**shape)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, get_args
 
 from ..errors import one_of, true_or_false, whole_number
-from ..models.files import Source
+from ..models.files import Source, Trace
 from ..models.model import Model
+from .forward import LayerDescription, describe_layer
 
 Routing = Literal["uniform", "skewed", "same", "overloaded", "skipped", "repeated"]
 Mixing = Literal["softmax", "signed", "uneven"]
@@ -29,6 +30,8 @@ class Parameters:
     name: ClassVar[str]
     takes_ids: ClassVar[bool] = False
     """Whether the batches of this operation have `ids`, which name the experts of each token."""
+    activates: ClassVar[bool] = False
+    """Whether it computes the model's activation. The other operations take only the shape from a model."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -98,6 +101,8 @@ class Case:
     seed: int = 0
     source: Source | None = None
     """A checkpoint's layer. Its weights replace the drawn ones, and its router replaces uniform routing."""
+    trace: Trace | None = None
+    """Recorded routing, which replaces uniform routing. Recorded inputs replace normal activations there."""
     arguments: tuple[tuple[str, object], ...] = ()
     """The operations' parameters that differ from their defaults."""
     plan: Plan = Plan()
@@ -150,6 +155,19 @@ class Case:
         return self.model.intermediate
 
     @property
+    def description(self) -> LayerDescription:
+        """What the layer computes between its products."""
+        return describe_layer(self.model) if OPERATIONS[self.op].activates else LayerDescription()
+
+    @property
+    def is_traced(self) -> bool:
+        """A case that is about some kind of routing or activations, or has another shape, keeps its drawn inputs."""
+        fits = self.trace and (self.trace.experts, self.trace.top_k) == (self.model.experts, self.model.top_k)
+        return bool(
+            fits and OPERATIONS[self.op].takes_ids and (self.routing, self.activations) == ("uniform", "normal")
+        )
+
+    @property
     def features(self) -> frozenset[str]:
         """What a kernel must declare to be given this case."""
         skips = self.routing == "skipped" and self.parameters.takes_ids
@@ -165,7 +183,7 @@ class Case:
     @property
     def weights_key(self) -> tuple[object, ...]:
         """This is equal for two cases exactly when one set of loaded weights serves both."""
-        layer = (self.experts, self.top_k, self.hidden, self.intermediate, self.model.activation)
+        layer = (self.experts, self.top_k, self.hidden, self.intermediate, self.description)
         return (self.op, *layer, self.format, self.group, self.weights, self.expert_map, self.seed, self.source)
 
     @property
@@ -176,6 +194,8 @@ class Case:
     def variations(self) -> list[str]:
         """Short words for the ways in which this case differs from the plain one."""
         words: dict[str, object] = {
+            **dict.fromkeys(self.description.words, not self.model.name),
+            "traced": self.is_traced,
             self.weights: self.weights != "drawn",
             "mapped": self.expert_map,
             self.routing: self.routing != "uniform",
@@ -233,7 +253,9 @@ def parameter_defaults(op: str = DEFAULT_OPERATION) -> dict[str, object]:
 
 def marker_fields() -> list[str]:
     """The arguments of `Case` that a `moe_cases` marker may give."""
-    common = [field.name for field in fields(Case) if field.name not in ("seed", "source", "arguments", "plan")]
+    common = [
+        field.name for field in fields(Case) if field.name not in ("seed", "source", "trace", "arguments", "plan")
+    ]
     return [*common, *parameter_defaults(), "draws", "layers"]
 
 

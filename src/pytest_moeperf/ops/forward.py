@@ -1,10 +1,12 @@
 """One expert's forward pass, stated once for the exact reference, the emulation and the unquantized weights."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 
+import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from ..models.model import Model
 from ..row import Detail
@@ -12,16 +14,83 @@ from ..row import Detail
 Versions = tuple[Tensor, ...]
 """The same values in several arithmetics. They go through the layer together, so each matrix is decoded once."""
 
-ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": lambda gate, up: silu(gate) * up,
+
+@dataclass(frozen=True)
+class Activation:
+    function: Callable[[Tensor, Tensor, "LayerDescription"], Tensor]
+    """It takes gate and up."""
+    gated: bool = True
+    settings: tuple[str, ...] = ()
+    """The fields of the description that it reads."""
+
+
+def _clamped(gate: Tensor, up: Tensor, layer: "LayerDescription") -> tuple[Tensor, Tensor]:
+    limit = layer.limit or math.inf
+    return gate.clamp(max=limit), up.clamp(-limit, limit)
+
+
+def _clamped_silu(gate: Tensor, up: Tensor, layer: "LayerDescription") -> Tensor:
+    gate, up = _clamped(gate, up, layer)
+    return silu(gate) * up
+
+
+def _swiglu_oai(gate: Tensor, up: Tensor, layer: "LayerDescription") -> Tensor:
+    gate, up = _clamped(gate, up, layer)
+    return gate * torch.sigmoid(layer.alpha * gate) * (up + 1)
+
+
+def _soft_caps(gate: Tensor, up: Tensor, layer: "LayerDescription") -> Tensor:
+    def capped(values: Tensor, cap: float) -> Tensor:
+        return torch.tanh(values / cap) * cap if cap else values
+
+    return capped(gate, layer.limit) * torch.sigmoid(gate) * capped(up, layer.up_limit)
+
+
+ACTIVATIONS = {
+    "silu": Activation(lambda gate, up, _: silu(gate) * up),
+    "gelu": Activation(lambda gate, up, _: gelu(gate) * up),
+    "gelu_tanh": Activation(lambda gate, up, _: gelu(gate, approximate="tanh") * up),
+    "relu2": Activation(lambda gate, up, _: up.relu().square(), gated=False),
+    "ungated_gelu": Activation(lambda gate, up, _: gelu(up), gated=False),
+    "clamped_silu": Activation(_clamped_silu, settings=("limit",)),
+    "silu_then_clamp": Activation(
+        lambda gate, up, layer: torch.mul(*_clamped(silu(gate), up, layer)), True, ("limit",)
+    ),
+    "swiglu_oai": Activation(_swiglu_oai, settings=("limit", "alpha")),
+    "soft_caps": Activation(_soft_caps, settings=("limit", "up_limit")),
 }
+LAYER_FEATURES = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+"""What an adapter may declare besides gated SiLU."""
 
 
 @dataclass(frozen=True)
 class LayerDescription:
-    """What the suite computes for a model, apart from its shape."""
+    """What the suite computes for a model, apart from its shape. `Model` explains the fields."""
 
     activation: str = "silu"
+    limit: float = 0
+    up_limit: float = 0
+    alpha: float = 1.702
+    biases: bool = False
+    weights_on_input: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return ACTIVATIONS[self.activation].gated
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        """The step between the products, in torch. An ungated layer ignores `gate`."""
+        return ACTIVATIONS[self.activation].function(gate, up, self)
+
+    @property
+    def features(self) -> list[str]:
+        return [name for name in LAYER_FEATURES if name == self.activation or getattr(self, name, False)]
+
+    @property
+    def words(self) -> list[str]:
+        """For a test's id."""
+        numbers = "_".join(f"{value:g}" for value in self.details.values() if isinstance(value, float))
+        return [f"{name}{numbers}" if name == self.activation else name for name in self.features]
 
     @property
     def details(self) -> dict[str, Detail]:
@@ -30,22 +99,32 @@ class LayerDescription:
 
 
 def describe_layer(model: Model) -> LayerDescription:
-    return LayerDescription(model.activation) if model.activation in ACTIVATIONS else LayerDescription()
+    name = model.activation if model.activation in ACTIVATIONS else "silu"
+    settings = {setting: float(getattr(model, setting)) for setting in ACTIVATIONS[name].settings}
+    return LayerDescription(name, biases=model.biases, weights_on_input=model.weights_on_input, **settings)
 
 
-def activation_note(model: Model) -> str | None:
-    if model.activation in ACTIVATIONS:
-        return None
-    return f"{model} uses {model.activation}, but the suite runs its shape with SiLU"
+def model_notes(model: Model) -> Iterator[str]:
+    """The ways in which what runs under a model's name may not be that model's layer."""
+    if model.activation not in ACTIVATIONS:
+        yield f"{model} uses {model.activation}, but the suite runs its shape with SiLU"
+    yield from (f"{model}: {note}" for note in model.facts.notes)
 
 
 def expert_output(
     layer: LayerDescription,
     x: Versions,
+    mix: Tensor,
     project: Callable[[str, Versions], Versions],
     roundings: Sequence[Callable[[Tensor], Tensor]],
 ) -> Versions:
-    """`project` multiplies by the named matrix. Each version has its own rounding for the step in between."""
-    activate = ACTIVATIONS[layer.activation]
-    steps = zip(roundings, project("gate", x), project("up", x), strict=True)
-    return project("down", tuple(rounded(activate(gate, up)) for rounded, gate, up in steps))
+    """The output times its routing weights. `project` multiplies by the named matrix, and adds its bias.
+
+    Each version has its own rounding for the steps in between.
+    """
+    if layer.weights_on_input:
+        x = tuple(rounded(values * mix) for rounded, values in zip(roundings, x, strict=True))
+    ups = project("up", x)
+    steps = zip(roundings, project("gate", x) if layer.gated else ups, ups, strict=True)
+    outputs = project("down", tuple(rounded(layer.activate(gate, up)) for rounded, gate, up in steps))
+    return outputs if layer.weights_on_input else tuple(output * mix for output in outputs)

@@ -1,13 +1,16 @@
 """Seeded routing, routing weights and activations. Each kind is there to expose a kind of fault."""
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..checkpoints.layer import real_layer
+from ..checkpoints.traces import Recorded, recorded_layer
 from ..formats.base import RUN
+from ..row import Detail
 from .base import generator
 from .case import Case
 from .stand_in import stand_in_ids
@@ -21,6 +24,8 @@ def draw_ids(case: Case, draw: int) -> Tensor:
         rng = generator(case, "stand-in", case.experts, case.top_k, case.tokens, draw)
         ids = stand_in_ids(draw_ids(case.whole, draw).numpy(), case.experts, case.plan.scale, rng)
         return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
+    if case.is_traced:
+        return _among_resident(_recorded(case, draw, case.tokens).ids, case.experts)
     if uses_router(case):
         return _router_choice(case, draw)[1]
     rng = generator(case, "ids", case.routing, case.experts, case.top_k, case.tokens, draw)
@@ -46,12 +51,34 @@ def uses_router(case: Case) -> bool:
     return bool(case.source and case.source.has_router) and (case.routing, case.activations) == ("uniform", "normal")
 
 
+def routing_details(case: Case) -> dict[str, Detail]:
+    if case.trace and case.is_traced:
+        return {"routing": "trace", "trace": case.trace.fingerprint}
+    return {"routing": "router" if uses_router(case) else case.routing}
+
+
 def _router_choice(case: Case, draw: int) -> tuple[Tensor, Tensor]:
-    """The largest logits among the resident experts, and their ids. They do not depend on the kernel's dtype."""
+    """Routing weights and ids, among the resident experts. They do not depend on the kernel's dtype."""
     assert case.source is not None
     x = draw_activations(case, case.tokens, torch.float64, draw)
-    logits, ids = (x @ real_layer(case.source).router[: case.experts].T).topk(case.top_k, 1)
-    return logits, ids
+    return real_layer(case.source).router.choose(x, case.experts, case.top_k)
+
+
+def _recorded(case: Case, draw: int, tokens: int) -> Recorded:
+    """Tokens that followed one another, since a real batch has neighbours, and those tend to share experts."""
+    assert case.trace is not None
+    whole = recorded_layer(case.trace)
+    start = int(generator(case, "trace", tokens, draw).integers(len(whole.ids)))
+    return whole.of_tokens(torch.arange(start, start + tokens) % len(whole.ids))
+
+
+def _among_resident(ids: Tensor, experts: int) -> Tensor:
+    """Where experts were left out of a check, each id moves to the next resident one that its token lacks."""
+    ids = ids % experts
+    for slot in range(1, ids.shape[1]):
+        while (taken := (ids[:, :slot] == ids[:, slot, None]).any(1)).any():
+            ids[:, slot] = (ids[:, slot] + taken) % experts
+    return ids
 
 
 def draws_to_cover(case: Case) -> int:
@@ -68,8 +95,11 @@ def busiest_expert(case: Case) -> int:
 
 def draw_routing_weights(case: Case, draw: int) -> Tensor:
     """float32 [tokens, top_k]"""
-    if uses_router(case) and case.mixing == "softmax":
-        return _router_choice(case, draw)[0].softmax(1).float()
+    if case.is_traced and case.mixing == "softmax":
+        if (recorded := _recorded(case, draw, case.tokens).routing_weights) is not None:
+            return recorded[:, : case.top_k].float().contiguous()
+    elif uses_router(case) and case.mixing == "softmax":
+        return _router_choice(case, draw)[0].float()
     rng = generator(case, "mixing", case.mixing, case.top_k, case.tokens, draw)
     weights = rng.standard_normal((case.tokens, case.top_k))
     if case.mixing != "signed":
@@ -84,6 +114,8 @@ def draw_routing_weights(case: Case, draw: int) -> Tensor:
 
 def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Tensor:
     """[rows, hidden]"""
+    if case.is_traced and case.trace and case.trace.hidden == case.hidden:
+        return cast(Tensor, _recorded(case, draw, rows).inputs).to(dtype)
     rng = generator(case, "activations", case.activations, case.hidden, rows, draw)
     x = rng.standard_normal((rows, case.hidden), np.float32)
     narrow = dtype == torch.float16

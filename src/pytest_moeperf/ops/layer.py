@@ -15,8 +15,8 @@ from .base import Cost, Operation, Progress, format_of
 from .case import PATTERNS, Case
 from .changes import Changes, Mantissas, Order, Signs
 from .emulation import Emulation
-from .forward import Versions, describe_layer, expert_output
-from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, uses_router
+from .forward import Versions, expert_output
+from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, routing_details
 from .layouts import laid_out
 from .rows import RowReference
 from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_rows
@@ -39,12 +39,12 @@ class LayerBatch:
 @dataclass(frozen=True)
 class Layer(Operation[LayerWeights, LayerBatch]):
     name = "layer"
-    takes_checkpoint = takes_ids = True
+    takes_checkpoint = takes_ids = activates = True
     # Gate, up, their product, the expert's output and the sum are rounded.
     roundings, products = 5, 3
 
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
-        return list(layer_shapes(case).values())
+        return [shape for shape in layer_shapes(case).values() if shape[0]]
 
     def weights(self, case: Case, progress: Progress) -> LayerWeights:
         return layer_weights(case, progress)
@@ -68,7 +68,7 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         slots = sum(map(len, served)) / len(batches)
         return Cost(
             bytes=distinct * self.expert_bytes(case) + batches[0].x.nbytes + batches[0].out.nbytes,
-            flops=6 * case.hidden * case.intermediate * slots,
+            flops=2 * len(self.matrix_shapes(case)) * case.hidden * case.intermediate * slots,
             reach=len(torch.cat(served).unique()) * self.expert_bytes(case),
         )
 
@@ -84,15 +84,14 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
 
     def details(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, Detail]:
-        routing = "router" if uses_router(case) else case.routing
-        return {"top_k": case.top_k, "tokens": case.tokens, "routing": routing, **describe_layer(case.model).details}
+        return {"top_k": case.top_k, "tokens": case.tokens, **routing_details(case), **case.description.details}
 
 
 class LayerReference(RowReference):
     def __init__(self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress) -> None:
         super().__init__(batches[0].x.dtype)
         self._case = case
-        self._layer = describe_layer(case.model)
+        self._layer = case.description
         self._weights = weights
         self._progress = progress
         self._tokens = [len(batch.x) for batch in batches]
@@ -124,10 +123,11 @@ class LayerReference(RowReference):
         squares = torch.zeros(len(exact), dtype=torch.float64)
         for expert, tokens, mix in self._by_expert():
             x, project = self._x[tokens], partial(self._exact_and_emulated, emulation, expert)
-            down, kernel_down = expert_output(self._layer, (x.double(), x.float()), project, (_as_is, emulation.round))
-            exact.index_add_(0, tokens, down * mix)
-            emulation.add_rows(emulated, tokens, kernel_down * mix)
-            squares.index_add_(0, tokens, (down * mix).square().mean(1))
+            versions = (x.double(), x.float())
+            down, kernel_down = expert_output(self._layer, versions, mix, project, (_as_is, emulation.round))
+            exact.index_add_(0, tokens, down)
+            emulation.add_rows(emulated, tokens, kernel_down)
+            squares.index_add_(0, tokens, down.square().mean(1))
         return Expected(
             exact=exact,
             emulated=emulated.to(self._x.dtype),
@@ -143,17 +143,22 @@ class LayerReference(RowReference):
         total = torch.zeros(self._x.shape)
         for expert, tokens, mix in self._by_expert():
             project = partial(self._unquantized_product, expert)
-            (down,) = expert_output(self._layer, (self._x[tokens].float(),), project, (_as_is,))
-            total.index_add_(0, tokens, down * mix)
+            (down,) = expert_output(self._layer, (self._x[tokens].float(),), mix, project, (_as_is,))
+            total.index_add_(0, tokens, down)
         return total
 
     def _exact_and_emulated(self, emulation: Emulation, expert: int, matrix: str, values: Versions) -> Versions:
         slices = emulation.arithmetic.down_slices if matrix == "down" else 1
-        return emulation.products(values[0], values[1], getattr(self._weights, matrix), expert, slices)
+        matrices = getattr(self._weights, matrix)
+        exact, emulated = emulation.products(values[0], values[1], matrices, expert, slices)
+        if matrices.bias is None:
+            return exact, emulated
+        return exact + matrices.bias[expert], emulation.round(emulated + matrices.bias[expert])
 
     def _unquantized_product(self, expert: int, matrix: str, values: Versions) -> Versions:
-        parts = unquantized_rows(self._case, matrix, getattr(self._weights, matrix), expert)
-        return (torch.cat([values[0] @ rows.T for rows in parts], 1),)
+        matrices = getattr(self._weights, matrix)
+        product = torch.cat([values[0] @ rows.T for rows in unquantized_rows(self._case, matrix, matrices, expert)], 1)
+        return (product if matrices.bias is None else product + matrices.bias[expert],)
 
     def _by_expert(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each used expert's place in the weights, its tokens, and their routing weights as a column."""

@@ -15,7 +15,7 @@ from .base import Cost, Operation, Progress, format_of
 from .case import Case
 from .changes import Changes, Mantissas, Order, Signs
 from .emulation import Emulation
-from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover
+from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, routing_details
 from .layouts import laid_out
 from .rows import RowReference
 from .weights import GemmWeights, make_matrices
@@ -129,7 +129,7 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
         return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens * case.top_k, 1))
 
     def details(self, case: Case, batches: Sequence[RoutedBatch]) -> dict[str, Detail]:
-        return {"top_k": case.top_k, "tokens": case.tokens, "routing": case.routing, "block": self._block(case)}
+        return {"top_k": case.top_k, "tokens": case.tokens, **routing_details(case), "block": self._block(case)}
 
     def _block(self, case: Case) -> int:
         return self.block or production_block(case.tokens, case.top_k, case.experts)

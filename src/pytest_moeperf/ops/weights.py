@@ -1,5 +1,6 @@
 """Seeded expert weights: drawn as codes and scales, or quantized from a pattern or a checkpoint."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,14 +12,19 @@ from ..checkpoints.layer import real_layer
 from ..formats.base import EncodedRows
 from ..formats.floats import normal
 from ..formats.matrices import Matrices
+from ..shared_memory import shared_empty
 from .base import Progress, format_of, generator
 from .case import PATTERNS, Case
+from .forward import LayerDescription
 
 PATTERN_GROUP = 32
 # No pattern has a larger weight.
 PATTERN_PEAK = 0.045
 # Far enough that scales held in fp16 overflow or vanish, and well inside the range of bf16.
 WIDE_EXPONENT = 20
+BIAS_RMS = 0.5
+# At this share of a limit, a fifth of the values pass it. The product of two larger limits would overflow fp16.
+LIMIT_SHARE, LARGEST_REACHED_LIMIT = 0.8, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +37,8 @@ class LayerWeights:
     top_k: int
     expert_map: Tensor = field(repr=False)
     """int64 [experts]. An id of p means the matrices stored at expert_map[p]."""
+    layer: LayerDescription = field(default_factory=LayerDescription)
+    """If it is ungated, `gate` has no rows."""
 
     @property
     def experts(self) -> int:
@@ -42,7 +50,7 @@ class LayerWeights:
 
     @property
     def intermediate(self) -> int:
-        return self.gate.rows
+        return self.up.rows
 
     def rolled(self) -> "LayerWeights":
         return replace(self, gate=self.gate.rolled(), up=self.up.rolled(), down=self.down.rolled())
@@ -64,7 +72,7 @@ class GemmWeights:
 
 def layer_shapes(case: Case) -> dict[str, tuple[int, int]]:
     inward = (case.intermediate, case.hidden)
-    return {"gate": inward, "up": inward, "down": inward[::-1]}
+    return {"gate": inward if case.description.gated else (0, case.hidden), "up": inward, "down": inward[::-1]}
 
 
 def layer_weights(case: Case, progress: Progress) -> LayerWeights:
@@ -74,7 +82,7 @@ def layer_weights(case: Case, progress: Progress) -> LayerWeights:
         # One cycle through all experts: none stays in place, and the map is not its own inverse.
         cycle = torch.from_numpy(generator(case, "map", case.experts).permutation(case.experts))
         expert_map[cycle] = cycle.roll(1)
-    return LayerWeights(gate, up, down, case.top_k, expert_map)
+    return LayerWeights(gate, up, down, case.top_k, expert_map, case.description)
 
 
 def make_matrices(
@@ -82,13 +90,35 @@ def make_matrices(
 ) -> Matrices:
     """`gains` scale each expert's weights, for formats with a global scale."""
     matrices = Matrices.allocate(format_of(case), case.experts, *shape)
-    for expert in range(case.experts):
+    if case.description.biases:
+        matrices = replace(matrices, bias=_biases(case, name, shape[0]))
+    for expert in range(case.experts if shape[0] else 0):
         progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
         for rows, encoded in zip(
             matrices.row_ranges(), _encoded(case, name, matrices, expert, gains[expert] if gains else 1), strict=True
         ):
             matrices.store(expert, rows, encoded)
     return matrices
+
+
+def _biases(case: Case, name: str, rows: int) -> Tensor:
+    biases = shared_empty((case.experts, rows), format_of(case).activation_dtype)
+    for expert in range(case.experts if rows else 0):
+        if case.source:
+            biases[expert] = real_layer(case.source).bias(name, expert)[:rows]
+        else:
+            size = BIAS_RMS * (1 if name == "down" else _reach(case, name))
+            biases[expert] = normal(1, rows, generator(case, "bias", name, rows, expert))[0] * size
+    return biases
+
+
+def _reach(case: Case, name: str) -> float:
+    """The root mean square that makes a product pass the activation's limit often. Down gives that gain back."""
+    layer = case.description
+    limits = {"gate": layer.limit, "up": layer.up_limit or layer.limit}
+    if name == "down":
+        return 1 / math.prod(_reach(case, each) for each in limits)
+    return LIMIT_SHARE * limits[name] if 0 < limits[name] <= LARGEST_REACHED_LIMIT else 1
 
 
 def _encoded(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[EncodedRows]:
@@ -108,7 +138,7 @@ def _encoded(case: Case, name: str, matrices: Matrices, expert: int, gain: float
 
 def _drawn_rms(case: Case, name: str, columns: int, expert: int) -> float:
     """Unit inputs give unit outputs, which puts the gate in SiLU's curved range."""
-    rms: float = columns**-0.5
+    rms: float = columns**-0.5 * _reach(case, name)
     if case.weights != "wide_scales":
         return rms
     # What up gains, down gives back, so that every expert still counts in the output.

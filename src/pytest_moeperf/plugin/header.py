@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from .. import hardware
+from ..checkpoints.traces import recorded_layer
 from ..errors import KernelFailure
 from ..kernels.base import UNKNOWN
-from ..ops.forward import activation_note
+from ..ops.forward import model_notes
 from ..runner.admission import why_not_run
 from ..runner.job import Job
 from ..runner.pool import WorkerPool
@@ -30,8 +31,12 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
     if process.emulated and (reason := amx_emulator.why_no_cpuid()):
         yield f"libraries that ask CPUID, such as torch, will not see the emulated tiles: {reason}"
     yield from (f"{glob} runs under {shlex.join(launcher)}" for glob, launcher in settings.launchers)
-    yield from filter(None, map(activation_note, scope.models))
-    if scope.source and not scope.source.has_router:
+    yield from (note for model in scope.models for note in model_notes(model))
+    if scope.trace:
+        recorded = "routing and inputs" if scope.trace.hidden else "routing"
+        tokens = counted(len(recorded_layer(scope.trace).ids), "token")
+        yield f"cases marked `traced` replay the {recorded} of {tokens} in layer {scope.trace.layer} of the trace"
+    elif scope.source and not scope.source.has_router:
         yield "the checkpoint's layer has no router by a known name, so routing is drawn"
     yield from dict.fromkeys(_library(pool, job) for job in libraries.values())
 

@@ -6,7 +6,10 @@ import pytest
 
 REPEATABLE = {
     "moe_kernel": ("NAME", "a kernel's name, a glob, or module:Class (default: all)"),
-    "moe_model": ("SPEC", "a preset, config.json, folder, hub id, or experts=8,top_k=2,hidden=1024,intermediate=512"),
+    "moe_model": (
+        "SPEC",
+        "a preset, config.json, folder, GGUF, hub id, or experts=8,top_k=2,hidden=1024,intermediate=512",
+    ),
     "moe_format": ("NAMES", "only these weight formats, such as int4,bf16"),
     "moe_tokens": ("COUNTS", "token counts, such as 1,16,256 (default: the sweep's)"),
     "moe_routing": ("KINDS", "uniform, skewed, same, overloaded, skipped or repeated (default: the sweep's)"),
@@ -23,8 +26,9 @@ SINGLE = {
     "moe_emulate": ("WHAT", "amx checks tile code on a CPU without it, and gives no times (default: none)"),
     "moe_tp": ("N", "one rank's share of the model under tensor parallelism"),
     "moe_ep": ("N", "one rank's share of the model under expert parallelism"),
-    "moe_checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from these safetensors"),
-    "moe_layer": ("N", "the checkpoint's layer (default: the first with experts)"),
+    "moe_checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from safetensors or a GGUF file"),
+    "moe_trace": ("FILE", "replay recorded routing: vLLM's .npy of expert ids, or a file from `moeperf record`"),
+    "moe_layer": ("N", "the layer of the checkpoint, the trace or the config (default: the first with experts)"),
     "moe_memory": ("SIZE", "the budget over all processes (default: 2GiB, 4GiB or 16GiB, by sweep)"),
     "moe_threads": ("N", "threads for every CPU kernel (default: usable cores minus one)"),
     "moe_interop_threads": ("N", "torch's inter-op threads (default: 1)"),

@@ -15,6 +15,7 @@ import pytest
 
 from .. import machine
 from ..checkpoints.layer import RealLayer
+from ..checkpoints.traces import open_trace
 from ..errors import BadInput, one_of, whole_number
 from ..formats import FORMATS
 from ..hardware import why_unusable
@@ -23,7 +24,7 @@ from ..kernels.registry import select
 from ..kernels.spec import KernelSpec, Process, Threads
 from ..markers import HARDWARE
 from ..memory import BUDGETS
-from ..models.files import ModelFiles, Source
+from ..models.files import ModelFiles, Source, Trace
 from ..models.model import MAX_RANKS, Model, rank_share
 from ..models.presets import parse_model
 from ..ops.case import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_TOKENS, Cache, Routing
@@ -151,7 +152,7 @@ def _parse(options: _Options) -> Settings:
 
 
 def _scope(options: _Options) -> Scope:
-    models, source = _models(options)
+    models, source, trace = _models(options)
     overrides: dict[str, tuple[object, ...]] = {
         "tokens": options.each("moe_tokens", _number("a token count", 1, MAX_TOKENS)),
         "routing": options.each("moe_routing", lambda text: one_of("routing", text, get_args(Routing))),
@@ -162,30 +163,40 @@ def _scope(options: _Options) -> Scope:
     if cache := options.one("moe_cache", lambda text: one_of("cache state", text, get_args(Cache)), ""):
         overrides["cache"] = (cache,)
     sweep = options.one("moe_sweep", lambda text: one_of("sweep", text, SWEEPS), "standard")
-    return Scope(sweep, options.one("moe_seed", _number("it", 0, MAX_SEED), 0), models, overrides, source)
+    return Scope(sweep, options.one("moe_seed", _number("it", 0, MAX_SEED), 0), models, overrides, source, trace)
 
 
-def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None]:
+def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None, Trace | None]:
     tp, ep = (options.one(name, _number("it", 1, MAX_RANKS), 1) for name in ("moe_tp", "moe_ep"))
     layer = options.one("moe_layer", _number("it", 0, 1 << 20), None)
     files = options.one("moe_checkpoint", lambda text: ModelFiles.at(text, options.path("moe_checkpoint", ".")), None)
     if files and options.config.getoption("moe_model"):
         raise BadInput("--moe-checkpoint brings its own shape, so --moe-model cannot apply")
-    if layer is not None and not files:
-        raise BadInput(
-            "--moe-layer chooses a layer of a --moe-checkpoint; --moe-layers sets how many copies take turns"
-        )
-    source = None
+    source, moe_layers = None, []
     if files:
         with options.blaming("moe_checkpoint"):
             real = RealLayer(files, layer)
             models: tuple[Model, ...] = (real.model,)
-            source = real.source
+            source, layer, moe_layers = real.source, real.layer, real.layers
     else:
-        models = options.each("moe_model", lambda text: parse_model(text, options.path("moe_model", ".")), commas=False)
+        folder = options.path("moe_model", ".")
+        models = options.each("moe_model", lambda text: parse_model(text, folder, layer), commas=False)
+    if layer is not None and not models:
+        raise BadInput(
+            "--moe-layer chooses a layer of a --moe-checkpoint or a --moe-model; "
+            "--moe-layers sets how many copies take turns"
+        )
     if tp * ep > 1 and not models:
         raise BadInput("--moe-tp and --moe-ep divide a model, so name one with --moe-model or --moe-checkpoint")
-    return tuple(rank_share(model, tp, ep) for model in models), source
+
+    def trace(text: str) -> Trace:
+        if len(models) != 1 or ep > 1:
+            raise BadInput(
+                "a trace is of one whole model; name it with --moe-model or --moe-checkpoint, without --moe-ep"
+            )
+        return open_trace(options.path("moe_trace", text), models[0], layer, moe_layers)
+
+    return tuple(rank_share(model, tp, ep) for model in models), source, options.one("moe_trace", trace, None)
 
 
 def _process(options: _Options, emulate: str) -> Process:

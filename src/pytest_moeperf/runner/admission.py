@@ -12,6 +12,7 @@ from ..machine import allowed_cpus
 from ..ops import Case, operation_of
 from ..ops.case import PATTERNS
 from ..ops.emulation import DTYPE_NAMES
+from ..ops.forward import describe_layer
 from ..row import Row
 from ..units import show_size
 from ..worker import amx_emulator
@@ -72,6 +73,8 @@ def _why_inapplicable(job: Job) -> str | None:
         return "fp16 cannot scale what such weights make of the activations"
     if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
         return "the case is about made-up weights, or about a single product, so a checkpoint cannot serve it"
+    if case.source and not operation_of(case).activates and not describe_layer(case.model).gated:
+        return f"{case.op} needs a gate, and this checkpoint has none"
     return None
 
 
@@ -105,6 +108,10 @@ def _work(case: Case) -> int:
 
 
 def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
+    if job.spec and (
+        lacking := [name for name in job.case.description.features if name not in job.spec.adapter.features]
+    ):
+        yield Refusal(Ground.UNSUPPORTED, f"its adapter does not declare {' or '.join(lacking)} among its features")
     if job.spec and job.spec.process.emulated and (reason := why_not_emulated(job.spec.adapter)):
         yield Refusal(Ground.UNAVAILABLE, f"cannot emulate AMX: {reason}")
     if job.needs and (reason := job.needs.obstacle(job.may_be_given_tiles)):

@@ -85,8 +85,8 @@ class Planner:
     def _fit_layers(self, job: Job) -> Job:
         """Rotate over enough layers to fill the cache three times, or over as many as fit."""
         case, operation = job.case, operation_of(job.case)
-        # The popular experts of skewed routing are in nearly every call, so only other copies can push them out.
-        calls = case.planned(draws=1) if case.routing == "skewed" else case
+        # Popular experts, as in skewed or real routing, are in nearly every call, so only copies can push them out.
+        calls = case.planned(draws=1) if case.routing == "skewed" or case.is_traced else case
         reached = min(case.experts, operation.experts_reached(calls)) * operation.expert_bytes(case)
         wanted = min(math.ceil(3 * cache_capacity() / max(reached, 1)), MAX_PLANNED_LAYERS)
         larger = (_planned(job, layers=count) for count in range(wanted, 1, -1))

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import cast
 
+from ..checkpoints.layer import real_layer
 from ..machine import cache_capacity
 from ..ops import operation_of
 from ..ops.base import format_of
@@ -89,6 +90,7 @@ def make_row(
         gb_per_s=cost.bytes / seconds / 1e9,
         tflops=cost.flops / seconds / 1e12,
         rel_error=verdict.rel_error,
+        weights_from=real_layer(case.source).treatment(format_of(case)) if case.source else None,
         quantization_error=verdict.quantization_error,
         total_error=verdict.total_error,
         roofline_share=max(cost.bytes / peaks.bytes_per_second, compute_seconds) / seconds,

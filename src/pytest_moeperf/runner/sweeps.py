@@ -6,7 +6,7 @@ from itertools import product
 
 from ..errors import BadInput, one_of
 from ..memory import BUDGETS
-from ..models.files import Source
+from ..models.files import Source, Trace
 from ..models.model import Model
 from ..models.presets import parse_model
 from ..ops import Case, operation_of
@@ -27,6 +27,7 @@ class Scope:
     overrides: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     """By field, the values that replace those of every marker. The models do so too."""
     source: Source | None = None
+    trace: Trace | None = None
 
 
 def expand(declared: Mapping[str, object], scope: Scope) -> Iterator[Case]:
@@ -63,5 +64,5 @@ def _case(values: dict[str, object], scope: Scope) -> Case:
         raise BadInput(f"model must be a preset's name, a shape or a Model, not {model!r}")
     if values.get("tokens") in _RELATIVE_TOKENS:
         values["tokens"] = 4 * model.experts // model.top_k + _RELATIVE_TOKENS[values["tokens"]]
-    case = Case(model=model, seed=scope.seed, source=scope.source, **values)
+    case = Case(model=model, seed=scope.seed, source=scope.source, trace=scope.trace, **values)
     return operation_of(case).normalized(case)

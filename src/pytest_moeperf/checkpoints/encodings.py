@@ -1,0 +1,131 @@
+"""How safetensors checkpoints spell one matrix. To add a spelling, add a function and its suffix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import BadInput
+from ..formats import nibbles
+from .stored import E2m1, Floats, Scaled, Stored, int4
+from .tensors import Tensors
+
+READS = "it must be bf16, fp16, fp32, fp8 or int8 with scales, MXFP4, or 4-bit GPTQ, AWQ or compressed-tensors"
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# From the lowest up, the nibbles of an AWQ word hold columns 0, 2, 4, 6, 1, 3, 5, 7. These are the nibbles by column.
+AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+SCALES = (".weight_scale_inv", ".weight_scale", "_scale_inv", "_scale", ".scale")
+USUAL_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The tensors of one matrix of one expert, which share the start of their names."""
+
+    tensors: Tensors
+    stem: str
+    """`{}` stands for the expert's number. Without it, each tensor holds all the experts."""
+    expert: int
+    rows: int
+    columns: int
+    zero_offset: int
+    """What GPTQ's stored zeros lack."""
+
+    def name(self, suffix: str) -> str:
+        return self.stem.replace("{}", str(self.expert)) + suffix
+
+    def has(self, suffix: str) -> bool:
+        return self.name(suffix) in self.tensors.shards
+
+    def read(self, suffix: str, *shape: int | None, dtypes: tuple[torch.dtype, ...] = ()) -> Tensor:
+        """None in the shape stands for any size."""
+        tensor = self.tensors.read(self.name(suffix), None if "{}" in self.stem else self.expert)
+        if dtypes and tensor.dtype not in dtypes:
+            raise BadInput(f"{self.name(suffix)} is {self.tensors[self.name(suffix)].get_dtype()}; {READS}")
+        if shape and (
+            len(shape) != tensor.dim() or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True))
+        ):
+            wanted = ", ".join(str(size or "any") for size in shape)
+            raise BadInput(
+                f"{self.name(suffix)} is {[*tensor.shape]} for an expert, but the config makes it [{wanted}]"
+            )
+        return tensor
+
+    def group(self, suffix: str, groups: int, width: int) -> int:
+        """The size of the groups into which so many scales cut a width. Only blocks of 128 may leave a short one."""
+        if groups > 1 and groups == -(-width // USUAL_BLOCK):
+            return USUAL_BLOCK
+        if not groups or width % groups:
+            raise BadInput(f"{self.name(suffix)} has {groups} scales for a width of {width}, which they do not divide")
+        return width // groups
+
+
+def _plain(matrix: Spelling, suffix: str) -> Stored:
+    data, (rows, columns) = (
+        matrix.read(suffix, dtypes=(*FLOATS, torch.float8_e4m3fn, torch.int8)),
+        (matrix.rows, matrix.columns),
+    )
+    if data.dtype in FLOATS:
+        return Floats(matrix.read(suffix, rows, columns))
+    if not (found := next(filter(matrix.has, SCALES), None)):
+        raise BadInput(f"{matrix.name(suffix)} is {matrix.tensors[matrix.name(suffix)].get_dtype()}, but has no scales")
+    scales = matrix.read(found, dtypes=(*FLOATS, torch.uint8, torch.float8_e8m0fnu))
+    scales = _powers(scales) if scales.element_size() == 1 else scales.float()
+    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales.flatten(1)
+    row_group, group = matrix.group(found, len(scales), rows), matrix.group(found, scales.shape[1], columns)
+    return Scaled(matrix.read(suffix, rows, columns), scales.repeat_interleave(row_group, 0)[:rows], group, row_group)
+
+
+def _mxfp4(matrix: Spelling, suffix: str) -> Stored:
+    groups = (matrix.rows, matrix.columns // 32)
+    data = matrix.read(suffix, *groups, 16, dtypes=(torch.uint8,))
+    return E2m1(data.flatten(1), _powers(matrix.read("_scales", *groups, dtypes=(torch.uint8,))), 32)
+
+
+def _compressed_tensors(matrix: Spelling, suffix: str) -> Stored:
+    rows, columns, words = matrix.rows, matrix.columns, (torch.int32,)
+    data = matrix.read(suffix, rows, columns // 8, dtypes=words)
+    scales, zeros = matrix.read(".weight_scale", rows, None, dtypes=FLOATS), None
+    if matrix.has(".weight_zero_point"):
+        packed = matrix.read(".weight_zero_point", -(-rows // 8), scales.shape[1], dtypes=words)
+        zeros = nibbles.unpack(packed.T).T[:rows]
+    group = matrix.group(".weight_scale", scales.shape[1], columns)
+    return int4(data, scales, zeros, _groups(matrix, ".weight_g_idx", scales), group)
+
+
+def _gptq_or_awq(matrix: Spelling, suffix: str) -> Stored:
+    rows, columns, words = matrix.rows, matrix.columns, (torch.int32,)
+    scales = matrix.read(".scales", None, rows, dtypes=FLOATS).T
+    zeros = nibbles.unpack(matrix.read(".qzeros", scales.shape[1], rows // 8, dtypes=words))
+    if matrix.read(suffix, None, None).shape[0] == columns:
+        codes = nibbles.unpack(matrix.read(suffix, columns, rows // 8, dtypes=words))
+        codes, zeros = (each.unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for each in (codes, zeros))
+        data = nibbles.pack(codes.T).view(torch.int32)
+    else:
+        data, zeros = matrix.read(suffix, columns // 8, rows, dtypes=words).T, (zeros + matrix.zero_offset) & 15
+    group = matrix.group(".scales", scales.shape[1], columns)
+    return int4(data, scales, zeros.T, _groups(matrix, ".g_idx", scales), group)
+
+
+def _groups(matrix: Spelling, suffix: str, scales: Tensor) -> Tensor | None:
+    if not matrix.has(suffix):
+        return None
+    groups = matrix.read(suffix, matrix.columns).long()
+    if groups.min() < 0 or groups.max() >= scales.shape[1]:
+        raise BadInput(f"{matrix.name(suffix)} names a group that is not among the {scales.shape[1]} that have scales")
+    return groups
+
+
+def _powers(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
+ENCODINGS: dict[str, Callable[[Spelling, str], Stored]] = {
+    ".weight": _plain,
+    ".weight_packed": _compressed_tensors,
+    ".qweight": _gptq_or_awq,
+    "_blocks": _mxfp4,
+    "": _plain,
+}
+"""By the suffix of the tensor that holds the codes."""

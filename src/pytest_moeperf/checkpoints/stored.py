@@ -1,0 +1,140 @@
+"""One matrix as a checkpoint stores it. Every tensor has a row for each output, whatever the file's own order."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..formats import nibbles
+from ..formats.base import EncodedRows, Format
+from ..formats.fp4 import Mxfp4
+from ..formats.gguf import Gguf
+from ..formats.int4 import Int4
+
+SYMMETRIC_ZERO = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(ABC):
+    data: Tensor
+
+    @abstractmethod
+    def decode(self) -> Tensor:
+        """The weights, as a new float32 tensor."""
+
+    @abstractmethod
+    def fits(self, wanted: Format) -> bool:
+        """Whether the format can hold these very codes."""
+
+    def codes(self, wanted: Format, columns: int) -> EncodedRows:
+        """The first columns, in a format that fits."""
+        (_, width), _ = wanted.layout(len(self.data), columns)[0]
+        return EncodedRows(self.data[:, :width])
+
+    def of_rows(self, rows: slice) -> Self:
+        by_row = {
+            name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor) and value.dim() > 1
+        }
+        return replace(self, **by_row)
+
+
+@dataclass(frozen=True, eq=False)
+class Floats(Stored):
+    def decode(self) -> Tensor:
+        return self.data.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def fits(self, wanted: Format) -> bool:
+        return wanted.data_dtype in (self.data.dtype, torch.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks(Stored):
+    """Any of GGUF's quantized types."""
+
+    type_id: int
+
+    def decode(self) -> Tensor:
+        import gguf
+
+        return torch.from_numpy(gguf.dequantize(self.data.numpy(), gguf.GGMLQuantizationType(self.type_id)))
+
+    def fits(self, wanted: Format) -> bool:
+        return isinstance(wanted, Gguf) and wanted.type_id == self.type_id
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled(Stored):
+    """Codes of a byte each, fp8 or int8, times a scale for each group of columns."""
+
+    scales: Tensor
+    group: int
+    row_group: int = 1
+    """Rows that share their scales, which are repeated for each here."""
+
+    def values(self) -> Tensor:
+        return self.data.float()
+
+    def decode(self) -> Tensor:
+        values = self.values()
+        return values * self.scales.float().repeat_interleave(self.group, 1)[:, : values.shape[1]]
+
+    def fits(self, wanted: Format) -> bool:
+        exact_scales = wanted.scale_dtype == torch.float32 and self.row_group % wanted.row_group == 0
+        return wanted.data_dtype == self.data.dtype and exact_scales and self._has_groups_of(wanted)
+
+    def codes(self, wanted: Format, columns: int) -> EncodedRows:
+        groups = torch.arange(0, columns, wanted.group or columns) // self.group
+        return EncodedRows(super().codes(wanted, columns).data, self.scales[:: wanted.row_group, groups])
+
+    def _has_groups_of(self, wanted: Format) -> bool:
+        """A wider group's scale can be repeated."""
+        return self.scales.shape[1] == 1 or (wanted.group > 0 and self.group % wanted.group == 0)
+
+
+@dataclass(frozen=True, eq=False)
+class E2m1(Scaled):
+    def values(self) -> Tensor:
+        return Mxfp4().values(self.data.contiguous())
+
+    def fits(self, wanted: Format) -> bool:
+        return wanted.name in ("mxfp4", "gguf_mxfp4") and (wanted.group or 32) == self.group
+
+    def codes(self, wanted: Format, columns: int) -> EncodedRows:
+        if not isinstance(wanted, Gguf):
+            return super().codes(wanted, columns)
+        # GGUF puts the exponent before each block, and the second half of the block in the high nibbles.
+        halves = nibbles.unpack(self.data[:, : columns // 2]).unflatten(1, (-1, 2, 16))
+        exponents = self.scales[:, : columns // 32, None].to(torch.float8_e8m0fnu).view(torch.uint8)
+        return EncodedRows(torch.cat([exponents, halves[:, :, 0] | halves[:, :, 1] << 4], 2).flatten(1))
+
+
+@dataclass(frozen=True, eq=False)
+class Nibbles(Scaled):
+    """weight = (code - zero) * scale, with eight codes to an int32."""
+
+    zeros: Tensor | None = None
+    """Without these, every zero is 8."""
+    groups: Tensor | None = None
+    """Each column's group, where the columns of a group are not neighbours."""
+
+    def decode(self) -> Tensor:
+        codes = nibbles.unpack(self.data).float()
+        groups = torch.arange(codes.shape[1]) // self.group if self.groups is None else self.groups
+        return (codes - (SYMMETRIC_ZERO if self.zeros is None else self.zeros[:, groups])) * self.scales[
+            :, groups
+        ].float()
+
+    def fits(self, wanted: Format) -> bool:
+        plain = self.zeros is None and self.groups is None and bool(wanted.group)
+        return isinstance(wanted, Int4) and plain and self._has_groups_of(wanted)
+
+
+def int4(data: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, group: int) -> Nibbles:
+    """Many files store zeros and groups that say nothing, and must then still count as plain."""
+    if zeros is not None and (zeros == SYMMETRIC_ZERO).all():
+        zeros = None
+    if groups is not None and torch.equal(groups, torch.arange(len(groups)) // group):
+        groups = None
+    return Nibbles(data.contiguous(), scales, group, 1, zeros, groups)

@@ -1,0 +1,71 @@
+"""What a config says that an expert computes between its products."""
+
+import re
+from dataclasses import replace
+
+from ..errors import BadInput, size_up_to
+from ..text import first_few, grouped, printable
+from .facts import layers_with_experts
+from .model import MAX_LIMIT, Model
+from .section import Section
+
+NAMES = ("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function", "ffn_act_fn", "dense_act_fn")
+SYNONYMS = dict.fromkeys(("swish", "swiglu"), "silu") | {"geglu": "gelu", "squared_relu": "relu2"}
+SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh") | {"swigluoai": "swiglu_oai"}
+# The families with a limit for each layer clamp after SiLU, and the others before it.
+LIMITS_BY_LAYER = ("expert_swiglu_limit_list", "swiglu_limits")
+NUMBERS = ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "mlp_up_softcap")
+BIASES, ON_INPUT = ("expert_biases", "mlp_bias"), "moe_apply_router_weight_on_input"
+SUSPICIOUS = re.compile(r"glu|clamp|(mlp|moe|expert|ffn).*(limit|clip|softcap|_cap$|_act|alpha|beta|bias|norm|multipl)")
+# These concern the router, shared experts or training.
+HARMLESS = re.compile(r"share|shexp|router|topk|use_expert_bias|norm_min|normalize|dropout|loss|active")
+
+
+def with_activation(model: Model, section: Section, layer: int | None) -> Model:
+    named = section.value(*NAMES)
+    name = re.sub(r"\W", "_", str(named.get("name", "silu") if isinstance(named, dict) else named or "silu").lower())
+    name, notes = SYNONYMS.get(name, name[:40]), list(model.facts.notes)
+    limit, alpha, gate_cap, up_cap = (size_up_to(key, section.value(key) or 0, MAX_LIMIT) for key in NUMBERS)
+    own_limit = _limit_of_layer(section, layer, notes)
+    model = replace(model, biases=bool(section.value(*BIASES)), weights_on_input=bool(section.value(ON_INPUT)))
+    if name == "swiglu_oai" or (name == "silu" and alpha):
+        model = replace(model, activation="swiglu_oai", alpha=alpha or model.alpha, limit=own_limit or limit)
+    elif name == "silu" and (gate_cap or up_cap):
+        model = replace(model, activation="soft_caps", limit=gate_cap, up_limit=up_cap)
+    elif name == "silu" and (own_limit or limit):
+        model = replace(model, activation="silu_then_clamp" if own_limit else "clamped_silu", limit=own_limit or limit)
+    else:
+        model = replace(model, activation=name)
+    if not named:
+        notes.append("the config names no activation, so SiLU is assumed")
+    understood = {*NAMES, *BIASES, ON_INPUT, *((*NUMBERS, *LIMITS_BY_LAYER) if name in ("silu", "swiglu_oai") else ())}
+    if unknown := [
+        key for key, value in section.fields.items() if value and _is_suspicious(key) and key not in understood
+    ]:
+        keys = printable(first_few([key[:60] for key in unknown], 8))
+        notes.append(f"not understood, and so left out, though it may change what the experts compute: {keys}")
+    return replace(model, facts=replace(model.facts, notes=tuple(notes)))
+
+
+def _is_suspicious(key: str) -> bool:
+    return bool(SUSPICIOUS.search(key)) and not HARMLESS.search(key)
+
+
+def _limit_of_layer(section: Section, layer: int | None, notes: list[str]) -> float:
+    key, given = section.find(*LIMITS_BY_LAYER)
+    if not given:
+        return 0
+    if not isinstance(given, list):
+        raise BadInput(f"{key} must be a list with a number for each layer")
+    limits = dict(enumerate(size_up_to(key, each or 0, MAX_LIMIT) for each in given))
+    layer = next(iter(layers_with_experts(section)), 0) if layer is None else layer
+    if len(set(limits.values())) > 1:
+        clamped = grouped(filter(limits.get, limits), limits.__getitem__).items()
+        said = (
+            f"layer {first} is clamped at {limit:g}"
+            if not more
+            else f"layers {first_few([*map(str, (first, *more))])} are clamped at {limit:g}"
+            for limit, (first, *more) in clamped
+        )
+        notes.append(f"{first_few([*said])}; this is layer {layer}, and --moe-layer chooses another")
+    return limits.get(layer, 0)

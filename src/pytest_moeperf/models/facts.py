@@ -1,0 +1,70 @@
+"""What a config says of the model around its experts: the layers, shared experts, the router and the storage."""
+
+from ..errors import size_up_to
+from ..text import printable
+from .model import MAX_LIMIT, Facts, Router
+from .section import Section
+
+SCORINGS = ("softmax", "sigmoid")
+SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
+
+
+def facts_of(section: Section) -> Facts:
+    shared = section.count("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    notes = []
+    if weightless := section.count("zero_expert_num"):
+        notes.append(f"top-k also picks among {weightless} experts without weights, so the real load is lighter")
+    scoring = printable(str(section.value("scoring_func", "score_function", "score_func") or ""))[:40]
+    if scoring not in ("", *SCORINGS):
+        notes.append(f"the router's scoring, {scoring}, is not understood, so a checkpoint's routing is approximate")
+    return Facts(
+        moe_layers=len(layers_with_experts(section)) or None,
+        shared_experts=shared or int(bool(section.value(*SHARED_WIDTHS))),
+        quantization=_quantization(section.value("quantization_config", "quantization")),
+        router=_router(section, scoring if scoring in SCORINGS else ""),
+        notes=tuple(notes),
+    )
+
+
+def layers_with_experts(section: Section) -> list[int]:
+    """The list is empty if the config gives no count of layers."""
+    for key, sparse in (("mlp_layer_types", "sparse"), ("layers_block_type", "moe"), ("hybrid_override_pattern", "E")):
+        if isinstance(kinds := section.value(key), list | str) and sparse in kinds:
+            return [number for number, kind in enumerate(kinds) if kind == sparse]
+    if isinstance(listed := section.value("moe_layers"), list):
+        return [number for number in listed if isinstance(number, int)]
+    first = section.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "expert_layer_offset")
+    # These count from one, so that a step of 2 leaves the first layer dense.
+    step = section.count("decoder_sparse_step", "interleave_moe_layer_step")
+    period = step or section.count("expert_layer_period", "moe_layer_interval") or 1
+    count, dense = section.count("num_hidden_layers", "n_layers", "num_layers"), section.value("mlp_only_layers")
+    numbers = range(max(first, step - 1), count, period)
+    return [number for number in numbers if not (isinstance(dense, list) and number in dense)]
+
+
+def _router(section: Section, scoring: str) -> Router:
+    groups = 1 if section.value("topk_method") == "greedy" else section.count("n_group", "num_expert_groups") or 1
+    name, scale = section.find("routed_scaling_factor", "moe_routed_scaling_factor", "route_scale", "routed_scale")
+    return Router(
+        scoring=scoring,
+        renormalizes=section.value("norm_topk_prob", "route_norm") is not False,
+        groups=groups,
+        chosen_groups=min(section.count("topk_group", "num_expert_groups_per_tok") or groups, groups),
+        scale=size_up_to(name, scale or 1, MAX_LIMIT),
+    )
+
+
+def _quantization(config: object) -> str | None:
+    if not isinstance(config, dict):
+        return None
+    schemes = config.get("config_groups")
+    scheme = next(iter(schemes.values()), None) if isinstance(schemes, dict) else None
+    weights = scheme["weights"] if isinstance(scheme, dict) and isinstance(scheme.get("weights"), dict) else config
+    bits, group = weights.get("num_bits") or weights.get("bits"), weights.get("group_size")
+    parts = [
+        config.get("quant_method") or config.get("qformat_weight") or "unnamed",
+        bits and f"{bits} bits",
+        group and (f"groups of {group}" if group != -1 else "whole rows"),
+        (block := config.get("weight_block_size")) and f"blocks of {block}",
+    ]
+    return printable(", ".join(map(str, filter(None, parts))))[:100]

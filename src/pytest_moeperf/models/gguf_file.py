@@ -1,0 +1,125 @@
+"""The head of a GGUF file, or of a split one: its settings, and where its tensors lie."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadInput
+
+EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|gate_up|down)_exps\.weight")
+PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+# Only a tokenizer has longer lists.
+LONGEST_LIST = 4096
+# GGUF's names for what a config.json has, without the architecture in front.
+FIELDS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "embedding_length": "hidden_size",
+    "moe_latent_size": "moe_latent_size",
+    "feed_forward_length": "intermediate_size",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "swiglu_clamp_exp": "swiglu_limits",
+}
+FAMILIES = {"gpt-oss": "gpt_oss", "llama4": "llama4_text", "nemotron_h_moe": "nemotron_h", "deepseek2": "deepseek_v2"}
+FAMILIES |= {"qwen2moe": "qwen2_moe", "lfm2moe": "lfm2_moe"}
+SCORINGS: dict[object, str] = {1: "softmax", 2: "sigmoid"}
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    file: Path
+    offset: int
+    size: int
+    shape: tuple[int, ...]
+    """The outermost dimension is first, as in torch."""
+    type_id: int
+    type_name: str
+
+
+@dataclass(frozen=True)
+class GgufHead:
+    settings: Mapping[str, object]
+    tensors: Mapping[str, GgufTensor]
+
+
+def is_gguf(path: Path | str) -> bool:
+    return isinstance(path, Path) and path.suffix.lower() == ".gguf"
+
+
+def read_gguf(path: Path) -> GgufHead:
+    """Any part of a split file stands for the whole."""
+    files = [path]
+    if split := PART.fullmatch(path.name):
+        files = [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(max(int(split[2]), 1))]
+    if missing := [file for file in files if not file.is_file()]:
+        raise BadInput(f"{path} is one of {len(files)} parts, and {missing[0].name} is missing")
+    heads = [_head(file, file.stat().st_mtime_ns) for file in files]
+    return GgufHead(heads[0].settings, {name: tensor for head in heads for name, tensor in head.tensors.items()})
+
+
+def gguf_config(path: Path) -> Mapping[str, object]:
+    """The settings, under the names that a config.json would give them."""
+    head = read_gguf(path)
+    family = str(head.settings.get("general.architecture"))
+    own = {name.removeprefix(f"{family}."): value for name, value in head.settings.items()}
+    experts = [(found, tensor) for name, tensor in head.tensors.items() if (found := EXPERTS.fullmatch(name))]
+    config = {FIELDS[name]: value for name, value in own.items() if name in FIELDS}
+    config["model_type"] = FAMILIES.get(family, family)
+    config["scoring_func"] = SCORINGS.get(own.get("expert_gating_func") or 0)
+    config["moe_layers"] = sorted({int(found[1]) for found, _ in experts})
+    config["expert_biases"] = any(name.endswith("_exps.bias") for name in head.tensors)
+    config["quantization_config"] = {"quant_method": " ".join(["GGUF", *sorted({t.type_name for _, t in experts})])}
+    return config
+
+
+@cache
+def _head(path: Path, _modified: int) -> GgufHead:
+    import gguf
+
+    tensors = {}
+
+    class Reader(gguf.GGUFReader):
+        """The library would take seconds and half a gigabyte over a tokenizer, and name no tensor in a cut file."""
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            if raw_type != gguf.GGUFValueType.ARRAY or (count := number(orig_offs + 4, 8)) <= LONGEST_LIST:
+                return super()._get_field_parts(orig_offs, raw_type)
+            end, kind = orig_offs + 12, gguf.GGUFValueType(number(orig_offs, 4))
+            if kind != gguf.GGUFValueType.STRING:
+                return 12 + count * self.gguf_scalar_to_np[kind]().itemsize, [], [], []
+            for _ in range(count):
+                end += 8 + number(end, 8)
+            return end - orig_offs, [], [], []
+
+        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+            for field in fields:
+                *_, sides, (type_id,), (offset,) = field.parts
+                kind, shape = gguf.GGMLQuantizationType(type_id), tuple(map(int, reversed(sides)))
+                block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+                place = (int(start_offs) + int(offset), math.prod(shape) // block * block_bytes)
+                tensors[field.name] = GgufTensor(path, *place, shape, int(kind), kind.name)
+
+    def number(offset: int, size: int) -> int:
+        file.seek(offset)
+        if len(content := file.read(size)) < size:
+            raise ValueError("it ends inside its head")
+        return int.from_bytes(content, "little")
+
+    try:
+        with path.open("rb") as file:
+            reader = Reader(path)
+        if reader.byte_order != "I":
+            raise ValueError("it is for a machine with the other byte order")
+        return GgufHead({name: field.contents() for name, field in reader.fields.items() if field.types}, tensors)
+    except (OSError, ValueError, LookupError, OverflowError) as error:
+        raise BadInput(f"{path} is not a GGUF file, or is damaged or not downloaded whole: {error}") from error
