@@ -14,5 +14,5 @@ def error_against_block(files, layer, block):
     weights, batches = operation.weights(case, lambda _: None), operation.batches(case)
     ours = operation.reference(case, weights, batches, lambda _: None).first_exact()
     with torch.no_grad():
-        theirs = block(batches[0].x[None])[0]
+        theirs = block(batches[0].x[None])[0].reshape(ours.shape)
     return float((ours - theirs).norm() / theirs.norm())

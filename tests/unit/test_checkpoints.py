@@ -72,6 +72,33 @@ def test_the_reference_and_the_router_give_what_transformers_gives(tmp_path, fam
     assert error_against_block(ModelFiles(tmp_path), 1, blocks[0]) > 0.5
 
 
+ROUTED = {"n_routed_experts": 8, "num_local_experts": 8, "moe_intermediate_size": 64, "n_group": 4, "topk_group": 2}
+FAMILIES = {
+    "Qwen3Moe": ("mlp", {"moe_intermediate_size": 64, "norm_topk_prob": False}),
+    "DeepseekV2": ("mlp", {**ROUTED, "topk_method": "group_limited_greedy", "routed_scaling_factor": 16.0}),
+    "DeepseekV3": ("mlp", {**ROUTED, "num_experts_per_tok": 3, "first_k_dense_replace": 1}),
+    "GptOss": ("mlp", {}),
+    "Llama4Text": ("feed_forward", {"num_experts_per_tok": 1, "intermediate_size_mlp": 64}),
+    "NemotronH": (
+        "mixer",
+        {**ROUTED, "layers_block_type": ["moe", "moe"], "moe_shared_expert_intermediate_size": 64},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_activation_and_router_give_what_transformers_gives(tmp_path, family):
+    name, fields = FAMILIES[family]
+    model = tiny_model(family, **fields)
+    block = getattr(model.model.layers[1], name)
+    for key, tensor in block.state_dict().items():
+        # Shared experts are no part of the layer. The others get biases, and weights that reach gpt-oss's clamp.
+        size = 0 if "shared" in key else 0.5 if "experts" in key else 0.1
+        tensor.copy_(torch.randn(tensor.shape, generator=SEEDED) * size)
+    model.save_pretrained(tmp_path)
+    assert error_against_block(ModelFiles(tmp_path), 1, block) < 1e-5
+
+
 def test_only_the_layers_own_shards_are_opened(tmp_path):
     model = tiny_model("Mixtral")
     model.save_pretrained(tmp_path, max_shard_size="600KB")
@@ -110,9 +137,9 @@ def test_compressed_tensors_int4_goes_in_unchanged(tmp_path, group):
     ("tensors", "cause"),
     [
         ({"down_proj.weight": GATE_UP}, "no tensor is named like an expert's"),
-        ({**LAYOUTS["fused"], "experts.down_proj_bias": GATE_UP[:, 0]}, "without biases"),
-        ({name: t.to(torch.float8_e4m3fn) for name, t in LAYOUTS["fused"].items()}, "is F8_E4M3"),
-        ({name: t[:3] for name, t in LAYOUTS["fused"].items()}, r"is \[3, 512, 128\], but the config makes it \[4,"),
+        ({**LAYOUTS["fused"], "experts.down_proj_bias": GATE_UP[:, 0]}, "has no model.*experts.gate_up_proj.bias"),
+        ({name: t.to(torch.float8_e4m3fn) for name, t in LAYOUTS["fused"].items()}, "gate_up_proj is F8_E4M3, but has no scales"),
+        ({name: t[:3] for name, t in LAYOUTS["fused"].items()}, r"is \[3, 512, 128\], but the config has an expert 3"),
         ({name: t for name, t in LAYOUTS["per_expert"].items() if ".3.up" not in name}, "no model.*experts.3.up_proj"),
         ({name: t / 0 for name, t in LAYOUTS["fused"].items()}, "NaN or infinity"),
     ],
@@ -127,7 +154,7 @@ def test_a_cut_file_and_a_missing_layer_are_named(tmp_path):
     with pytest.raises(BadInput, match="layer 0 has no experts; those that do run from 3 to 3"):
         weights_of(tmp_path, "bf16", layer=0)
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(BadInput, match="not downloaded whole"):
+    with pytest.raises(BadInput, match="not downloaded whole: it ends before model.layers.3.mlp.experts.gate_up_proj does"):
         weights_of(tmp_path, "bf16")
 
 
@@ -142,3 +169,4 @@ def test_both_suites_run_and_show_what_each_format_costs(run, pytester, saved_ro
     costs = [facts[f"torch.{name}"]["quantization_error"] for name in ("expert", "int8", "int4")]
     assert costs[0] < 1e-5 < 0.003 < costs[1] < 0.03 < costs[2] < 0.3
     assert facts["torch.int4"]["routing"] == "router"
+    assert [facts[f"torch.{name}"]["weights_from"] for name in ("expert", "int4")] == ["as stored", "quantized"]

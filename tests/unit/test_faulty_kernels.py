@@ -12,7 +12,7 @@ def test_the_standard_sweep_rejects_every_faulty_kernel_and_no_sound_one(run, py
     failures = json.loads((pytester.path / "failures.json").read_text())
     passes = json.loads((pytester.path / "passes.json").read_text())
 
-    assert len(FAULTY) >= 93
+    assert len(FAULTY) >= 104
     assert [adapter.name for adapter in SOUND if passes.get(adapter.name, 0) < 5] == []
     assert sorted(failures) == sorted(adapter.name for adapter in FAULTY)
     # A mistake in a faulty kernel's own code would prove nothing.

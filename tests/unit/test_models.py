@@ -67,7 +67,7 @@ def test_configs_as_transformers_writes_them(tmp_path, family):
     getattr(transformers, f"{family}Config")(**FAMILIES[family]).save_pretrained(tmp_path)
     model = parse_model(str(tmp_path))
     assert model == parse_model(str(tmp_path / "config.json"))
-    assert replace(model, activation="silu") == SHAPE
+    assert str(model) == str(SHAPE)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -82,6 +82,8 @@ def test_configs_as_people_save_them(read, encoding, indent, newline):
     [
         (transformers.LlamaConfig().to_json_string(), "dense model"),
         (transformers.Gemma4Config().to_json_string(), "dense model"),
+        ({**PLAIN, "is_moe": False}, "dense model: it has fields for experts, but is_moe is false"),
+        ({**PLAIN, "swiglu_limit": "high"}, "swiglu_limit must be a number"),
         ({**PLAIN, "num_experts": 8}, "ambiguous: num_local_experts is 24 but num_experts is 8"),
         ({"encoder": PLAIN, "decoder": {**PLAIN, "hidden_size": 64}}, "ambiguous: encoder is .* but decoder is"),
         ({**PLAIN, "num_experts_per_tok": [2, 4]}, "num_experts_per_tok lists different values"),
@@ -100,22 +102,80 @@ def test_a_bad_config_names_its_cause(read, config, cause):
         read(config)
 
 
-def test_another_activation_is_said(moeperf, tmp_path):
-    transformers.Gemma4Config(**FAMILIES["Gemma4"]).save_pretrained(tmp_path / "gemma")
-    transformers.MixtralConfig(**PLAIN).save_pretrained(tmp_path / "mixtral")
-    said = {
-        spec: "but the suite runs its shape with SiLU" in moeperf("model", spec)[1] for spec in ("gemma", "mixtral")
-    }
-    assert said == {"gemma": True, "mixtral": False}
+@pytest.mark.parametrize(
+    ("fields", "meant"),
+    [
+        ({"hidden_act": "gelu_pytorch_tanh"}, {"activation": "gelu_tanh"}),
+        ({"swiglu_limit": 10.0}, {"activation": "clamped_silu", "limit": 10}),
+        ({"swiglu_limit": 7, "swiglu_alpha": 1.5}, {"activation": "swiglu_oai", "limit": 7, "alpha": 1.5}),
+        ({"swiglu_limit": 7, "model_type": "gpt_oss"}, {"activation": "swiglu_oai", "limit": 7, "biases": True}),
+        ({"mlp_gate_softcap": 4, "mlp_up_softcap": 25}, {"activation": "soft_caps", "limit": 4, "up_limit": 25}),
+        ({"swiglu_limits": [3, 0]}, {"activation": "silu_then_clamp", "limit": 3}),
+        ({"swiglu_limits": [3, 0], "first_k_dense_replace": 1, "num_hidden_layers": 2}, {}),
+    ],
+)
+def test_what_a_config_says_of_its_activation(read, fields, meant):
+    assert read(QWEN | fields) == Model(E, K, HIDDEN, WIDTH, **meant)
 
 
 @pytest.mark.parametrize(
-    ("preset", "family"), [("deepseek-v3", "DeepseekV3"), ("glm-4.5-air", "Glm4Moe"), ("mixtral-8x7b", "Mixtral")]
+    ("fields", "said"),
+    [
+        ({"hidden_act": "mish"}, "uses mish, but the suite runs its shape with SiLU"),
+        ({"hidden_act": None}, "SiLU is assumed"),
+        ({"expert_swiglu_limit_list": [0, 0, 4]}, "layer 2 is clamped at 4; this is layer 0"),
+        ({"zero_expert_num": 8}, "also picks among 8 experts without weights"),
+        ({"moe_gate_clamp": 3, "router_bias": True}, "may change what the experts compute: moe_gate_clamp"),
+        ({"hidden_act": "gelu", "swiglu_limit": 3}, "may change what the experts compute: swiglu_limit"),
+        ({}, None),
+    ],
 )
-def test_presets_equal_the_defaults_of_transformers(read, preset, family):
-    assert str(read(getattr(transformers, f"{family}Config")().to_json_string())) == "e{}k{}h{}i{}".format(
-        *(getattr(PRESETS[preset], name) for name in ("experts", "top_k", "hidden", "intermediate"))
-    )
+def test_what_is_assumed_or_left_out_is_said(moeperf, read, fields, said):
+    read(QWEN | {"hidden_act": "silu"} | fields)
+    note = json.loads(moeperf("model", "config.json", "--json", "--kernel=torch.int4")[1])["note"]
+    assert said in note if said else note is None
+
+
+def test_a_layer_may_have_its_own_clamp(read, tmp_path):
+    read(QWEN | {"expert_swiglu_limit_list": [0, 0, 4]})
+    assert parse_model("config.json", tmp_path, layer=2).limit == 4
+
+
+def test_mistrals_params(tmp_path):
+    experts = {"num_experts": E, "num_experts_per_tok": K}
+    for outer, inner in ((DENSE, {"expert_hidden_dim": WIDTH}), (WIDTH, {})):
+        params = {"dim": HIDDEN, "hidden_dim": outer, "n_layers": 5, "moe": experts | inner}
+        (tmp_path / "params.json").write_text(json.dumps(params))
+        assert (model := parse_model(str(tmp_path)), model.facts.moe_layers) == (SHAPE, 5)
+
+
+def test_the_stored_quantization_is_reported(read):
+    stored = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}}
+    assert read(QWEN | {"quantization_config": stored}).facts.quantization == "compressed-tensors, 4 bits, groups of 32"
+
+
+# These are the fields in which the published config differs from the defaults.
+NEMOTRON_3_NANO = {"hidden_size": 2688, "moe_intermediate_size": 1856, "n_routed_experts": 128, "num_experts_per_tok": 6}
+NEMOTRON_3_NANO["hybrid_override_pattern"] = "MEMEM*" + "EMEMEM*" * 4 + "EMEMEMEM*EMEMEMEME"
+
+
+@pytest.mark.parametrize(
+    ("preset", "family", "fields"),
+    [
+        ("deepseek-v3", "DeepseekV3", {}),
+        ("glm-4.5-air", "Glm4Moe", {}),
+        ("mixtral-8x7b", "Mixtral", {}),
+        ("gpt-oss-120b", "GptOss", {}),
+        ("llama-4-scout", "Llama4", {}),
+        ("qwen3-next-80b-a3b", "Qwen3Next", {}),
+        ("nemotron-3-nano", "NemotronH", NEMOTRON_3_NANO),
+    ],
+)
+def test_presets_equal_the_configs_of_transformers(read, preset, family, fields):
+    theirs, ours = read(getattr(transformers, f"{family}Config")(**fields).to_json_string()), PRESETS[preset]
+    assert replace(theirs, name=preset) == ours
+    assert theirs.facts.notes == ()
+    assert (theirs.facts.moe_layers, theirs.facts.shared_experts) == (ours.facts.moe_layers, ours.facts.shared_experts)
 
 
 def test_a_ranks_share():

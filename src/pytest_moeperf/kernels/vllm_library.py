@@ -106,14 +106,9 @@ def layer_call(
     *rest: object,
 ) -> Call:
     """`weights` are the two matrices and their biases. The caller weights the input, as in vLLM."""
-    arguments = (
-        *weights,
-        batch.routing_weights,
-        batch.ids,
-        layer.weights_on_input,
-        ACTIVATIONS[layer.activation],
-        *rest,
-    )
-    if layer.weights_on_input:
-        return lambda: operator(batch.out, (batch.x * batch.routing_weights).to(batch.x.dtype), *arguments)
-    return partial(operator, batch.out, batch.x, *arguments)
+    x, mix, how = batch.x, batch.routing_weights, (layer.weights_on_input, ACTIVATIONS[layer.activation], *rest)
+    if not layer.weights_on_input:
+        return partial(operator, batch.out, x, *weights, mix, batch.ids, *how)
+    # It then overwrites the routing weights that it is given.
+    spare = torch.ones_like(mix)
+    return lambda: operator(batch.out, (x * mix).to(x.dtype), *weights, spare, batch.ids, *how)

@@ -15,6 +15,7 @@ from simpleeval import EvalWithCompoundTypes, InvalidExpression
 from ..errors import BadInput
 from ..ops import Case
 from ..ops.case import marker_fields
+from ..ops.forward import LayerDescription
 from ..ops.inputs import busiest_expert
 
 BUILT_IN = Path(__file__).with_name("known_faults.toml")
@@ -48,7 +49,7 @@ class KnownFault:
         def value_of(name: ast.Name) -> object:
             if name.id == "busiest":
                 return busiest_expert(case)
-            given = {"build": build, "pools": pools}
+            given = {"build": build, "pools": pools, **vars(case.description)}
             return given[name.id] if name.id in given else getattr(case, name.id, None)
 
         condition = f"{self.when} or {self.sometimes}" if possible else self.when
@@ -113,6 +114,7 @@ def _checked(key: str, condition: str) -> str:
         raise BadInput(f"{key} = {condition!r} may only use comparisons, arithmetic, and, or, not, gcd, min and max")
     names = [name for name in marker_fields() if name != "model"]
     names += ["seed", "experts", "top_k", "hidden", "intermediate", "build", "pools", "busiest", *FUNCTIONS]
+    names += vars(LayerDescription())
     if unknown := [node.id for node in nodes if isinstance(node, ast.Name) and node.id not in names]:
         raise BadInput(f"unknown name {unknown[0]!r} in {key}; the names are {', '.join(names)}")
     return expression
