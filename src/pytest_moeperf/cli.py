@@ -1,25 +1,25 @@
 """The `moeperf` command. Exit 0: fine. 1: slower or wrong. 2: bad usage, or nothing was compared."""
 
 import argparse
-import json
 import re
+import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
+from .commands import questions
+from .commands.arguments import checked, chosen_kernels, number, output_file, print_result, write_json
 from .endings import interrupt_when_told_to_end
-from .errors import BadInput, whole_number
+from .errors import BadInput
 from .history.comparison import Comparison, compare_runs
 from .history.evidence import THRESHOLD, parse_threshold
 from .history.git import commit_of, commits_in
-from .history.journal import replace_file
 from .history.scratch import clear_abandoned
-from .history.sides import BuildFailed, cached, interpreter, prepared
+from .history.sides import BuildFailed, Side, cached, interpreter, kernel_side, prepared
 from .history.storage import DEFAULT_FOLDER, Storage
 from .history.tables import FORMATS
 from .machine import cache_folder
@@ -29,14 +29,11 @@ from .models.presets import parse_model
 from .text import printable, table_width
 from .units import parse_seconds, parse_size
 
-if TYPE_CHECKING:
-    from .kernels.spec import KernelSpec
-
-T = TypeVar("T")
 INTERRUPTED = 130
 PICTURE = "an .html page, or an .svg or .png of its charts"
 # Each build of a history has a Python process of its own for as long as the command runs.
 MOST_BUILDS = 64
+KERNEL = re.compile(r"([a-z_]\w*(\.[A-Za-z_]\w*)+|[\w.]+:\w+)(@.+)?")
 RANGE = re.compile(r"(?<!/)\.\.(?!/)")
 
 
@@ -58,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A file from an earlier run must not pass for this one's result.
         if runs_pytest and options.json:
             with suppress(OSError):
-                _write_json({"broken": True, "notes": ["The command was interrupted before it had a result."]}, options)
+                write_json({"broken": True, "notes": ["The command was interrupted before it had a result."]}, options)
         print("moeperf: interrupted", file=sys.stderr)
         return INTERRUPTED
 
@@ -79,18 +76,26 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=run)
         return added
 
+    questions.add_to(command)
     listing, model = command(_list), command(_model)
     model.add_argument("spec", help="a preset, a config.json, a model's folder, a GGUF file, a hub id or a shape")
-    model.add_argument("--layer", "--moe-layer", type=int, metavar="N", help="for a config whose layers differ")
+    model.add_argument(
+        "--layer", "--moe-layer", type=number(0, 1 << 20), metavar="N", help="for a config whose layers differ"
+    )
     model.add_argument("--json", action="store_true", help="print JSON")
     for name, kind in (("tp", "tensor"), ("ep", "expert")):
         model.add_argument(
-            f"--{name}", f"--moe-{name}", type=_checked(_ranks), default=1, metavar="N", help=f"{kind}-parallel ranks"
+            f"--{name}",
+            f"--moe-{name}",
+            type=number(1, MAX_RANKS),
+            default=1,
+            metavar="N",
+            help=f"{kind}-parallel ranks",
         )
     model.add_argument(
         "--memory",
         "--moe-memory",
-        type=_checked(parse_size),
+        type=checked(parse_size),
         default=BUDGETS["standard"],
         metavar="SIZE",
         help="the budget (default: 4GiB)",
@@ -109,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name in ("base", "new"):
         compare.add_argument(name, help=saved_run)
-        ab.add_argument(name, help=side)
+        ab.add_argument(name, help=f"{side}; or a kernel, such as kt.llamafile@m_block=16")
     show.add_argument("run", help=saved_run)
     show.add_argument("-v", dest="verbose", action="store_true", help="show every column")
     history.add_argument("sides", nargs="+", metavar="SIDE", help=f"a range of commits, {side}")
@@ -121,7 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (compare, ab, history, bisect):
         each.add_argument(
             "--threshold",
-            type=_checked(parse_threshold),
+            type=checked(parse_threshold),
             default=THRESHOLD,
             help="the change that counts (default: 3%%)",
         )
@@ -129,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--format", choices=FORMATS, default="terminal", help="of the standard output")
         each.add_argument("--allow-lost", action="store_true", help="pass although the new side lost cases")
     for each in (compare, ab, history, bisect, show):
-        each.add_argument("--json", type=_checked(_file), metavar="FILE", help="also write the JSON here")
+        each.add_argument("--json", type=checked(output_file), metavar="FILE", help="also write the JSON here")
     for each in (compare, ab, history, report, show):
         each.add_argument("--storage", metavar="FOLDER", help=f"of the saved runs (default: {DEFAULT_FOLDER})")
     compare.add_argument("--allow-other-hardware", action="store_true", help="compare runs from different machines")
@@ -139,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         each.add_argument(
             "--time",
-            type=_checked(parse_seconds),
+            type=checked(parse_seconds),
             default=seconds,
             metavar="SECONDS",
             help=f"the budget for each {what} (default: {seconds})",
@@ -162,32 +167,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    def checked(text: str) -> T:
-        try:
-            return parse(text)
-        except BadInput as error:
-            raise argparse.ArgumentTypeError(error) from error
-
-    return checked
-
-
-def _file(text: str) -> Path:
-    if Path(text).is_dir():
-        raise BadInput(f"it takes a file, and {text} is a folder")
-    return Path(text)
-
-
-def _ranks(text: str) -> int:
-    return whole_number("it", int(text) if text.isdecimal() else text, 1, MAX_RANKS)
-
-
 def _list(options: argparse.Namespace) -> int:
     """Show the hardware, kernels and formats, and what cannot run here."""
     from .commands.overview import listing
     from .kernels.registry import registered
 
-    print(*listing(_kernels(options) if options.kernel else registered()), sep="\n\n")
+    print(*listing(chosen_kernels(options) if options.kernel else registered()), sep="\n\n")
     return 0
 
 
@@ -196,15 +181,8 @@ def _model(options: argparse.Namespace) -> int:
     model = rank_share(parse_model(options.spec, layer=options.layer), options.tp, options.ep)
     from .commands.overview import describe_model
 
-    print(describe_model(model, _kernels(options), options.memory, options.json))
+    print(describe_model(model, chosen_kernels(options), options.memory, options.json))
     return 0
-
-
-def _kernels(options: argparse.Namespace) -> "list[KernelSpec]":
-    from .kernels.registry import select
-
-    sys.path.append(str(Path.cwd()))
-    return select([spec for specs in options.kernel for spec in specs.split(",")] or ["*"])
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -227,18 +205,28 @@ def _show(options: argparse.Namespace) -> int:
         lines += [printable(f"wrong: {failure.message}") for failure in run.status.failed]
     rows = [{**result.row.to_saved(), "seconds": result.row.seconds} for run in runs for result in run.results]
     failed = [{"case": each.name, "message": each.message} for run in runs for each in run.status.failed]
-    _print(lines, "\n", {"rows": rows, "failed": failed}, options)
+    print_result(lines, "\n", {"rows": rows, "failed": failed}, options)
     return 1 if failed else 0 if rows else 2
 
 
 def _ab(options: argparse.Namespace) -> int:
-    """Run two builds in turns, for a verdict that can be trusted."""
-    with _building(options, [options.base, options.new]) as stack:
-        base, new = (stack.enter_context(prepared(spec, options.build)) for spec in (options.base, options.new))
+    """Run two builds, kernels or settings in turns, for a verdict that can be trusted."""
+    texts = [options.base, options.new]
+    kernels = all(KERNEL.fullmatch(text) and not commit_of(text) and not shutil.which(text) for text in texts)
+    with _building(options, [sys.executable] if kernels else texts) as stack:
+        base, new = (
+            _kernel_side(text) if kernels else stack.enter_context(prepared(text, options.build)) for text in texts
+        )
         from .commands.ab import ab
 
         comparison = ab(base, new, options.threshold, options.time, options.accuracy, _pytest_arguments(options))
     return _print_comparison(comparison, options)
+
+
+def _kernel_side(text: str) -> Side:
+    if len({spec.title for spec in chosen_kernels(argparse.Namespace(kernel=[text]))}) > 1:
+        raise BadInput(f"a side is one setting of one kernel, and {text} stands for several")
+    return kernel_side(text)
 
 
 def _history(options: argparse.Namespace) -> int:
@@ -262,7 +250,7 @@ def _history(options: argparse.Namespace) -> int:
 
         found = history(sides, options.threshold, options.time, options.output, _pytest_arguments(options))
     found.notes += unbuilt
-    _print(history_text(found), "\n\n", asdict(found), options)
+    print_result(history_text(found), "\n\n", asdict(found), options)
     return found.exit_code
 
 
@@ -278,7 +266,7 @@ def _bisect(options: argparse.Namespace) -> int:
         found = Bisector(good, bad, build, options.threshold, options.time).run(
             options.accuracy, options.pytest_arguments
         )
-    _print(bisection_text(found), "\n", asdict(found), options)
+    print_result(bisection_text(found), "\n", asdict(found), options)
     return found.exit_code
 
 
@@ -314,18 +302,8 @@ def _storage(options: argparse.Namespace) -> Storage:
     return Storage(folder, lambda warning: print(f"moeperf: {printable(warning)}", file=sys.stderr))
 
 
-def _print(blocks: Iterable[str], separator: str, document: object, options: argparse.Namespace) -> None:
-    print(*blocks, sep=separator, flush=True)
-    _write_json(document, options)
-
-
 def _print_comparison(comparison: Comparison, options: argparse.Namespace) -> int:
     comparison.allow_lost = options.allow_lost
     print(FORMATS[options.format](comparison), end="", flush=True)
-    _write_json(asdict(comparison), options)
+    write_json(asdict(comparison), options)
     return comparison.exit_code
-
-
-def _write_json(document: object, options: argparse.Namespace) -> None:
-    if options.json:
-        replace_file(options.json, f"{json.dumps(document, indent=2)}\n".encode())

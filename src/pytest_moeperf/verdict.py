@@ -197,7 +197,8 @@ def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
         if 0 < len(suspects) <= wrong.sum() / 2 and torch.isin(experts[wrong], suspects).any(1).all():
             places.append(f"the {expected.unit}s of expert {_ranges(suspects)}")
     standing_out = columns > max(float(columns.median()) * (2 + 5 / math.sqrt(len(tokens))), COLUMN_MULTIPLE)
-    if standing_out.any():
+    # With few tokens, some columns of an output that is wrong throughout stand out by chance.
+    if standing_out.any() and columns.median() <= COLUMN_MULTIPLE:
         places.append(f"columns {_ranges(standing_out.nonzero()[:, 0])}")
     return (
         f"concentrated in {'; '.join(places)}" if places else f"spread over all {expected.unit}s, experts and columns"

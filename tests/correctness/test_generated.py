@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+
+from pytest_moeperf import KernelFailure
 
 EXAMPLES = {"quick": 3, "standard": 5, "full": 60}
 
@@ -22,13 +24,14 @@ def variations(draw):
 
 def test_generated_cases(moe_kernel, moe_case, pytestconfig):
     sweep = pytestconfig.getoption("moe_sweep") or pytestconfig.getini("moe_sweep") or "standard"
-    checked = []
+    checked, failures = [], []
 
     @seed(moe_case.seed)
     @settings(
         max_examples=EXAMPLES[sweep],
         deadline=None,
         database=None,
+        phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
@@ -42,9 +45,20 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
             shape = {"experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate}
             model = replace(moe_case.model, name="", **shape)
             if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, source=None, **fields)):
-                checked.append(kernel.check())
+                try:
+                    checked.append(kernel.check())
+                except KernelFailure as failure:
+                    failures.append(str(failure))
+                    raise
                 return
 
-    check()
+    try:
+        check()
+    except Exception:
+        if not failures:
+            raise
+    if failures:
+        # The last failure is that of the smallest case. Hypothesis would add the numbers that the case was made from.
+        raise KernelFailure(failures[-1])
     if not checked:
         pytest.skip("the kernel takes none of the generated shapes")

@@ -138,7 +138,10 @@ def test_compressed_tensors_int4_goes_in_unchanged(tmp_path, group):
     [
         ({"down_proj.weight": GATE_UP}, "no tensor is named like an expert's"),
         ({**LAYOUTS["fused"], "experts.down_proj_bias": GATE_UP[:, 0]}, "has no model.*experts.gate_up_proj.bias"),
-        ({name: t.to(torch.float8_e4m3fn) for name, t in LAYOUTS["fused"].items()}, "gate_up_proj is F8_E4M3, but has no scales"),
+        (
+            {name: t.to(torch.float8_e4m3fn) for name, t in LAYOUTS["fused"].items()},
+            "gate_up_proj is F8_E4M3, but has no scales",
+        ),
         ({name: t[:3] for name, t in LAYOUTS["fused"].items()}, r"is \[3, 512, 128\], but the config has an expert 3"),
         ({name: t for name, t in LAYOUTS["per_expert"].items() if ".3.up" not in name}, "no model.*experts.3.up_proj"),
         ({name: t / 0 for name, t in LAYOUTS["fused"].items()}, "NaN or infinity"),
@@ -154,7 +157,7 @@ def test_a_cut_file_and_a_missing_layer_are_named(tmp_path):
     with pytest.raises(BadInput, match="layer 0 has no experts; those that do run from 3 to 3"):
         weights_of(tmp_path, "bf16", layer=0)
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(BadInput, match="not downloaded whole: it ends before model.layers.3.mlp.experts.gate_up_proj does"):
+    with pytest.raises(BadInput, match=r"not downloaded whole: it ends before .*experts.gate_up_proj does"):
         weights_of(tmp_path, "bf16")
 
 

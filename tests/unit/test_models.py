@@ -150,12 +150,20 @@ def test_mistrals_params(tmp_path):
 
 
 def test_the_stored_quantization_is_reported(read):
-    stored = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}}
+    stored = {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}},
+    }
     assert read(QWEN | {"quantization_config": stored}).facts.quantization == "compressed-tensors, 4 bits, groups of 32"
 
 
 # These are the fields in which the published config differs from the defaults.
-NEMOTRON_3_NANO = {"hidden_size": 2688, "moe_intermediate_size": 1856, "n_routed_experts": 128, "num_experts_per_tok": 6}
+NEMOTRON_3_NANO = {
+    "hidden_size": 2688,
+    "moe_intermediate_size": 1856,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+}
 NEMOTRON_3_NANO["hybrid_override_pattern"] = "MEMEM*" + "EMEMEM*" * 4 + "EMEMEMEM*EMEMEMEME"
 
 

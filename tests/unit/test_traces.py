@@ -118,7 +118,9 @@ def test_a_record_has_what_the_router_gave_whatever_the_texts_encoding(moeperf, 
 def test_both_suites_replay_a_record(moeperf, run, pytester, saved_rows, correctness, perf, tmp_path):
     save_tiny(tmp_path / "tiny")
     (tmp_path / "text.txt").write_text(TEXT)
-    assert moeperf("record", str(tmp_path / "tiny"), f"--text={tmp_path}/text.txt", f"-o={tmp_path}/t.safetensors")[0] == 0
+    assert (
+        moeperf("record", str(tmp_path / "tiny"), f"--text={tmp_path}/text.txt", f"-o={tmp_path}/t.safetensors")[0] == 0
+    )
     pytester.chdir()
     real = [f"--moe-checkpoint={tmp_path}/tiny", f"--moe-trace={tmp_path}/t.safetensors", "--moe-layer=1"]
     quick = ["--moe-sweep=quick", "--moe-tokens=8", "--moe-layers=1", "--benchmark-max-time=0.01"]

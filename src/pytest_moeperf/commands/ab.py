@@ -12,13 +12,16 @@ from ..runner.timing import Timing
 from .timing import compare_timings, time_sides
 
 ROLES = ("base", "new")
+LABELS = [f"ab-{role}" for role in ROLES]
 
 
 def ab(base: Side, new: Side, threshold: float, seconds: float, accuracy: bool, arguments: list[str]) -> Comparison:
     def measure(benchmark: Benchmark, pool: WorkerPool) -> list[SideOutcome]:
         return time_sides(benchmark, pool, [base, new], Question(threshold, seconds, benchmark.cases))
 
-    run = run_on_sides("ab", arguments, [base, new], [f"ab-{role}" for role in ROLES], measure)
+    # Two kernels are not two points in one kernel's history, so their runs are not saved.
+    labels, arguments = ([], [f"--moe-kernel={new.kernel}", *arguments]) if new.kernel else (LABELS, arguments)
+    run = run_on_sides("ab", arguments, [base, new], labels, measure)
     cases = [_compared(benchmark.name, outcomes, threshold) for benchmark, outcomes in run.results]
     if accuracy and not run.interrupted:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 from textwrap import shorten
-from typing import Any
+from typing import Any, Protocol
 
 import matplotlib
 import numpy as np
@@ -131,7 +131,14 @@ class WorkloadChart:
         _legend(right, handles, list(self.kernels))
 
 
-Chart = CaseChart | WorkloadChart
+class Chart(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def height(self) -> float: ...
+
+    def draw(self, left: Axes, right: Axes) -> None: ...
 
 
 def workload_charts(all_series: Sequence[Series]) -> Iterator[WorkloadChart]:

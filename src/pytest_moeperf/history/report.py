@@ -46,7 +46,7 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         replace_file(output, render(charts, kind, titles=True))
         return
     with ProcessPoolExecutor(min(len(allowed_cpus()), 8)) as pool:
-        pictures = list(pool.map(_inline_svg, charts))
+        pictures = list(pool.map(inline_svg, charts))
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters.update(time=show_time, error=show_error, briefly=briefly)
     page = environment.get_template("report.html.j2").render(
@@ -64,7 +64,7 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
     replace_file(output, page.encode())
 
 
-def _inline_svg(chart: Chart) -> str:
+def inline_svg(chart: Chart) -> str:
     """matplotlib has escaped the text in it."""
     picture = render([chart], "svg").decode()
     start, end = picture.index("<metadata>"), picture.index("</metadata>") + len("</metadata>")

@@ -59,6 +59,12 @@ class Side:
     python: str
     commit: Commit
     checkout: Checkout | None = None
+    kernel: str = ""
+    """A kernel or a setting that takes the place of the benchmark's own."""
+
+
+def kernel_side(text: str) -> Side:
+    return Side(text, sys.executable, Commit("unversioned", message=text), kernel=text)
 
 
 def interpreter(spec: str) -> str | None:

@@ -52,6 +52,8 @@ class Kernel:
     """The name of another build of the same kernel, which must agree with this one."""
     compiles: ClassVar[bool] = False
     """Its first call on a new shape may compile for minutes, which is not a hang."""
+    tunables: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Class attributes that may be tuned, each with the values to try, such as {"block": (16, 64, 256)}."""
     optional: ClassVar[bool] = False
     """To require its hardware is not to require its library."""
 

@@ -19,6 +19,7 @@ class Llamafile(KtLayer):
     formats = tuple(FORMATS)
     features = (*KtLayer.features, *CLAMPS)
     cpu_flags = ("avx2",)
+    tunables: ClassVar = {"m_block": (16, 32, 64, 128), "group_min_len": (2, 10, 32)}
     # KTransformers serves with these values.
     m_block: ClassVar[int] = 32
     """The rows of a matrix in one task, when tokens go one by one."""

@@ -20,6 +20,7 @@ from ..memory import Memory
 from ..ops.case import OPERATIONS, Case
 from .base import FEATURES, Kernel
 from .spec import KernelSpec
+from .tunables import parse_choices, with_settings
 
 ENTRY_POINTS = "pytest_moeperf.kernels"
 # Each of these modules has a list of KERNELS.
@@ -58,12 +59,13 @@ def select(choices: Sequence[str]) -> list[KernelSpec]:
         raise BadInput(f"{broken[0]}; mend it, or choose other kernels with --moe-kernel")
     chosen: dict[tuple[str, str], KernelSpec] = {}
     for text in choices or ["*"]:
+        text, *setting = text.split("@")
         found = [KernelSpec(import_adapter(text))] if ":" in text else [s for s in known if fnmatchcase(s.name, text)]
         if not found:
             names = ", ".join(dict.fromkeys(spec.name for spec in known))
             raise BadInput("; ".join([f"no kernel matches {text!r}", *broken, f"give module:Class, or one of {names}"]))
-        for spec in found:
-            if (other := chosen.setdefault((spec.name, spec.adapter.operation), spec)) != spec:
+        for spec in with_settings(found, parse_choices(setting)):
+            if (other := chosen.setdefault((spec.title, spec.adapter.operation), spec)) != spec:
                 classes = f"{other.base.__qualname__} and {spec.base.__qualname__}"
                 raise BadInput(f"{classes} are both named {spec.name}; rename one")
     return list(chosen.values())
@@ -106,6 +108,17 @@ def _validate_dtypes(wanted: object) -> None:
             raise BadInput(f"input_dtypes takes {' or '.join(map(str, allowed))} for {name}, not {dtype!r}")
 
 
+def _validate_tunables(adapter: type[Kernel]) -> None:
+    tunables, example = adapter.tunables, 'such as {"block": (16, 64, 256)}'
+    if not isinstance(tunables, Mapping) or not all(isinstance(v, tuple | list) and v for v in tunables.values()):
+        raise BadInput(f"tunables must be a dict of tuples, {example}")
+    for name, values in tunables.items():
+        if name in _MEMBERS or not hasattr(adapter, str(name)):
+            raise BadInput(f"the tunable {name} needs a class attribute of its own, with its usual value")
+        if not all(isinstance(value, int | float | str) for value in values):
+            raise BadInput(f"the values of the tunable {name} must be numbers or strings, {example}")
+
+
 def _validate(adapter: type[Kernel]) -> None:
     name = getattr(adapter, "name", None)
     if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)+", name, re.ASCII):
@@ -123,6 +136,7 @@ def _validate(adapter: type[Kernel]) -> None:
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)
     _validate_dtypes(adapter.input_dtypes)
+    _validate_tunables(adapter)
     variables = adapter.amx_environment
     if not isinstance(variables, Mapping) or not all(isinstance(t, str) for pair in variables.items() for t in pair):
         raise BadInput('amx_environment must be a dict of strings, such as {"MY_LIBRARY_ISA": "amx"}')

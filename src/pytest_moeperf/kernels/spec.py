@@ -42,6 +42,8 @@ class KernelSpec:
     parameters: tuple[tuple[str, object], ...] = ()
     """Class attributes that replace those of `base`. They must be hashable, and able to travel to the worker."""
     process: Process = Process()
+    setting: tuple[tuple[str, object], ...] = ()
+    """The parameters, or the thread count, by which the user set it apart from others of the same name."""
 
     @cached_property
     def adapter(self) -> type[Kernel]:
@@ -55,11 +57,23 @@ class KernelSpec:
         return self.adapter.name
 
     @property
+    def title(self) -> str:
+        """The name with the setting, as in kt.llamafile@m_block=16."""
+        return self.name + "".join(f"@{name}={value}" for name, value in self.setting)
+
+    @property
     def library(self) -> str:
         return self.name.partition(".")[0]
 
     def with_parameters(self, **parameters: object) -> "KernelSpec":
         return replace(self, parameters=tuple(dict(self.parameters, **parameters).items()))
+
+    def set_to(self, **values: object) -> "KernelSpec":
+        return replace(self.with_parameters(**values), setting=tuple(dict(self.setting, **values).items()))
+
+    def with_threads(self, threads: Threads, named: bool) -> "KernelSpec":
+        setting = (*self.setting, ("threads", threads.count)) if named else self.setting
+        return replace(self.with_process(threads=threads), setting=setting)
 
     def with_process(self, **changes: Any) -> "KernelSpec":
         return replace(self, process=replace(self.process, **changes))

@@ -61,6 +61,7 @@ class Triton(Kernel):
     input_dtypes: ClassVar = {"ids": torch.int32}
     compiles = optional = True
     package: ClassVar[str]
+    tunables: ClassVar = {"block_m": (16, 32, 64), "block_n": (64, 128), "block_k": (64, 128)}
     # These are the sides of a block of work. 0 leaves the choice to the library.
     block_m: ClassVar[int] = 0
     block_n: ClassVar[int] = 0

@@ -35,6 +35,16 @@ class Cost:
     """Weight bytes of one layer that the batches touch between them."""
 
 
+@dataclass(frozen=True, eq=False)
+class Wrong:
+    """Calls that gave a wrong result, and the means to make more."""
+
+    batches: Sequence[Any]
+    outputs: Sequence[Any]
+    arithmetic: Arithmetic
+    run: Callable[[Sequence[Any]], list[Any]]
+
+
 class Reference(ABC):
     """The right answers for some batches."""
 
@@ -125,6 +135,10 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def judged_part(self, batch: BatchT, output: Any) -> Any:
         return output
+
+    def explain(self, case: Case, weights: WeightsT, wrong: Wrong) -> str | None:
+        """Where a wrong result comes from, if that can be shown."""
+        return None
 
     def changes(self, batch: BatchT) -> Changes:
         """How each input gets new contents between timed calls."""

@@ -11,9 +11,10 @@ from torch import Tensor
 from ..arithmetic import Arithmetic
 from ..row import Detail, L1Errors
 from ..verdict import Expected, Verdict
-from .base import Cost, Operation, Progress, format_of
+from .base import Cost, Operation, Progress, Wrong, format_of
 from .case import PATTERNS, Case
 from .changes import Changes, Mantissas, Order, Signs
+from .diagnosis import explain
 from .emulation import Emulation
 from .forward import Versions, expert_output
 from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, routing_details
@@ -75,6 +76,9 @@ class Layer(Operation[LayerWeights, LayerBatch]):
     def changes(self, batch: LayerBatch) -> Changes:
         return {"x": [Signs(batch.x)], "ids": [Order(batch.ids)], "routing_weights": [Mantissas(batch.routing_weights)]}
 
+    def explain(self, case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
+        return explain(case, weights, wrong)
+
     def working_bytes(self, case: Case) -> int:
         # The verdict holds about ten float64 tensors of the output's size.
         return case.plan.draws * case.tokens * (96 * case.hidden + 48 * case.intermediate + 24 * case.experts)
@@ -116,6 +120,10 @@ class LayerReference(RowReference):
                 float((result - unquantized).norm()) / size for result in (exact, torch.cat(given).double())
             )
         return verdict
+
+    def format_error(self) -> float:
+        """The relative L2 error that the format alone makes. The weights must be a pattern's or a checkpoint's."""
+        return float((self.expected(Arithmetic()).exact - self._unquantized).norm() / self._unquantized.norm())
 
     def compute(self, emulation: Emulation) -> Expected:
         exact = torch.zeros(self._x.shape, dtype=torch.float64)

@@ -20,7 +20,9 @@ from .settings import Settings
 def accuracy_failures(specs: Sequence[KernelSpec], side: Side, settings: Settings) -> dict[str, tuple[str, str]]:
     """For each kernel that fails, its first failing test and the reason. Known faults do not count."""
     on_the_side = [on_side(spec, side) for spec in specs]
-    plugin = _Sweep(replace(settings, specs=on_the_side, scope=Scope("quick", settings.scope.seed), baseline=""))
+    plugin = _Sweep(
+        replace(settings, specs=on_the_side, scope=Scope("quick", settings.scope.seed), baseline="", diagnoses=False)
+    )
     folder = suite_folder("correctness")
     options = [
         "-q",

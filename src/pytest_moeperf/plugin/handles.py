@@ -9,12 +9,13 @@ import pytest
 from torch import Tensor
 
 from ..arithmetic import Arithmetic
-from ..errors import BadInput
+from ..errors import BadInput, KernelFailure
 from ..kernels.function import function_spec
 from ..ops import Case, operation_of
 from ..ops.base import format_of
 from ..ops.emulation import Emulation
 from ..runner.admission import why_not_run
+from ..runner.dump import worst_call
 from ..runner.job import Job
 from ..runner.trial import Trial
 from ..verdict import judge_agreement
@@ -39,7 +40,14 @@ class KernelHandle:
 
     def check(self, *batches: Any) -> float:
         """Run and judge these batches in order, or else all of the case's. Returns the relative error."""
-        return self._trial.check(batches).rel_error
+        try:
+            return self._trial.check(batches).rel_error
+        except KernelFailure as failure:
+            if not self._session.config.getoption("usepdb", False) or not self._trial.failures:
+                raise
+            # The debugger stops in this frame, so these are at hand there.
+            weights, batch, expected, got = worst_call(self._trial.failures[-1])  # noqa: RUF059
+            raise KernelFailure(f"{failure}\nIn the debugger: got, expected, batch, weights") from None
 
     def run(self, batch: Any) -> Any:
         """The output for one batch, unjudged. Fails if the call crashes, or writes outside `batch.out`."""

@@ -25,7 +25,9 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
             libraries[key] = job
             pool.worker(job).warm_up()
     scope, process, gpu = settings.scope, settings.process, hardware.gpu()
-    setting = f"{scope.sweep} sweep, seed {scope.seed}, {counted(process.threads.count, 'thread')}"
+    *fewer, most = sorted({spec.process.threads.count for spec in settings.specs} or {process.threads.count})
+    threads = ", ".join([*map(str, fewer), counted(most, "thread")])
+    setting = f"{scope.sweep} sweep, seed {scope.seed}, {threads}"
     yield f"{setting}, budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
     yield f"{hardware.cpu_name()}; {_amx(settings)}; {'no GPU' if isinstance(gpu, str) else gpu.name}"
     if process.emulated and (reason := amx_emulator.why_no_cpuid()):

@@ -17,6 +17,7 @@ from ..history.comparison import Unmatched
 from ..history.journal import Journal
 from ..history.runs import Failure, case_name, qualified
 from ..history.sides import Side
+from ..kernels.registry import select
 from ..kernels.spec import KernelSpec
 from ..ops import Case
 from ..runner.admission import why_not_run
@@ -70,6 +71,12 @@ Measure = Callable[[Benchmark, WorkerPool], list[SideOutcome]]
 
 
 def on_side(spec: KernelSpec, side: Side) -> KernelSpec:
+    if side.kernel:
+        # A kernel without this operation is refused later, with the reason.
+        rivals = select([side.kernel])
+        spec = replace(
+            next((s for s in rivals if s.adapter.operation == spec.adapter.operation), rivals[0]), process=spec.process
+        )
     if side.checkout is None:
         return spec.with_process(python=side.python, folder=None, environment=())
     here = side.checkout.counterpart(Path.cwd())
@@ -148,7 +155,8 @@ class _SidesSession(Session):
         self._given = validate(config)
         # A known fault is the command's to judge, since it may be a fault of one side only.
         super().__init__(
-            config, replace(self._given, specs=[on_side(s, sides[-1]) for s in self._given.specs], faults=[])
+            config,
+            replace(self._given, specs=[on_side(s, sides[-1]) for s in self._given.specs], faults=[], diagnoses=False),
         )
         self._run, self._sides, self._labels, self._measure = run, sides, labels, measure
         self._measured: dict[pytest.Item, tuple[Benchmark, list[SideOutcome]]] = {}
@@ -229,7 +237,7 @@ class _SidesSession(Session):
 
     @pytest.hookimpl(specname="pytest_sessionfinish")
     def pytest_save_the_sides(self, session: pytest.Session) -> None:
-        if session.exitstatus != pytest.ExitCode.INTERRUPTED:
+        if session.exitstatus != pytest.ExitCode.INTERRUPTED and not self._sides[0].kernel:
             self._run.unmatched += self._dropped_formats()
         for index, (saved, journal) in enumerate(self._saving):
             journal.status.complete = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)

@@ -19,6 +19,7 @@ REPEATABLE = {
     ),
     "moe_python": ("[GLOB=]PATH", "the interpreter for the workers of matching kernels (default: pytest's)"),
     "moe_launcher": ("[GLOB=]COMMAND", "a program to put in front of the workers of matching kernels, such as numactl"),
+    "moe_param": ("NAME=VALUES", "run each kernel that has this parameter with each value, such as block=16,64,256"),
     "moe_faults": ("FILE", "a TOML list of known faults, to run as strict expected failures"),
 }
 SINGLE = {
@@ -30,7 +31,7 @@ SINGLE = {
     "moe_trace": ("FILE", "replay recorded routing: vLLM's .npy of expert ids, or a file from `moeperf record`"),
     "moe_layer": ("N", "the layer of the checkpoint, the trace or the config (default: the first with experts)"),
     "moe_memory": ("SIZE", "the budget over all processes (default: 2GiB, 4GiB or 16GiB, by sweep)"),
-    "moe_threads": ("N", "threads for every CPU kernel (default: usable cores minus one)"),
+    "moe_threads": ("COUNTS", "threads for every CPU kernel, such as 8 or 1,2,4 (default: usable cores minus one)"),
     "moe_interop_threads": ("N", "torch's inter-op threads (default: 1)"),
     "moe_numa": (
         "NODES",
@@ -42,6 +43,7 @@ SINGLE = {
     "moe_seed": ("N", "the seed of all weights and inputs (default: 0)"),
     "moe_compare": ("RUN", "fail each benchmark that is slower than in this saved run: a number, a file or a git ref"),
     "moe_threshold": ("PERCENT", "the slowdown that --moe-compare lets pass (default: 3%%)"),
+    "moe_dump": ("DIR", "save each failing case here, for `moeperf replay`"),
     "moe_timeout": ("SECONDS", "how long one load or call may take (default: 300)"),
 }
 SWITCHES = {

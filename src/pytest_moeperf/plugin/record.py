@@ -10,6 +10,18 @@ from ..row import L1Errors, Row
 from .items import RECORD
 
 
+class Shape(msgspec.Struct, array_like=True):
+    """Those facts of a case on which a fault tends to depend."""
+
+    format: str
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    tokens: int
+    variations: list[str]
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     outcome: Literal["passed", "failed", "skipped", "xfailed"] = "passed"
     hardware: list[str] = []
@@ -32,6 +44,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     pattern: tuple[str, str, L1Errors] | None = None
     """The model, the pattern of its weights, and the errors on them."""
     wrong: str | None = None
+    cause: str | None = None
+    shape: Shape | None = None
+    """For a test that judged its own case and no other."""
     faults: list[str] = []
     """The known faults that this case meets."""
     listed_faults: list[str] = []

@@ -10,7 +10,7 @@ from .items import file_of
 from .options import REPEATABLE, SINGLE, value_of
 
 # These choose neither the cases nor their workloads.
-NEUTRAL = ("moe_require", "moe_python", "moe_faults", "moe_compare", "moe_threshold", "moe_timeout")
+NEUTRAL = ("moe_require", "moe_python", "moe_faults", "moe_compare", "moe_threshold", "moe_timeout", "moe_dump")
 PYTEST_OPTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
 
 

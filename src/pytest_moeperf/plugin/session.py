@@ -25,10 +25,11 @@ from ..text import first_few
 from . import options
 from .bridge import install_clock
 from .collector import ResultCollector
+from .failures import Examiner
 from .header import header
 from .items import COLLECTOR, SESSION, is_ours, is_timed, parameter_of
 from .missing import needless_skips
-from .record import record_of
+from .record import Shape, record_of
 from .requirements import missing_hardware
 from .saving import RunSaver
 from .settings import Settings, settings_of
@@ -62,6 +63,7 @@ class Session:
         self._saver: RunSaver | None = None
         self._without_cases: list[str] = []
         self._tables: TableTimer | None = None
+        self._examiner = Examiner(settings)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
@@ -229,7 +231,7 @@ class Session:
             (self.trial.output if self.trial else "") + self.pool.take_output(),
         )
         if report.failed and isinstance(error, KernelFailure | BadInput):
-            report.longrepr = f"{error}{self.rerun_advice(item)}"
+            report.longrepr = "\n".join([str(error), *self._examined(item, error)]) + self.rerun_advice(item)
         if report.failed and isinstance(error, KernelFailure):
             record_of(item).wrong = headline(error)
         if self._saver and is_timed(item) and not record_of(item).row:
@@ -240,6 +242,14 @@ class Session:
         if report.failed and output:
             report.sections.append(("Captured worker output", output))
         return report
+
+    def _examined(self, item: pytest.Item, error: Exception) -> list[str]:
+        if not (self.trial and self.trial.failures and isinstance(error, KernelFailure)):
+            return []
+        record_of(item).cause, lines = self._examiner.examine(self.trial.failures.pop(), str(error))
+        # What the probes printed is no part of the failure.
+        self.pool.take_output()
+        return lines
 
     def pytest_sessionfinish(self) -> None:
         if self.settings.launchers:
@@ -304,6 +314,10 @@ def _note_findings(item: pytest.Item, trial: Trial) -> None:
     record.emulated = trial.emulated
     if trial.isas and operation_of(trial.case).computes:
         record.arithmetics = sorted(trial.arithmetics)
+    case = trial.failures[-1].trial.case if trial.failures else trial.case
+    if trial.failures or (trial.token_counts == {case.tokens} and trial.verdicts):
+        sizes = (case.experts, case.top_k, case.hidden, case.intermediate, case.tokens)
+        record.shape = Shape(case.format, *sizes, case.variations)
     if verdicts := trial.verdicts:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
         record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)

@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -22,6 +22,7 @@ from ..hardware import why_unusable
 from ..history.evidence import THRESHOLD, parse_threshold
 from ..kernels.registry import select
 from ..kernels.spec import KernelSpec, Process, Threads
+from ..kernels.tunables import MAX_THREADS, on_threads, parse_choices, thread_counts, with_settings
 from ..markers import HARDWARE
 from ..memory import BUDGETS
 from ..models.files import ModelFiles, Source, Trace
@@ -35,7 +36,6 @@ from ..worker.devices import device_for
 from .options import flag, listed, value_of
 
 T = TypeVar("T")
-MAX_THREADS = 4096
 _SETTINGS = pytest.StashKey["Settings"]()
 
 
@@ -46,15 +46,18 @@ class Settings:
     formats: tuple[str, ...]
     budget: int
     process: Process
-    pythons: tuple[tuple[str, str], ...]
+    pythons: tuple[tuple[str, str], ...] = ()
     """Pairs of a glob over the names of kernels, and an interpreter. The last match counts."""
-    launchers: tuple[tuple[str, tuple[str, ...]], ...]
-    emulate: str
+    launchers: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    emulate: str = ""
     """The hardware to emulate where it is missing."""
-    faults: list[KnownFault]
-    baseline: str
-    threshold: float
-    allow_other_hardware: bool
+    faults: Sequence[KnownFault] = ()
+    baseline: str = ""
+    threshold: float = THRESHOLD
+    allow_other_hardware: bool = False
+    dump: Path | None = None
+    diagnoses: bool = True
+    """Whether a failing kernel is probed for the cause."""
 
     def configured(self, spec: KernelSpec) -> KernelSpec:
         """The kernel as the options say that it is to be run."""
@@ -120,6 +123,8 @@ def _parse(options: _Options) -> Settings:
         sys.path.append(str(config.invocation_params.dir))
     with options.blaming("moe_kernel"):
         specs = select(choices)
+    with options.blaming("moe_param"):
+        specs = with_settings(specs, parse_choices(listed(config, "moe_param", commas=False)))
     if formats and not any(name in spec.adapter.formats for name in formats for spec in specs):
         raise BadInput(f"none of the chosen kernels takes {' or '.join(formats)} weights")
     names = list(dict.fromkeys(spec.name for spec in specs))
@@ -127,12 +132,14 @@ def _parse(options: _Options) -> Settings:
     own_faults = options.each("moe_faults", lambda text: read_faults(options.path("moe_faults", text)), commas=False)
     emulate = options.one("moe_emulate", lambda text: one_of("hardware to emulate", text, ["amx", "none"]), "none")
     emulate = emulate.removeprefix("none")
+    threads = _threads(options)
     settings = Settings(
         scope=scope,
         specs=[],
         formats=formats,
         budget=options.one("moe_memory", parse_size, BUDGETS[scope.sweep]),
-        process=_process(options, emulate),
+        process=_process(options, emulate, threads[-1]),
+        dump=options.one("moe_dump", lambda text: _folder(options.path("moe_dump", text)), None),
         launchers=options.each("moe_launcher", lambda text: _launcher(text, names, options), commas=False),
         emulate=emulate,
         pythons=options.each("moe_python", lambda text: _python(text, names, options), commas=False),
@@ -148,7 +155,7 @@ def _parse(options: _Options) -> Settings:
     ):
         if settings.process.in_process and given:
             raise BadInput(f"--moe-in-process runs no worker, so {flag(name)} cannot apply")
-    return replace(settings, specs=[*map(settings.configured, specs)])
+    return replace(settings, specs=on_threads([*map(settings.configured, specs)], threads))
 
 
 def _scope(options: _Options) -> Scope:
@@ -199,15 +206,27 @@ def _models(options: _Options) -> tuple[tuple[Model, ...], Source | None, Trace 
     return tuple(rank_share(model, tp, ep) for model in models), source, options.one("moe_trace", trace, None)
 
 
-def _process(options: _Options, emulate: str) -> Process:
+def _threads(options: _Options) -> list[Threads]:
     named: tuple[int, ...] = options.one("moe_numa", _nodes, ())
-    count = options.one("moe_threads", _number("it", 1, MAX_THREADS), machine.default_threads(named))
-    nodes = named or tuple(machine.numa_nodes()[:count])
-    if len(nodes) > count:
+    counts = options.one("moe_threads", thread_counts, [machine.default_threads(named)])
+    if len(named) > counts[0]:
         with options.blaming("moe_numa"):
-            raise BadInput(f"{len(nodes)} sub-pools need at least as many threads, not {count}; raise --moe-threads")
+            raise BadInput(
+                f"{len(named)} sub-pools need at least as many threads, not {counts[0]}; raise --moe-threads"
+            )
+    interop = options.one("moe_interop_threads", _number("it", 1, MAX_THREADS), 1)
+    return [Threads(count, interop, named or tuple(machine.numa_nodes()[:count])) for count in counts]
+
+
+def _folder(path: Path) -> Path:
+    if path.exists() and not path.is_dir():
+        raise BadInput(f"it takes a folder, and {path} is a file")
+    return path
+
+
+def _process(options: _Options, emulate: str, threads: Threads) -> Process:
     return Process(
-        threads=Threads(count, options.one("moe_interop_threads", _number("it", 1, MAX_THREADS), 1), nodes),
+        threads=threads,
         emulated=bool(emulate and why_unusable(emulate)),
         timeout=options.one("moe_timeout", parse_seconds, Process.timeout),
         in_process=value_of(options.config, "moe_in_process"),

@@ -12,12 +12,14 @@ from ..text import first_few, grouped, table_width, text_table, wrapped
 from ..units import show_error
 from .options import listed
 from .record import Record
+from .traits import common_traits
 
 
 def write_summary(terminal: pytest.TerminalReporter, records: list[Record], problems: list[str]) -> None:
     width = table_width()
     sections = {
         "accuracy": _accuracy(records, width),
+        "why it is wrong": (wrapped(line, width) for line in _causes(records)),
         "emulated tile instructions": _tiles(records, width),
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
@@ -73,6 +75,15 @@ def _widest(isas: set[str]) -> str:
 def _longest(declarations: Iterable[str]) -> str:
     """A declaration may depend on the group or the widths, so a sweep has several."""
     return max(declarations, key=lambda text: (text != "plain", len(text), text), default="-")
+
+
+def _causes(records: list[Record]) -> Iterator[str]:
+    for (kernel, op), group in grouped(records, lambda record: (record.kernel, record.op)).items():
+        if wrong := [record for record in group if record.wrong]:
+            yield from (f"{kernel}: {cause}" for cause in dict.fromkeys(record.cause for record in wrong) if cause)
+            passing = [record.shape for record in group if record.shape and record.outcome == "passed"]
+            if traits := common_traits([record.shape for record in wrong if record.shape], passing):
+                yield f"{kernel}: in all its failing {op} cases, and in none that passed, {traits}"
 
 
 def _tiles(records: list[Record], width: int) -> Iterator[str]:

@@ -40,6 +40,7 @@ class TableTimer:
         timed, outcome = self._ready.pop(item)
         if timed is not trial:
             trial.verdicts += timed.verdicts
+            trial.failures[:] = timed.failures
             trial.isas |= timed.isas
             trial.arithmetics |= timed.arithmetics
             trial.output += timed.output

@@ -19,7 +19,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        return self.case.label(self.spec.name if self.spec else "")
+        return self.case.label(self.spec.title if self.spec else "")
 
     @property
     def needs(self) -> Needs | None:
@@ -98,5 +98,6 @@ def ranking_group(job: Job) -> str:
         f"x{case.plan.scale}" if case.plan.scale > 1 else "",
         case.size_label,
         *case.variations,
+        *(f"threads{count}" for name, count in (job.spec.setting if job.spec else ()) if name == "threads"),
     ]
     return "-".join(filter(None, parts))

@@ -69,7 +69,7 @@ def make_row(
         **vars(MachineState() if device.is_card else machine),
         workload=workload.fingerprint(),
         case=trial.job.label,
-        kernel=trial.spec.name,
+        kernel=trial.spec.title,
         kernel_version=library.version,
         torch_version=library.torch_version,
         isa="+".join(sorted(trial.isas)),

@@ -33,6 +33,16 @@ SMALL_MATRIX = 1 << 20
 COMPILE_SECONDS = 1800
 
 
+@dataclass(frozen=True, eq=False)
+class Failed:
+    """What a kernel was given when it failed."""
+
+    trial: "Trial"
+    batches: Sequence[Any]
+    outputs: Sequence[Any]
+    """As many as it gave. Those of an operation that only moves bytes are not kept."""
+
+
 @dataclass(eq=False)
 class Trial:
     spec: KernelSpec
@@ -40,6 +50,7 @@ class Trial:
     pool: WorkerPool
     seat: int = 0
     verdicts: list[Verdict] = field(default_factory=list)
+    failures: list[Failed] = field(default_factory=list)
     isas: set[str] = field(default_factory=set)
     tiles: Counter[str] = field(default_factory=Counter)
     """The emulated tile instructions of its calls."""
@@ -99,11 +110,17 @@ class Trial:
         return [fault for fault in listed if fault.holds_for(case, build, pools, possible)]
 
     def run(self, batch: Any) -> Any:
-        with self.blamed():
+        with self.blamed(), self._noting([batch], []):
             self._bind([batch])
             output = next(self._outputs([batch], 0))
             self._check_the_rest()
             return output
+
+    def run_all(self, batches: Sequence[Any]) -> list[Any]:
+        """The outputs, unjudged. A failure here is not one to explain."""
+        with self.blamed():
+            self._bind(batches)
+            return list(self._outputs(batches, 0))
 
     def check(self, batches: Sequence[Any] = ()) -> Verdict:
         """Judge every call of the rotation, on these batches or else on the case's own. The calls stay bound."""
@@ -121,10 +138,14 @@ class Trial:
         self, batches: Sequence[Any], reference: Reference, see: Callable[[int, Any], None] | None = None
     ) -> Verdict:
         """`see` is shown each output of the first copy, with the number of its batch."""
-        with self.blamed(), own_threads(self.case):
+        kept: list[Any] = []
+        with self.blamed(), own_threads(self.case), self._noting(batches, kept):
             outputs = self._first_outputs(batches, reference, see)
             for layer in range(self.case.plan.layers):
                 outputs = self._outputs(batches, layer) if layer else outputs
+                if operation_of(self.case).computes:
+                    kept.clear()
+                    outputs = kept[:] = list(outputs)
                 verdict = self.accept(reference.judge(outputs, self.arithmetic))
             self._check_the_rest()
             return verdict
@@ -151,7 +172,15 @@ class Trial:
             yield
         except KernelFailure as failure:
             self.pool.restart_worker(self.job, self.seat)
-            raise KernelFailure(f"{self.spec.name} on {self.case}: {when}{failure}") from None
+            raise KernelFailure(f"{self.spec.title} on {self.case}: {when}{failure}") from None
+
+    @contextmanager
+    def _noting(self, batches: Sequence[Any], outputs: Sequence[Any]) -> Iterator[None]:
+        try:
+            yield
+        except KernelFailure:
+            self.failures[:] = [Failed(self, batches, outputs)]
+            raise
 
     def _first_outputs(
         self, batches: Sequence[Any], reference: Reference, see: Callable[[int, Any], None] | None

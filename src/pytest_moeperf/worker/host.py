@@ -35,6 +35,8 @@ from .rotation import Ran, Rotation
 from .sampler import AuditPlan, Findings, Sampler
 from .trees import map_tensors, named_tensors
 
+PR_SET_PTRACER, PR_SET_PTRACER_ANY = 0x59616D61, -1
+
 
 @dataclass(frozen=True)
 class KernelAddress:
@@ -108,6 +110,19 @@ class Host:
         os.environ.pop(amx_emulator.CPUID_SWITCH, None)
         torch.set_num_threads(self._threads.count)
         torch.set_num_interop_threads(self._threads.interop)
+
+    def allow_debuggers(self) -> None:
+        """Many systems let only a parent attach, and the debugger will be a child of pytest's."""
+        ctypes.CDLL(None).prctl(*map(ctypes.c_long, (PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0)))
+
+    def repeat(self, seconds: float) -> int:
+        """Make the first call again and again, and nothing else. Returns how often."""
+        call, end, count = self._rotation.calls[0], perf_counter() + seconds, 0
+        while perf_counter() < end:
+            call()
+            count += 1
+        self._device.synchronize()
+        return count
 
     def sees_tiles(self) -> bool:
         """A launcher such as Intel SDE shows the worker another CPU."""

@@ -1,0 +1,124 @@
+"""Finding the matrix that a kernel misreads, and the part of it.
+
+The kernel gets many random tokens, of which only one expert's output counts. Each matrix in turn is then fitted to
+those outputs, with the others held right. The fit must predict tokens that it has not seen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..base import Wrong
+from ..weights import LayerWeights
+from .plain_layer import Calls, PlainLayer, distances, rms
+from .regions import describe, is_scaled_by_column, place_of
+
+WIDEST, TOKENS_PER_WIDTH, HELD_OUT, CALLS_AT_ONCE, STEPS = 1024, 4, 64, 64, 80
+# A fit must leave at most this share of the error, or else only the kernel's noise.
+LEFT_OVER, NOISE_MULTIPLE = 0.1, 1.8
+
+
+def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float) -> str | None:
+    if max(weights.hidden, weights.intermediate) > WIDEST or weights.layer.weights_on_input:
+        return None
+    whole = PlainLayer(weights, weights.layer, lambda name, place: getattr(weights, name).decode(place))
+    if (expert := _worst_expert(whole, wrong, calls.of_tokens(slice(4096)), noise)) is None:
+        return None
+    place, probe = int(weights.expert_map[expert]), _probe(wrong, expert, TOKENS_PER_WIDTH * _width(weights) + HELD_OUT)
+    names = ("gate", "up", "down")[not weights.layer.gated :]
+    right = {name: whole.matrix(name, place) for name in names}
+    fit = _Fit(whole, place, right, probe, noise)
+    if not probe.got.isfinite().all() or fit.left_over(right) < 2 * noise:
+        return None
+    if fit.explains(found := fit.down()):
+        if is_scaled_by_column(right["down"], found["down"]):
+            # To scale a column of down is to scale that row of up, so the output cannot tell which it was.
+            where = place_of(found["down"] - right["down"], 1)
+            lost = found["down"][:, where].norm() < 0.2 * right["down"][:, where].norm() if where else False
+            return f"intermediate channels {where.start} to {where.stop - 1} are left out" if where and lost else None
+        return describe("down", right["down"], found["down"], weights.down)
+    fits = {name: fit.inward([name]) for name in names[:-1]}
+    if len(single := [name for name in fits if fit.explains(fits[name])]) == 1:
+        return describe(single[0], right[single[0]], fits[single[0]][single[0]], weights.up)
+    if not single and weights.layer.gated and fit.explains(found := fit.inward(["gate", "up"])):
+        # Both together can also mimic another activation, so only a fault in some of their inputs counts.
+        both, fitted = (torch.cat([each["gate"], each["up"]]) for each in (right, found))
+        return describe("gate and up", both, fitted, weights.up) if place_of(fitted - both, 1) else None
+    return None
+
+
+def _width(weights: LayerWeights) -> int:
+    return max(weights.hidden, weights.intermediate)
+
+
+def _worst_expert(whole: PlainLayer, wrong: Wrong, calls: Calls, noise: float) -> int | None:
+    """Of the worst token's experts, the one that is most wrong by itself."""
+    ids = calls.ids[distances(calls.got, whole.output(calls)).argmax()].tolist()
+    probes = {expert: _probe(wrong, expert, 8) for expert in ids[:8] if 0 <= expert < whole.weights.experts}
+    errors = {expert: rms(distances(probe.got, whole.output(probe))) for expert, probe in probes.items()}
+    return max(errors, key=errors.__getitem__) if errors and max(errors.values()) > 2 * noise else None
+
+
+def _probe(wrong: Wrong, expert: int, tokens: int) -> Calls:
+    """Calls of the failing size, since a kernel chooses its method by that. Every token has the expert in one slot."""
+    like, chance = max(wrong.batches, key=lambda batch: len(batch.x)), torch.Generator().manual_seed(0)
+    ids = like.ids[:WIDEST].clone()
+    ids[(ids != expert).all(1), 0] = expert
+    chosen = (ids == expert) & ((ids == expert).cumsum(1) == 1)
+    template = replace(like, ids=ids, routing_weights=chosen.float(), out=like.out[: len(ids)].contiguous())
+    batches = [
+        replace(template, x=torch.randn(template.out.shape, generator=chance).to(like.x.dtype))
+        for _ in range(-(-tokens // len(ids)))
+    ]
+    starts = range(0, len(batches), CALLS_AT_ONCE)
+    return Calls.of(batches, [out for start in starts for out in wrong.run(batches[start : start + CALLS_AT_ONCE])])
+
+
+class _Fit:
+    def __init__(self, whole: PlainLayer, place: int, right: dict[str, Tensor], probe: Calls, noise: float) -> None:
+        self._whole, self._place, self._right, self._noise = whole, place, right, noise
+        self._seen, self._unseen = probe.of_tokens(slice(HELD_OUT, None)), probe.of_tokens(slice(HELD_OUT))
+
+    def left_over(self, matrices: dict[str, Tensor]) -> float:
+        return rms(self._output(matrices, self._unseen.x) - self._unseen.got) / (rms(self._unseen.got) or 1)
+
+    def explains(self, matrices: dict[str, Tensor]) -> bool:
+        error = self.left_over(self._right)
+        return self.left_over(matrices) < min(max(LEFT_OVER * error, NOISE_MULTIPLE * self._noise), error / 2)
+
+    def down(self) -> dict[str, Tensor]:
+        """The output is linear in down, so this fit is exact."""
+        width, seen = self._right["down"].shape[1], self._seen
+        without_bias = replace(
+            self._whole, weights=replace(self._whole.weights, down=replace(self._whole.weights.down, bias=None))
+        )
+        hidden = self._output(self._right | {"down": torch.eye(width)}, seen.x, without_bias).double()
+        residual = (seen.got - self._output(self._right, seen.x)).double()
+        change = torch.linalg.lstsq(hidden, residual, driver="gelsd").solution.T.float()
+        return self._right | {"down": self._right["down"] + change}
+
+    def inward(self, names: Sequence[str]) -> dict[str, Tensor]:
+        changes = {name: torch.zeros_like(self._right[name], requires_grad=True) for name in names}
+        # Errors are weighed as they were before down, whose uneven gains would slow the fit.
+        directions, gains, _ = torch.linalg.svd(self._right["down"], full_matrices=False)
+        weighing = directions / gains.clamp(min=float(gains.max()) / 8 or 1)
+        size = rms(self._seen.got @ weighing) or 1
+
+        def changed() -> dict[str, Tensor]:
+            return self._right | {n: self._right[n] + change * rms(self._right[n]) for n, change in changes.items()}
+
+        def loss() -> Tensor:
+            search.zero_grad()
+            error: Tensor = ((self._output(changed(), self._seen.x) - self._seen.got) @ weighing / size).square().sum()
+            error.backward()
+            return error
+
+        search = torch.optim.LBFGS([*changes.values()], max_iter=STEPS, history_size=8, line_search_fn="strong_wolfe")
+        search.step(loss)
+        return {name: matrix.detach() for name, matrix in changed().items()}
+
+    def _output(self, matrices: dict[str, Tensor], x: Tensor, layer: PlainLayer | None = None) -> Tensor:
+        with_these = replace(layer or self._whole, matrix=lambda name, _: matrices[name])
+        return with_these.expert(self._place, x, torch.ones(len(x), 1))

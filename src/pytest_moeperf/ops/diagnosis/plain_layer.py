@@ -1,0 +1,70 @@
+"""A layer in float32 whose every step can be replaced, and the calls that it is compared with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..forward import LayerDescription, expert_output
+from ..weights import LayerWeights
+
+
+@dataclass(frozen=True, eq=False)
+class Calls:
+    """The tokens of some calls, one below the other."""
+
+    x: Tensor
+    ids: Tensor
+    mix: Tensor
+    got: Tensor
+
+    @classmethod
+    def of(cls, batches: Sequence[Any], outputs: Sequence[Tensor]) -> "Calls":
+        parts = zip(*((b.x.float(), b.ids, b.routing_weights) for b in batches[: len(outputs)]), strict=True)
+        x, ids, mix = (torch.cat(each) for each in parts)
+        return cls(x, ids, mix, torch.cat([*outputs]).float())
+
+    def of_tokens(self, tokens: Tensor | slice) -> "Calls":
+        return replace(self, **{name: tensor[tokens] for name, tensor in vars(self).items()})
+
+
+@dataclass(frozen=True, eq=False)
+class PlainLayer:
+    weights: LayerWeights
+    layer: LayerDescription
+    matrix: Callable[[str, int], Tensor]
+    """It takes a matrix's name and an expert's place in the weights."""
+    mixed: Callable[[Tensor], Tensor] = field(default=lambda mix: mix)
+    biases: float = 1
+    """How often the biases are added."""
+    swapped: bool = False
+    """Gate and up have changed places."""
+
+    def output(self, calls: Calls) -> Tensor:
+        total, mix = torch.zeros_like(calls.x), self.mixed(calls.mix)
+        for expert in calls.ids.unique().tolist():
+            if 0 <= expert < self.weights.experts:
+                tokens, slots = (calls.ids == expert).nonzero(as_tuple=True)
+                place = int(self.weights.expert_map[expert])
+                total = total.index_add(0, tokens, self.expert(place, calls.x[tokens], mix[tokens, slots, None]))
+        return total
+
+    def expert(self, place: int, x: Tensor, mix: Tensor) -> Tensor:
+        def project(name: str, values: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            name = {"gate": "up", "up": "gate"}.get(name, name) if self.swapped else name
+            product, bias = values[0] @ self.matrix(name, place).T, getattr(self.weights, name).bias
+            return (product if bias is None else product + self.biases * bias[place],)
+
+        return expert_output(self.layer, (x,), mix, project, (lambda values: values,))[0]
+
+
+def distances(got: Tensor, expected: Tensor) -> Tensor:
+    """Each token's relative error. It is 0 for a token whose right output is zero."""
+    size = expected.norm(dim=1)
+    return torch.where(size > 0, (got - expected).norm(dim=1) / size, (got != 0).any(1).float()).nan_to_num(0)
+
+
+def rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
