@@ -10,6 +10,7 @@ from pytest_moeperf import Arithmetic, Kernel
 from pytest_moeperf.formats import nibbles
 from pytest_moeperf.kernels.torch_export import Copy
 from pytest_moeperf.kernels.torch_layouts import MarlinLayoutGemm, Nvfp4Layout, marlin_gemm
+from pytest_moeperf.ops.forward import LAYER_FEATURES
 
 FAULTY = []
 
@@ -439,3 +440,68 @@ class _OverflowsFp16(SoundFp8):
 
 
 register("overflows_fp16_before_down", _OverflowsFp16)
+
+
+class SoundLayers(Kernel):
+    """Every activation, with biases, in fp32 steps that a fault can replace."""
+
+    name = "sound.layers"
+    formats = ("fp32",)
+    features = LAYER_FEATURES
+    described = pair = staticmethod(same)
+    biases = 1
+
+    def load(self, weights):
+        self.weights, self.layer = weights, self.described(weights.layer)
+
+    def activate(self, gate, up):
+        return self.layer.activate(gate, up)
+
+    def project(self, x, name, expert):
+        matrices = getattr(self.weights, name)
+        return x @ matrices.data[expert].T + (0 if matrices.bias is None else self.biases * matrices.bias[expert])
+
+    def bind(self, batch):
+        def call():
+            batch.out.zero_()
+            for expert in batch.ids.unique().tolist():
+                tokens, slots = (batch.ids == expert).nonzero().T
+                mix, early = batch.routing_weights[tokens, slots, None], self.layer.weights_on_input
+                x = batch.x[tokens] * (mix if early else 1)
+                gate, up = self.pair([self.project(x, name, expert) for name in ("gate", "up")], self.layer)
+                down = self.project(self.activate(gate, up), "down", expert)
+                batch.out.index_add_(0, tokens, down * (1 if early else mix))
+
+        return call
+
+
+def instead(wanted, **changes):
+    return lambda layer: replace(layer, **changes) if layer.activation == wanted else layer
+
+
+def clamping(low_gate, high_gate, low_up):
+    def activate(self, gate, up):
+        if self.layer.activation != "clamped_silu":
+            return self.layer.activate(gate, up)
+        limit = self.layer.limit
+        return silu(gate.clamp(low_gate * limit, high_gate * limit)) * up.clamp(low_up * limit, limit)
+
+    return activate
+
+
+def still_interleaved(pair, layer):
+    return torch.stack(pair, 2).flatten(1).chunk(2, 1) if layer.activation == "swiglu_oai" else pair
+
+
+SOUND = [*SOUND, SoundLayers]
+fault("no_clamp", SoundLayers, described=instead("clamped_silu", activation="silu"))
+fault("no_clamp_in_gpt_oss", SoundLayers, described=instead("swiglu_oai", limit=0))
+fault("alpha_of_one", SoundLayers, described=instead("swiglu_oai", alpha=1))
+fault("tanh_for_exact_gelu", SoundLayers, described=instead("gelu", activation="gelu_tanh"))
+fault("one_soft_cap_for_both", SoundLayers, described=instead("soft_caps", up_limit=4))
+fault("routing_weights_on_the_output", SoundLayers, described=instead("silu", weights_on_input=False))
+fault("gate_and_up_still_interleaved", SoundLayers, pair=still_interleaved)
+register("gate_clamped_from_below", SoundLayers, activate=clamping(-1, 1e9, -1))
+register("up_clamped_from_above_only", SoundLayers, activate=clamping(-1e9, 1, -1e9))
+register("bias_dropped", SoundLayers, biases=0)
+register("bias_added_twice", SoundLayers, biases=2)

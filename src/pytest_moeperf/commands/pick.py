@@ -153,7 +153,7 @@ class _Picker:
         candidate.format_error = self._format_error(candidate.format)
         whole = Trial(self._specs[candidate], Case(model=self._model, format=candidate.format, draws=1), self._pool)
         sizes = (1, *SMALL_BATCHES, self._wishes.prompt)
-        if faults := [fault for tokens in sizes for fault in whole.known_faults(_faults(), tokens)]:
+        if faults := [fault for tokens in sizes for fault in whole.known_faults(_faults(), tokens, possible=True)]:
             candidate.verdict, candidate.reason = Outcome.WRONG, f"known fault: {faults[0].description}"
 
     def _screen(self, waiting: list[Candidate]) -> dict[Candidate, list[Lap]]:

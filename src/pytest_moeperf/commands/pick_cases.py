@@ -38,7 +38,11 @@ def slice_of(model: Model, weight_format: str, prompt: int, threads: int) -> Sli
 def screen_of(model: Model, weight_format: str, prompt: int) -> Slice:
     """This has narrow experts, and stays in the cache. It shows only which kernels are far behind."""
     narrow = _slice(replace(model, intermediate=min(model.intermediate, SCREEN_WIDTH)), weight_format, prompt, 1)
-    return replace(narrow, decode=narrow.decode.planned(layers=1, draws=2), prefill=narrow.prefill.planned(layers=1))
+    return replace(
+        narrow,
+        decode=narrow.decode.planned(layers=1, draws=2),
+        prefill=replace(narrow.prefill, tokens=LEAST_PREFILL_TOKENS),
+    )
 
 
 def _slice(model: Model, weight_format: str, prompt: int, top_k: int) -> Slice:

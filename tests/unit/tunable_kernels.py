@@ -1,0 +1,26 @@
+"""A kernel with settings, of which some are slow on purpose, and some fast and wrong."""
+
+import time
+
+from pytest_moeperf.kernels.torch_layer import Int4
+
+
+class Tunable(Int4):
+    name = "mine.tunable"
+    tunables = {"pause": (0, 20), "skips": ("nothing", "work", "signs")}  # noqa: RUF012
+    pause, skips = 20, "nothing"
+
+    def bind(self, batch):
+        right = super().bind(batch)
+
+        def call():
+            if self.skips == "work":
+                return batch.out.zero_()
+            # This one is right on every timed case, and never pauses.
+            if self.skips == "signs":
+                right()
+                return batch.out.neg_() if (batch.routing_weights < 0).any() else None
+            time.sleep((self.pause + 4) / 1000)
+            return right()
+
+        return call
