@@ -16,6 +16,13 @@ settings.load_profile("seeded")
 TESTS = Path(__file__).parents[1]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "pytester" in getattr(item, "fixturenames", ()):
+            item.add_marker("whole_run")
+
+
 @pytest.fixture
 def run(pytester, monkeypatch):
     """Run pytest in a process of its own, in an empty folder, with our test kernels importable."""

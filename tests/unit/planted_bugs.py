@@ -41,7 +41,9 @@ plant(
 plant("up_with_scales_of_gate", "up uses the scales of gate", decode=in_matrix("up", lambda _, of_gate: of_gate))
 plant("swapped", "gate and up are swapped", activation=lambda gate, up: torch.nn.functional.silu(up) * gate)
 plant(
-    "nibbles", "gate and up and down: neighbouring columns", codes=lambda c: c.unflatten(1, (-1, 2)).flip(2).flatten(1)
+    "nibbles_swapped",
+    "gate and up and down: neighbouring columns",
+    codes=lambda c: c.unflatten(1, (-1, 2)).flip(2).flatten(1),
 )
 plant("unmixed", "routing weights are ignored", mix=torch.ones_like)
 plant(

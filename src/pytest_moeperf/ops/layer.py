@@ -113,7 +113,8 @@ class LayerReference(RowReference):
             by_call, original = exact.split(tokens), self._unquantized[: len(exact)].split(tokens)
             errors = _l1_errors(given, by_call), _l1_errors(by_call, original), _l1_errors(given, original)
             verdict.l1_errors = L1Errors(*errors)
-        if self._case.source and self._case.activations == "normal":
+        # With a trace, the error that counts is the one on the model's own activations.
+        if self._case.source and (self._case.is_traced if self._case.trace else self._case.activations == "normal"):
             unquantized = self._unquantized[: len(exact)]
             size = float(unquantized.norm()) or math.inf
             verdict.quantization_error, verdict.total_error = (

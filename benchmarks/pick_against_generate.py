@@ -1,0 +1,52 @@
+"""What `moeperf pick` predicts for granite's experts, against the time that they take in transformers' `generate`."""
+
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from common import run
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GRANITE, PROMPT, NEW_TOKENS, TURNS = "ibm-granite/granite-3.1-1b-a400m-instruct", 128, 24, 3
+
+
+def timed_model():
+    """The model, and a list that gets the seconds of each call of any layer's experts."""
+    model, seconds = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16), []
+    for layer in model.model.layers:
+        experts = layer.block_sparse_moe.experts
+        experts.register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
+        experts.register_forward_hook(lambda *_: seconds.append(seconds.pop() + time.perf_counter()))
+    return model, seconds
+
+
+def real_rates(model, seconds, prompt):
+    seconds.clear()
+    model.generate(prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
+    prefill, *decodes = torch.tensor(seconds).view(-1, len(model.model.layers)).sum(1).tolist()
+    return 1 / statistics.median(decodes), PROMPT / prefill
+
+
+def predicted_rates(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        options = [f"--kernel={kernel}", "--threads=1", f"--prompt={PROMPT}", "--json=pick.json"]
+        run(folder, "pytest_moeperf", "pick", GRANITE, *options)
+        found = json.loads(Path(folder, "pick.json").read_text())["recommended"]
+    return found["decode_tokens_per_s"], found["prefill_tokens_per_s"]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    model, seconds = timed_model()
+    text = (Path(__file__).parents[1] / "docs/accuracy.md").read_text()
+    prompt = AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :PROMPT]
+    kernel = f"transformers.{model.config._experts_implementation}"
+    real_rates(model, seconds, prompt)
+    turns = [(predicted_rates(kernel), real_rates(model, seconds, prompt)) for _ in range(TURNS)]
+    for place, phase in enumerate(("decode", "prefill")):
+        pairs = ", ".join(f"{ours[place]:.3g} for {real[place]:.3g}" for ours, real in turns)
+        ratio = statistics.median(ours[place] / real[place] for ours, real in turns)
+        print(f"{kernel}, {phase}: predicted / real tokens/s = {ratio:.2f} ({pairs})")
