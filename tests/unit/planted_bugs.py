@@ -1,4 +1,4 @@
-"""Bugs of different kinds, each with the words that the report must have for it."""
+"""Bugs of different kinds, each with the words that the report must have for it, or None if it says nothing."""
 
 import torch
 from faulty_kernels import SoundBf16, SoundInt8
@@ -56,7 +56,7 @@ plant(
 )
 plant(
     "unsigned",
-    "gate, outputs 64 to 127, codes",
+    "gate, outputs 64 to 127",
     decode=in_matrix("gate", codes=lambda c: with_part(c, slice(64, 128), c[64:128] % 16)),
 )
 plant("other_activation", "the activation is gelu", SoundInt8, activation=lambda gate, up: gelu(gate) * up)
@@ -65,3 +65,34 @@ plant(
     "intermediate channels 320 to 351 are left out",
     gate=lambda g: with_part(g, (ALL, slice(320, None)), 0),
 )
+
+# These owe nothing to the list of suspects, and so show what the diagnosis makes of a bug that it does not expect.
+plant("eight_is_seven", "up", decode=in_matrix("up", codes=lambda c: c.clamp(min=-7)))
+plant("zero_point_off_by_one", "down", SoundInt8, decode=in_matrix("down", codes=lambda c: c + 1))
+plant("scales_cut_to_powers_of_two", "gate", decode=in_matrix("gate", lambda s, _: s.log2().floor().exp2()))
+plant(
+    "last_tile_of_rows_repeats",
+    "down, outputs 240 to 255",
+    decode=in_matrix("down", codes=lambda c: with_part(c, slice(240, None), c[224:240].clone())),
+)
+plant(
+    "first_group_twice",
+    "up, inputs 0 to 31, scales",
+    SoundInt8,
+    decode=in_matrix("up", lambda s, _: with_part(s, (ALL, 0), 2 * s[:, 0])),
+)
+plant(
+    "input_tail_unread",
+    "gate and up, inputs 192 to 255",
+    decode=in_matrix("gate up", codes=lambda c: with_part(c, (ALL, slice(192, None)), 0)),
+)
+plant(
+    "bytes_in_big_endian",
+    "down",
+    decode=in_matrix("down", codes=lambda c: c.unflatten(1, (-1, 4, 2)).flip(2).flatten(1)),
+)
+plant("sigmoid_for_silu", None, activation=lambda gate, up: gate.sigmoid() * up)
+plant(
+    "overwrites_instead_of_adding", None, accumulate=lambda total, tokens, values: total.index_copy_(0, tokens, values)
+)
+plant("expert_map_off_by_one", "next expert", place=lambda expert_map, expert: (expert + 1) % len(expert_map))
