@@ -28,7 +28,7 @@ def parse_seconds(text: str) -> float:
 
 
 def show_size(size: float) -> str:
-    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.{0 if size >= MIB or not size else 2}f} MiB"
 
 
 def show_time(seconds: float) -> str:

@@ -139,7 +139,8 @@ def test_a_dump_is_replayed_from_its_own_bytes(run, pytester):
     # The bug cannot show once the saved scales are all zero.
     scales = load_file(file)["weights.down.scales"].view(torch.uint8).numpy().tobytes()
     file.write_bytes(file.read_bytes().replace(scales, bytes(len(scales))))
-    assert replay("my dumps").returncode == 0
+    mended = replay("my dumps")
+    assert (mended.returncode, "The saved call failed" in mended.stdout) == (0, True)
 
 
 def test_the_first_version_of_a_dump_opens(moeperf, request):
@@ -169,3 +170,10 @@ def test_the_debugger_has_got_and_expected(run, pytester):
 def test_a_crash_shows_its_c_frames(run, pytester):
     pytester.makepyfile(mine=CRASHING, test_it=CHECK)
     run("--moe-kernel=mine:Mine").stdout.fnmatch_lines(["*died of SIGSEGV*", "C frames, from gdb:", "#0 *"])
+
+
+def test_a_dump_takes_no_other_case(moeperf, request):
+    code, _, err = moeperf(
+        "replay", str(request.path.with_name("released") / "dump-1.safetensors"), "--kernel=torch.int4", "--tokens=9"
+    )
+    assert (code, "has its own case" in err) == (2, True)

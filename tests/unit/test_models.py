@@ -250,3 +250,30 @@ def test_a_hub_id(mirror, monkeypatch):
     # The hub is asked once for each file.
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert parse_model("acme/moe") == SHAPE
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("activation=gleu", "activation"),
+        ("limit=7", "silu has no limit"),
+        ("activation=clamped_silu", "needs a limit"),
+        ("activation=soft_caps,alpha=2", "soft_caps has no alpha"),
+    ],
+)
+def test_a_shape_with_a_setting_that_would_be_ignored_is_refused(more, cause):
+    with pytest.raises(BadInput, match=cause):
+        parse_model(f"experts=8,top_k=2,hidden=64,intermediate=64,{more}")
+
+
+@pytest.mark.parametrize(("frequency", "layers"), [(1, 5), (2, 2), ([0, 0, 1, 1, 0, 1], 3)])
+def test_layers_may_have_experts_at_a_frequency(read, frequency, layers):
+    shape = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 64}
+    config = shape | {"num_hidden_layers": 6, "first_k_dense_replace": 1, "moe_layer_freq": frequency}
+    assert read(config).facts.moe_layers == layers
+
+
+def test_a_kernel_that_skips_a_whole_model_is_named(run, correctness):
+    model = "--moe-model=experts=4,top_k=2,hidden=128,intermediate=128,activation=relu2"
+    result = run(correctness, "-k=test_layer", "--moe-sweep=quick", "--moe-kernel=faulty_kernels:SoundBf16", model)
+    result.stdout.fnmatch_lines(["* skipped every case; --moe-require=*", "*does not declare relu2*"])

@@ -39,14 +39,15 @@ class RealLayer:
             )
         if reader.has("gate") and model.activation == "relu2":
             model = replace(model, activation="gated_relu2")
+        self._names = [name for name in ("gate", "up", "down") if reader.has(name) or name != "gate"]
+        with_bias = [name for name in self._names if reader.has(name, bias=True)]
         self.model: Model = replace(
             model,
             name=f"{files.name}_L{self.layer}",
             activation=model.activation if reader.has("gate") else UNGATED[model.activation],
             # GPTQ's and AWQ's tools often write biases that are all zero.
-            biases=reader.has("down", bias=True) and bool(reader.bias("down", 0, model).any()),
+            biases=any(reader.bias(name, expert, model).any() for name in with_bias for expert in range(model.experts)),
         )
-        self._names = [name for name in ("gate", "up", "down") if reader.has(name) or name != "gate"]
         # A file that is cut short or inconsistent is reported now, and not from inside every test.
         for name in self._names:
             reader.stored(name, model.experts - 1, model)

@@ -73,7 +73,11 @@ def _lines(found: Picked) -> list[list[object]]:
 def _rate(rate: float | None, interval: tuple[float, float] | None) -> str:
     if not (rate and interval):
         return "-"
-    return f"{f'{rate:,.0f}' if rate >= 100 else f'{rate:.3g}'} ±{math.ceil(100 * (interval[1] / rate - 1))}%"
+    return f"{_number(rate)} ±{math.ceil(100 * (interval[1] / rate - 1))}%"
+
+
+def _number(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _remarks(found: Picked) -> Iterator[str]:
@@ -99,8 +103,8 @@ def _recommendation(found: Picked) -> str:
         return f"Nothing is recommended: no kernel that was measured is right, has {error}, and fits in {memory}."
     sentence = (
         f"Use {_name(best)} with {counted(best.threads, 'thread')}: of those with {error}"
-        f"{f' that fit in {memory}' if best.fits else ''} it decodes fastest, at up to {best.decode_tokens_per_s:.3g} "
-        f"tokens/s, with {show_size(best.model_bytes)} of experts and an error of {show_error(best.error)}."
+        f"{f' that fit in {memory}' if best.fits else ''} it decodes fastest, at up to "
+        f"{_number(best.decode_tokens_per_s or 0)} tokens/s, with {show_size(best.model_bytes)} of experts and an error of {show_error(best.error)}."
     )
     tied = [each for each in found.candidates if each.tied]
     return (

@@ -60,9 +60,7 @@ def add_to(command: Callable[[Callable[[argparse.Namespace], int]], argparse.Arg
     replay.add_argument(
         "--loop", type=checked(parse_seconds), default=0, metavar="SECONDS", help="repeat the call, for a profiler"
     )
-    replay.add_argument(
-        "--tokens", type=number(1, MAX_TOKENS), default=1, metavar="N", help="of a drawn case (default: 1)"
-    )
+    replay.add_argument("--tokens", type=number(1, MAX_TOKENS), metavar="N", help="of a drawn case (default: 1)")
     for each, seconds in ((pick, 180), (tune, 90)):
         each.add_argument(
             "--time",
@@ -144,13 +142,15 @@ def _replay(options: argparse.Namespace) -> int:
     options.kernel = options.kernel or [dump.kernel if dump else options.dump]
     spec = _on_threads([_one_kernel(options, dump.case.op if dump else "")], options)[-1]
     if dump:
+        if options.tokens or options.format or options.model != EXAMPLE:
+            raise BadInput("a dump has its own case, so it takes no --tokens, --format or --model")
         case = dump.case
         threads = replace(spec.process.threads, count=dump.threads, numa_nodes=dump.numa_nodes)
         spec = spec if options.threads else spec.with_process(threads=threads)
     else:
         model, weight_format = parse_model(options.model), _one_format(spec, options)
         case = Case(
-            op=spec.adapter.operation, model=model, format=weight_format, tokens=options.tokens, draws=1, layers=1
+            op=spec.adapter.operation, model=model, format=weight_format, tokens=options.tokens or 1, draws=1, layers=1
         )
     with closing(ProgressBar()) as bar:
         found = replay(spec, case, dump, options.loop, bar)

@@ -1,7 +1,9 @@
 """`moeperf tune`: a kernel's fastest setting that is right, for each token count. docs/tune.md has the method."""
 
+import io
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from ..errors import BadInput, KernelFailure, headline
@@ -10,6 +12,7 @@ from ..kernels.spec import KernelSpec
 from ..memory import BUDGETS
 from ..models.model import Model
 from ..ops import Case
+from ..ops.forward import model_notes
 from ..plugin.accuracy import accuracy_failures
 from ..plugin.settings import Settings
 from ..runner.admission import why_not_run
@@ -52,10 +55,11 @@ class Tuning:
     best: list[Best] = field(default_factory=list)
     wrong: dict[str, str] = field(default_factory=dict)
     not_run: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
-        return 0 if self.best else 1 if self.wrong else 2
+        return 0 if self.best else 1 if self.wrong and not self.not_run else 2
 
 
 def tune(
@@ -65,7 +69,7 @@ def tune(
         raise BadInput(f"{specs[0].name} runs under an interpreter here, so its times would mean nothing")
     planner = Planner(specs, [weight_format], BUDGET, max(spec.process.threads.count for spec in specs))
     cases = [Case(op=specs[0].adapter.operation, model=model, format=weight_format, tokens=count) for count in tokens]
-    found, jobs = Tuning(specs[0].name, f"{cases[0].op} {model}, {weight_format}"), {}
+    found, jobs = Tuning(specs[0].name, f"{cases[0].op} {model}, {weight_format}", notes=[*model_notes(model)]), {}
     for spec in specs:
         own = [planner.size(Job(case, spec), timed=True) for case in cases]
         try:
@@ -121,32 +125,42 @@ class _Finals:
             placings = {spec: result for spec, result in results.items() if isinstance(result, Placing)}
             winner, *others = placings or ranked[:1]
             if len(placings) == len(results) and self._passes_the_sweep(winner):
-                return winner, self._best(winner, place, lead, (others[0], placings[others[0]]) if others else None)
+                return winner, self._best(winner, place, (others[0], placings[others[0]]) if others else None)
         return None
 
-    def _best(self, winner: KernelSpec, place: int, lead: Lap, second: tuple[KernelSpec, Placing] | None) -> Best:
-        spread, change = math.exp(lead.margin), second and second[1].change
+    def _best(self, winner: KernelSpec, place: int, second: tuple[KernelSpec, Placing] | None) -> Best:
+        lap = self.laps[winner][place]
+        spread, change = math.exp(lap.margin), second and second[1].change
         return Best(
             tokens=self.jobs[winner][place].case.tokens,
             threads=winner.process.threads.count,
             setting=_setting(winner),
-            seconds=lead.seconds,
-            interval=(lead.seconds / spread, lead.seconds * spread),
+            seconds=lap.seconds,
+            interval=(lap.seconds / spread, lap.seconds * spread),
             runner_up=_setting(second[0]) if second else None,
             lead=(change.ratio, change.low, change.high) if change else None,
             tied=bool(second and second[1].tied),
         )
 
     def _passes_the_sweep(self, spec: KernelSpec) -> bool:
-        """A setting may be right on the timed shapes alone, so a winner also gets the quick accuracy sweep."""
+        """A setting may be right on the timed cases alone, so a winner also gets the quick accuracy sweep."""
         if spec not in self.swept:
             self.swept.add(spec)
             self.pool.progress(f"checking {spec.title}")
-            formats = (self.jobs[spec][0].case.format,)
-            settings = Settings(Scope(), [spec], formats, BUDGETS["quick"], spec.process, faults=read_faults(BUILT_IN))
-            for test, why in accuracy_failures([spec], replace(kernel_side(spec.title), kernel=""), settings).values():
-                self.found.wrong[spec.title] = f"{why}, in {test}"
+            if failure := next(_sweep_failures(spec, self.jobs[spec][0].case), None):
+                self.found.wrong[spec.title] = failure
         return spec.title not in self.found.wrong
+
+
+def _sweep_failures(spec: KernelSpec, case: Case) -> Iterator[str]:
+    """The sweep runs on its own shapes, and then on a few experts with the widths and activation of this case."""
+    settings = Settings(Scope(), [spec], (case.format,), BUDGET, spec.process, faults=read_faults(BUILT_IN))
+    top_k, side = min(case.top_k, 2), replace(kernel_side(spec.title), kernel="")
+    few = replace(case.model, experts=min(case.model.experts, 2 * top_k), top_k=top_k, name="")
+    for models in ((), (few,)):
+        with redirect_stdout(io.StringIO()):
+            failures = accuracy_failures([spec], side, settings, models)
+        yield from (f"{why}, in {test}" for test, why in failures.values())
 
 
 def _setting(spec: KernelSpec) -> dict[str, object]:
@@ -177,5 +191,5 @@ def tuning_text(found: Tuning) -> Iterator[str]:
     remarks = [f"Wrong: {title}: {why}" for title, why in found.wrong.items()]
     for reason, titles in grouped(found.not_run, found.not_run.__getitem__).items():
         remarks.append(f"{counted(len(titles), 'setting')} did not run, as {reason}: {first_few(titles)}")
-    if remarks:
+    if remarks := remarks + found.notes:
         yield "\n".join(map(printable, remarks))

@@ -59,6 +59,8 @@ def _limit_of_layer(section: Section, layer: int | None, notes: list[str]) -> fl
         raise BadInput(f"{key} must be a list with a number for each layer")
     limits = dict(enumerate(size_up_to(key, each or 0, MAX_LIMIT) for each in given))
     layer = next(iter(layers_with_experts(section)), 0) if layer is None else layer
+    if layer not in limits:
+        raise BadInput(f"there is no layer {layer}: {key} lists {len(limits)}")
     if len(set(limits.values())) > 1:
         clamped = grouped(filter(limits.get, limits), limits.__getitem__).items()
         said = (

@@ -33,12 +33,15 @@ def layers_with_experts(section: Section) -> list[int]:
             return [number for number, kind in enumerate(kinds) if kind == sparse]
     if isinstance(listed := section.value("moe_layers"), list):
         return [number for number in listed if isinstance(number, int)]
+    if isinstance(marks := section.value("moe_layer_freq"), list):
+        return [number for number, mark in enumerate(marks) if mark]
     first = section.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "expert_layer_offset")
     # These count from one, so that a step of 2 leaves the first layer dense.
     step = section.count("decoder_sparse_step", "interleave_moe_layer_step")
     period = step or section.count("expert_layer_period", "moe_layer_interval") or 1
     count, dense = section.count("num_hidden_layers", "n_layers", "num_layers"), section.value("mlp_only_layers")
-    numbers = range(max(first, step - 1), count, period)
+    every = section.count("moe_layer_freq") or 1
+    numbers = [number for number in range(max(first, step - 1), count, period) if not number % every]
     return [number for number in numbers if not (isinstance(dense, list) and number in dense)]
 
 

@@ -8,6 +8,13 @@ LIMITS = {"experts": 1 << 16, "top_k": 1 << 10, "hidden": 1 << 20, "intermediate
 MAX_RANKS = 1 << 10
 
 MAX_LIMIT = 1e4
+# The suite's activations, with the fields of a model that each one reads. ops/forward.py has their formulas.
+ACTIVATION_SETTINGS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("silu", "gelu", "gelu_tanh", "relu2", "ungated_gelu"), ()),
+    **dict.fromkeys(("clamped_silu", "silu_then_clamp"), ("limit",)),
+    "swiglu_oai": ("limit", "alpha"),
+    "soft_caps": ("limit", "up_limit"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
+from ..errors import BadInput, one_of
 from .config import read_config
 from .files import ModelFiles
-from .model import LIMITS, Facts, Model
+from .model import ACTIVATION_SETTINGS, LIMITS, Facts, Model
 
 EXAMPLE = "experts=8,top_k=2,hidden=1024,intermediate=512"
 # docs/models.md gives the source of each.
@@ -31,10 +31,11 @@ PRESETS = {
         (Model(512, 10, 2048, 512, "qwen3-next-80b-a3b"), 48, 1),
     )
 }
+_SETTINGS = ("limit", "up_limit", "alpha")
 # A shape may have these too, each read in its own way.
 _FURTHER: dict[str, Callable[[str], object]] = {
     "activation": str,
-    **dict.fromkeys(("limit", "up_limit", "alpha"), float),
+    **dict.fromkeys(_SETTINGS, float),
     **dict.fromkeys(
         ("biases", "weights_on_input"), lambda text: {"true": True, "false": False}.get(text.lower(), text)
     ),
@@ -71,4 +72,10 @@ def _parse_shape(spec: str) -> Model:
             shape[field] = _FURTHER.get(field, int)(value[:40])
     if missing := [field for field in LIMITS if field not in shape]:
         raise BadInput(f"{spec!r} lacks {' and '.join(missing)}; a shape looks like {EXAMPLE}")
-    return Model(**shape)
+    model = Model(**shape)
+    settings = ACTIVATION_SETTINGS[one_of("activation", model.activation, ACTIVATION_SETTINGS)]
+    if unused := [name for name in _SETTINGS if name in shape and name not in settings]:
+        raise BadInput(f"the activation {model.activation} has no {unused[0]}; name one that does with activation=")
+    if settings == ("limit",) and not model.limit:
+        raise BadInput(f"{model.activation} needs a limit, such as limit=10")
+    return model

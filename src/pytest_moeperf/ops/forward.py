@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from ..models.model import Model
+from ..models.model import ACTIVATION_SETTINGS, Model
 from ..row import Detail
 
 Versions = tuple[Tensor, ...]
@@ -20,8 +20,6 @@ class Activation:
     function: Callable[[Tensor, Tensor, "LayerDescription"], Tensor]
     """It takes gate and up."""
     gated: bool = True
-    settings: tuple[str, ...] = ()
-    """The fields of the description that it reads."""
 
 
 def _clamped(gate: Tensor, up: Tensor, layer: "LayerDescription") -> tuple[Tensor, Tensor]:
@@ -52,12 +50,10 @@ ACTIVATIONS = {
     "gelu_tanh": Activation(lambda gate, up, _: gelu(gate, approximate="tanh") * up),
     "relu2": Activation(lambda gate, up, _: up.relu().square(), gated=False),
     "ungated_gelu": Activation(lambda gate, up, _: gelu(up), gated=False),
-    "clamped_silu": Activation(_clamped_silu, settings=("limit",)),
-    "silu_then_clamp": Activation(
-        lambda gate, up, layer: torch.mul(*_clamped(silu(gate), up, layer)), True, ("limit",)
-    ),
-    "swiglu_oai": Activation(_swiglu_oai, settings=("limit", "alpha")),
-    "soft_caps": Activation(_soft_caps, settings=("limit", "up_limit")),
+    "clamped_silu": Activation(_clamped_silu),
+    "silu_then_clamp": Activation(lambda gate, up, layer: torch.mul(*_clamped(silu(gate), up, layer))),
+    "swiglu_oai": Activation(_swiglu_oai),
+    "soft_caps": Activation(_soft_caps),
 }
 LAYER_FEATURES = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
 """What an adapter may declare besides gated SiLU."""
@@ -100,7 +96,7 @@ class LayerDescription:
 
 def describe_layer(model: Model) -> LayerDescription:
     name = model.activation if model.activation in ACTIVATIONS else "silu"
-    settings = {setting: float(getattr(model, setting)) for setting in ACTIVATIONS[name].settings}
+    settings = {setting: float(getattr(model, setting)) for setting in ACTIVATION_SETTINGS[name]}
     return LayerDescription(name, biases=model.biases, weights_on_input=model.weights_on_input, **settings)
 
 

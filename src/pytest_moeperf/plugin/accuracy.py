@@ -9,6 +9,7 @@ import pytest
 from ..errors import BadInput
 from ..history.sides import Side
 from ..kernels.spec import KernelSpec
+from ..models.model import Model
 from ..runner.sweeps import Scope
 from .items import SESSION
 from .on_sides import on_side, suite_folder
@@ -17,12 +18,15 @@ from .session import Session
 from .settings import Settings
 
 
-def accuracy_failures(specs: Sequence[KernelSpec], side: Side, settings: Settings) -> dict[str, tuple[str, str]]:
-    """For each kernel that fails, its first failing test and the reason. Known faults do not count."""
-    on_the_side = [on_side(spec, side) for spec in specs]
-    plugin = _Sweep(
-        replace(settings, specs=on_the_side, scope=Scope("quick", settings.scope.seed), baseline="", diagnoses=False)
-    )
+def accuracy_failures(
+    specs: Sequence[KernelSpec], side: Side, settings: Settings, models: tuple[Model, ...] = ()
+) -> dict[str, tuple[str, str]]:
+    """For each kernel that fails, its first failing test and the reason. Known faults do not count.
+
+    The sweep has its own shapes, unless models are given.
+    """
+    on_the_side, scope = [on_side(spec, side) for spec in specs], Scope("quick", settings.scope.seed, models)
+    plugin = _Sweep(replace(settings, specs=on_the_side, scope=scope, baseline="", diagnoses=False))
     folder = suite_folder("correctness")
     options = [
         "-q",
@@ -42,7 +46,7 @@ def accuracy_failures(specs: Sequence[KernelSpec], side: Side, settings: Setting
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
-        raise BadInput("the accuracy sweep could not be run; --no-accuracy leaves it out")
+        raise BadInput("the accuracy sweep could not be run; `ab` and `bisect` leave it out with --no-accuracy")
     return plugin.failures
 
 

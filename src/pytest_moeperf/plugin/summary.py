@@ -99,6 +99,9 @@ def _tiles(records: list[Record], width: int) -> Iterator[str]:
 def _idle(records: list[Record]) -> Iterator[str]:
     if idle := [record for record in records if record.idle]:
         yield f"{len(idle)} x {_kernels(idle)}: the test took moe_kernel and never called it, so it checked nothing"
+    for kernel, group in grouped(records, lambda record: record.kernel).items():
+        if kernel and all(record.unsupported for record in group):
+            yield f"{kernel} skipped every case; --moe-require={kernel} makes that a failure"
 
 
 def _patterns(records: list[Record]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import BadInput
 from ..history.journal import replace_file
 from ..kernels.registry import registered
+from ..kernels.spec import KernelSpec
 from ..models.model import Model
 from ..ops import Case, operation_of
 from ..ops.case import Plan
@@ -65,6 +66,13 @@ def _error(call: Call) -> float:
     return float(((call.got.double() - call.expected).norm() / call.expected.norm()).nan_to_num(torch.inf))
 
 
+def kernel_name(spec: KernelSpec) -> str:
+    """As --moe-kernel takes it, with its setting."""
+    is_registered = any(other.name == spec.name for other in registered())
+    name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
+    return name + "".join(f"@{key}={value}" for key, value in spec.setting if key != "threads")
+
+
 def write_dump(failed: Failed, parent: Path) -> Path:
     """Returns the folder, which is named after the kernel and the case."""
     from safetensors.torch import save
@@ -74,12 +82,10 @@ def write_dump(failed: Failed, parent: Path) -> Path:
     tensors = {
         path: t.contiguous().clone() for root, part in parts.items() for path, t in named_tensors(part, root).items()
     }
-    is_registered = any(other.name == spec.name for other in registered())
-    name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
     own = {f.name: getattr(case, f.name) for f in fields(case) if f.name not in ("source", "trace")}
     model = {name: value for name, value in vars(case.model).items() if name != "facts"}
     described = {
-        "kernel": name + "".join(f"@{key}={value}" for key, value in spec.setting if key != "threads"),
+        "kernel": kernel_name(spec),
         "threads": spec.process.threads.count,
         "numa_nodes": spec.process.threads.numa_nodes,
         "case": own | {"model": model, "plan": asdict(case.plan)},
@@ -94,6 +100,8 @@ def read_dump(path: Path) -> Dump:
     """It takes the file, its folder, or a folder with just one such folder in it."""
     from safetensors import SafetensorError, safe_open
 
+    if not path.exists():
+        raise BadInput(f"there is no file or folder {path}")
     found = [path] if path.is_file() else [*path.glob(FILE)] or sorted(path.glob(f"*/{FILE}"))
     if len(found) != 1:
         cure = f"name one, such as {found[0].parent}" if found else "--moe-dump=DIR saves those that fail"

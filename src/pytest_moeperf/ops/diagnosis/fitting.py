@@ -35,9 +35,11 @@ def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float
     if fit.explains(found := fit.down()):
         if is_scaled_by_column(right["down"], found["down"]):
             # To scale a column of down is to scale that row of up, so the output cannot tell which it was.
-            where = place_of(found["down"] - right["down"], 1)
-            lost = found["down"][:, where].norm() < 0.2 * right["down"][:, where].norm() if where else False
-            return f"intermediate channels {where.start} to {where.stop - 1} are left out" if where and lost else None
+            if not (where := place_of(found["down"] - right["down"], 1)):
+                return None
+            lost = found["down"][:, where].norm() < 0.2 * right["down"][:, where].norm()
+            fate = "left out" if lost else "scaled, in down's inputs or in up's outputs"
+            return f"intermediate channels {where.start} to {where.stop - 1} are {fate}"
         return describe("down", right["down"], found["down"], weights.down)
     fits = {name: fit.inward([name]) for name in names[:-1]}
     if len(single := [name for name in fits if fit.explains(fits[name])]) == 1:
