@@ -104,7 +104,8 @@ def _recommendation(found: Picked) -> str:
     sentence = (
         f"Use {_name(best)} with {counted(best.threads, 'thread')}: of those with {error}"
         f"{f' that fit in {memory}' if best.fits else ''} it decodes fastest, at up to "
-        f"{_number(best.decode_tokens_per_s or 0)} tokens/s, with {show_size(best.model_bytes)} of experts and an error of {show_error(best.error)}."
+        f"{_number(best.decode_tokens_per_s or 0)} tokens/s, with {show_size(best.model_bytes)}"
+        f" of experts and an error of {show_error(best.error)}."
     )
     tied = [each for each in found.candidates if each.tied]
     return (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...formats.matrices import Matrices
+from ...models.model import ACTIVATION_SETTINGS
 from ..forward import ACTIVATIONS
 from ..weights import LayerWeights
 from .plain_layer import Calls, PlainLayer, distances, rms
@@ -65,7 +66,7 @@ def _suspects(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
         if (
             name != layer.activation
             and (layer.gated or not activation.gated)
-            and (layer.limit or not activation.settings)
+            and (layer.limit or not ACTIVATION_SETTINGS[name])
         ):
             yield (
                 f"the activation is {name}, not {layer.activation}",
