@@ -51,9 +51,12 @@ def test_a_mistake_in_a_list_of_faults_is_named(tmp_path, text, advice):
 
 
 def test_built_in_faults_name_real_kernels_of_the_pinned_release_alone():
+    releases = {"kt": "0.7.2", "ggml": "1.0.0", "onnxruntime": "1.32.0", "zentorch": "2.13.0.2"}
+    # SGLang's CPU kernels are taken from vLLM's wheel.
+    releases |= dict.fromkeys(("vllm", "sglang"), "0.32.0")
     for fault in read_faults(BUILT_IN):
         name = next(spec.name for spec in registered() if fault.names(spec.name))
-        pinned = {"kt": "0.7.2", "ggml": "1.0.0", "onnxruntime": "1.32.0", "vllm": "0.32.0"}[name.partition(".")[0]]
+        pinned = releases[name.partition(".")[0]]
         assert fault.covers(name, pinned)
         assert not fault.covers(name, "0.7.0" if name.startswith("kt.") else f"{pinned}.1")
 

@@ -8,7 +8,6 @@ import torch
 
 from pytest_moeperf import Arithmetic, Case, Model
 from pytest_moeperf.ops.case import PATTERNS
-from pytest_moeperf.ops.forward import ACTIVATIONS
 from pytest_moeperf.ops.inputs import busiest_expert, draw_activations, draw_ids
 from pytest_moeperf.ops.layer import Layer
 
@@ -83,17 +82,16 @@ def test_nans_fall_in_different_vector_lanes_under_every_seed(tokens, draws, lan
         assert len((x.isnan().nonzero()[:, 1] % 16).unique()) == lanes
 
 
-def test_layers_with_different_activations_share_neither_weights_nor_fingerprints(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "relu", lambda gate, up: gate.relu() * up)
-    relu = replace(CASE, model=replace(CASE.model, activation="relu"))
+def test_layers_with_different_activations_share_neither_weights_nor_fingerprints():
+    relu = replace(CASE, model=replace(CASE.model, activation="relu2"))
     assert relu.weights_key != CASE.weights_key
-    assert LAYER.details(relu, []) == {**LAYER.details(CASE, []), "activation": "relu"}
+    assert LAYER.details(relu, []) == {**LAYER.details(CASE, []), "activation": "relu2"}
 
     weights, (batch,) = weights_of(relu), LAYER.batches(relu)
     x, by_hand = batch.x[0].double(), 0
     for expert, mix in zip(batch.ids[0].tolist(), batch.routing_weights[0], strict=True):
-        gate, up, down = (part.decode(expert).double() for part in (weights.gate, weights.up, weights.down))
-        by_hand += mix * (down @ ((gate @ x).relu() * (up @ x)))
+        up, down = (part.decode(expert).double() for part in (weights.up, weights.down))
+        by_hand += mix * (down @ (up @ x).relu().square())
     expected = LAYER.reference(relu, weights, [batch], lambda _: None).expected(Arithmetic())
     torch.testing.assert_close(expected.exact[0], by_hand)
     assert (expected.emulated[0] - by_hand).norm() < 0.01 * by_hand.norm()

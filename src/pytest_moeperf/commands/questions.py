@@ -168,7 +168,7 @@ def _record(options: argparse.Namespace) -> int:
         layers = record(files, text, options.tokens, options.layer, bar)
     replace_file(options.output, record_bytes(layers, files.name))
     tokens = len(next(iter(layers.values())).ids)
-    said = f"{options.output} has {counted(tokens, 'token')} in {counted(len(layers), 'layer')}."
+    said = f"{options.output} has {counted(tokens, 'token')} in {counted(len(layers), 'MoE layer')}."
     print_result([said], "", {"file": str(options.output), "tokens": tokens, "layers": sorted(layers)}, options)
     return 0
 

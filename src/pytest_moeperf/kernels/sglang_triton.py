@@ -33,6 +33,9 @@ def _library(interpreted: bool) -> Any:
     if interpreted:
         # Off a GPU it would borrow the CUDA kernels of a vLLM that lies beside it, instead of using torch and Triton.
         module.moe_align_block_size, module._has_vllm_ops = aligned_by_torch, False
+        # At top 1 the output is written directly. Only its branch for no GPU then sums an unwritten buffer over it.
+        add_up = module.moe_sum_reduce_triton
+        module.moe_sum_reduce_triton = lambda slots, *rest: add_up(slots, *rest) if slots.shape[1] > 1 else None
     return module
 
 

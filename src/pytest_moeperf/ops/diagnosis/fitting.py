@@ -26,7 +26,8 @@ def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float
     whole = PlainLayer(weights, weights.layer, lambda name, place: getattr(weights, name).decode(place))
     if (expert := _worst_expert(whole, wrong, calls.of_tokens(slice(4096)), noise)) is None:
         return None
-    place, probe = int(weights.expert_map[expert]), _probe(wrong, expert, TOKENS_PER_WIDTH * _width(weights) + HELD_OUT)
+    tokens = TOKENS_PER_WIDTH * max(weights.hidden, weights.intermediate)
+    place, probe = int(weights.expert_map[expert]), _probe(wrong, expert, tokens + HELD_OUT)
     names = ("gate", "up", "down")[not weights.layer.gated :]
     right = {name: whole.matrix(name, place) for name in names}
     fit = _Fit(whole, place, right, probe, noise)
@@ -44,15 +45,15 @@ def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float
     fits = {name: fit.inward([name]) for name in names[:-1]}
     if len(single := [name for name in fits if fit.explains(fits[name])]) == 1:
         return describe(single[0], right[single[0]], fits[single[0]][single[0]], weights.up)
-    if not single and weights.layer.gated and fit.explains(found := fit.inward(["gate", "up"])):
+    if single or not weights.layer.gated:
+        return None
+    # Two matrices need twice the tokens, or their fit learns the tokens instead.
+    fit = _Fit(whole, place, right, _probe(wrong, expert, 2 * tokens + HELD_OUT), noise)
+    if fit.explains(found := fit.inward(["gate", "up"])):
         # Both together can also mimic another activation, so only a fault in some of their inputs counts.
         both, fitted = (torch.cat([each["gate"], each["up"]]) for each in (right, found))
         return describe("gate and up", both, fitted, weights.up) if place_of(fitted - both, 1) else None
     return None
-
-
-def _width(weights: LayerWeights) -> int:
-    return max(weights.hidden, weights.intermediate)
 
 
 def _worst_expert(whole: PlainLayer, wrong: Wrong, calls: Calls, noise: float) -> int | None:
