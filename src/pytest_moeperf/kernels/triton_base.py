@@ -25,7 +25,7 @@ from .stacking import gate_and_up, why_not_interleaved
 from .triton_interpreter import start_interpreter
 
 # The interpreter's time goes by the number of blocks, and hardly by their size.
-INTERPRETER_BLOCKS = (32, 128, 128)
+INTERPRETER_BLOCKS = (32, 256, 128)
 USUAL_BLOCKS = (16, 64, 64)
 
 

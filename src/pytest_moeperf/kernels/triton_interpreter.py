@@ -1,6 +1,7 @@
 """Triton's interpreter, which runs a GPU kernel on the CPU with numpy, and what it needs to compute as a GPU does."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -18,9 +19,11 @@ def start_interpreter() -> None:
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     # Some steps around the kernels would be compiled for the CPU, which takes long and proves nothing.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
     _mend(InterpreterBuilder)
+    # A third of its time goes to checks for overflow, whose results it drops unless it is debugging.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def _mend(builder: Any) -> None:
