@@ -15,15 +15,15 @@ CRASH = "the worker died of"
 
 
 class Examiner:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, is_shown: bool) -> None:
+        self._settings, self._diagnoses = settings, settings.diagnoses and is_shown
         self._probes: Counter[tuple[str, str, bool]] = Counter()
 
     def examine(self, failed: Failed, message: str) -> tuple[str | None, list[str]]:
         """The cause, if one is found, and the lines to add to the message."""
         crashed, wrong = CRASH in message, "wrong result" in message
         key, cause, lines = (failed.trial.spec.title, failed.trial.case.format, crashed), None, []
-        if self._settings.diagnoses and (crashed or wrong) and self._probes[key] < PROBES_PER_KERNEL:
+        if self._diagnoses and (crashed or wrong) and self._probes[key] < PROBES_PER_KERNEL:
             cause, frames = (None, c_frames(failed)) if crashed else (cause_of(failed), [])
             self._probes[key] += PROBES_PER_KERNEL if cause or crashed else 1
             lines = [f"Cause: {cause}"] if cause else ["C frames, from gdb:", *frames] if frames else []

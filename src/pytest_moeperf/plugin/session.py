@@ -63,7 +63,7 @@ class Session:
         self._saver: RunSaver | None = None
         self._without_cases: list[str] = []
         self._tables: TableTimer | None = None
-        self._examiner = Examiner(settings)
+        self._examiner = Examiner(settings, is_shown=config.getoption("tbstyle", None) != "no")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
