@@ -21,7 +21,8 @@ def test_the_standard_sweep_rejects_every_faulty_kernel_and_no_sound_one(run, py
     assert len(FAULTY) >= 104
     assert [adapter.name for adapter in sound if passes.get(adapter.name, 0) < 5] == []
     assert sorted(failures) == sorted(adapter.name for adapter in faulty)
-    # A mistake in a faulty kernel's own code would prove nothing.
+    # A mistake in a faulty kernel's own code, or in ours, would prove nothing.
     assert [name for name, failure in failures.items() if "adapter raised" in failure["message"]] == []
+    assert [name for name, failure in failures.items() if not failure["message"].startswith(f"{name} on ")] == []
     # Under --tb=no nobody would read a cause, so no time goes to finding one.
     assert [name for name, failure in failures.items() if "Cause:" in failure["message"]] == []

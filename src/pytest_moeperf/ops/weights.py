@@ -118,7 +118,7 @@ def _reach(case: Case, name: str) -> float:
     limits = {"gate": layer.limit, "up": layer.up_limit or layer.limit}
     if name == "down":
         return 1 / math.prod(_reach(case, each) for each in limits)
-    return LIMIT_SHARE * limits[name] if 0 < limits[name] <= LARGEST_REACHED_LIMIT else 1
+    return LIMIT_SHARE * limits[name] if 0 < limits.get(name, 0) <= LARGEST_REACHED_LIMIT else 1
 
 
 def _encoded(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[EncodedRows]:
