@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from tabulate import tabulate
-
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -34,6 +32,9 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def text_table(lines: Sequence[Sequence[object]], headings: Sequence[str], text_columns: int) -> str:
+    # A worker imports this module too, and may have nothing but torch and numpy.
+    from tabulate import tabulate
+
     alignment = ["left"] * text_columns + ["right"] * (len(headings) - text_columns)
     # As headings, tabulate would pad each of them by two more columns.
     rule, heading, *body = tabulate([headings, *lines], colalign=alignment, disable_numparse=True).splitlines()[:-1]

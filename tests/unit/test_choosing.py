@@ -108,7 +108,7 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command):
     config = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 256, "intermediate_size": 256, "n_layers": 10}
     Path("config.json").write_text(json.dumps(config | {"hidden_act": "silu", "<b>glu": 1}))
     kernels = f"--kernel={TUNABLE}@skips=work,torch.int4,torch.int8,torch.cuda.expert"
-    done, found = command("pick", "config.json", kernels, "--max-error=5%", "--time=300", "-o", "plot.html")
+    done, found = command("pick", "config.json", kernels, "--max-error=5%", "--time=300", "--prompt=16", "-o=plot.html")
     by_kernel = {each["kernel"]: each for each in found["candidates"]}
     assert (done.returncode, found["recommended"]["kernel"]) == (0, "torch.int8")
     assert by_kernel["mine.tunable@skips=work"]["verdict"] == "wrong"
@@ -119,7 +119,7 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command):
     page = Path("plot.html").read_text()
     assert "<svg" in page
     assert "&lt;b&gt;glu" in page
-    done, found = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB")
+    done, found = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB", "--prompt=16")
     assert (done.returncode, found["recommended"], found["candidates"][0]["fits"]) == (2, None, False)
 
 
