@@ -40,12 +40,14 @@ def test_a_released_run_matches_a_new_one(run, pytester, user_tests, pools, file
         "-k", "test_speed", *BRIEF, pools, "--benchmark-json=new.json", f"--benchmark-compare={RELEASED / file}"
     )
     result.assert_outcomes(passed=9)
-    assert result.stdout.str().count("(NOW)") == 9
+    assert result.stdout.str().count("(NOW)") == 8
 
     compare = ["compare", RELEASED / file, "new.json", "--allow-other-hardware", "--format=json"]
     comparison = json.loads(pytester.run(sys.executable, "-m", "pytest_moeperf", *compare).stdout.str())
-    assert comparison["unmatched"] == []
-    assert len(comparison["cases"]) == 9
+    # That release ran a model with GELU as if it had SiLU, which is another workload.
+    (unmatched,) = comparison["unmatched"]
+    assert (unmatched["case"], unmatched["lost"]) == ("layer-torch.grouped_mm-bf16-gelu-model-t1", False)
+    assert len(comparison["cases"]) == 8
 
 
 def test_a_case_takes_and_gives_every_released_field():
