@@ -4,17 +4,21 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from pytest_moeperf import Model
+from pytest_moeperf import Case, Model
 from pytest_moeperf.commands.pick_cases import format_error, slice_of
 from pytest_moeperf.errors import BadInput
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
 from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.runner.job import Job
+from pytest_moeperf.runner.pool import WorkerPool
+from pytest_moeperf.runner.race import final
 
 TINY = "experts=4,top_k=2,hidden=256,intermediate=256"
 TUNABLE = "tunable_kernels:Tunable"
@@ -102,6 +106,15 @@ def test_each_bit_more_halves_a_formats_error():
     q4, q5, q6, fp32 = (format_error(Model(8, 2, 256, 256), name) for name in ("q4_k", "q5_k", "q6_k", "fp32"))
     assert (q4 / q5, q5 / q6) == pytest.approx((2, 2), rel=0.1)
     assert fp32 < 1e-6
+
+
+def test_finalists_keep_their_own_formats():
+    specs = dict(zip(("int4", "int8"), select(["torch.int4"])[:1] + select(["torch.int8"])[:1], strict=True))
+    case = Case(model=Model(4, 2, 256, 256), tokens=1, draws=2, layers=1)
+    jobs = {name: Job(replace(case, format=name), spec.with_process(in_process=True)) for name, spec in specs.items()}
+    with closing(WorkerPool()) as pool:
+        placings = final(jobs, pool, 1 << 30, seconds=0)
+    assert {name: placing.row.format for name, placing in placings.items()} == {"int4": "int4", "int8": "int8"}
 
 
 def test_pick_never_recommends_what_is_wrong_or_excluded(command):

@@ -28,8 +28,8 @@ from ..units import show_time
 
 BUDGET = BUDGETS["standard"]
 SURVEY = Limits(0.12, 7, disable_gc=True)
-# The race of all settings may use the first share of the time, and each final the second of its part of the rest.
-SURVEY_SHARE, FINAL_SHARE = 0.6, 0.6
+# The race of all settings may use this share of the time, and the finals have the rest.
+SURVEY_SHARE = 0.6
 FINALISTS = 4
 
 
@@ -67,6 +67,7 @@ def tune(
 ) -> Tuning:
     if specs[0].adapter.interpreted():
         raise BadInput(f"{specs[0].name} runs under an interpreter here, so its times would mean nothing")
+    seconds = pool.progress.seconds_left
     planner = Planner(specs, [weight_format], BUDGET, max(spec.process.threads.count for spec in specs))
     cases = [Case(op=specs[0].adapter.operation, model=model, format=weight_format, tokens=count) for count in tokens]
     found, jobs = Tuning(specs[0].name, f"{cases[0].op} {model}, {weight_format}", notes=[*model_notes(model)]), {}
@@ -81,13 +82,13 @@ def tune(
         else:
             jobs[spec] = own
     pool.progress.subject = "racing"
-    results = race(jobs, pool, BUDGET, SURVEY, SURVEY_SHARE * pool.progress.seconds_left)
+    results = race(jobs, pool, BUDGET, SURVEY, SURVEY_SHARE * seconds, shared_inputs=True)
     found.not_run |= {spec.title: "there was no --time for it" for spec in jobs if spec not in results}
     found.wrong |= {
         spec.title: headline(result) for spec, result in results.items() if isinstance(result, KernelFailure)
     }
     laps = {spec: result for spec, result in results.items() if isinstance(result, list)}
-    _Finals(found, jobs, laps, pool).decide(tokens)
+    _Finals(found, jobs, laps, pool, (1 - SURVEY_SHARE) * seconds).decide(tokens)
     return found
 
 
@@ -97,20 +98,24 @@ class _Finals:
     jobs: dict[KernelSpec, list[Job]]
     laps: dict[KernelSpec, list[Lap]]
     pool: WorkerPool
+    seconds: float
+    """For all the finals together."""
     swept: set[KernelSpec] = field(default_factory=set)
 
     def decide(self, tokens: Sequence[int]) -> None:
         by_threads = grouped(self.laps, lambda spec: spec.process.threads.count)
         contests = [(place, specs) for place in range(len(tokens)) for specs in by_threads.values()]
-        winners = [self._winner(place, specs, len(contests) - done) for done, (place, specs) in enumerate(contests)]
+        seconds = self.seconds / max(len(contests), 1)
+        winners = [self._winner(place, specs, seconds) for place, specs in contests]
         # A later contest may have shown that the winner of an earlier one is wrong.
         for done, ((place, specs), winner) in enumerate(zip(contests, winners, strict=True)):
-            winners[done] = self._winner(place, specs, 1) if winner and winner[0].title in self.found.wrong else winner
+            if winner and winner[0].title in self.found.wrong:
+                winners[done] = self._winner(place, specs, seconds)
         for group in grouped((winner[1] for winner in winners if winner), lambda best: best.tokens).values():
             fewest = min(group, key=lambda best: best.threads)
             self.found.best += [replace(best, scaling=fewest.seconds / best.seconds) for best in group]
 
-    def _winner(self, place: int, specs: list[KernelSpec], contests_left: int) -> tuple[KernelSpec, Best] | None:
+    def _winner(self, place: int, specs: list[KernelSpec], seconds: float) -> tuple[KernelSpec, Best] | None:
         while ranked := sorted(
             (s for s in specs if s.title not in self.found.wrong), key=lambda s: self.laps[s][place].seconds
         ):
@@ -119,7 +124,6 @@ class _Finals:
             if not self._passes_the_sweep(ranked[0]):
                 continue
             self.pool.progress.subject = "confirming"
-            seconds = FINAL_SHARE * self.pool.progress.seconds_left / contests_left
             results = final({s: self.jobs[s][place] for s in close}, self.pool, BUDGET, seconds) if close[1:] else {}
             self.found.wrong |= {s.title: headline(r) for s, r in results.items() if isinstance(r, KernelFailure)}
             placings = {spec: result for spec, result in results.items() if isinstance(result, Placing)}

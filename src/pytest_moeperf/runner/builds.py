@@ -74,7 +74,7 @@ def _survey(trials: Sequence[Trial], question: Question, memory: int, seconds: f
         stretch, waiting = [*link, *waiting[:count]], waiting[count:]
         _add(outcomes, stretch, _time_stretch(stretch, question, share, not outcomes))
         for trial in waiting:
-            trial.case = stretch[0].case
+            _cap_rotation(trial, stretch[0].case.plan.draws, stretch[0].case.plan.layers)
 
 
 def _look_closer(question: Question, memory: int, start: float, heat_seconds: float, outcomes: Outcomes) -> None:
@@ -170,7 +170,7 @@ def _time_stretch(
 def _shorten_rotation(trials: Sequence[Trial], seconds: float) -> None:
     """Every build gets the same rotation, with no more calls than can be checked in this time."""
     case, each_call = trials[0].case, 0.0
-    for trial in (Trial(each.spec, case.planned(layers=1), each.pool, each.seat) for each in trials):
+    for trial in (Trial(each.spec, each.case.planned(layers=1), each.pool, each.seat) for each in trials):
         try:
             trial.bind()
             # A first call may compile, so a slow one is made again.
@@ -185,7 +185,13 @@ def _shorten_rotation(trials: Sequence[Trial], seconds: float) -> None:
     affordable = max(int(seconds / max(each_call, 1e-9)), 1)
     draws = min(case.plan.draws, affordable)
     for trial in trials:
-        trial.case = case.planned(draws=draws, layers=min(case.plan.layers, affordable // draws))
+        _cap_rotation(trial, draws, affordable // draws)
+
+
+def _cap_rotation(trial: Trial, draws: int, layers: int) -> None:
+    """Each keeps its own case, since the finalists of a race may differ in format."""
+    plan = trial.case.plan
+    trial.case = trial.case.planned(draws=min(plan.draws, draws), layers=min(plan.layers, layers))
 
 
 def _offsets(builds: list[Heats]) -> Offsets:
