@@ -109,7 +109,7 @@ def test_each_bit_more_halves_a_formats_error():
 
 
 def test_finalists_keep_their_own_formats():
-    specs = dict(zip(("int4", "int8"), select(["torch.int4"])[:1] + select(["torch.int8"])[:1], strict=True))
+    specs = {name: select([f"torch.{name}"])[0] for name in ("int4", "int8")}
     case = Case(model=Model(4, 2, 256, 256), tokens=1, draws=2, layers=1)
     jobs = {name: Job(replace(case, format=name), spec.with_process(in_process=True)) for name, spec in specs.items()}
     with closing(WorkerPool()) as pool:
