@@ -4,6 +4,7 @@ The `gguf` package decodes them, so the reference owes nothing to a library unde
 them, so we do: by plain rounding, without llama.cpp's search for better scales.
 """
 
+import math
 from abc import abstractmethod
 from typing import ClassVar
 
@@ -58,7 +59,10 @@ class Gguf(Format):
         # Workers import this module, and their interpreter need not have the package.
         import gguf
 
-        return torch.from_numpy(gguf.dequantize(encoded.data.numpy(), gguf.GGMLQuantizationType(self.type_id)))
+        # It takes 16 rows at a time, and short ones are mostly overhead. Blocks are independent, so rows are joined.
+        rows = len(encoded.data)
+        joined = encoded.data.numpy().reshape(math.gcd(rows, 64), -1)
+        return torch.from_numpy(gguf.dequantize(joined, gguf.GGMLQuantizationType(self.type_id))).view(rows, -1)
 
     def layout(self, rows: int, columns: int) -> list[tuple[tuple[int, int], torch.dtype]]:
         return [((rows, columns // self.block * self.block_bytes), torch.uint8)]

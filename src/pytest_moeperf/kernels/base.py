@@ -44,6 +44,8 @@ class Kernel:
     """The module without which its tests skip."""
     install: ClassVar[str] = ""
     """The command that installs that module."""
+    preloads: ClassVar[tuple[str, ...]] = ()
+    """Slow modules to import once for all the library's workers. They must start no thread, and touch no GPU."""
     system_libraries: ClassVar[tuple[str, ...]] = ()
     """Shared libraries that the module needs and does not bring, such as libnuma.so.1."""
     baseline: ClassVar[str] = ""

@@ -67,6 +67,7 @@ def _biases(inward: Matrices, down: Matrices) -> tuple[dict[str, Tensor], str, s
 class _OnnxRuntime(Kernel):
     requires = "onnxruntime"
     install = "pip install 'onnxruntime>=1.32' onnx"
+    preloads = ("onnx",)
     input_dtypes: ClassVar = {"x": torch.float32, "out": torch.float32}
     features = ("clamped_silu", "swiglu_oai", "biases")
     arithmetic = Arithmetic(intermediates="fp32")

@@ -35,6 +35,7 @@ def _module(family: str) -> ModuleType:
 
 class _Experts(TorchKernel):
     requires = "transformers"
+    preloads = ("transformers.models.qwen3_moe.modeling_qwen3_moe",)
     install = "pip install 'transformers>=5'"
     formats = ("bf16",)
     features = (*list(FAMILIES)[1:], "biases")

@@ -64,7 +64,7 @@ class WorkerPool:
 
     def worker(self, job: Job, seat: int = 0) -> Worker:
         assert job.spec is not None
-        worker = self._worker(job.spec.process, job.spec.library, seat)
+        worker = self._worker(job.spec.process, job.spec.library, seat, job.spec.adapter.preloads)
         if job.takes_the_card and worker is not self._on_card:
             self._loaded = {place: each for place, each in self._loaded.items() if each.worker is not self._on_card}
             if self._on_card:
@@ -76,11 +76,12 @@ class WorkerPool:
         """The controls measure the machine, so no launcher may slow them."""
         return self._worker(replace(process, launcher=()), "", 0)
 
-    def _worker(self, process: Process, library: str, seat: int) -> Worker:
+    def _worker(self, process: Process, library: str, seat: int, preloads: tuple[str, ...] = ()) -> Worker:
         if (key := (process, library, seat)) not in self._workers:
             if process not in self._servers:
                 self._servers[process] = ForkServer(process)
-            self._workers[key] = InProcess(process) if process.in_process else Subprocess(self._servers[process])
+            server = self._servers[process]
+            self._workers[key] = InProcess(process) if process.in_process else Subprocess(server, preloads)
         return self._workers[key]
 
     def library(self, job: Job, seat: int = 0) -> Library | str:

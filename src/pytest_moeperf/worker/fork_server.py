@@ -13,9 +13,10 @@ from ..kernels.spec import Process
 from . import amx_emulator
 
 PACKAGE = Path(__file__).parents[1]
-# This loads our package, and nothing else of our environment, into any interpreter.
+# This loads our package, and nothing else of our environment, into any interpreter. Imports make no garbage to collect.
 BOOT = """
-import importlib.util, os, sys
+import gc, importlib.util, os, sys
+gc.disable()
 package, requests, *paths = sys.argv[1:]
 sys.path[:] = paths or [path for path in sys.path if path]
 spec = importlib.util.spec_from_file_location("pytest_moeperf", os.path.join(package, "__init__.py"))
@@ -66,7 +67,7 @@ class ForkServer:
         if self._server and self._server.poll() is None:
             return
         self.close()
-        self._requests, theirs = socket.socketpair()
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         process, threads = self.process, str(self.process.threads.count)
         paths = sys.path if process.python == sys.executable else []
         variables = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
@@ -88,9 +89,9 @@ class ForkServer:
                 env={**os.environ, **variables, **dict(process.environment)},
             )
 
-    def fork_supervisor(self, control: socket.socket, log: Log) -> None:
+    def fork_supervisor(self, control: socket.socket, log: Log, preloads: tuple[str, ...]) -> None:
         self.start()
-        socket.send_fds(self._requests, [b"."], [control.fileno(), log.file.fileno()])
+        socket.send_fds(self._requests, [f" {' '.join(preloads)}".encode()], [control.fileno(), log.file.fileno()])
 
     def close(self) -> None:
         """The supervisors that it has forked go on until their own sockets close."""

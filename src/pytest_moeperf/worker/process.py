@@ -84,9 +84,9 @@ class Worker(ABC):
 class Subprocess(Worker):
     """Starts a process when it is asked something, and forgets one that has died."""
 
-    def __init__(self, server: ForkServer) -> None:
+    def __init__(self, server: ForkServer, preloads: tuple[str, ...] = ()) -> None:
         super().__init__(server.process)
-        self._server, self._log = server, Log()
+        self._server, self._log, self._preloads = server, Log(), preloads
         self._supervised = False
         self._channel: Channel | None = None
 
@@ -138,7 +138,7 @@ class Subprocess(Worker):
             self._control, theirs = socket.socketpair()
             self._replies, self._supervised = self._control.makefile("rb", buffering=0), True
             with theirs:
-                self._server.fork_supervisor(theirs, self._log)
+                self._server.fork_supervisor(theirs, self._log, self._preloads)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:

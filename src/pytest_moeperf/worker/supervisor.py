@@ -11,7 +11,9 @@ import os
 import signal
 import socket
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -20,22 +22,55 @@ from ..errors import KernelFailure
 from .host import Host
 from .transport import Channel
 
+REQUEST_BYTES = 1 << 16
+
 
 def main(descriptor: int) -> None:
-    requests = socket.socket(fileno=descriptor)
-    # Each worker is thus spared importing the built-in adapters, and a garbage collection that would copy every page.
+    # Each worker is thus spared importing the built-in adapters.
     import_module("..kernels.registry", __package__)
-    gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    _be_server(socket.socket(fileno=descriptor))
+
+
+def _be_server(requests: socket.socket, preloads: bytes = b"") -> None:
+    """A request that names modules goes on to a server of its own, so that they reach no other library's workers."""
+    for name in preloads.decode().split():
+        # The worker meets the same error, and reports it.
+        with suppress(Exception):
+            import_module(name)
+    # A garbage collection in a worker would copy every page.
+    gc.freeze()
+    gc.enable()
+    branches: dict[bytes, socket.socket] = {}
+
+    def fork(become: Callable[[], None]) -> None:
+        if os.fork() == 0:
+            for each in (requests, *branches.values()):
+                each.close()
+            become()
+
     with suppress(ConnectionError):
-        while descriptors := socket.recv_fds(requests, 1, 2)[1]:
-            if os.fork() == 0:
-                requests.close()
-                _be_supervisor(*descriptors)
+        while (request := socket.recv_fds(requests, REQUEST_BYTES, 2))[1]:
+            modules, descriptors = request[0].strip(), request[1]
+            if modules and modules not in branches:
+                branches[modules], theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                with theirs:
+                    fork(partial(_be_branch, theirs, modules, descriptors))
+            if modules:
+                with suppress(ConnectionError):
+                    socket.send_fds(branches[modules], [b" "], descriptors)
+            else:
+                fork(partial(_be_supervisor, *descriptors))
             for each in descriptors:
                 os.close(each)
     # Tearing torch down takes a second, and there is nothing to save.
     os._exit(0)
+
+
+def _be_branch(requests: socket.socket, preloads: bytes, inherited: list[int]) -> None:
+    for each in inherited:
+        os.close(each)
+    _be_server(requests, preloads)
 
 
 def _be_supervisor(control_descriptor: int, log: int) -> None:
