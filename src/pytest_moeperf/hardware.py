@@ -2,14 +2,18 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from .errors import BadInput, one_of
 from .markers import HARDWARE
 
+CPUINFO = Path("/proc/cpuinfo")
+OTHER_SPELLINGS = {"rdrand": "rdrnd", "sha_ni": "sha"}
 AMX_FLAGS = ("amx_tile", "amx_int8", "amx_bf16")
 # The compute capabilities that FlashInfer's block-scaled grouped GEMM accepts.
 SM100_FAMILY = ((10, 0), (10, 3), (10, 7))
@@ -68,9 +72,12 @@ def cpu_name() -> str:
     return str(cpu_info().get("brand_raw", "unknown CPU"))
 
 
+@cache
 def cpu_flags() -> frozenset[str]:
-    flags = cpu_info().get("flags")
-    return frozenset(flags if isinstance(flags, list) else ())
+    """Linux's names, and py-cpuinfo's for the same. That library is not asked, since a worker may lack it."""
+    text = CPUINFO.read_text() if CPUINFO.exists() else ""
+    flags = {flag for line in re.findall(r"^(?:flags|Features)\s*:(.*)", text, re.MULTILINE) for flag in line.split()}
+    return frozenset(flags | {OTHER_SPELLINGS.get(flag, flag.replace("_", "")) for flag in flags})
 
 
 @cache

@@ -132,6 +132,21 @@ class Tells(SoundBf16):
         return f"{self.word} {os.environ['FIRST']} {os.environ['SECOND']}"
 
 
+class NamesItsImports(SoundBf16):
+    name = "good.imports"
+
+    def version(self):
+        from pytest_moeperf.hardware import cpu_flags
+
+        cpu_flags()
+        return " ".join(name for name in ("wave", "cpuinfo") if name in sys.modules)
+
+
+class Preloads(NamesItsImports):
+    name = "good.preloads"
+    preloads = ("no_such_module", "wave")
+
+
 class _Counts(SoundBf16):
     """Behaves for the checks before the timing, and then does not."""
 

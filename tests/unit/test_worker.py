@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from misbehaving_kernels import Tells
+from misbehaving_kernels import NamesItsImports, Preloads, Tells
 
 from pytest_moeperf import Case
 from pytest_moeperf.kernels.spec import KernelSpec
@@ -128,6 +128,13 @@ def test_another_interpreter_needs_only_torch_and_numpy(run, pytester):
     result = run("test_it.py", "--moe-kernel=torch.int8", *kernels("Returns"), *pythons)
     result.assert_outcomes(passed=1, errors=1)
     result.stdout.fnmatch_lines(["*could not start under *bare/bin/python*", "*No module named 'torch'"])
+
+
+def test_a_worker_has_its_own_preloads_alone_and_reads_cpu_flags_without_a_library():
+    adapters = (Preloads, NamesItsImports)
+    with closing(WorkerPool()) as pool:
+        trials = [Trial(KernelSpec(each), Case(format="int4"), pool, seat) for seat, each in enumerate(adapters)]
+        assert [trial.library.version for trial in trials] == ["wave", ""]
 
 
 def test_a_spec_sets_the_parameters_launcher_and_environment_of_its_worker():
