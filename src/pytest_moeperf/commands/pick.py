@@ -24,7 +24,7 @@ from ..runner.trial import Trial
 from .pick_cases import Slice, format_error, screen_of, slice_of
 
 BUDGET = BUDGETS["standard"]
-SCREEN, SURVEY = Limits(0.02, 3, disable_gc=True), Limits(0.25, 7, disable_gc=True)
+SCREEN, SURVEY = Limits(0.02, 3, disable_gc=True), Limits(0.25, 7, disable_gc=True, patience=1)
 # Each stage may use this share of the time that is left when it starts.
 SCREEN_SHARE, SURVEY_SHARE, FINAL_SHARE = 0.45, 0.75, 0.6
 LEAST_FINAL_SECONDS, FINALISTS = 12, 4
@@ -187,7 +187,10 @@ class _Picker:
             alike = sum(rival.is_as_small_and_exact_as(each) for rival in rivals)
             return not self._is_eligible(each), min(len(rivals), 2 * FINALISTS + alike)
 
-        return {each: laps.get(each, []) for each in sorted(kept, key=promise)}
+        kept.sort(key=promise)
+        # All are timed against the first, which must be steady. One with extra threads suffers from any load.
+        anchor = [each for each in kept if each in laps and (laps[each][0].row.cores_wanted or 0) < each.threads + 0.5]
+        return {each: laps.get(each, []) for each in (*anchor[:1], *kept)}
 
     def _survey(self, screened: dict[Candidate, list[Lap]]) -> None:
         jobs = {each: self._jobs(each, self._slice(each)) for each in screened}
@@ -204,7 +207,7 @@ class _Picker:
         self._laps = self._noted(race(jobs, self._pool, BUDGET, SURVEY, seconds, cost))
         for each, laps in list(self._laps.items()):
             if refusal := why_not_projected(replace(laps[0].row, stands_for=[self._model.experts], scale=2)):
-                each.verdict, each.reason = Outcome.UNAVAILABLE, refusal.reason.partition(";")[0]
+                each.reason = refusal.reason.partition(",")[0]
                 del self._laps[each]
             else:
                 each.verdict = Outcome.RIGHT
@@ -219,6 +222,8 @@ class _Picker:
             self._pool.progress.subject = "deciding"
             finalists = {each: self._jobs(each, self._slice(each))[0] for each in close[:FINALISTS]}
             self._settle(final(finalists, self._pool, BUDGET, seconds), laps[close[0]][0])
+            for each in close[FINALISTS:]:
+                each.tied &= not any(laps[each][0].is_behind(laps[rival][0]) for rival in finalists if rival in laps)
         found.recommended = min(filter(self._is_eligible, laps), key=lambda each: laps[each][0].seconds, default=None)
         for each in laps:
             self._fill_in(each)

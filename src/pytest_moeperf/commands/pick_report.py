@@ -85,8 +85,8 @@ def _remarks(found: Picked) -> Iterator[str]:
     lines = [f"Wrong: {_name(each)}: {each.reason}" for each in by_verdict.get(Outcome.WRONG, ())]
     if dropped := by_verdict.get(Outcome.DROPPED):
         lines.append(f"Dropped early, being far slower than one that is as small and exact: {_names(dropped, 4)}.")
-    if unmeasured := by_verdict.get(Outcome.UNMEASURED):
-        lines.append(f"Not measured, for lack of --time: {_names(unmeasured, 4)}.")
+    for reason, group in grouped(by_verdict.get(Outcome.UNMEASURED, ()), lambda each: each.reason).items():
+        lines.append(f"Not measured, {f'as {reason}' if reason else 'for lack of --time'}: {_names(group, 4)}.")
     unavailable = grouped(by_verdict.get(Outcome.UNAVAILABLE, ()), lambda each: each.reason)
     for reason, group in sorted(unavailable.items(), key=lambda each: -len(each[1])):
         lines.append(f"Cannot run {first_few([*dict.fromkeys(each.kernel for each in group)], 2)}: {reason}")
