@@ -38,6 +38,11 @@ def default_threads(nodes: Collection[int] = ()) -> int:
     return max(1, usable_cores(nodes) - 1)
 
 
+def parallel_runs() -> int:
+    """How many of pytest-xdist's processes share this machine."""
+    return int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf").absolute()
 

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from pytest_moeperf.cli import main
@@ -12,6 +13,10 @@ from pytest_moeperf.hardware import cpu_flags
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The tests run side by side, and a spinning thread that lacks a core makes torch several times slower.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 TESTS = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ from typing import cast
 from ..models.model import Model
 from ..ops import Case, operation_of
 from ..ops.layer import LayerReference
-from ..runner.trial import own_threads
+from ..runner.own_threads import own_threads
 
 # A call must use at least this many weights, or its fixed cost would count for too much.
 MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 16 << 20, 2 << 20

@@ -11,7 +11,8 @@ from ..verdict import Verdict
 from ..worker.guards import checksum
 from ..worker.host import Host
 from ..worker.sampler import AuditPlan, Findings
-from .trial import Trial, own_threads
+from .own_threads import own_threads
+from .trial import Trial
 
 # A time is impossible if it beats the measured peaks by these factors. The peaks are torch's, on a machine that may
 # have been busy, and a kernel may use narrower numbers than torch can.

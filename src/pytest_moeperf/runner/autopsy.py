@@ -10,7 +10,8 @@ from ..errors import KernelFailure
 from ..ops import operation_of
 from ..ops.base import Wrong
 from ..worker.host import Host
-from .trial import Failed, own_threads
+from .own_threads import own_threads
+from .trial import Failed
 
 GDB = (
     "-nx",

@@ -8,6 +8,7 @@ from typing import Any
 from ..ops import Case, operation_of
 from ..ops.base import Progress, Reference, generator
 from ..units import MIB
+from .own_threads import own_threads
 
 KEPT_WEIGHTS = 16
 KEPT_BYTES = 128 * MIB
@@ -94,7 +95,8 @@ class InputCache:
         if entry is None:
             self.make_room(case)
             operation = operation_of(case)
-            entry = _Entry(operation.weights(case, self._progress), case.experts * operation.expert_bytes(case))
+            with own_threads(case):
+                entry = _Entry(operation.weights(case, self._progress), case.experts * operation.expert_bytes(case))
         self._entries[case.weights_key] = entry
         return entry
 

@@ -1,6 +1,5 @@
 """The workers, what is loaded in them, and the peaks that they measured."""
 
-import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from ..arithmetic import Arithmetic
 from ..errors import KernelFailure
 from ..hardware import why_unusable
 from ..kernels.spec import Process
-from ..machine import available_memory, cache_capacity
+from ..machine import available_memory, cache_capacity, parallel_runs
 from ..ops import Case
 from ..progress import ProgressLine
 from ..units import MIB
@@ -123,7 +122,7 @@ class WorkerPool:
         """The memory that a job could have: what we hold already, and our share of what is free."""
         ours = max(psutil.Process().memory_info().rss, self.inputs.size())
         ours += sum(worker.private_memory() for worker in self._workers.values())
-        return ours + available_memory() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+        return ours + available_memory() // parallel_runs()
 
     def load_in_steps(self, job: Job, seat: int, max_tokens: int) -> Iterator[None]:
         """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""

@@ -25,11 +25,11 @@ from ..worker.rotation import Ran
 from .admission import Refusal, why_not_run
 from .faults import KnownFault
 from .job import Job
+from .own_threads import is_small, own_threads
 from .pool import WorkerPool
 
 # Kernels are loaded for at least this many tokens, so that one load serves a sweep of token counts.
 USUAL_MAX_TOKENS = 256
-SMALL_MATRIX = 1 << 20
 COMPILE_SECONDS = 1800
 
 
@@ -144,8 +144,11 @@ class Trial:
             for layer in range(self.case.plan.layers):
                 outputs = self._outputs(batches, layer) if layer else outputs
                 if operation_of(self.case).computes:
-                    kept.clear()
+                    judged, kept[:] = kept[:], []
                     outputs = kept[:] = list(outputs)
+                    # Copies of a layer mostly give the same bits, and judging those again would tell nothing.
+                    if layer and all(map(_same_bits, kept, judged)):
+                        continue
                 verdict = self.accept(reference.judge(outputs, self.arithmetic))
             self._check_the_rest()
             return verdict
@@ -186,7 +189,7 @@ class Trial:
         self, batches: Sequence[Any], reference: Reference, see: Callable[[int, Any], None] | None
     ) -> Iterable[Any]:
         """A small reference is computed while the worker runs. A large one could not be interrupted in a thread."""
-        if not _is_small(self.case) or self.spec.process.in_process:
+        if not is_small(self.case) or self.spec.process.in_process:
             self._bind(batches)
             return self._outputs(batches, 0, see)
         with ThreadPoolExecutor(1) as threads:
@@ -236,17 +239,5 @@ class Trial:
             raise KernelFailure(f"{self.false_claims[-1]}\n  {advice}")
 
 
-def _is_small(case: Case) -> bool:
-    return case.hidden * case.intermediate <= SMALL_MATRIX
-
-
-@contextmanager
-def own_threads(case: Case) -> Iterator[None]:
-    """Small references gain nothing from threads, and lose much when those contend with a spinning worker."""
-    before = torch.get_num_threads()
-    if _is_small(case):
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(one, other)
