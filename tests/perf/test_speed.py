@@ -39,6 +39,7 @@ def grouped_cases(test):
 @cases(op="routed_gemm", sweep=["quick"], model=SMALL, format=MARLIN["format"], tokens=16)
 @cases(**MARLIN, sweep="standard", tokens=[1, 16, 128])
 @cases(**MARLIN, sweep="full", tokens=[2**power for power in range(10)])
+@cases(op="routed_gemm", sweep="standard", model="qwen3-30b-a3b", format="q4_k", tokens=[1, 32])
 @cases(op="grouped_gemm", sweep=["quick"], model=Model(4, 1, 1024, 512), tokens=32, capacity=128)
 @grouped_cases
 def test_speed(moe_kernel, moe_benchmark):
