@@ -29,7 +29,7 @@ def declared_cases(file):
 
 @pytest.mark.parametrize("file", SUITE, ids=lambda file: file.stem)
 def test_every_declared_case_reaches_a_built_in_kernel(file):
-    planner = Planner(select(["kt.*", "torch.*", "sglang.*", "flashinfer.*"]), (), 16 * GIB)
+    planner = Planner(select(["kt.*", "ggml.*", "torch.*", "sglang.*", "flashinfer.*"]), (), 16 * GIB)
 
     def reaches_a_kernel(case):
         jobs = planner.jobs([case], with_kernel=True, timed=False)
