@@ -16,9 +16,10 @@ from pytest_moeperf.errors import BadInput
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
 from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.runner import race
 from pytest_moeperf.runner.job import Job
 from pytest_moeperf.runner.pool import WorkerPool
-from pytest_moeperf.runner.race import final
+from pytest_moeperf.runner.race import final, sharing_the_cache
 
 TINY = "experts=4,top_k=2,hidden=256,intermediate=256"
 TUNABLE = "tunable_kernels:Tunable"
@@ -106,6 +107,34 @@ def test_each_bit_more_halves_a_formats_error():
     q4, q5, q6, fp32 = (format_error(Model(8, 2, 256, 256), name) for name in ("q4_k", "q5_k", "q6_k", "fp32"))
     assert (q4 / q5, q5 / q6) == pytest.approx((2, 2), rel=0.1)
     assert fp32 < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("cache_mib", "threads", "layers", "wanted"),
+    [
+        (300, [1], 48, [48]),
+        (300, [1, 1, 1, 1], 48, [12, 12, 12, 12]),
+        (300, [1, 3], 48, [12, 36]),
+        # Many threads, or a small cache, let one turn go through all the copies that a share would leave.
+        (300, [32, 32], 48, [48, 48]),
+        (16, [1, 1], 48, [48, 48]),
+        (300, [1, 1, 1, 1], 4, [3, 3, 3, 3]),
+        (300, [1, 1], 1, [1, 1]),
+    ],
+)
+def test_rivals_share_the_copies_that_keep_the_cache_cold(monkeypatch, cache_mib, threads, layers, wanted):
+    monkeypatch.setattr(race, "cache_capacity", lambda: cache_mib << 20)
+    (spec,), case = select(["torch.int4"]), Case(format="int4", layers=layers)
+    specs = [spec.with_process(threads=replace(spec.process.threads, count=count)) for count in threads]
+    assert [job.case.plan.layers for job in sharing_the_cache([Job(case, each) for each in specs])] == wanted
+
+
+def test_a_final_without_time_may_end_after_one_heat_and_then_tells_none_apart():
+    case = Case(model=Model(4, 2, 256, 256), format="bf16", layers=1, draws=1)
+    jobs = {name: Job(case, select([name])[0]) for name in ("torch.expert", "torch.bmm")}
+    with closing(WorkerPool()) as pool:
+        placings = final(jobs, pool, 4 << 30, 0, least_heats=1).values()
+    assert [(each.tied, *map(len, each.row.paired.values())) for each in placings] == [(True, 1), (True, 1)]
 
 
 def test_finalists_keep_their_own_formats():

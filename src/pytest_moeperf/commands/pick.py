@@ -24,7 +24,7 @@ from ..runner.trial import Trial
 from .pick_cases import Slice, format_error, screen_of, slice_of
 
 BUDGET = BUDGETS["standard"]
-SCREEN, SURVEY = Limits(0.02, 3, disable_gc=True), Limits(0.25, 7, disable_gc=True, patience=1)
+SCREEN, SURVEY = Limits(0.02, 3, disable_gc=True), Limits(0.25, 12, disable_gc=True, patience=1)
 # Each stage may use this share of the time that is left when it starts.
 SCREEN_SHARE, SURVEY_SHARE, FINAL_SHARE = 0.45, 0.75, 0.6
 LEAST_FINAL_SECONDS, FINALISTS = 12, 4
@@ -221,7 +221,7 @@ class _Picker:
         if len(close) > 1 and (seconds := FINAL_SHARE * self._pool.progress.seconds_left) > LEAST_FINAL_SECONDS:
             self._pool.progress.subject = "deciding"
             finalists = {each: self._jobs(each, self._slice(each))[0] for each in close[:FINALISTS]}
-            self._settle(final(finalists, self._pool, BUDGET, seconds), laps[close[0]][0])
+            self._settle(final(finalists, self._pool, BUDGET, seconds, least_heats=1), laps[close[0]][0])
             for each in close[FINALISTS:]:
                 each.tied &= not any(laps[each][0].is_behind(laps[rival][0]) for rival in finalists if rival in laps)
         found.recommended = min(filter(self._is_eligible, laps), key=lambda each: laps[each][0].seconds, default=None)

@@ -37,6 +37,8 @@ class Question:
     """The number of cases that share the risk of a wrong call."""
     answered: Callable[[Offsets], bool] | None = None
     """By default, timing goes on until each build is clear against the one before it."""
+    least_heats: int = MIN_PAIRS
+    """These are made even if they overrun the time. Fewer than the default leave every difference unclear."""
 
     @property
     def risk(self) -> float:
@@ -148,7 +150,7 @@ def _time_stretch(
         nonlocal heat_start
         count, now = len(heats[0]), time.monotonic()
         took, heat_start = now - heat_start, now
-        if len(heats) < 2 or count == LOOKS[-1] or (count >= MIN_PAIRS and now + took > start + seconds):
+        if len(heats) < 2 or count == LOOKS[-1] or (count >= question.least_heats and now + took > start + seconds):
             return False
         return count not in LOOKS or not question.is_answered(_offsets(heats))
 

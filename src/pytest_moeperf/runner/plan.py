@@ -16,7 +16,7 @@ from .job import Job, ranking_group
 
 # A plan must suit every kernel in a table. This allows for bf16 weights, a copy of them, and staging while loading.
 RANKING_BYTES_PER_WEIGHT = 6
-MAX_PLANNED_LAYERS = 256
+MAX_PLANNED_LAYERS, CACHE_FILLS = 256, 3
 # A scaled layer is made small enough for this many such kernels to take turns.
 KERNELS_AT_ONCE = 4
 # Scaling multiplies a call's fixed cost too, so a call must still read this many weights, in all and for each thread.
@@ -88,7 +88,7 @@ class Planner:
         # Popular experts, as in skewed or real routing, are in nearly every call, so only copies can push them out.
         calls = case.planned(draws=1) if case.routing == "skewed" or case.is_traced else case
         reached = min(case.experts, operation.experts_reached(calls)) * operation.expert_bytes(case)
-        wanted = min(math.ceil(3 * cache_capacity() / max(reached, 1)), MAX_PLANNED_LAYERS)
+        wanted = min(math.ceil(CACHE_FILLS * cache_capacity() / max(reached, 1)), MAX_PLANNED_LAYERS)
         larger = (_planned(job, layers=count) for count in range(wanted, 1, -1))
         return next((each for each in larger if each.memory <= self.budget), _planned(job, layers=1))
 

@@ -9,16 +9,23 @@ from typing import TypeVar
 import numpy as np
 
 from ..errors import KernelFailure
-from ..history.evidence import LOAD_MARGIN, THRESHOLD, Change, Conclusion, from_pairs, from_rounds
+from ..history.evidence import LOAD_MARGIN, MIN_PAIRS, THRESHOLD, Change, Conclusion, from_pairs, from_rounds
+from ..machine import cache_capacity
 from ..row import Row
+from ..units import MIB
 from .builds import Offsets, Question, paired_timing
 from .job import Job, fitting_together
+from .plan import CACHE_FILLS
 from .pool import WorkerPool
 from .timing import Limits, Timing, check_and_time
 from .trial import Trial
 
 Key = TypeVar("Key", bound=Hashable)
 FIRST_GROUP, GROUP = 2, 6
+# One thread reads well under this much in a turn.
+TURN_BYTES = 64 * MIB
+# Kernels may have the first copy of a layer in common, so most calls must go to other copies.
+LEAST_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ def race(
             group = list(anchor)
             for key in waiting:
                 fits = all(
-                    fitting_together(jobs, memory) == len(jobs)
+                    fitting_together(sharing_the_cache(jobs), memory) == len(jobs)
                     for jobs in zip(*(entrants[each] for each in (*group, key)), strict=True)
                 )
                 room = len(group) < (GROUP if results else FIRST_GROUP) and (fits or group == anchor)
@@ -79,6 +86,21 @@ def race(
     return results
 
 
+def sharing_the_cache(jobs: Sequence[Job]) -> list[Job]:
+    """Kernels that take turns push each other's weights out of the cache, so each needs only a share of its copies.
+
+    It must still have more than it reads in one turn. Where the cache is large, copies cost most of a race's time.
+    """
+    threads = [job.spec.process.threads.count if job.spec else 1 for job in jobs]
+
+    def shared(job: Job, own_threads: int) -> Job:
+        share = own_threads * max(1 / sum(threads), TURN_BYTES / (CACHE_FILLS * cache_capacity()))
+        layers = job.case.plan.layers
+        return Job(job.case.planned(layers=min(layers, max(math.ceil(share * layers), LEAST_COPIES))), job.spec)
+
+    return [*map(shared, jobs, threads)]
+
+
 def _race_group(
     group: Mapping[Key, Sequence[Job]], pool: WorkerPool, limits: Limits, known: list[Lap] | KernelFailure | None
 ) -> dict[Key, list[Lap] | KernelFailure]:
@@ -86,7 +108,9 @@ def _race_group(
     seats, failures = {key: seat for seat, key in enumerate(group)}, dict[Key, KernelFailure]()
     timings: dict[Key, list[Timing]] = {key: [] for key in group}
     for jobs in zip(*group.values(), strict=True):
-        trials = {key: _trial(job, pool, seats[key]) for key, job in zip(group, jobs, strict=True) if key in timings}
+        left = {key: job for key, job in zip(group, jobs, strict=True) if key in timings}
+        shared = zip(left, sharing_the_cache([*left.values()]), strict=True)
+        trials = {key: _trial(job, pool, seats[key]) for key, job in shared}
         for key, outcome in zip(trials, check_and_time([*trials.values()], limits) if trials else [], strict=True):
             if isinstance(outcome, KeyboardInterrupt):
                 raise outcome
@@ -126,10 +150,15 @@ class Placing:
         return self.change.conclusion is not Conclusion.SLOWER
 
 
-def final(jobs: Mapping[Key, Job], pool: WorkerPool, memory: int, seconds: float) -> dict[Key, Placing | KernelFailure]:
+def final(
+    jobs: Mapping[Key, Job], pool: WorkerPool, memory: int, seconds: float, least_heats: int = MIN_PAIRS
+) -> dict[Key, Placing | KernelFailure]:
     """Time a few finalists in many heats on fresh workers, so that no lead is luck. The winner is first."""
-    jobs = dict([*jobs.items()][: max(fitting_together([*jobs.values()], memory), 2)])
-    question = Question(THRESHOLD, seconds, max(len(jobs) - 1, 1))
+    shared = sharing_the_cache([*jobs.values()])
+    while len(shared) > 2 and fitting_together(shared, memory) < len(shared):
+        shared = sharing_the_cache([*jobs.values()][: len(shared) - 1])
+    jobs = dict(zip(jobs, shared, strict=False))
+    question = Question(THRESHOLD, seconds, max(len(jobs) - 1, 1), least_heats=least_heats)
 
     def changes(offsets: Offsets) -> list[Change]:
         best = min(offsets, key=lambda heats: from_pairs(offsets[0], heats, THRESHOLD, question.risk).ratio)

@@ -178,6 +178,8 @@ class Host:
         weights = self._sources[0]
         self._sources.append(map_tensors(weights, lambda _, tensor: tensor.clone()) if keeps_source else weights)
         self._kernels.append(self._loaded(self._sources[-1], max_tokens))
+        # What a load frees leaves gaps between the copies, which malloc would keep and no budget allows for.
+        ctypes.CDLL(None).malloc_trim(0)
 
     def bind(self, case: Case, batches: list[Packed]) -> None:
         self._unbind()
