@@ -1,8 +1,9 @@
 """What the plugin costs: its timer against a bare loop around the same kernel, and an unrelated pytest's start.
 
-Given the names of kernels, it compares the timer for those alone.
+Given the names of kernels, it compares the timer for those alone, on the experts that one token of Qwen3-30B-A3B uses.
 """
 
+import math
 import statistics
 import subprocess
 import sys
@@ -14,46 +15,58 @@ from pathlib import Path
 import torch
 
 from pytest_moeperf import Case, Model
+from pytest_moeperf.history.evidence import from_pairs
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.runner.pool import WorkerPool
 from pytest_moeperf.runner.timing import Limits, check_and_time
 from pytest_moeperf.runner.trial import Trial
 from pytest_moeperf.units import show_time
+from pytest_moeperf.worker.host import Host
+from pytest_moeperf.worker.placement import placed
 
-TURNS = 40
-# Each load lies elsewhere in memory, which alone moves its time by a few per cent.
-TURNS_PER_LOAD = 2
-SECONDS = 0.1
+# Each load lies elsewhere in memory, which alone moves its time by a few per cent. The machine's speed changes from
+# one moment to the next, so the turns are short and many.
+LOADS, TURNS_PER_LOAD, SECONDS = 12, 30, 0.01
+STARTS = 40
 
 
 def bare_loop(call):
-    time.sleep(0.06)
-    call()
-    samples, deadline = [], time.perf_counter() + SECONDS
-    while (start := time.perf_counter()) < deadline:
+    """It runs on the timer's core, since the cores of a shared machine differ in speed."""
+    with placed(1):
         call()
-        samples.append(time.perf_counter() - start)
+        samples, deadline = [], time.perf_counter() + SECONDS
+        while (start := time.perf_counter()) < deadline or not samples:
+            call()
+            samples.append(time.perf_counter() - start)
     return statistics.median(samples)
+
+
+def timed_turn(worker, seed):
+    worker.thaw()
+    turn = worker.call(Host.sample, SECONDS, sys.maxsize, False, False, True, seed)
+    worker.freeze()
+    return statistics.median(turn.samples)
 
 
 def timer_against_bare_loop(name, model):
     spec, pool = select([name])[0], WorkerPool()
     weight_format = "q4_k" if "q4_k" in spec.adapter.formats else spec.adapter.formats[0]
     trial = Trial(spec, Case(model=model, format=weight_format, layers=1, draws=1), pool)
-    turns = []
-    while len(turns) < TURNS:
+    log_ratios = []
+    for _ in range(LOADS):
         pool.restart_worker(trial.job, trial.seat)
         kernel = spec.adapter()
         kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
         kernel.load(pool.inputs.weights(trial.case))
         batch, dtypes = pool.inputs.batches(trial.case)[0], kernel.input_dtypes
         call = kernel.bind(replace(batch, **{name: getattr(batch, name).to(dtypes[name]) for name in dtypes}))
-        for _ in range(TURNS_PER_LOAD):
-            (timing,) = check_and_time([trial], Limits(SECONDS, 5))
-            turns.append((timing.row.seconds, bare_loop(call)))
+        (timing,) = check_and_time([trial], Limits(SECONDS, 1))
+        turns = [(timed_turn(trial.worker, seed), bare_loop(call)) for seed in range(TURNS_PER_LOAD)]
+        log_ratios.append(statistics.median(math.log(ours / bare) for ours, bare in turns))
     pool.close()
-    ratio = statistics.median(ours / bare for ours, bare in turns)
-    return f"{name} at {show_time(statistics.median(bare for _, bare in turns))}: reported / bare loop = {ratio:.3f}"
+    found = from_pairs([0] * LOADS, log_ratios, threshold=0.03, risk=0.05)
+    interval = f"{found.low:.3f} to {found.high:.3f}"
+    return f"{name} at {show_time(timing.row.seconds)}: timer / bare loop = {found.ratio:.3f} ({interval})"
 
 
 def start_up():
@@ -64,14 +77,14 @@ def start_up():
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_unrelated.py").write_text("def test_it(): pass")
-        delays = [seconds(folder) - seconds(folder, "-p", "no:moeperf") for _ in range(TURNS)]
+        delays = [seconds(folder) - seconds(folder, "-p", "no:moeperf") for _ in range(STARTS)]
     return f"an unrelated pytest run takes {statistics.median(delays) * 1e3:.1f} ms longer"
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in sys.argv[1:]:
-        print(timer_against_bare_loop(name, Model(8, 2, 1024, 512)), flush=True)
+        print(timer_against_bare_loop(name, Model(8, 8, 2048, 768)), flush=True)
     if not sys.argv[1:]:
         models = [Model(8, 2, 1024, 384), Model(8, 8, 7168, 2048)]
         print("", start_up(), *(timer_against_bare_loop("kt.AMXInt4_KGroup", model) for model in models), sep="\n")
