@@ -52,7 +52,8 @@ def timer_against_bare_loop(name, model):
     spec, pool = select([name])[0], WorkerPool()
     weight_format = "q4_k" if "q4_k" in spec.adapter.formats else spec.adapter.formats[0]
     trial = Trial(spec, Case(model=model, format=weight_format, layers=1, draws=1), pool)
-    log_ratios = []
+    # The threads of kt-kernel spin for 50 ms after the bare loop, on the core that the timer needs next.
+    log_ratios, pause = [], 0.06 if name.startswith("kt.") else 0
     for _ in range(LOADS):
         pool.restart_worker(trial.job, trial.seat)
         kernel = spec.adapter()
@@ -61,7 +62,12 @@ def timer_against_bare_loop(name, model):
         batch, dtypes = pool.inputs.batches(trial.case)[0], kernel.input_dtypes
         call = kernel.bind(replace(batch, **{name: getattr(batch, name).to(dtypes[name]) for name in dtypes}))
         (timing,) = check_and_time([trial], Limits(SECONDS, 1))
-        turns = [(timed_turn(trial.worker, seed), bare_loop(call)) for seed in range(TURNS_PER_LOAD)]
+        turns = []
+        for seed in range(TURNS_PER_LOAD):
+            time.sleep(pause)
+            ours = timed_turn(trial.worker, seed)
+            time.sleep(pause)
+            turns.append((ours, bare_loop(call)))
         log_ratios.append(statistics.median(math.log(ours / bare) for ours, bare in turns))
     pool.close()
     found = from_pairs([0] * LOADS, log_ratios, threshold=0.03, risk=0.05)
