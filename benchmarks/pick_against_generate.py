@@ -10,14 +10,19 @@ import torch
 from common import run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-GRANITE, PROMPT, NEW_TOKENS, TURNS = "ibm-granite/granite-3.1-1b-a400m-instruct", 128, 24, 3
+GRANITE, PROMPT, NEW_TOKENS, TURNS = "ibm-granite/granite-3.1-1b-a400m-instruct", 128, 24, 7
+EXPERTS = "grouped_mm"
 
 
-def timed_model():
+def timed_model(aligned):
     """The model, and a list that gets the seconds of each call of any layer's experts."""
-    model, seconds = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16), []
+    model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16, experts_implementation=EXPERTS)
+    seconds = []
     for layer in model.model.layers:
         experts = layer.block_sparse_moe.experts
+        if aligned:
+            # As loaded, the weights are mapped from the file, where they do not start on a cache line.
+            experts.load_state_dict({name: each.clone() for name, each in experts.state_dict().items()}, assign=True)
         experts.register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
         experts.register_forward_hook(lambda *_: seconds.append(seconds.pop() + time.perf_counter()))
     return model, seconds
@@ -40,13 +45,15 @@ def predicted_rates(kernel):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    model, seconds = timed_model()
+    models = {"as loaded": timed_model(aligned=False), "aligned": timed_model(aligned=True)}
     text = (Path(__file__).parents[1] / "docs/accuracy.md").read_text()
     prompt = AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :PROMPT]
-    kernel = f"transformers.{model.config._experts_implementation}"
-    real_rates(model, seconds, prompt)
-    turns = [(predicted_rates(kernel), real_rates(model, seconds, prompt)) for _ in range(TURNS)]
-    for place, phase in enumerate(("decode", "prefill")):
-        pairs = ", ".join(f"{ours[place]:.3g} for {real[place]:.3g}" for ours, real in turns)
-        ratio = statistics.median(ours[place] / real[place] for ours, real in turns)
-        print(f"{kernel}, {phase}: predicted / real tokens/s = {ratio:.2f} ({pairs})")
+    turns = [
+        (predicted_rates(f"transformers.{EXPERTS}"), {name: real_rates(*each, prompt) for name, each in models.items()})
+        for _ in range(1 + TURNS)
+    ][1:]
+    for name in models:
+        for place, phase in enumerate(("decode", "prefill")):
+            pairs = [(ours[place], real[name][place]) for ours, real in turns]
+            ratio, shown = statistics.median(a / b for a, b in pairs), (f"{a:.3g} for {b:.3g}" for a, b in pairs)
+            print(f"{name}, {phase}: predicted / real tokens/s = {ratio:.2f} ({', '.join(shown)})")
