@@ -14,6 +14,8 @@ from pathlib import Path
 RELEASE = "llama-cpp-python==0.3.38"
 OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
 OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
+# With AVX-512, GCC prints ten thousand lines of warnings about its own headers.
+OPTIONS += ["-DCMAKE_C_FLAGS=-w", "-DCMAKE_CXX_FLAGS=-w"]
 
 
 def build(scratch, target):
