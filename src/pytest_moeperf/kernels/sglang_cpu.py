@@ -41,6 +41,9 @@ class SglangCpu(VllmOperator):
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
+        if case.format == "fp8_block":
+            # For an expert with enough tokens, it scales the weights and rounds them before the product.
+            return Arithmetic(weights="bf16")
         return Arithmetic(activations="int8" if case.format in ("int8", "int4") else None)
 
     def load(self, weights: LayerWeights) -> None:
