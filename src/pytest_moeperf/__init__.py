@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from .errors import KernelFailure
     from .hardware import Needs
     from .kernels.base import Kernel
+    from .kernels.stacking import gate_and_up
+    from .kernels.staging import bind_dense
     from .memory import Memory
     from .models.model import Model
     from .ops.case import Case
 
-__all__ = ["Arithmetic", "Case", "Kernel", "KernelFailure", "Memory", "Model", "Needs"]
+__all__ = ["Arithmetic", "Case", "Kernel", "KernelFailure", "Memory", "Model", "Needs", "bind_dense", "gate_and_up"]
 
 # Loaded on first use: every pytest run imports this package, and most of them have no use for torch.
 _HOMES = {
@@ -26,6 +28,8 @@ _HOMES = {
     "Memory": "memory",
     "Model": "models.model",
     "Needs": "hardware",
+    "bind_dense": "kernels.staging",
+    "gate_and_up": "kernels.stacking",
 }
 
 
