@@ -165,6 +165,42 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command):
     assert (done.returncode, found["recommended"], found["candidates"][0]["fits"]) == (2, None, False)
 
 
+@pytest.mark.parametrize(
+    ("limit", "model"),
+    [
+        ("experts", "experts=64,top_k=2,hidden=256,intermediate=256"),
+        ("width", "experts=4,top_k=2,hidden=256,intermediate=512"),
+    ],
+    ids=["experts", "width"],
+)
+def test_pick_passes_over_a_fast_kernel_that_is_right_only_on_small_layers(command, limit, model):
+    kernels = f"--kernel=tunable_kernels:Limited@by={limit},{TUNABLE}@pause=0"
+    done, found = command("pick", model, kernels, "--time=300", "--prompt=16", "--threads=1")
+    assert (done.returncode, found["recommended"]["kernel"]) == (0, "mine.tunable@pause=0")
+    assert [(each["verdict"], each["kernel_error"]) for each in found["candidates"][1:]] == [("wrong", None)]
+
+
+def test_pick_keeps_the_threads_out_of_a_kernels_name(command):
+    kernel = "mine.tunable@skips=work"
+    found = command("pick", TINY, f"--kernel={TUNABLE}@skips=work", "--threads=1,2", "--prompt=16")[1]
+    assert {(each["kernel"], each["threads"]) for each in found["candidates"]} == {(kernel, 1), (kernel, 2)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["replay", "torch.int4", "--threads=1,2"], "one call takes one count"),
+        (["replay", "dumpz"], "there is no folder dumpz"),
+        (["pick", TINY, f"--json={__file__}/out.json"], "is a file"),
+    ],
+    ids=["threads", "dump", "json"],
+)
+def test_a_bad_argument_is_refused_before_any_work(command, arguments, cause):
+    done, found = command(*arguments)
+    assert (done.returncode, found) == (2, None)
+    assert cause in done.stderr
+
+
 def test_pick_shows_a_known_fault_at_the_models_shape_as_wrong(command, real_kt):
     done, found = command("pick", "deepseek-v3", "--kernel=kt.AMXMXFP8_KGroup")
     assert (done.returncode, found["recommended"], found["candidates"][0]["verdict"]) == (1, None, "wrong")

@@ -24,3 +24,18 @@ class Tunable(Int4):
             return right()
 
         return call
+
+
+class Limited(Int4):
+    """It is right only on layers up to a size, and `pick` screens on smaller ones."""
+
+    name = "mine.limited"
+    tunables = {"by": ("experts", "width")}  # noqa: RUF012
+    by = "experts"
+
+    def load(self, weights):
+        super().load(weights)
+        self.too_large = weights.experts > 32 if self.by == "experts" else weights.intermediate > 256
+
+    def bind(self, batch):
+        return batch.out.zero_ if self.too_large else super().bind(batch)

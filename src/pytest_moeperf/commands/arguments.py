@@ -29,6 +29,8 @@ def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
 def output_file(text: str) -> Path:
     if Path(text).is_dir():
         raise BadInput(f"it takes a file, and {text} is a folder")
+    if blocking := next(filter(Path.is_file, Path(text).parents), None):
+        raise BadInput(f"{text} cannot be written, since {blocking} is a file")
     return Path(text)
 
 

@@ -21,7 +21,7 @@ from ..runner.pool import WorkerPool
 from ..runner.race import Lap, Placing, final, race
 from ..runner.timing import Limits
 from ..runner.trial import Trial
-from .pick_cases import Slice, format_error, screen_of, slice_of
+from .pick_cases import Slice, all_experts_of, format_error, screen_of, slice_of
 
 BUDGET = BUDGETS["standard"]
 SCREEN, SURVEY = Limits(0.02, 3, disable_gc=True), Limits(0.25, 12, disable_gc=True, patience=1)
@@ -112,6 +112,8 @@ class _Picker:
         self._found = Picked(str(model), model.facts.moe_layers or 1, wishes.prompt, memory, wishes.max_error)
         self._specs: dict[Candidate, KernelSpec] = {}
         self._laps: dict[Candidate, list[Lap]] = {}
+        self._dropped_by: dict[Candidate, list[Candidate]] = {}
+        self._confirmed: set[Candidate] = set()
         self._format_error = cache(partial(format_error, model))
 
     def run(self) -> Picked:
@@ -122,7 +124,11 @@ class _Picker:
         waiting = self._admitted()
         # What cannot be chosen is measured last, if at all.
         waiting.sort(key=lambda each: (not self._is_eligible(each), each.model_bytes))
-        self._survey(self._screen(waiting))
+        screened = self._screen(waiting)
+        while screened:
+            self._survey(screened)
+            self._confirmed_leader()
+            screened = {each: [] for each in self._take_back()}
         self._recommend()
         order = list(Outcome)
         found.candidates.sort(key=lambda each: (order.index(each.verdict), -(each.decode_tokens_per_s or 0)))
@@ -134,7 +140,7 @@ class _Picker:
         for job in jobs:
             assert job.spec is not None
             size, threads = job.weight_bytes * self._found.moe_layers, job.spec.process.threads.count
-            candidate = Candidate(job.spec.title, job.case.format, threads, size, size <= self._found.memory_bytes)
+            candidate = Candidate(_title(job.spec), job.case.format, threads, size, size <= self._found.memory_bytes)
             self._specs[candidate] = job.spec
             self._found.candidates.append(candidate)
             self._pool.progress(f"asking {candidate.kernel}")
@@ -173,8 +179,9 @@ class _Picker:
             )
 
         for each in laps:
-            if rival := next((rival for rival in laps if beats(rival, each, FAR_BEHIND)), None):
-                each.verdict, each.reason = Outcome.DROPPED, f"far slower than {rival.kernel} on {rival.format}"
+            if rivals := [rival for rival in laps if beats(rival, each, FAR_BEHIND)]:
+                each.verdict, each.reason = Outcome.DROPPED, f"far slower than {rivals[0].kernel} on {rivals[0].format}"
+                self._dropped_by[each] = rivals
         kept = [each for each in waiting if each.verdict is Outcome.UNMEASURED]
 
         def promise(each: Candidate) -> tuple[bool, float]:
@@ -193,24 +200,56 @@ class _Picker:
         return {each: laps.get(each, []) for each in (*anchor[:1], *kept)}
 
     def _survey(self, screened: dict[Candidate, list[Lap]]) -> None:
-        jobs = {each: self._jobs(each, self._slice(each)) for each in screened}
+        jobs = {each: self._jobs(each, self._slice(each)) for each in (*self._laps, *screened)}
 
         def cost(each: Candidate) -> float:
             """Seconds, roughly: for starting, for making and judging the weights, and for twenty calls of prefill."""
             case = jobs[each][-1].case
             flops = 6 * case.hidden * case.intermediate * case.top_k * case.tokens
-            rate = screened[each][-1].row.tflops * 1e12 if screened[each] else 2e10
+            rate = screened[each][-1].row.tflops * 1e12 if screened.get(each) else 2e10
             return 1 + 1e-7 * case.experts * case.hidden * case.intermediate + 20 * flops / rate
 
         self._pool.progress.subject = "measuring"
         seconds = SURVEY_SHARE * self._pool.progress.seconds_left
-        self._laps = self._noted(race(jobs, self._pool, BUDGET, SURVEY, seconds, cost))
+        self._laps = self._noted(race(jobs, self._pool, BUDGET, SURVEY, seconds, cost, known=self._laps))
         for each, laps in list(self._laps.items()):
             if refusal := why_not_projected(replace(laps[0].row, stands_for=[self._model.experts], scale=2)):
                 each.reason = refusal.reason.partition(",")[0]
                 del self._laps[each]
             else:
                 each.verdict = Outcome.RIGHT
+
+    def _take_back(self) -> list[Candidate]:
+        """Those that were dropped only for rivals which then proved wrong."""
+        back = [each for each, rivals in self._dropped_by.items() if all(r.verdict is Outcome.WRONG for r in rivals)]
+        for each in back:
+            each.verdict, each.reason = Outcome.UNMEASURED, None
+            del self._dropped_by[each]
+        return back
+
+    def _confirmed_leader(self) -> Candidate | None:
+        """The fastest that may be chosen, and that is also right with all of the model's experts."""
+        laps = self._laps
+        while leader := min(filter(self._is_eligible, laps), key=lambda each: laps[each][0].seconds, default=None):
+            if leader in self._confirmed:
+                return leader
+            self._pool.progress.subject = "confirming"
+            try:
+                for tokens in (1, *SMALL_BATCHES, self._wishes.prompt):
+                    trial = Trial(self._specs[leader], all_experts_of(self._model, leader.format, tokens), self._pool)
+                    # Admission has looked up the faults at the model's widths. Any here are those of the narrow ones.
+                    if not trial.why_not_run(BUDGET) and not trial.known_faults(_faults(), possible=True):
+                        trial.check()
+                self._confirmed.add(leader)
+            except KernelFailure as failure:
+                self._reject(leader, failure)
+            self._pool.vacate()
+        return None
+
+    def _reject(self, each: Candidate, failure: KernelFailure) -> None:
+        each.verdict, each.reason = Outcome.WRONG, headline(failure).partition(": ")[2]
+        each.tied, each.kernel_error = False, None
+        self._laps.pop(each, None)
 
     def _recommend(self) -> None:
         laps, found = self._laps, self._found
@@ -224,7 +263,7 @@ class _Picker:
             self._settle(final(finalists, self._pool, BUDGET, seconds, least_heats=1), laps[close[0]][0])
             for each in close[FINALISTS:]:
                 each.tied &= not any(laps[each][0].is_behind(laps[rival][0]) for rival in finalists if rival in laps)
-        found.recommended = min(filter(self._is_eligible, laps), key=lambda each: laps[each][0].seconds, default=None)
+        found.recommended = self._confirmed_leader()
         for each in laps:
             self._fill_in(each)
             each.tied &= each is not found.recommended
@@ -232,8 +271,7 @@ class _Picker:
     def _settle(self, placings: dict[Candidate, Placing | KernelFailure], best: Lap) -> None:
         for each, placing in placings.items():
             if isinstance(placing, KernelFailure):
-                each.verdict, each.reason, each.tied = Outcome.WRONG, headline(placing), False
-                del self._laps[each]
+                self._reject(each, placing)
             else:
                 margin = math.hypot(best.margin, math.log(placing.change.high / placing.change.ratio))
                 lap = replace(self._laps[each][0], seconds=best.seconds * placing.change.ratio)
@@ -263,7 +301,7 @@ class _Picker:
     def _noted(self, results: dict[Candidate, list[Lap] | KernelFailure]) -> dict[Candidate, list[Lap]]:
         for each, result in results.items():
             if isinstance(result, KernelFailure):
-                each.verdict, each.reason = Outcome.WRONG, headline(result).partition(": ")[2]
+                self._reject(each, result)
             else:
                 each.kernel_error = max(lap.row.rel_error for lap in result)
         return {each: result for each, result in results.items() if isinstance(result, list)}
@@ -275,6 +313,11 @@ class _Picker:
         """Both have the same copies of the layer, so that one load serves them."""
         decode = self._planner.size(Job(replace(sizes.decode, fixed_size=True), self._specs[each]), timed=True)
         return [decode, Job(replace(decode.case, tokens=sizes.prefill.tokens).planned(draws=1), decode.spec)]
+
+
+def _title(spec: KernelSpec) -> str:
+    """The threads have a column of their own."""
+    return replace(spec, setting=tuple(each for each in spec.setting if each[0] != "threads")).title
 
 
 def _rate(tokens: float, lap: Lap) -> tuple[float, tuple[float, float]]:

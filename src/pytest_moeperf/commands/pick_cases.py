@@ -14,6 +14,8 @@ MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 16 << 20, 2 << 20
 SCREEN_WIDTH, ERROR_HIDDEN = 256, 1024
 # Kernels change their method at up to ten tokens, and a prompt must be past that.
 LEAST_PREFILL_TOKENS = 16
+# So many tokens reach nearly every expert.
+ROUTED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ def screen_of(model: Model, weight_format: str, prompt: int) -> Slice:
         narrow,
         decode=narrow.decode.planned(layers=1, draws=2),
         prefill=replace(narrow.prefill, tokens=LEAST_PREFILL_TOKENS),
+    )
+
+
+def all_experts_of(model: Model, weight_format: str, tokens: int) -> Case:
+    """What a slice lacks: the model's own count of experts and top-k. They are small, so that this is quick."""
+    narrow = replace(model, hidden=min(model.hidden, SCREEN_WIDTH), intermediate=min(model.intermediate, SCREEN_WIDTH))
+    return Case(
+        model=replace(narrow, name=""), format=weight_format, tokens=min(tokens, ROUTED_TOKENS), layers=1, draws=1
     )
 
 

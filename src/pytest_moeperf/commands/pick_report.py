@@ -28,7 +28,7 @@ def pick_page(found: Picked) -> str:
 
     choices = [
         Choice(
-            _name(each),
+            _name(found, each),
             each.error,
             (each.decode_interval, each.prefill_interval),
             each.unbeaten,
@@ -82,11 +82,13 @@ def _number(rate: float) -> str:
 
 def _remarks(found: Picked) -> Iterator[str]:
     by_verdict = grouped(found.candidates, lambda each: each.verdict)
-    lines = [f"Wrong: {_name(each)}: {each.reason}" for each in by_verdict.get(Outcome.WRONG, ())]
+    lines = [f"Wrong: {_name(found, each)}: {each.reason}" for each in by_verdict.get(Outcome.WRONG, ())]
     if dropped := by_verdict.get(Outcome.DROPPED):
-        lines.append(f"Dropped early, being far slower than one that is as small and exact: {_names(dropped, 4)}.")
+        lines.append(
+            f"Dropped early, being far slower than one that is as small and exact: {_names(found, dropped, 4)}."
+        )
     for reason, group in grouped(by_verdict.get(Outcome.UNMEASURED, ()), lambda each: each.reason).items():
-        lines.append(f"Not measured, {f'as {reason}' if reason else 'for lack of --time'}: {_names(group, 4)}.")
+        lines.append(f"Not measured, {f'as {reason}' if reason else 'for lack of --time'}: {_names(found, group, 4)}.")
     unavailable = grouped(by_verdict.get(Outcome.UNAVAILABLE, ()), lambda each: each.reason)
     for reason, group in sorted(unavailable.items(), key=lambda each: -len(each[1])):
         lines.append(f"Cannot run {first_few([*dict.fromkeys(each.kernel for each in group)], 2)}: {reason}")
@@ -94,7 +96,7 @@ def _remarks(found: Picked) -> Iterator[str]:
         yield "\n".join([*lines, *found.notes])
     yield _recommendation(found)
     if unbeaten := [each for each in found.candidates if each.unbeaten]:
-        yield f"Not beaten on speed, size and error together: {_names(unbeaten, len(unbeaten))}."
+        yield f"Not beaten on speed, size and error together: {_names(found, unbeaten, len(unbeaten))}."
 
 
 def _recommendation(found: Picked) -> str:
@@ -102,7 +104,7 @@ def _recommendation(found: Picked) -> str:
     if not (best := found.recommended):
         return f"Nothing is recommended: no kernel that was measured is right, has {error}, and fits in {memory}."
     sentence = (
-        f"Use {_name(best)} with {counted(best.threads, 'thread')}: of those with {error}"
+        f"Use {best.kernel} on {best.format} with {counted(best.threads, 'thread')}: of those with {error}"
         f"{f' that fit in {memory}' if best.fits else ''} it decodes fastest, at up to "
         f"{_number(best.decode_tokens_per_s or 0)} tokens/s, with {show_size(best.model_bytes)}"
         f" of experts and an error of {show_error(best.error)}."
@@ -110,14 +112,15 @@ def _recommendation(found: Picked) -> str:
     tied = [each for each in found.candidates if each.tied]
     return (
         sentence
-        + f" It is tied with {_names(tied, 8)}." * bool(tied)
+        + f" It is tied with {_names(found, tied, 8)}." * bool(tied)
         + f" No choice fits in {memory}." * (not best.fits)
     )
 
 
-def _name(each: Candidate) -> str:
-    return f"{each.kernel} on {each.format}"
+def _name(found: Picked, each: Candidate) -> str:
+    several = any(other.threads != each.threads for other in found.candidates)
+    return f"{each.kernel} on {each.format}" + f" with {counted(each.threads, 'thread')}" * several
 
 
-def _names(candidates: Sequence[Candidate], most: int) -> str:
-    return first_few([*dict.fromkeys(map(_name, candidates))], most)
+def _names(found: Picked, candidates: Sequence[Candidate], most: int) -> str:
+    return first_few([*dict.fromkeys(_name(found, each) for each in candidates)], most)

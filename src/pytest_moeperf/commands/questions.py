@@ -1,6 +1,7 @@
 """The arguments of `pick`, `tune`, `replay` and `record`. Each imports torch only once it runs."""
 
 import argparse
+import faulthandler
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
@@ -73,7 +74,8 @@ def add_to(command: Callable[[Callable[[argparse.Namespace], int]], argparse.Arg
         each.add_argument("--model", default=EXAMPLE, help=f"{MODEL} (default: {EXAMPLE})")
     for each in (pick, tune, replay):
         each.add_argument("--format", default="", help="of the weights, or for pick several with commas")
-        each.add_argument("--threads", metavar="COUNTS", help="such as 8 or 1,2,4 (default: usable cores minus one)")
+        example = "such as 8" if each is replay else "such as 8 or 1,2,4"
+        each.add_argument("--threads", metavar="COUNTS", help=f"{example} (default: usable cores minus one)")
     record.add_argument("model", help="a model's folder or hub id")
     record.add_argument("--text", type=Path, required=True, metavar="FILE", help="what the model reads")
     record.add_argument("-o", "--output", type=checked(output_file), default=Path("trace.safetensors"), metavar="FILE")
@@ -138,9 +140,17 @@ def _replay(options: argparse.Namespace) -> int:
     from ..runner.dump import read_dump
     from .replay import replay
 
+    # The call runs in this process, so a crash would otherwise end it without a word.
+    faulthandler.enable(sys.__stderr__ or sys.stderr)
     dump = read_dump(Path(options.dump)) if Path(options.dump).exists() or "/" in options.dump else None
     options.kernel = options.kernel or [dump.kernel if dump else options.dump]
-    spec = _on_threads([_one_kernel(options, dump.case.op if dump else "")], options)[-1]
+    try:
+        kernel = _one_kernel(options, dump.case.op if dump else "")
+    except BadInput as error:
+        raise error if dump else BadInput(f"there is no folder {options.dump}, and {error}") from None
+    spec, *others = _on_threads([kernel], options)
+    if others:
+        raise BadInput(f"--threads: one call takes one count, not {options.threads}")
     if dump:
         if options.tokens or options.format or options.model != EXAMPLE:
             raise BadInput("a dump has its own case, so it takes no --tokens, --format or --model")

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from ..errors import BadInput, KernelFailure, headline
+from ..history.evidence import Conclusion
 from ..history.sides import kernel_side
 from ..kernels.spec import KernelSpec
 from ..memory import BUDGETS
@@ -23,14 +24,14 @@ from ..runner.pool import WorkerPool
 from ..runner.race import Lap, Placing, final, race
 from ..runner.sweeps import Scope
 from ..runner.timing import Limits
-from ..text import counted, first_few, grouped, printable, text_table
+from ..text import counted, first_few, grouped, printable, text_table, wrapped
 from ..units import show_time
 
 BUDGET = BUDGETS["standard"]
 SURVEY = Limits(0.12, 7, disable_gc=True)
 # The race of all settings may use this share of the time, and the finals have the rest.
 SURVEY_SHARE = 0.6
-FINALISTS = 4
+FINALISTS, WIDTH = 4, 120
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Best:
     lead: tuple[float, float, float] | None
     """The runner-up's time over the best one's, and the ends of its interval."""
     tied: bool
+    """The lead is not proven."""
+    unclear: bool
+    """It is not proven to be small either, so more time might settle it."""
     scaling: float = 1
     """Its speed over that of the best setting with the fewest threads."""
 
@@ -144,6 +148,7 @@ class _Finals:
             runner_up=_setting(second[0]) if second else None,
             lead=(change.ratio, change.low, change.high) if change else None,
             tied=bool(second and second[1].tied),
+            unclear=bool(change and change.conclusion is Conclusion.UNCLEAR),
         )
 
     def _passes_the_sweep(self, spec: KernelSpec) -> bool:
@@ -177,7 +182,8 @@ def tuning_text(found: Tuning) -> Iterator[str]:
 
     def line(best: Best) -> list[object]:
         time = f"{show_time(best.seconds)} ±{math.ceil(100 * (best.interval[1] / best.seconds - 1))}%"
-        lead = "{:.2f}x ({:.2f} to {:.2f})".format(*best.lead) + " tied" * best.tied if best.lead else "-"
+        doubt = " unclear" if best.unclear else " tied" * best.tied
+        lead = "{:.2f}x ({:.2f} to {:.2f})".format(*best.lead) + doubt if best.lead else "-"
         return [
             best.tokens,
             best.threads,
@@ -192,8 +198,10 @@ def tuning_text(found: Tuning) -> Iterator[str]:
     if found.best:
         headings = ("tokens", "threads", "best", "runner-up", "lead", "time", "scaling")
         yield text_table([*map(line, found.best)], headings, text_columns=4)
-    remarks = [f"Wrong: {title}: {why}" for title, why in found.wrong.items()]
+    remarks = [f"Wrong: {title}: {why.removeprefix(f'{title} ')}" for title, why in found.wrong.items()]
+    if any(best.unclear for best in found.best):
+        remarks.append("An unclear lead may be luck. More --time gives it more heats, and a narrower interval.")
     for reason, titles in grouped(found.not_run, found.not_run.__getitem__).items():
         remarks.append(f"{counted(len(titles), 'setting')} did not run, as {reason}: {first_few(titles)}")
     if remarks := remarks + found.notes:
-        yield "\n".join(map(printable, remarks))
+        yield "\n".join(wrapped(printable(remark), WIDTH) for remark in remarks)

@@ -49,7 +49,7 @@ def parse_threshold(text: str) -> float:
     except ValueError:
         value = math.nan
     if not 0 <= value <= 10:
-        raise BadInput(f"a threshold is a percentage from 0% to 1000%, such as 3%, not {text!r}")
+        raise BadInput(f"it takes a percentage from 0% to 1000%, such as 3%, not {text!r}")
     return value
 
 

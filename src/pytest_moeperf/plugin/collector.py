@@ -54,4 +54,7 @@ class ResultCollector:
 
             write_summary(terminalreporter, read_records(self._attached), self.problems)
         elif exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any_given(self._config) and not found_ours:
-            terminalreporter.write_line("moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours")
+            terminalreporter.write_line(
+                "moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours, "
+                "or after an editable install the tests/correctness of its checkout"
+            )

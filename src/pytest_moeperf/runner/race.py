@@ -51,14 +51,16 @@ def race(
     seconds: float,
     cost: Callable[[Key], float] = lambda _: 1,
     shared_inputs: bool = False,
+    known: Mapping[Key, list[Lap]] | None = None,
 ) -> dict[Key, list[Lap] | KernelFailure]:
     """Each entrant has a job for each case. They run in groups, in order, and one that is right is in every group.
 
     `cost` guesses how long an entrant takes, in any unit. Those for which there is no time are left out of the result.
     With `shared_inputs`, the first group makes the weights and references for all, so the clock starts after it.
+    `known` has the laps of entrants from an earlier race, with which the new ones are then comparable.
     """
-    start, waiting, spent = time.monotonic(), list(entrants), 0.0
-    results: dict[Key, list[Lap] | KernelFailure] = {}
+    results: dict[Key, list[Lap] | KernelFailure] = dict(known or {})
+    start, waiting, spent = time.monotonic(), [key for key in entrants if key not in results], 0.0
     try:
         while waiting:
             anchor = [key for key, laps in results.items() if isinstance(laps, list)][:1]
@@ -70,7 +72,9 @@ def race(
                     fitting_together(sharing_the_cache(jobs), memory) == len(jobs)
                     for jobs in zip(*(entrants[each] for each in (*group, key)), strict=True)
                 )
-                room = len(group) < (GROUP if results else FIRST_GROUP) and (fits or group == anchor)
+                room = len(group) < (GROUP if len(results) > len(known or {}) else FIRST_GROUP) and (
+                    fits or group == anchor
+                )
                 if room and sum(map(cost, (*group, key))) <= affordable:
                     group.append(key)
             if group == anchor:
