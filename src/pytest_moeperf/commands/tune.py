@@ -29,8 +29,8 @@ from ..units import show_time
 
 BUDGET = BUDGETS["standard"]
 SURVEY = Limits(0.12, 7, disable_gc=True)
-# The race of all settings may use this share of the time, and the finals have the rest.
-SURVEY_SHARE = 0.6
+# The race of all settings takes what it needs, and the finals get this share of the time.
+FINALS_SHARE = 0.4
 FINALISTS, WIDTH = 4, 120
 
 
@@ -86,13 +86,13 @@ def tune(
         else:
             jobs[spec] = own
     pool.progress.subject = "racing"
-    results = race(jobs, pool, BUDGET, SURVEY, SURVEY_SHARE * seconds, shared_inputs=True)
-    found.not_run |= {spec.title: "there was no --time for it" for spec in jobs if spec not in results}
+    # A setting that is left out may be the best, so all of them race, however long that takes.
+    results = race(jobs, pool, BUDGET, SURVEY, math.inf)
     found.wrong |= {
         spec.title: headline(result) for spec, result in results.items() if isinstance(result, KernelFailure)
     }
     laps = {spec: result for spec, result in results.items() if isinstance(result, list)}
-    _Finals(found, jobs, laps, pool, (1 - SURVEY_SHARE) * seconds).decide(tokens)
+    _Finals(found, jobs, laps, pool, FINALS_SHARE * seconds).decide(tokens)
     return found
 
 

@@ -50,13 +50,11 @@ def race(
     limits: Limits,
     seconds: float,
     cost: Callable[[Key], float] = lambda _: 1,
-    shared_inputs: bool = False,
     known: Mapping[Key, list[Lap]] | None = None,
 ) -> dict[Key, list[Lap] | KernelFailure]:
     """Each entrant has a job for each case. They run in groups, in order, and one that is right is in every group.
 
     `cost` guesses how long an entrant takes, in any unit. Those for which there is no time are left out of the result.
-    With `shared_inputs`, the first group makes the weights and references for all, so the clock starts after it.
     `known` has the laps of entrants from an earlier race, with which the new ones are then comparable.
     """
     results: dict[Key, list[Lap] | KernelFailure] = dict(known or {})
@@ -81,8 +79,6 @@ def race(
                 break
             spent += sum(map(cost, group))
             found = _race_group({key: entrants[key] for key in group}, pool, limits, results.get(group[0]))
-            if shared_inputs and not results:
-                start, spent = time.monotonic(), 0
             results |= found
             waiting = [key for key in waiting if key not in results]
     finally:
