@@ -187,7 +187,9 @@ class _Picker:
         def promise(each: Candidate) -> tuple[bool, float]:
             """A kernel's rank among those that could take its place. The fastest of each size and error come first."""
             if each not in laps:
-                return not self._is_eligible(each), FINALISTS
+                # Decode is bound by reading the weights, so without a lap its size is the best guide.
+                smallest = min(other.model_bytes for other in waiting)
+                return not self._is_eligible(each), FINALISTS * each.model_bytes / smallest
             rivals = [
                 rival for rival in laps if self._is_eligible(rival) and laps[rival][0].seconds < laps[each][0].seconds
             ]
