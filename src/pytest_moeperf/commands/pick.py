@@ -319,7 +319,7 @@ class _Picker:
 
 def _title(spec: KernelSpec) -> str:
     """The threads have a column of their own."""
-    return replace(spec, setting=tuple(each for each in spec.setting if each[0] != "threads")).title
+    return replace(spec, setting=tuple(spec.tunable_values.items())).title
 
 
 def _rate(tokens: float, lap: Lap) -> tuple[float, tuple[float, float]]:

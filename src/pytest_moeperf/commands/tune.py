@@ -142,10 +142,10 @@ class _Finals:
         return Best(
             tokens=self.jobs[winner][place].case.tokens,
             threads=winner.process.threads.count,
-            setting=_setting(winner),
+            setting=winner.tunable_values,
             seconds=lap.seconds,
             interval=(lap.seconds / spread, lap.seconds * spread),
-            runner_up=_setting(second[0]) if second else None,
+            runner_up=second[0].tunable_values if second else None,
             lead=(change.ratio, change.low, change.high) if change else None,
             tied=bool(second and second[1].tied),
             unclear=bool(change and change.conclusion is Conclusion.UNCLEAR),
@@ -170,10 +170,6 @@ def _sweep_failures(spec: KernelSpec, case: Case) -> Iterator[str]:
         with redirect_stdout(io.StringIO()):
             failures = accuracy_failures([spec], side, settings, models)
         yield from (f"{why}, in {test}" for test, why in failures.values())
-
-
-def _setting(spec: KernelSpec) -> dict[str, object]:
-    return {name: value for name, value in spec.setting if name != "threads"}
 
 
 def tuning_text(found: Tuning) -> Iterator[str]:

@@ -62,6 +62,11 @@ class KernelSpec:
         return self.name + "".join(f"@{name}={value}" for name, value in self.setting)
 
     @property
+    def tunable_values(self) -> dict[str, object]:
+        """The setting without the thread count, which is no parameter of the adapter's."""
+        return {name: value for name, value in self.setting if name != "threads"}
+
+    @property
     def library(self) -> str:
         return self.name.partition(".")[0]
 

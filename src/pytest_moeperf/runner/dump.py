@@ -70,7 +70,7 @@ def kernel_name(spec: KernelSpec) -> str:
     """As --moe-kernel takes it, with its setting."""
     is_registered = any(other.name == spec.name for other in registered())
     name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
-    return name + "".join(f"@{key}={value}" for key, value in spec.setting if key != "threads")
+    return name + "".join(f"@{key}={value}" for key, value in spec.tunable_values.items())
 
 
 def write_dump(failed: Failed, parent: Path) -> Path:

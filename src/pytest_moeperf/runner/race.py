@@ -70,9 +70,7 @@ def race(
                     fitting_together(sharing_the_cache(jobs), memory) == len(jobs)
                     for jobs in zip(*(entrants[each] for each in (*group, key)), strict=True)
                 )
-                room = len(group) < (GROUP if len(results) > len(known or {}) else FIRST_GROUP) and (
-                    fits or group == anchor
-                )
+                room = len(group) < (GROUP if spent else FIRST_GROUP) and (fits or group == anchor)
                 if room and sum(map(cost, (*group, key))) <= affordable:
                     group.append(key)
             if group == anchor:
