@@ -180,6 +180,12 @@ def test_pick_passes_over_a_fast_kernel_that_is_right_only_on_small_layers(comma
     assert [(each["verdict"], each["kernel_error"]) for each in found["candidates"][1:]] == [("wrong", None)]
 
 
+def test_pick_leaves_out_a_kernel_that_fits_its_memory_only_alone(command):
+    done, found = command("pick", TINY, "--kernel=tunable_kernels:Greedy,torch.int4", "--prompt=16", "--threads=1")
+    assert [each["verdict"] for each in found["candidates"]] == ["right", "unmeasured"]
+    assert "as it does not fit in 4.00 GiB beside a rival: mine.greedy" in done.stdout
+
+
 def test_pick_keeps_the_threads_out_of_a_kernels_name(command):
     kernel = "mine.tunable@skips=work"
     found = command("pick", TINY, f"--kernel={TUNABLE}@skips=work", "--threads=1,2", "--prompt=16")[1]

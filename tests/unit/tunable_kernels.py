@@ -2,7 +2,8 @@
 
 import time
 
-from pytest_moeperf.kernels.torch_layer import Int4
+from pytest_moeperf.kernels.torch_layer import Int4, Int8
+from pytest_moeperf.memory import BUDGETS, PROCESSES, WORKER, Memory
 
 
 class Tunable(Int4):
@@ -39,3 +40,17 @@ class Limited(Int4):
 
     def bind(self, batch):
         return batch.out.zero_ if self.too_large else super().bind(batch)
+
+
+class Greedy(Int8):
+    """It is slow, and says that it needs nearly all of `pick`'s memory."""
+
+    name = "mine.greedy"
+
+    @classmethod
+    def memory(cls, case, weight_bytes):
+        return Memory(scratch=BUDGETS["standard"] - PROCESSES - WORKER, keeps_source=False)
+
+    def bind(self, batch):
+        right = super().bind(batch)
+        return lambda: (time.sleep(0.02), right())

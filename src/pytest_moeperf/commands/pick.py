@@ -15,12 +15,13 @@ from ..ops import Case
 from ..ops.forward import model_notes
 from ..runner.admission import why_not_projected, why_not_run
 from ..runner.faults import BUILT_IN, read_faults
-from ..runner.job import Job
+from ..runner.job import Job, fitting_together
 from ..runner.plan import Planner
 from ..runner.pool import WorkerPool
-from ..runner.race import Lap, Placing, final, race
+from ..runner.race import Lap, Placing, final, race, sharing_the_cache
 from ..runner.timing import Limits
 from ..runner.trial import Trial
+from ..units import show_size
 from .pick_cases import Slice, all_experts_of, format_error, screen_of, slice_of
 
 BUDGET = BUDGETS["standard"]
@@ -203,6 +204,13 @@ class _Picker:
 
     def _survey(self, screened: dict[Candidate, list[Lap]]) -> None:
         jobs = {each: self._jobs(each, self._slice(each)) for each in (*self._laps, *screened)}
+        anchor = next(iter(jobs.values()))[-1]
+        for each in screened:
+            # A race would pair them all the same, since all are timed against the first.
+            pair = sharing_the_cache([anchor, jobs[each][-1]])
+            if pair[1].memory > pair[0].memory and fitting_together(pair, BUDGET) < len(pair):
+                each.reason = f"it does not fit in {show_size(BUDGET)} beside a rival"
+                del jobs[each]
 
         def cost(each: Candidate) -> float:
             """Seconds, roughly: for starting, for making and judging the weights, and for twenty calls of prefill."""
