@@ -172,3 +172,17 @@ def test_progress_gives_the_time_left(monkeypatch):
     progress("timing")
     progress("too soon to say")
     assert lines == ["1 of 4 done, about 50 s left; layer: timing"]
+
+
+@pytest.mark.parametrize(
+    ("variations", "cache", "ending"),
+    [
+        ((), "cold", "thread, cold cache"),
+        ((), "warm", "thread, warm cache"),
+        (("warm",), "warm", "thread, warm"),
+        (("warm",), "cold", "thread, warm, but too large to stay in the cache"),
+    ],
+)
+def test_a_title_tells_the_cache_that_was_asked_for_from_the_one_that_was_had(variations, cache, ending):
+    _, title, *_ = speed_tables([replace(ROW, variations=variations, cache=cache, threads=1)], 500)
+    assert title.endswith(ending)

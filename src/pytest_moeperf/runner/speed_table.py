@@ -24,7 +24,7 @@ def speed_tables(rows: Sequence[Row], width: int) -> Iterator[str]:
         table.sort(key=lambda row: (-(row.speedup or 0), row.seconds))
         caches = {row.cache for row in table}
         yield ""
-        yield wrapped(printable(f"{title}, {min(caches)} cache" if len(caches) == 1 else title), width)
+        yield wrapped(printable(title + _cache_words(caches, "warm" in table[0].variations)), width)
         yield _fitted([_cells(row, table, len(caches) > 1) for row in table], width, dropped)
         yield from (wrapped(printable(remark), width) for remark in _remarks(table))
     if rows:
@@ -44,6 +44,13 @@ def _title(row: Row) -> str:
     ]
     details += [counted(row.threads, "thread"), *row.variations, *([] if row.computes else [row.format])]
     return f"{row.op} {row.model}{f' on {row.device}' if row.device else ''}: {', '.join(details)}"
+
+
+def _cache_words(caches: set[str], asked_warm: bool) -> str:
+    """The title already says so if a warm cache was asked for, and a column tells mixed states apart."""
+    if asked_warm:
+        return ", but too large to stay in the cache" * (caches == {"cold"})
+    return f", {min(caches)} cache" * (len(caches) == 1)
 
 
 def _cells(row: Row, table: Sequence[Row], with_cache: bool) -> dict[str, str]:
