@@ -12,6 +12,7 @@ import pytest
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.commands.pick_cases import format_error, slice_of
+from pytest_moeperf.commands.tune import Best, Tuning, tuning_text
 from pytest_moeperf.errors import BadInput
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
@@ -210,3 +211,10 @@ def test_a_bad_argument_is_refused_before_any_work(command, arguments, cause):
 def test_pick_shows_a_known_fault_at_the_models_shape_as_wrong(command, real_kt):
     done, found = command("pick", "deepseek-v3", "--kernel=kt.AMXMXFP8_KGroup")
     assert (done.returncode, found["recommended"], found["candidates"][0]["verdict"]) == (1, None, "wrong")
+
+
+def test_the_runner_up_is_shown_by_what_differs():
+    setting = {"m_block": 128, "group_min_len": 2}
+    best = Best(1, 1, setting, 1e-3, (9e-4, 1.1e-3), setting | {"group_min_len": 10}, (1.02, 0.85, 1.22), True, True)
+    row = "\n".join(tuning_text(Tuning("kernel", "layer", [best]))).splitlines()[3]
+    assert re.split(r"  +", row)[2:4] == ["m_block=128 group_min_len=2", "group_min_len=10"]

@@ -180,11 +180,12 @@ def tuning_text(found: Tuning) -> Iterator[str]:
         time = f"{show_time(best.seconds)} ±{math.ceil(100 * (best.interval[1] / best.seconds - 1))}%"
         doubt = " unclear" if best.unclear else " tied" * best.tied
         lead = "{:.2f}x ({:.2f} to {:.2f})".format(*best.lead) + doubt if best.lead else "-"
+        changes = {name: value for name, value in (best.runner_up or {}).items() if value != best.setting.get(name)}
         return [
             best.tokens,
             best.threads,
             words(best.setting),
-            words(best.runner_up),
+            words(changes),
             lead,
             time,
             f"{best.scaling:.2f}x",
