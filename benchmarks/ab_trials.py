@@ -1,4 +1,9 @@
-"""How often `moeperf ab` is right: a real kernel against itself, slowed by known amounts."""
+"""How often `moeperf ab` is right: a real kernel against itself, slowed by known amounts.
+
+Each commit's adapter spins for a share of each call's time. With a share of 0, the code is the same. The case is one
+token on 8 experts of 1024 x 512. Half the time, another process fills a core. On a CPU with AVX2 only, give
+--kernel=kt.AVX2RawInt4.
+"""
 
 import argparse
 import json
@@ -11,13 +16,13 @@ from common import SMALL, commit, noisy_neighbour, run, write_kernel
 
 def trial(folder, base, new, model, options):
     choice = ["--moe-kernel=slowed:Slowed", f"--moe-model={model}", "--moe-tokens=1"]
-    output, seconds = run(folder, "pytest_moeperf", "ab", base, new, "--format=json", *options, "--", *choice)
+    output, seconds, status = run(folder, "pytest_moeperf", "ab", base, new, "--format=json", *options, "--", *choice)
     (case,) = json.loads(output)["cases"]
-    return {**case, "seconds": seconds}
+    return {**case, "seconds": seconds, "status": status}
 
 
 def summary(percent, trials):
-    verdicts = Counter(each["verdict"] for each in trials)
+    verdicts = Counter(f"{each['verdict']}, exit {each['status']}" for each in trials)
     ratios, seconds = ([each[name] for each in trials] for name in ("ratio", "seconds"))
     return (
         f"{percent}% slower: {dict(verdicts)}; ratio {min(ratios):.3f} to {max(ratios):.3f}; "

@@ -65,9 +65,9 @@ def commit(folder, message):
 
 
 def run(folder, module, *arguments):
-    """Returns the command's standard output and its seconds."""
+    """Returns the command's standard output, its seconds and its status."""
     start = time.monotonic()
     done = subprocess.run([sys.executable, "-B", "-m", module, *arguments], cwd=folder, capture_output=True, text=True)
-    if done.returncode > 1:
+    if done.returncode > 2 or (done.returncode and not done.stdout):
         sys.exit(done.stdout + done.stderr)
-    return done.stdout, time.monotonic() - start
+    return done.stdout, time.monotonic() - start, done.returncode

@@ -5,9 +5,9 @@ import statistics
 from triton.testing import do_bench
 
 from pytest_moeperf import Case, Model
-from pytest_moeperf.kernels.sglang import JitGemm
+from pytest_moeperf.adapters.sglang.marlin import JitGemm
+from pytest_moeperf.core.units import show_time
 from pytest_moeperf.ops import operation_of
-from pytest_moeperf.units import show_time
 from pytest_moeperf.worker.devices.cuda import Cuda
 from pytest_moeperf.worker.trees import map_tensors
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import pytest_moeperf.cli  # noqa: F401 (Each forked test run is spared this import.)
-from pytest_moeperf.worker.amx_emulator import SOURCE, built
+from pytest_moeperf.emulation.amx import SOURCE, built
 
-TESTS = Path(__file__).parents[1] / "tests/unit/test_amx_emulator.py"
+TESTS = Path(__file__).parents[1] / "tests/unit/emulation/test_amx_emulator.py"
 SWAPS = {"==": "!=", "!=": "==", "<": "<=", "<=": "<", ">": ">=", ">=": ">", "&&": "||", "||": "&&"}
 SWAPS |= {"+": "-", "-": "+", "+=": "=", "|": "&", "&": "|", "<<": ">>", ">>": "<<", "*": "+", "/": "*"}
 # Comments, strings and includes are matched first, so that they can be left alone.

@@ -1,4 +1,8 @@
-"""How often `moeperf history` and `moeperf bisect` name the one commit in 12 that slows a real kernel by 5%."""
+"""How often `moeperf history` and `moeperf bisect` name the one commit in 12 that slows a real kernel by 5%.
+
+The kernel, the case and the load are those of ab_trials.py. The slow commit is drawn anew for each trial. A trial is
+right only if the command names that commit and no other.
+"""
 
 import argparse
 import json
@@ -22,7 +26,7 @@ def trial(command, number, kernel, options):
         ends = [f"{commits[0]}..{commits[-1]}"] if command == "history" else [commits[0], commits[-1]]
         choice = ["--moe-kernel=slowed:Slowed", f"--moe-model={SMALL}", "--moe-tokens=1"]
         files = ["--json=found.json", f"--cache={folder}/.builds"]
-        output, seconds = run(folder, "pytest_moeperf", command, *ends, *files, *options, "--", *choice)
+        output, seconds, _ = run(folder, "pytest_moeperf", command, *ends, *files, *options, "--", *choice)
         found = json.loads(Path(folder, "found.json").read_text())
     if command == "history":
         named = [step["commit"] for step in found["steps"] if step["verdict"] not in ("same", "unclear")]

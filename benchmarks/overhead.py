@@ -1,6 +1,8 @@
 """What the plugin costs: its timer against a bare loop around the same kernel, and an unrelated pytest's start.
 
 Given the names of kernels, it compares the timer for those alone, on the experts that one token of Qwen3-30B-A3B uses.
+
+The two take 360 short turns over 12 loads. The interval is at 95%, over the loads' median ratios.
 """
 
 import math
@@ -15,12 +17,15 @@ from pathlib import Path
 import torch
 
 from pytest_moeperf import Case, Model
-from pytest_moeperf.history.evidence import from_pairs
+from pytest_moeperf.core.units import show_time
 from pytest_moeperf.kernels.registry import select
-from pytest_moeperf.runner.pool import WorkerPool
-from pytest_moeperf.runner.timing import Limits, check_and_time
-from pytest_moeperf.runner.trial import Trial
-from pytest_moeperf.units import show_time
+from pytest_moeperf.measure.job import Job
+from pytest_moeperf.measure.measurement import admitted, measure
+from pytest_moeperf.measure.pool import WorkerPool
+from pytest_moeperf.measure.settings import Settings
+from pytest_moeperf.measure.timing import Limits
+from pytest_moeperf.stats.intervals import from_repetitions
+from pytest_moeperf.stats.rules import Once
 from pytest_moeperf.worker.host import Host
 from pytest_moeperf.worker.placement import placed
 
@@ -51,26 +56,26 @@ def timed_turn(worker, seed):
 def timer_against_bare_loop(name, model):
     spec, pool = select([name])[0], WorkerPool()
     weight_format = "q4_k" if "q4_k" in spec.adapter.formats else spec.adapter.formats[0]
-    trial = Trial(spec, Case(model=model, format=weight_format, layers=1, draws=1), pool)
+    job, settings = Job(Case(model=model, format=weight_format, layers=1, draws=1), spec), Settings([spec])
     # The threads of kt-kernel spin for 50 ms after the bare loop, on the core that the timer needs next.
     log_ratios, pause = [], 0.06 if name.startswith("kt.") else 0
     for _ in range(LOADS):
-        pool.restart_worker(trial.job, trial.seat)
+        pool.restart(job)
         kernel = spec.adapter()
         kernel.threads, kernel.numa_nodes, kernel.max_tokens, kernel.device = 1, (0,), 256, "cpu"
-        kernel.load(pool.inputs.weights(trial.case))
-        batch, dtypes = pool.inputs.batches(trial.case)[0], kernel.input_dtypes
+        kernel.load(pool.inputs.weights(job.case))
+        batch, dtypes = pool.inputs.batches(job.case)[0], kernel.input_dtypes
         call = kernel.bind(replace(batch, **{name: getattr(batch, name).to(dtypes[name]) for name in dtypes}))
-        (timing,) = check_and_time([trial], Limits(SECONDS, 1))
+        timing = measure(admitted([job], settings, pool), Once(), Limits(SECONDS), settings, pool).results[0].timing
         turns = []
         for seed in range(TURNS_PER_LOAD):
             time.sleep(pause)
-            ours = timed_turn(trial.worker, seed)
+            ours = timed_turn(pool.worker(job), seed)
             time.sleep(pause)
             turns.append((ours, bare_loop(call)))
         log_ratios.append(statistics.median(math.log(ours / bare) for ours, bare in turns))
     pool.close()
-    found = from_pairs([0] * LOADS, log_ratios, threshold=0.03, risk=0.05)
+    found = from_repetitions([0] * LOADS, log_ratios, threshold=0.03, risk=0.05)
     interval = f"{found.low:.3f} to {found.high:.3f}"
     return f"{name} at {show_time(timing.row.seconds)}: timer / bare loop = {found.ratio:.3f} ({interval})"
 

@@ -1,4 +1,9 @@
-"""What `moeperf pick` predicts for granite's experts, against the time that they take in transformers' `generate`."""
+"""What `moeperf pick` predicts for granite's experts, against the time that they take in transformers' `generate`.
+
+The two take seven turns, with transformers.grouped_mm, one thread and a prompt of 128 tokens. Only the time inside the
+experts counts. transformers maps the weights from the checkpoint's file, where they start 24 bytes past a cache line.
+Calls are slower there, so the model is also timed on aligned copies.
+"""
 
 import json
 import statistics

@@ -1,4 +1,8 @@
-"""How near a stand-in's projected time is to the whole layer's. The two take turns, with the smallest faithful plan."""
+"""How near a stand-in's projected time is to the whole layer's. The two take turns, with the smallest faithful plan.
+
+It takes three presets and six kernels, at 1, 16 and 256 tokens, with uniform and skewed routing and with 1 and 2
+threads. Half the time, another process fills a core. Projections that the suite would refuse are left out.
+"""
 
 import argparse
 import math
@@ -9,16 +13,17 @@ from itertools import product
 from common import noisy_neighbour
 
 from pytest_moeperf import Case
+from pytest_moeperf.core.units import GIB
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.spec import Threads
+from pytest_moeperf.measure.job import Job
+from pytest_moeperf.measure.measurement import admitted, measure
+from pytest_moeperf.measure.plan import Planner, faithful_plans
+from pytest_moeperf.measure.pool import WorkerPool
+from pytest_moeperf.measure.settings import Settings
+from pytest_moeperf.measure.timing import Limits
 from pytest_moeperf.models.presets import PRESETS
-from pytest_moeperf.runner.admission import why_not_projected
-from pytest_moeperf.runner.job import Job
-from pytest_moeperf.runner.plan import Planner, faithful_plans
-from pytest_moeperf.runner.pool import WorkerPool
-from pytest_moeperf.runner.timing import Limits, Timing, check_and_time
-from pytest_moeperf.runner.trial import Trial
-from pytest_moeperf.units import GIB
+from pytest_moeperf.stats.rules import Once
 
 MODELS = ["qwen3-30b-a3b", "deepseek-v2-lite", "gpt-oss-20b"]
 KERNELS = ["kt.AMXInt4_KGroup", "kt.AMXInt8", "kt.AMXFP4_KGroup", "kt.AMXFP8PerChannel", "torch.int4", "torch.int8"]
@@ -31,19 +36,12 @@ def ratio(pool, spec, case, threads):
     # At one token the planner does not scale unless it must.
     stand_in = planner.with_rotation(plans[0] if case.tokens == 1 else plans[-1], timed=True)
     whole = Job(whole.case.planned(draws=stand_in.case.plan.draws), spec)
-    trials = [
-        Trial(spec, job.case, pool, seat) for seat, job in enumerate((planner.with_rotation(whole, True), stand_in))
-    ]
-    for trial in trials:
-        if refusal := trial.why_not_run(planner.budget):
-            return refusal.reason
-    outcomes = check_and_time(trials, Limits(0.15, 5, patience=20))
-    if not all(isinstance(outcome, Timing) for outcome in outcomes):
-        return "a kernel failed"
-    if refusal := why_not_projected(outcomes[1].row):
-        return refusal.reason.partition(",")[0]
-    rounds = zip(*(outcome.heats[0] for outcome in outcomes), strict=True)
-    return stand_in.case.plan.scale, stand_in.case.plan.scale * statistics.median(b / a for a, b in rounds)
+    settings = Settings([spec], budget=planner.budget)
+    start = admitted([planner.with_rotation(whole, True), stand_in], settings, pool)
+    measured = measure(start, Once(), Limits(0.15, 5, patience=20), settings, pool)
+    if reasons := [each.reason for each in measured.results if not each.timing]:
+        return reasons[0]
+    return stand_in.case.plan.scale, stand_in.case.plan.scale * measured.evidence.change(0, 1).ratio
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 Each run times two kernels at two token counts, which are the four cases, and a second copy of each kernel. Every
 other run is the same code. In those between, the kernels spin until they take three times as long.
+
+The kernels are kt.AMXInt4_KGroup and torch.int4, at 1 and 32 tokens on 8 experts of 1024 x 512. Half the time, another
+process fills a core.
 """
 
 import argparse
@@ -12,8 +15,8 @@ from pathlib import Path
 
 from common import ADAPTER, SMALL, noisy_neighbour, run
 
-from pytest_moeperf.history.comparison import compare_runs
-from pytest_moeperf.history.runs import read_run
+from pytest_moeperf.runs.comparison import compare_runs
+from pytest_moeperf.runs.saved import read_run
 
 KERNELS = {"kt": "kt.AMXInt4_KGroup", "torch": "torch.int4"}
 COPY = "\nclass Copy(Slowed):\n    name = Slowed.name + '_copy'\n"

@@ -1,4 +1,8 @@
-"""How often `moeperf tune` finds a planted best setting among 16, beside two that are faster and wrong."""
+"""How often `moeperf tune` finds a planted best setting among 16, beside two that are faster and wrong.
+
+The settings are shuffled for each trial, and the second best takes a tenth longer than the best. The kernel is
+torch.int4, at one token on 8 experts of 1024 x 512. No load is added. The argument is the number of trials.
+"""
 
 import json
 import random
@@ -12,7 +16,7 @@ from common import SMALL, run
 # Each setting spins for its share of the call's time. The next best takes a tenth longer than the best.
 ADAPTER = """
 from time import perf_counter
-from pytest_moeperf.kernels.torch_layer import Int4
+from pytest_moeperf.adapters.torch.layer import Int4
 
 class Planted(Int4):
     name = "planted.kernel"

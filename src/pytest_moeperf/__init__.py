@@ -1,39 +1,41 @@
 """Accuracy tests and benchmarks for quantized Mixture-of-Experts kernels.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` are the public API. Every submodule but `ptx` is private. `__init__.pyi` gives the types.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .arithmetic import Arithmetic
-    from .errors import KernelFailure
-    from .hardware import Needs
-    from .kernels.base import Kernel
-    from .kernels.stacking import gate_and_up
-    from .kernels.staging import bind_dense
-    from .memory import Memory
-    from .models.model import Model
-    from .ops.case import Case
-
-__all__ = ["Arithmetic", "Case", "Kernel", "KernelFailure", "Memory", "Model", "Needs", "bind_dense", "gate_and_up"]
 
 # Loaded on first use: every pytest run imports this package, and most of them have no use for torch.
-_HOMES = {
-    "Arithmetic": "arithmetic",
-    "Case": "ops.case",
-    "Kernel": "kernels.base",
-    "KernelFailure": "errors",
-    "Memory": "memory",
-    "Model": "models.model",
-    "Needs": "hardware",
-    "bind_dense": "kernels.staging",
-    "gate_and_up": "kernels.stacking",
+_NAMES = {
+    "core.arithmetic": ("Arithmetic", "MAX_PARTIAL_SUMS"),
+    "core.errors": ("KernelFailure",),
+    "core.hardware": ("Needs", "cpu_flags", "why_unusable"),
+    "core.machine": ("cores_of",),
+    "core.memory": ("Memory",),
+    "formats.gguf": ("GGUF",),
+    "formats.matrices": ("Matrices",),
+    "kernels.base": ("Call", "Kernel", "UNKNOWN"),
+    "kernels.stacking": ("gate_and_up",),
+    "kernels.staging": ("bind_dense",),
+    "kernels.torch_base": ("TorchKernel",),
+    "models.model": ("Model",),
+    "ops.base": ("format_of",),
+    "ops.case": ("Case", "WHOLE_ROW"),
+    "ops.export": ("ExportBatch",),
+    "ops.forward": ("LAYER_FEATURES", "LayerDescription"),
+    "ops.grouped_gemm": ("GroupedBatch",),
+    "ops.layer": ("LayerBatch",),
+    "ops.routed_gemm": ("RoutedBatch", "production_block"),
+    "ops.weights": ("GemmWeights", "LayerWeights"),
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+_MODULES = {"nibbles": "formats.nibbles", "ptx": "ptx"}
+__all__ = sorted(_HOMES | _MODULES)
 
 
 def __getattr__(name: str) -> object:
+    if name in _MODULES:
+        return import_module(f".{_MODULES[name]}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,4 +1,4 @@
-"""Contracts with the real GPU libraries that hold without a GPU. `tox -e contracts` installs them."""
+"""Contracts with the parts of the GPU libraries that the emulator does not run. `tox -e contracts` installs them."""
 
 import pytest
 

@@ -44,7 +44,7 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
             hidden, intermediate = (-(-32 * w // s) * s for w, s in zip(widths, steps, strict=True))
             shape = {"experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate}
             model = replace(moe_case.model, name="", **shape)
-            if kernel := moe_kernel.on(replace(moe_case, model=model, held=0, draws=0, source=None, **fields)):
+            if kernel := moe_kernel.on(replace(moe_case.whole, model=model, draws=0, source=None, **fields)):
                 try:
                     checked.append(kernel.check())
                 except KernelFailure as failure:

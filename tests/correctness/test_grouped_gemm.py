@@ -28,6 +28,8 @@ def test_scales_and_values(moe_kernel):
 
 @cases(model=Model(3, 1, 160, 136), tokens=24)  # both pad the tiles of scales
 @cases(sweep="standard", model=Model(2, 1, 7168, 128), tokens=24)
+# These 448 tiles are three for each multiprocessor of a B200, so that its blocks use their buffers again.
+@cases(sweep="standard", model=Model(8, 1, 128, 7168), capacity=8, rows=[(8, 1, 5, 8, 3, 8, 7, 2)])
 @cases(sweep="full", model=[Model(6, 1, 7168, 4096), Model(6, 1, 2048, 7168)], capacity=4096, tokens=512)
 def test_widths(moe_kernel):
     moe_kernel.check()

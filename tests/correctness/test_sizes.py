@@ -44,7 +44,7 @@ def test_many_tokens(moe_kernel, moe_case, moe_batch):
     few, repeated = select(torch.arange(PERIOD)), torch.arange(moe_case.tokens) % PERIOD
     output = moe_kernel.run(select(repeated))
     moe_kernel.check(few)
-    moe_kernel.check_agreement(output, moe_kernel.run(few)[repeated])
+    moe_kernel.check_agreement(output, moe_kernel.run(few)[repeated], few)
 
 
 @cases(sweep="full", model=Model(130, 2, 4096, 2048), tokens=[1, 16])

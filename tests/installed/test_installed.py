@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+INSTALL = [sys.executable, CHECKOUT / "tests/libraries/install.py"]
 CHOICE = ["-q", "--moe-kernel=torch.int4,torch.copy", "--moe-sweep=quick", "--moe-layers=1"]
 TIMING = ["--benchmark-max-time=0.02", "--benchmark-quiet"]
 
@@ -24,9 +26,17 @@ def call(*command, cwd=None):
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    venv.create(folder := tmp_path_factory.mktemp("environment"), with_pip=True)
-    call(folder / "bin/pip", "install", "--no-compile", f"torch=={version('torch').partition('+')[0]}")
+    """It holds only pip and what the package declares. uv unpacks those, and pip then installs the package itself."""
+    venv.create(folder := tmp_path_factory.mktemp("environment"))
+    call(*INSTALL, f"--python={folder}/bin/python", "pip", f"torch=={version('torch').partition('+')[0]}", CHECKOUT)
     return folder
+
+
+@pytest.fixture
+def with_xdist(environment):
+    call(*INSTALL, f"--python={environment}/bin/python", "pytest-xdist")
+    yield environment
+    call(environment / "bin/pip", "uninstall", "-y", "pytest-xdist", "execnet")
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +70,7 @@ def test_both_suites_run_and_compare_with_a_checkouts(tmp_path, environment, fro
     call(tools / "pip", "uninstall", "-y", "pytest-moeperf")
     call(tools / "pip", "install", "--no-compile", source(tmp_path / "source"))
     assert list(environment.glob("lib/*/site-packages/pytest_moeperf/py.typed"))
-    assert list(environment.glob("lib/*/site-packages/pytest_moeperf/worker/amx_emulator.c"))
+    assert list(environment.glob("lib/*/site-packages/pytest_moeperf/emulation/amx.c"))
 
     (work := tmp_path / "work").mkdir()
     suite = ["--pyargs", "pytest_moeperf.suite"]
@@ -76,6 +86,27 @@ def test_both_suites_run_and_compare_with_a_checkouts(tmp_path, environment, fro
         [case["base_error"] for case in compared["cases"]]
     )
     call(tools / "moeperf", "report", "run.json", cwd=work)
+
+
+def test_the_accuracy_suite_spreads_over_ssh(tmp_path, ssh_config, with_xdist):
+    tools, hosts = with_xdist / "bin", ("first", "second")
+    # Without `chdir`, xdist would make a folder in the user's home.
+    gateways = [
+        f"--tx=ssh={host}//python={tools}/python//ssh_config={ssh_config}//chdir={tmp_path / host}" for host in hosts
+    ]
+    suite = ["--pyargs", "pytest_moeperf.suite.correctness.test_quantization", "--dist=worksteal", "-v"]
+    choice = ["--moe-kernel=torch.int4,kt.AMXInt4_KGroup", "--moe-require=torch.*,kt.*"]
+    done = subprocess.run(
+        [tools / "pytest", *suite, *gateways, *choice], cwd=tmp_path, capture_output=True, text=True, timeout=600
+    )
+    print(done.stdout, done.stderr)
+    assert ssh_config.with_name("sshd.log").read_text().count("Accepted publickey") == len(hosts)
+    assert set(re.findall(r"\[(gw\d)\] .* PASSED", done.stdout)) == {"gw0", "gw1"}
+    assert re.search(r"= 4 passed, 1 skipped.* in ", done.stdout)
+    # The summary and the requirements are made of what the workers sent back. kt-kernel is not installed there.
+    assert re.search(r"^torch.int4 .*%", done.stdout, re.MULTILINE)
+    assert re.findall(r"^(\S+) is required, but", done.stdout, re.MULTILINE) == ["kt.*"]
+    assert done.returncode == pytest.ExitCode.TESTS_FAILED
 
 
 def test_ab_builds_each_ref_of_the_example_with_pip(tmp_path):

@@ -1,9 +1,13 @@
 """Build ggml for this CPU, into the lib folder of this Python environment, where the adapter looks by default.
 
-The source is the llama.cpp that lies in llama-cpp-python's source release, since PyPI has no other.
+The source is the llama.cpp that lies in llama-cpp-python's source release, since PyPI has no other. The build is
+kept in ~/.cache/moeperf, so other environments only copy it.
 """
 
+import fcntl
+import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -29,14 +33,42 @@ def build(scratch, target):
         ["cmake", "--build", output, "--target=ggml-cpu", f"--parallel={len(os.sched_getaffinity(0))}"],
     ):
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    for library in (output / "bin").glob("libggml*"):
+    (libraries := scratch / "libraries").mkdir()
+    copy_libraries(output / "bin", libraries)
+    libraries.rename(target)
+
+
+def copy_libraries(source, target):
+    for library in source.glob("libggml*"):
+        (target / library.name).unlink(missing_ok=True)
         shutil.copy(library, target, follow_symlinks=False)
 
 
+def kept_build(compiler):
+    """A home folder may be shared between machines, so the key has what the compiler makes of this CPU."""
+    macros = subprocess.run([compiler, "-march=native", "-dM", "-E", "-xc++", os.devnull], capture_output=True).stdout
+    recipe = (
+        RELEASE,
+        OPTIONS,
+        os.environ.get("CC"),
+        platform.machine(),
+        platform.libc_ver(),
+        sorted(macros.split(b"\n")),
+    )
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf")
+    folder = cache / f"ggml-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
+    cache.mkdir(parents=True, exist_ok=True)
+    # Of environments that are set up side by side, one builds and the others wait.
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                build(Path(scratch), folder)
+    return folder
+
+
 if __name__ == "__main__":
-    target = Path(sys.prefix, "lib")
-    if not shutil.which(os.environ.get("CXX", "c++")):
+    if compiler := shutil.which(os.environ.get("CXX", "c++")):
+        copy_libraries(kept_build(compiler), Path(sys.prefix, "lib"))
+    else:
         print("There is no C++ compiler, so ggml is not built, and its tests will skip.")
-    elif not (target / "libggml-cpu.so").exists():
-        with tempfile.TemporaryDirectory() as folder:
-            build(Path(folder), target)

@@ -2,14 +2,19 @@ import importlib.util
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from fake_timing import fake_worker_sampler
 from hypothesis import settings
 
-from pytest_moeperf.cli import main
-from pytest_moeperf.hardware import cpu_flags
+from pytest_moeperf.cli import COMMANDS, main
+from pytest_moeperf.core.hardware import cpu_flags, cpu_info
+from pytest_moeperf.measure import measurement, pool
+from pytest_moeperf.worker.process import InProcess
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,20 +23,20 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# pytester forgets the modules that a run imports, and few of these can be imported twice.
+IMPORTED_ONCE = ["scipy.stats", "pygal", "matplotlib.backends.backend_svg", "pytest_moeperf.plugin.summary"]
+for module in (*IMPORTED_ONCE, "pytest_moeperf.plugin.session", *(f"pytest_moeperf.cli.{name}" for name in COMMANDS)):
+    importlib.import_module(module)
+# pygal adds an import hook of a kind that --import-mode=importlib trips over.
+sys.meta_path[:] = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+
 TESTS = Path(__file__).parents[1]
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "pytester" in getattr(item, "fixturenames", ()):
-            item.add_marker("whole_run")
 
 
 @pytest.fixture
 def run(pytester, monkeypatch):
     """Run pytest in a process of its own, in an empty folder, with our test kernels importable."""
-    monkeypatch.setenv("PYTHONPATH", str(TESTS / "unit"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "unit/helpers"), prepend=os.pathsep)
     monkeypatch.setenv("COLUMNS", "200")
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
         monkeypatch.delenv(name, raising=False)
@@ -39,6 +44,30 @@ def run(pytester, monkeypatch):
     return lambda *arguments: pytester.runpytest_subprocess(
         "-c", "tox.ini", "-p", "no:cacheprovider", *arguments, timeout=900
     )
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Kernels run in this very process, and the machine's peaks are not measured. Both take seconds otherwise."""
+    monkeypatch.setattr(pool, "Subprocess", lambda server, _: InProcess(server.process))
+    monkeypatch.setattr(pool.WorkerPool, "peak", lambda *_: 1e12)
+
+
+@pytest.fixture
+def times(in_process, monkeypatch):
+    """Kernels are checked for real, and then take the seconds that `times.of(job)` gives."""
+    times = SimpleNamespace(of=lambda job: 1e-3)
+    monkeypatch.setattr(measurement, "WorkerSampler", fake_worker_sampler(lambda job: times.of(job)))
+    return times
+
+
+@pytest.fixture
+def run_here(run, pytester, monkeypatch, in_process):
+    """Like `run`, but in this process and without workers, which takes a fraction of a second."""
+    # Asking takes a second, and pytest-benchmark does so in every run.
+    monkeypatch.setattr("pytest_benchmark.plugin.get_cpu_info", cpu_info)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return lambda *arguments: pytester.runpytest_inprocess("-c", "tox.ini", "-p", "no:cacheprovider", *arguments)
 
 
 @pytest.fixture
@@ -63,10 +92,19 @@ def real_kt():
 
 
 @pytest.fixture
-def moeperf(tmp_path, monkeypatch, capsys):
-    """The command, in an empty folder: its exit code, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: (main(arguments), *capsys.readouterr())
+def moeperf(tmp_path, monkeypatch, capsys, request):
+    """The command, in pytester's folder or else an empty one: its exit code, output and errors."""
+    if "pytester" not in request.fixturenames:
+        monkeypatch.chdir(tmp_path)
+
+    def command(*arguments):
+        capsys.readouterr()
+        try:
+            return main(arguments), *capsys.readouterr()
+        except SystemExit as refused:
+            return refused.code, *capsys.readouterr()
+
+    return command
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..formats import nibbles
 from .stored import E2m1, Floats, Scaled, Stored, int4
 from .tensors import Tensors
@@ -16,6 +16,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # From the lowest up, the nibbles of an AWQ word hold columns 0, 2, 4, 6, 1, 3, 5, 7. These are the nibbles by column.
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 SCALES = (".weight_scale_inv", ".weight_scale", "_scale_inv", "_scale", ".scale")
+# This is the side of DeepSeek's FP8 blocks, which other checkpoints have taken over.
 USUAL_BLOCK = 128
 
 
@@ -62,19 +63,17 @@ class Spelling:
 
 
 def _plain(matrix: Spelling, suffix: str) -> Stored:
-    data, (rows, columns) = (
-        matrix.read(suffix, dtypes=(*FLOATS, torch.float8_e4m3fn, torch.int8)),
-        (matrix.rows, matrix.columns),
-    )
+    rows, columns = matrix.rows, matrix.columns
+    data = matrix.read(suffix, rows, columns, dtypes=(*FLOATS, torch.float8_e4m3fn, torch.int8))
     if data.dtype in FLOATS:
-        return Floats(matrix.read(suffix, rows, columns))
+        return Floats(data)
     if not (found := next(filter(matrix.has, SCALES), None)):
         raise BadInput(f"{matrix.name(suffix)} is {matrix.tensors[matrix.name(suffix)].get_dtype()}, but has no scales")
     scales = matrix.read(found, dtypes=(*FLOATS, torch.uint8, torch.float8_e8m0fnu))
     scales = _powers(scales) if scales.element_size() == 1 else scales.float()
     scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales.flatten(1)
     row_group, group = matrix.group(found, len(scales), rows), matrix.group(found, scales.shape[1], columns)
-    return Scaled(matrix.read(suffix, rows, columns), scales.repeat_interleave(row_group, 0)[:rows], group, row_group)
+    return Scaled(data, scales.repeat_interleave(row_group, 0)[:rows], group, row_group)
 
 
 def _mxfp4(matrix: Spelling, suffix: str) -> Stored:

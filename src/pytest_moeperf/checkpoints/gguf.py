@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..models.gguf_file import EXPERTS, read_gguf
 from ..models.model import Model
 from .reader import Reader, matrix_shape, own_rows

@@ -9,27 +9,30 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..formats.base import EncodedRows, Format
 from ..formats.matrices import Matrices
-from ..models.config import read_config
+from ..models.config import read_config, read_shape
 from ..models.files import ModelFiles, Source
 from ..models.gguf_file import is_gguf
 from ..models.model import Model
 from .gguf import GgufReader
 from .layout import SafetensorsReader
-from .reader import Reader
+from .reader import Reader, matrix_shape
 from .router import RealRouter
 from .stored import Floats, Stored
 
 # What a config's activation means in a layer whose experts have no gate.
 UNGATED = {"relu2": "relu2", "gelu": "ungated_gelu"}
+UNFINISHED = "is the file an unfinished download?"
+# The first few rows of a sound matrix show that it is not empty, so little needs decoding.
+ROWS_AT_ONCE = 128
 
 
 class RealLayer:
     def __init__(self, files: ModelFiles, layer: int | None) -> None:
         self._files, config = files, files.config()
-        read_config(config)
+        read_shape(config)
         reader: Reader = GgufReader(Path(files.location), layer) if is_gguf(config) else SafetensorsReader(files, layer)
         self._reader, self.layer, self.layers = reader, reader.layer, reader.layers
         model = read_config(config, self.layer)
@@ -48,9 +51,16 @@ class RealLayer:
             # GPTQ's and AWQ's tools often write biases that are all zero.
             biases=any(reader.bias(name, expert, model).any() for name in with_bias for expert in range(model.experts)),
         )
-        # A file that is cut short or inconsistent is reported now, and not from inside every test.
+        # A file that is cut short, unfinished or inconsistent is reported now, and not from inside every test.
         for name in self._names:
-            reader.stored(name, model.experts - 1, model)
+            # A real model may have a dead expert here and there, but a download leaves all the last ones empty.
+            if all(self._is_zero(name, expert) for expert in range(model.experts)[:-3:-1]):
+                raise BadInput(f"{reader.tensor_name(name, model.experts - 1)} ends in experts of zeros; {UNFINISHED}")
+        if router := reader.router(model):
+            if not all(tensor.float().isfinite().all() for tensor in router if tensor is not None):
+                raise BadInput(f"the router of layer {self.layer} holds NaN or infinity")
+            if not router[0].float().any():
+                raise BadInput(f"the router of layer {self.layer} is all zeros; {UNFINISHED}")
 
     @cached_property
     def source(self) -> Source:
@@ -65,7 +75,9 @@ class RealLayer:
         return RealRouter(self.model.facts.router, *tensors)
 
     def bias(self, name: str, expert: int) -> Tensor:
-        return self._reader.bias(name, expert, self.model)
+        if not (bias := self._reader.bias(name, expert, self.model)).isfinite().all():
+            raise BadInput(f"the bias of {self._reader.tensor_name(name, expert)} holds NaN or infinity")
+        return bias
 
     def values(self, name: str, matrices: Matrices, expert: int) -> Iterator[Tensor]:
         """The matrix as the checkpoint has it, in float32, a few rows at a time."""
@@ -98,6 +110,13 @@ class RealLayer:
             if not values.isfinite().all():
                 raise BadInput(f"{self._reader.tensor_name(name, expert)} holds NaN or infinity in expert {expert}")
             yield stored, values
+
+    def _is_zero(self, name: str, expert: int) -> bool:
+        whole, rows = self._reader.stored(name, expert, self.model), matrix_shape(name, self.model, fused=False)[0]
+        chunks = (
+            whole.of_rows(slice(start, min(start + ROWS_AT_ONCE, rows))) for start in range(0, rows, ROWS_AT_ONCE)
+        )
+        return not any(chunk.decode().any() for chunk in chunks)
 
 
 @cache

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..models.files import ModelFiles, read_json
 from ..models.model import Model
 from .encodings import ENCODINGS, FLOATS, Spelling

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..models.model import Model
 from .stored import Stored
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats import nibbles
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Mxfp4
-from ..formats.gguf import Gguf
+from ..formats.gguf import Gguf, decode_blocks
 from ..formats.int4 import Int4
 
 SYMMETRIC_ZERO = 8
@@ -56,9 +56,7 @@ class Blocks(Stored):
     type_id: int
 
     def decode(self) -> Tensor:
-        import gguf
-
-        return torch.from_numpy(gguf.dequantize(self.data.numpy(), gguf.GGMLQuantizationType(self.type_id)))
+        return decode_blocks(self.data, self.type_id)
 
     def fits(self, wanted: Format) -> bool:
         return isinstance(wanted, Gguf) and wanted.type_id == self.type_id
@@ -122,9 +120,8 @@ class Nibbles(Scaled):
     def decode(self) -> Tensor:
         codes = nibbles.unpack(self.data).float()
         groups = torch.arange(codes.shape[1]) // self.group if self.groups is None else self.groups
-        return (codes - (SYMMETRIC_ZERO if self.zeros is None else self.zeros[:, groups])) * self.scales[
-            :, groups
-        ].float()
+        zeros = SYMMETRIC_ZERO if self.zeros is None else self.zeros[:, groups]
+        return (codes - zeros) * self.scales[:, groups].float()
 
     def fits(self, wanted: Format) -> bool:
         plain = self.zeros is None and self.groups is None and bool(wanted.group)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from ..models.files import MAX_JSON_BYTES, ModelFiles, read_json
 
 INDEX = "model.safetensors.index.json"
@@ -49,6 +49,10 @@ class Tensors:
         tensor: Tensor = stored[...] if expert is None or not stored.get_shape() else stored[expert]
         return tensor
 
+    def check_files(self) -> None:
+        for file in set(self.shards.values()):
+            self._open(file)
+
     def _open(self, file: str) -> Any:
         # A worker imports this module too, under an interpreter that may lack the library.
         from safetensors import SafetensorError, safe_open
@@ -63,6 +67,8 @@ class Tensors:
 def _first_cut(path: Path) -> str | None:
     """The library does not say where a file ends too soon."""
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError), path.open("rb") as file:
+        if file.peek().startswith(b"version https://git-lfs"):
+            return "it is a Git LFS pointer; `git lfs pull` gets the file"
         size = min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)
         ends = {
             name: entry["data_offsets"][1] for name, entry in json.loads(file.read(size)).items() if "dtype" in entry

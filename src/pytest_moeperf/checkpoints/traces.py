@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import BadInput
+from ..core.errors import BadInput
+from ..core.text import first_few
 from ..models.files import Trace
 from ..models.model import Model
-from ..text import first_few
 
 VERSION = {"moeperf_trace": "1"}
+# A server's record may be gigabytes. This many tokens show its load, and their ids take 16 MiB at top 8.
 MAX_TOKENS = 1 << 18
 KINDS = "give the .npy of expert ids that vLLM returns, or a file from `moeperf record`; pickles are never opened"
 
@@ -111,4 +112,6 @@ def _from_record(path: Path, layer: int | None) -> tuple[int, Recorded]:
         raise BadInput(f"{path}: the ids, routing_weights and inputs of layers.{layer} do not have the same tokens")
     if not (weights.isfinite().all() and inputs.isfinite().all()):
         raise BadInput(f"{path}: the routing_weights or the inputs of layers.{layer} hold NaN or infinity")
+    if not (weights.any() and inputs.any()):
+        raise BadInput(f"{path}: the routing_weights or the inputs of layers.{layer} are all zeros")
     return layer, Recorded(ids.long(), weights, inputs)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..errors import one_of
+from ..core.errors import one_of
 from .at_load import Int4Absmax, Int4Minmax, Int4MinmaxGrouped, Int8Absmax
 from .base import Format
 from .floats import Bf16, Fp16, Fp32

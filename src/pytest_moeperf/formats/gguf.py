@@ -56,13 +56,7 @@ class Gguf(Format):
         return EncodedRows(torch.cat([field.view(torch.uint8) for field in fields], 1).view(len(values), -1))
 
     def decode(self, encoded: EncodedRows) -> Tensor:
-        # Workers import this module, and their interpreter need not have the package.
-        import gguf
-
-        # It takes 16 rows at a time, and short ones are mostly overhead. Blocks are independent, so rows are joined.
-        rows = len(encoded.data)
-        joined = encoded.data.numpy().reshape(math.gcd(rows, 64), -1)
-        return torch.from_numpy(gguf.dequantize(joined, gguf.GGMLQuantizationType(self.type_id))).view(rows, -1)
+        return decode_blocks(encoded.data, self.type_id)
 
     def layout(self, rows: int, columns: int) -> list[tuple[tuple[int, int], torch.dtype]]:
         return [((rows, columns // self.block * self.block_bytes), torch.uint8)]
@@ -169,6 +163,15 @@ class Iq4Xs(Gguf):
         units = (parts / (steps * scale)[..., None]).nan_to_num_(0)
         codes = torch.bucketize(units, (levels[1:] + levels[:-1]) / 2).flatten(1)
         return [scale, _packed((steps + 32) >> 4, 2, 1), _packed(steps + 32, 4, 1), _packed(codes, 4, 16)]
+
+
+def decode_blocks(data: Tensor, type_id: int) -> Tensor:
+    # Workers import this module, and their interpreter need not have the package.
+    import gguf
+
+    # It takes 16 rows at a time, and short ones are mostly overhead. Blocks are independent, so rows are joined.
+    joined = data.numpy().reshape(math.gcd(len(data), 64), -1)
+    return torch.from_numpy(gguf.dequantize(joined, gguf.GGMLQuantizationType(type_id))).view(len(data), -1)
 
 
 def _half(scales: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..shared_memory import shared_empty
+from ..core.shared_memory import shared_empty
 from .base import ROWS_AT_ONCE, EncodedRows, Format
 
 

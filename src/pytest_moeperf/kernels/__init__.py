@@ -1,1 +1,1 @@
-"""Adapters: the base class, the registry, and the built-in kernels of each library."""
+"""What an adapter is built on, and how adapters are found and set up. The built-in ones are in `adapters`."""

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..arithmetic import Arithmetic
-from ..hardware import Needs
-from ..memory import Memory
+from ..core.arithmetic import Arithmetic
+from ..core.hardware import Needs
+from ..core.memory import Memory
+from ..emulation.ptx.kernel import Card
 from ..ops.case import DEFAULT_OPERATION, Case
 from ..ops.forward import LAYER_FEATURES
 
@@ -40,6 +41,8 @@ class Kernel:
     """The vector extensions that its AMX code uses besides tiles. Under emulation the CPU must really have them."""
     amx_environment: ClassVar[Mapping[str, str]] = {}
     """Variables that make the library take its AMX code under emulation, if it does not go by CPUID."""
+    emulated_card: ClassVar[Card | None] = None
+    """The GPU that the emulator of PTX plays for it. It then defines `use_emulator`."""
     requires: ClassVar[str] = ""
     """The module without which its tests skip."""
     install: ClassVar[str] = ""
@@ -64,6 +67,7 @@ class Kernel:
     numa_nodes: tuple[int, ...]
     max_tokens: int
     device: str
+    on_emulator: bool = False
 
     def load(self, weights: Any) -> None:
         """Take the case's weights, and repack them as the library needs. This is not timed."""
@@ -81,8 +85,11 @@ class Kernel:
         """Return what is lacking, for a library that needs more than its `requires` module. Its tests then skip."""
         return None
 
+    def use_emulator(self, card: Card) -> None:
+        """Make the library launch its kernels on its emulated card. This comes before `requires` is imported."""
+
     def library_files(self) -> tuple[str, ...]:
-        """The shared libraries that it loads itself. Builds that are compared must differ in some file."""
+        """The shared libraries that it loads itself. With `requires`, they are what a commit's build must provide."""
         return ()
 
     def version(self) -> str:
@@ -91,6 +98,8 @@ class Kernel:
 
     def build(self) -> str:
         """The widest instruction set that the library is using in this process."""
+        if self.on_emulator and self.emulated_card:
+            return "sm_{}{}".format(*self.emulated_card.capability)
         return "sm_{}{}".format(*torch.cuda.get_device_capability()) if self.device == "cuda" else UNKNOWN
 
     def isa(self, case: Case, call: Call) -> str:

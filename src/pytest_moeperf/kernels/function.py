@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from ..arithmetic import Arithmetic
-from ..memory import Memory
+from ..core.arithmetic import Arithmetic
+from ..core.memory import Memory
 from ..ops import Case
 from .base import Call
 from .spec import KernelSpec

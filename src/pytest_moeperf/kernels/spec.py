@@ -1,11 +1,13 @@
 """A kernel as it will be run. To compare builds, settings or launchers is to choose a list of these."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..core.hardware import EMULATORS, Needs, why_unusable
 from .base import Kernel
 
 
@@ -26,10 +28,10 @@ class Process:
     """A command to put in front of the interpreter."""
     environment: tuple[tuple[str, str], ...] = ()
     """Variables to set, on top of ours."""
-    emulated: bool = False
-    """AMX tiles are emulated."""
+    emulated: str = ""
+    """The hardware that is emulated, if any: amx or cuda."""
     library_environment: tuple[tuple[str, str], ...] = ()
-    """The adapter's variables that go with emulation."""
+    """The adapter's variables that go with emulated tiles."""
     folder: Path | None = None
     timeout: float = 300
     in_process: bool = False
@@ -62,6 +64,12 @@ class KernelSpec:
         return self.name + "".join(f"@{name}={value}" for name, value in self.setting)
 
     @property
+    def is_never_timed(self) -> bool:
+        """It is for a GPU, and falls back to the CPU here although nobody asked for that."""
+        falls_back = self.process.emulated == "cuda" and self.adapter.hardware and self.adapter.hardware.fallback
+        return bool(falls_back) or self.adapter.interpreted()
+
+    @property
     def tunable_values(self) -> dict[str, object]:
         """The setting without the thread count, which is no parameter of the adapter's."""
         return {name: value for name, value in self.setting if name != "threads"}
@@ -79,6 +87,16 @@ class KernelSpec:
     def with_threads(self, threads: Threads, named: bool) -> "KernelSpec":
         setting = (*self.setting, ("threads", threads.count)) if named else self.setting
         return replace(self.with_process(threads=threads), setting=setting)
+
+    def emulating(self, wanted: Collection[str] = ()) -> "KernelSpec":
+        """With the emulator for its hardware, if that is missing. A GPU kernel's fallback is the emulator, unasked."""
+        needs = self.adapter.hardware or Needs("amx")
+        emulator = EMULATORS[needs.marker]
+        is_wanted = emulator in wanted or (needs.fallback and self.adapter.emulated_card)
+        if not (is_wanted and why_unusable(needs.marker)):
+            return self
+        variables = tuple(self.adapter.amx_environment.items()) if emulator == "amx" else ()
+        return self.with_process(emulated=emulator, library_environment=variables)
 
     def with_process(self, **changes: Any) -> "KernelSpec":
         return replace(self, process=replace(self.process, **changes))

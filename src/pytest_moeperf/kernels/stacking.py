@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..formats.matrices import Matrices
-from ..ops.case import Case
 from ..ops.weights import LayerWeights
 
 
@@ -19,17 +18,3 @@ def gate_and_up(weights: LayerWeights, interleaved: bool = False) -> Matrices:
     names = [name for name, value in vars(weights.up).items() if isinstance(value, Tensor)]
     tensors = {name: joined(getattr(weights.gate, name), getattr(weights.up, name)) for name in names}
     return replace(weights.up, rows=weights.gate.rows + weights.up.rows, **tensors)  # type: ignore[arg-type]
-
-
-def why_not_gpt_oss(case: Case) -> str | None:
-    """For a library that has gpt-oss's numbers built in, and its interleaved rows."""
-    layer = case.description
-    if layer.activation == "swiglu_oai" and (layer.alpha, layer.limit) != (1.702, 7):
-        return "its swiglu_oai has a fixed alpha of 1.702 and a limit of 7"
-    return why_not_interleaved(case)
-
-
-def why_not_interleaved(case: Case) -> str | None:
-    if case.description.activation == "swiglu_oai" and case.format == "fp8_block":
-        return "its swiglu_oai interleaves gate and up, which mixes their blocks of scales"
-    return None

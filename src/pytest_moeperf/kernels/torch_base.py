@@ -1,4 +1,4 @@
-"""What the torch baselines share: the version, and the instruction set that a call really used."""
+"""For kernels that are written in torch: the version, and the instruction set that a call really used."""
 
 import ctypes
 import os
@@ -7,16 +7,14 @@ import tempfile
 
 import torch
 
-from ..hardware import Needs
-from ..memory import Memory
+from ..core.memory import Memory
 from ..ops.case import Case
 from .base import Call, Kernel
-from .spec import KernelSpec
-
-ANY_LAYOUT = ("strided_inputs", "unaligned_inputs")
 
 
 class TorchKernel(Kernel):
+    """It asks oneDNN which instruction set a call ran on."""
+
     requires = "torch"
 
     def build(self) -> str:
@@ -34,13 +32,6 @@ class TorchKernel(Kernel):
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
         return Memory(scratch=32 * case.tokens * case.top_k * (case.hidden + case.intermediate))
-
-
-def on_cuda(adapter: type[Kernel]) -> KernelSpec:
-    """The same kernel on the GPU, named torch.cuda.*"""
-    return KernelSpec(adapter).with_parameters(
-        name=adapter.name.replace("torch.", "torch.cuda."), hardware=Needs("cuda")
-    )
 
 
 def isa_from_log(log: str, build: str, vector_isa: str) -> str:

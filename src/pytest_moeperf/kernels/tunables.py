@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from ..errors import BadInput, whole_number
+from ..core.errors import BadInput, whole_number
 from .spec import KernelSpec, Threads
 
+# More settings would take hours to check, and no machine has more threads.
 MAX_SETTINGS, MAX_THREADS = 256, 4096
 Choices = Mapping[str, Sequence[str]]
 """By name, the values as they were typed. No values stands for all that the adapter declares."""

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ..errors import BadInput, size_up_to
-from ..text import first_few, grouped, printable
+from ..core.errors import BadInput, size_up_to
+from ..core.text import first_few, grouped, printable
 from .facts import layers_with_experts
 from .model import MAX_LIMIT, Model
 from .section import Section
@@ -28,6 +28,8 @@ def with_activation(model: Model, section: Section, layer: int | None) -> Model:
     limit, alpha, gate_cap, up_cap = (size_up_to(key, section.value(key) or 0, MAX_LIMIT) for key in NUMBERS)
     own_limit = _limit_of_layer(section, layer, notes)
     model = replace(model, biases=bool(section.value(*BIASES)), weights_on_input=bool(section.value(ON_INPUT)))
+    if name not in ("silu", "swiglu_oai") and (limit or own_limit or gate_cap or up_cap):
+        name = f"clamped {name}"
     if name == "swiglu_oai" or (name == "silu" and alpha):
         model = replace(model, activation="swiglu_oai", alpha=alpha or model.alpha, limit=own_limit or limit)
     elif name == "silu" and (gate_cap or up_cap):

@@ -1,11 +1,11 @@
 """A layer from a config.json, Mistral's params.json or the head of a GGUF file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from .activation import with_activation
 from .facts import facts_of
 from .files import read_json
@@ -18,10 +18,20 @@ SWITCHES = ("enable_moe_block", "is_moe", "use_moe")
 
 def read_config(path: Path, layer: int | None = None) -> Model:
     """Where layers differ, this is the first one with experts, unless another is named."""
+    return _read(
+        path, lambda section: with_activation(replace(_shape(section), facts=facts_of(section)), section, layer)
+    )
+
+
+def read_shape(path: Path) -> Model:
+    """For what needs no activation, and so takes a model whose own the suite lacks."""
+    return _read(path, _shape)
+
+
+def _read(path: Path, model_of: Callable[[Section], Model]) -> Model:
     document = gguf_config(path) if is_gguf(path) else read_json(path)
     try:
-        section = _experts_section(list(Section("", document).with_inner()))
-        return with_activation(replace(_shape(section), facts=facts_of(section)), section, layer)
+        return model_of(_experts_section(list(Section("", document).with_inner())))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 

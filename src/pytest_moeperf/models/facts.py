@@ -1,7 +1,7 @@
 """What a config says of the model around its experts: the layers, shared experts, the router and the storage."""
 
-from ..errors import size_up_to
-from ..text import printable
+from ..core.errors import size_up_to
+from ..core.text import printable
 from .model import MAX_LIMIT, Facts, Router
 from .section import Section
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput
+from ..core.errors import BadInput
 from .gguf_file import is_gguf
 
 # Kimi-K2's index of tensors is 14 MB.

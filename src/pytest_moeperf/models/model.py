@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..errors import BadInput, size_up_to, true_or_false, whole_number
+from ..core.errors import BadInput, size_up_to, true_or_false, whole_number
 
+# These are far above any real model. They turn a typing mistake or a broken config into a message.
 LIMITS = {"experts": 1 << 16, "top_k": 1 << 10, "hidden": 1 << 20, "intermediate": 1 << 20}
-MAX_RANKS = 1 << 10
-
-MAX_LIMIT = 1e4
+MAX_RANKS, MAX_LIMIT = 1 << 10, 1e4
 # The suite's activations, with the fields of a model that each one reads. ops/forward.py has their formulas.
 ACTIVATION_SETTINGS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("silu", "gelu", "gelu_tanh", "relu2", "ungated_gelu"), ()),
@@ -52,7 +51,6 @@ class Model:
     intermediate: int
     name: str = ""
     activation: str = field(default="silu", kw_only=True)
-    """The model's own. Where the suite does not have it, the shape runs with SiLU and the header says so."""
     limit: float = field(default=0, kw_only=True)
     """Where an activation clamps, or its soft cap on the gate."""
     up_limit: float = field(default=0, kw_only=True)
@@ -73,6 +71,12 @@ class Model:
             true_or_false(name, getattr(self, name))
         if self.top_k > self.experts:
             raise BadInput(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
+        if self.activation not in ACTIVATION_SETTINGS:
+            shape = ",".join(f"{name}={getattr(self, name)}" for name in LIMITS)
+            raise BadInput(
+                f"the suite lacks the activation {self.activation!r}, and has {', '.join(ACTIVATION_SETTINGS)}. "
+                f"To run the shape alone, with SiLU, give the model as {shape}"
+            )
 
     def __str__(self) -> str:
         return self.name or f"e{self.experts}k{self.top_k}h{self.hidden}i{self.intermediate}"

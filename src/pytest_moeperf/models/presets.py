@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput, one_of
+from ..core.errors import BadInput
 from .config import read_config
 from .files import ModelFiles
 from .model import ACTIVATION_SETTINGS, LIMITS, Facts, Model
@@ -73,7 +73,7 @@ def _parse_shape(spec: str) -> Model:
     if missing := [field for field in LIMITS if field not in shape]:
         raise BadInput(f"{spec!r} lacks {' and '.join(missing)}; a shape looks like {EXAMPLE}")
     model = Model(**shape)
-    settings = ACTIVATION_SETTINGS[one_of("activation", model.activation, ACTIVATION_SETTINGS)]
+    settings = ACTIVATION_SETTINGS[model.activation]
     if unused := [name for name in _SETTINGS if name in shape and name not in settings]:
         raise BadInput(f"the activation {model.activation} has no {unused[0]}; name one that does with activation=")
     if settings == ("limit",) and not model.limit:

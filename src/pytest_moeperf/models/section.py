@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..errors import BadInput, whole_number
+from ..core.errors import BadInput, whole_number
 from .model import LIMITS
 
 # For each number, tiers of spellings. A later tier counts only if no earlier one is given.
@@ -28,6 +28,7 @@ SPELLINGS = {
     ],
 }
 NOT_LANGUAGE = re.compile(r"vision|visual|audio|talker|speech|image|quantization")
+# Real configs nest their experts at most three sections deep.
 MAX_DEPTH = 6
 _GPT_OSS = {"swiglu_alpha": 1.702, "swiglu_limit": 7, "expert_biases": True}
 _UNSCALED = {"norm_topk_prob": False}

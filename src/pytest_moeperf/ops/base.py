@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
+import torch
 
-from ..arithmetic import Arithmetic
+from ..core.arithmetic import Arithmetic
+from ..core.row import Detail, Row, digest
 from ..formats import get_format
 from ..formats.base import Format
-from ..row import Detail, Row, digest
-from ..verdict import Verdict
 from .case import Case, Parameters
-from .changes import Changes, Signs
+from .changes import Change, Changes, Mantissas, Order, Signs
+from .verdict import Verdict
 
 
 class Weights(Protocol):
@@ -45,8 +46,14 @@ class Wrong:
     run: Callable[[Sequence[Any]], list[Any]]
 
 
+@dataclass(eq=False)
 class Reference(ABC):
     """The right answers for some batches."""
+
+    case: Case
+    weights: Any
+    batches: Sequence[Any]
+    progress: Progress
 
     @abstractmethod
     def judge(self, outputs: Iterable[Any], arithmetic: Arithmetic, first: int = 0) -> Verdict:
@@ -55,6 +62,10 @@ class Reference(ABC):
     def prepare(self, arithmetic: Arithmetic) -> object:
         """Do the part of judging that needs no output."""
         return None
+
+    def noise(self, arithmetic: Arithmetic) -> torch.Tensor:
+        """For each row of the outputs, the relative error that the arithmetic explains. Moving bytes explains none."""
+        return torch.zeros(1)
 
     @abstractmethod
     def first_exact(self) -> Any:
@@ -65,6 +76,7 @@ class Reference(ABC):
 class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
     """An operation with its parameters, which are the fields of the subclass. A batch is a dataclass with an `out`."""
 
+    reference: ClassVar[type[Reference]]
     default_format: ClassVar[str] = "int4"
     """The format for a test that names none, and has no kernel to take one from."""
     takes_checkpoint: ClassVar[bool] = False
@@ -72,16 +84,14 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
     """Whether experts may be left out to fit the memory budget."""
     computes: ClassVar[bool] = True
     """An operation that only moves bytes must be bit-exact, and is ranked only within one format."""
-    roundings: ClassVar[int] = 1
-    """How often a result is rounded on its way to the output."""
     products: ClassVar[int] = 1
     """How many of the matrix products between the input and the output may quantize their input."""
     operand: ClassVar[str] = "x"
     """The input that all the work depends on."""
 
-    @abstractmethod
     def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
         """Rows and columns of each matrix that an expert has."""
+        return [(case.intermediate, case.hidden)]
 
     @abstractmethod
     def weights(self, case: Case, progress: Progress) -> WeightsT: ...
@@ -89,11 +99,16 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
     @abstractmethod
     def batches(self, case: Case) -> list[BatchT]: ...
 
-    @abstractmethod
-    def reference(self, case: Case, weights: WeightsT, batches: Sequence[BatchT], progress: Progress) -> Reference: ...
-
-    @abstractmethod
-    def cost(self, case: Case, batches: Sequence[BatchT]) -> Cost: ...
+    def cost(self, case: Case, batches: Sequence[Any]) -> Cost:
+        """An operation whose batches have no `ids` must give its own."""
+        served = [batch.ids[(batch.ids >= 0) & (batch.ids < case.experts)] for batch in batches]
+        distinct = sum(len(ids.unique()) for ids in served) / len(batches)
+        slots = sum(map(len, served)) / len(batches)
+        return Cost(
+            bytes=distinct * self.expert_bytes(case) + batches[0].x.nbytes + batches[0].out.nbytes,
+            flops=2 * len(self.matrix_shapes(case)) * case.hidden * case.intermediate * slots,
+            reach=len(torch.cat(served).unique()) * self.expert_bytes(case),
+        )
 
     @abstractmethod
     def working_bytes(self, case: Case) -> int:
@@ -116,7 +131,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def columns(self, row: Row) -> dict[str, str | None]:
         """Cells for the speed table, by heading. They may replace the usual ones, and None hides one."""
-        rate = row.number("tokens") / row.whole_seconds
+        rate = row.number("tokens") / row.layer_seconds
         return {"tokens/s": f"{rate:,.{0 if rate > 100 else 1}f}"}
 
     def normalized(self, case: Case) -> Case:
@@ -142,7 +157,8 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def changes(self, batch: BatchT) -> Changes:
         """How each input gets new contents between timed calls."""
-        return {self.operand: [Signs(getattr(batch, self.operand))]} if hasattr(batch, self.operand) else {}
+        kinds: dict[str, type[Change]] = {self.operand: Signs, "ids": Order, "routing_weights": Mantissas}
+        return {name: [kind(getattr(batch, name))] for name, kind in kinds.items() if hasattr(batch, name)}
 
     def without_padding(self, batch: BatchT) -> BatchT:
         """A batch with the same right output, which is cheaper to copy."""

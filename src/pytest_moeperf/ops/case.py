@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, get_args
 
-from ..errors import one_of, true_or_false, whole_number
+from ..core.errors import one_of, true_or_false, whole_number
 from ..models.files import Source, Trace
 from ..models.model import Model
 from .forward import LayerDescription, describe_layer
@@ -16,7 +16,9 @@ Cache = Literal["cold", "warm"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
 DEFAULT_OPERATION = "layer"
+# These are far above any real use. They turn a typing mistake into a message, before anything is allocated.
 MAX_TOKENS, MAX_DRAWS, MAX_LAYERS, MAX_SEED = 1 << 20, 1 << 16, 1 << 10, (1 << 63) - 1
+PLAN_KEYWORDS = ("draws", "layers")
 WHOLE_ROW = -1
 # The counts are odd and the widths unequal, so that a kernel cannot confuse two indices and go unnoticed.
 PROBE = Model(experts=9, top_k=3, hidden=384, intermediate=256)
@@ -63,16 +65,20 @@ class Plan:
     pools: int = 1
     """The sub-pools of threads, among which a kernel may divide the layer."""
 
-
-_PLAN_ARGUMENTS = {"held": "resident_experts", "layers": "layers", "draws": "draws"}
+    def __post_init__(self) -> None:
+        whole_number("draws", self.draws, 0, MAX_DRAWS)
+        whole_number("layers", self.layers, 0, MAX_LAYERS)
 
 
 @dataclass(frozen=True, init=False)
 class Case:
     """An operation, a shape, a weight format and the kinds of input. docs/own-tests.md lists the values.
 
-    It takes keywords only. Besides the fields below, it takes `layers`, `draws` and the parameters of any operation,
-    such as `ranks` or `block`, and gives them back as attributes. `dataclasses.replace` works with all of them.
+    It takes keywords only. Besides the fields below, it takes `layers`, `draws` and its operation's parameters, such as
+    `ranks` or `block`, and gives them back as attributes. `dataclasses.replace` works with all of them.
+
+    A marker may name several operations, so another operation's parameter is accepted too. It shows in the id, but the
+    case does not keep it, and the attribute gives its default.
     """
 
     op: str = DEFAULT_OPERATION
@@ -104,32 +110,38 @@ class Case:
     trace: Trace | None = None
     """Recorded routing, which replaces uniform routing. Recorded inputs replace normal activations there."""
     arguments: tuple[tuple[str, object], ...] = ()
-    """The operations' parameters that differ from their defaults."""
+    """Those of its own operation's parameters that differ from their defaults."""
+    other_words: tuple[tuple[str, str], ...] = ()
+    """The words in its id that come from other operations' parameters, each after the name of its operation."""
     plan: Plan = Plan()
 
     def __init__(self, **given: Any) -> None:
         own: dict[str, Any] = {field.name: given.pop(field.name, field.default) for field in fields(self)}
-        one_of("operation", own["op"], OPERATIONS)
-        own["plan"] = replace(
-            own["plan"], **{to: given.pop(name) for name, to in _PLAN_ARGUMENTS.items() if name in given}
-        )
-        arguments, defaults = dict(own["arguments"], **given), parameter_defaults(own["op"])
-        if unknown := arguments.keys() - defaults.keys():
-            raise TypeError(f"Case() got an unexpected keyword argument {min(unknown)!r}")
-        vars(self).update(own, arguments=tuple(arguments.items()))
+        op = one_of("operation", own["op"], OPERATIONS)
+        if planned := {name: given.pop(name) for name in PLAN_KEYWORDS if name in given}:
+            own["plan"] = replace(own["plan"], **planned)
+        keywords = dict(own["arguments"], **given)
+        words = [(other, word) for other, word in own["other_words"] if other != op]
+        own["arguments"] = _differing(_take(OPERATIONS[op], keywords)) if keywords else ()
+        for other, kind in OPERATIONS.items():
+            if keywords and any(field.name in keywords for field in fields(kind)):
+                words = [pair for pair in words if pair[0] != other]
+                words += [(other, word) for word in _words(_take(kind, keywords).variations())]
+        if keywords:
+            raise TypeError(f"Case() got an unexpected keyword argument {min(keywords)!r}")
+        vars(self).update(own, other_words=tuple(sorted(words, key=lambda pair: pair[0])))
         self._validate()
-        vars(self)["arguments"] = tuple(sorted(item for item in arguments.items() if item[1] != defaults[item[0]]))
 
     def __getattr__(self, name: str) -> Any:
-        if name in _PLAN_ARGUMENTS:
-            return getattr(self.plan, _PLAN_ARGUMENTS[name])
-        if not name.startswith("_") and name in (defaults := parameter_defaults(self.op)):
-            return dict(self.arguments).get(name, defaults[name])
+        if name in PLAN_KEYWORDS:
+            return getattr(self.plan, name)
+        if not name.startswith("_") and name in (defaults := _defaults()):
+            return getattr(self.parameters, name, defaults[name])
         raise AttributeError(f"a Case has no attribute {name!r}")
 
     @property
     def parameters(self) -> Parameters:
-        return _build(OPERATIONS[self.op], dict(self.arguments))
+        return OPERATIONS[self.op](**dict(self.arguments))
 
     @property
     def experts(self) -> int:
@@ -170,7 +182,7 @@ class Case:
     @property
     def features(self) -> frozenset[str]:
         """What a kernel must declare to be given this case."""
-        skips = self.routing == "skipped" and self.parameters.takes_ids
+        skips = self.routing == "skipped" and OPERATIONS[self.op].takes_ids
         used = {
             "expert_map": self.expert_map,
             "skipped_ids": skips,
@@ -203,15 +215,19 @@ class Case:
             f"{self.activations}_x": self.activations != "normal",
             self.layout: self.layout != "dense",
         }
-        for parameters in self._given_parameters():
-            words |= parameters.variations()
+        for op in OPERATIONS:
+            others = {word: True for other, word in self.other_words if other == op}
+            words |= self.parameters.variations() if op == self.op else others
         words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour, "reloaded": self.reloaded}
         words[f"pools{self.sub_pools}"] = self.sub_pools
-        return [word for word, applies in words.items() if applies]
+        return _words(words)
 
     def planned(self, **changes: Any) -> "Case":
         """The same case with some fields of its plan changed."""
-        return replace(self, plan=replace(self.plan, **changes))
+        # The planner does this several times for each test, so the other fields are not checked again.
+        case = object.__new__(Case)
+        vars(case).update(vars(self), plan=replace(self.plan, **changes))
+        return case
 
     def label(self, kernel: str = "") -> str:
         """The id of this case's test."""
@@ -222,12 +238,6 @@ class Case:
     def __str__(self) -> str:
         return self.label()
 
-    def _given_parameters(self) -> list[Parameters]:
-        """The parameters of every operation. A marker may name several operations, so a case can carry theirs too."""
-        own = self.parameters
-        others = {name: value for name, value in self.arguments if name not in vars(own)}
-        return [own if name == self.op else _build(kind, others) for name, kind in OPERATIONS.items()]
-
     def _validate(self) -> None:
         one_of("kind of weights", self.weights, DRAWN + PATTERNS)
         one_of("routing", self.routing, get_args(Routing))
@@ -237,27 +247,29 @@ class Case:
         one_of("cache state", self.cache, get_args(Cache))
         whole_number("group", self.group, WHOLE_ROW, 1 << 20)
         whole_number("sub_pools", self.sub_pools, 0, 64)
-        for name, limit in (("tokens", MAX_TOKENS), ("draws", MAX_DRAWS), ("layers", MAX_LAYERS)):
-            whole_number(name, getattr(self, name), 0, limit)
+        whole_number("tokens", self.tokens, 0, MAX_TOKENS)
         for name in ("expert_map", "neighbour", "reloaded", "fixed_size"):
             true_or_false(name, getattr(self, name))
-        if self.arguments:
-            # Each operation checks its own parameters as it is built.
-            self._given_parameters()
-
-
-def parameter_defaults(op: str = DEFAULT_OPERATION) -> dict[str, object]:
-    """Every operation's parameters. Where two share a name, the default is that of `op`."""
-    return {field.name: field.default for kind in (*OPERATIONS.values(), OPERATIONS[op]) for field in fields(kind)}
 
 
 def marker_fields() -> list[str]:
     """The arguments of `Case` that a `moe_cases` marker may give."""
-    common = [
-        field.name for field in fields(Case) if field.name not in ("seed", "source", "trace", "arguments", "plan")
-    ]
-    return [*common, *parameter_defaults(), "draws", "layers"]
+    internal = ("seed", "source", "trace", "arguments", "other_words", "plan")
+    return [*(field.name for field in fields(Case) if field.name not in internal), *_defaults(), *PLAN_KEYWORDS]
 
 
-def _build(kind: type[Parameters], arguments: dict[str, object]) -> Parameters:
-    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
+def _defaults() -> dict[str, object]:
+    return {field.name: field.default for kind in OPERATIONS.values() for field in fields(kind)}
+
+
+def _take(kind: type[Parameters], keywords: dict[str, object]) -> Parameters:
+    """Remove an operation's parameters from the keywords. It checks them as it is built."""
+    return kind(**{field.name: keywords.pop(field.name) for field in fields(kind) if field.name in keywords})
+
+
+def _differing(parameters: Parameters) -> tuple[tuple[str, object], ...]:
+    return tuple((name, value) for name, value in vars(parameters).items() if value != getattr(type(parameters), name))
+
+
+def _words(variations: dict[str, object]) -> list[str]:
+    return [word for word, applies in variations.items() if applies]

@@ -62,7 +62,8 @@ class Change(ABC):
 
     def _upload(self) -> None:
         if not self.tensor.is_cpu:
-            self.tensor.view(torch.uint8).copy_(torch.from_numpy(self._bits.view(np.uint8)))
+            bits = self.tensor.view(_INTEGERS[self.tensor.element_size()])
+            bits.copy_(torch.from_numpy(self._bits).view(bits.dtype))
 
     def _noise(self, mask: int, rng: np.random.Generator) -> np.ndarray:
         """Random bits within the mask, one element for each column."""

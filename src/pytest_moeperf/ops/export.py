@@ -6,14 +6,14 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from ..arithmetic import Arithmetic
-from ..errors import whole_number
+from ..core.arithmetic import Arithmetic
+from ..core.errors import whole_number
+from ..core.row import Detail, Row
+from ..core.units import show_time
 from ..models.model import MAX_RANKS
-from ..row import Detail, Row
-from ..units import show_time
-from ..verdict import Verdict, first_different_byte
 from .base import Cost, Operation, Progress, Reference, format_of
 from .case import Case
+from .verdict import Verdict, first_different_byte
 from .weights import LayerWeights, layer_shapes, layer_weights
 
 
@@ -35,11 +35,43 @@ class ExportBatch:
     out: list[RankBuffers]
 
 
+class ExportReference(Reference):
+    weights: LayerWeights
+    batches: Sequence[ExportBatch]
+
+    def judge(self, outputs: Iterable[list[RankBuffers]], arithmetic: Arithmetic, first: int = 0) -> Verdict:
+        for batch, output in zip(self.batches[first:], outputs, strict=False):
+            for rank, buffers in enumerate(output):
+                expected = self._share(batch, rank)
+                for name in (field.name for field in fields(RankBuffers)):
+                    wanted = getattr(expected, name)
+                    if wanted is not None and (difference := first_different_byte(getattr(buffers, name), wanted)):
+                        return Verdict(problems=[f"expert {batch.expert}, rank {rank}, {name}: {difference}"])
+        return Verdict()
+
+    def first_exact(self) -> list[RankBuffers]:
+        batch = self.batches[0]
+        return [self._share(batch, rank) for rank in range(len(batch.out))]
+
+    def _share(self, batch: ExportBatch, rank: int) -> RankBuffers:
+        expert, ranks = int(self.weights.expert_map[batch.expert]), len(batch.out)
+        parts = []
+        for name in ("data", "scales"):
+            gate, up, down = (getattr(m, name) for m in (self.weights.gate, self.weights.up, self.weights.down))
+            if gate is not None:
+                parts.append(torch.cat([gate[expert].chunk(ranks)[rank], up[expert].chunk(ranks)[rank]]))
+                # A scale that spans the whole row goes to every rank.
+                whole = name == "scales" and not self.weights.down.format.group
+                parts.append(down[expert] if whole else down[expert].chunk(ranks, 1)[rank])
+        return RankBuffers(*parts)
+
+
 @dataclass(frozen=True)
 class Export(Operation[LayerWeights, ExportBatch]):
     name = "export"
     takes_checkpoint = True
     computes = False
+    reference = ExportReference
 
     ranks: int = 1
 
@@ -59,9 +91,8 @@ class Export(Operation[LayerWeights, ExportBatch]):
         if case.intermediate % self.ranks:
             return f"{self.ranks} ranks cannot share an intermediate width of {case.intermediate}"
         share = case.intermediate // self.ranks
-        return format_of(case).why_unsupported(share, case.hidden) or format_of(case).why_unsupported(
-            case.hidden, share
-        )
+        why_not = format_of(case).why_unsupported
+        return why_not(share, case.hidden) or why_not(case.hidden, share)
 
     def weights(self, case: Case, progress: Progress) -> LayerWeights:
         return layer_weights(case, progress)
@@ -74,11 +105,6 @@ class Export(Operation[LayerWeights, ExportBatch]):
         buffers = [layout for pair in layouts for layout in pair]
         out = [RankBuffers(*(torch.empty(shape, dtype=dtype) for shape, dtype in buffers)) for _ in range(self.ranks)]
         return [ExportBatch(draw % case.experts, out) for draw in range(case.plan.draws)]
-
-    def reference(
-        self, case: Case, weights: LayerWeights, batches: Sequence[ExportBatch], progress: Progress
-    ) -> "ExportReference":
-        return ExportReference(weights, batches)
 
     def cost(self, case: Case, batches: Sequence[ExportBatch]) -> Cost:
         experts = len({batch.expert for batch in batches})
@@ -100,35 +126,3 @@ class Export(Operation[LayerWeights, ExportBatch]):
             "error": "none",
             "declared": None,
         }
-
-
-class ExportReference(Reference):
-    def __init__(self, weights: LayerWeights, batches: Sequence[ExportBatch]) -> None:
-        self._weights = weights
-        self._batches = batches
-
-    def judge(self, outputs: Iterable[list[RankBuffers]], arithmetic: Arithmetic, first: int = 0) -> Verdict:
-        for batch, output in zip(self._batches[first:], outputs, strict=False):
-            for rank, buffers in enumerate(output):
-                expected = self._share(batch, rank)
-                for name in (field.name for field in fields(RankBuffers)):
-                    wanted = getattr(expected, name)
-                    if wanted is not None and (difference := first_different_byte(getattr(buffers, name), wanted)):
-                        return Verdict(problems=[f"expert {batch.expert}, rank {rank}, {name}: {difference}"])
-        return Verdict()
-
-    def first_exact(self) -> list[RankBuffers]:
-        batch = self._batches[0]
-        return [self._share(batch, rank) for rank in range(len(batch.out))]
-
-    def _share(self, batch: ExportBatch, rank: int) -> RankBuffers:
-        expert, ranks = int(self._weights.expert_map[batch.expert]), len(batch.out)
-        parts = []
-        for name in ("data", "scales"):
-            gate, up, down = (getattr(m, name) for m in (self._weights.gate, self._weights.up, self._weights.down))
-            if gate is not None:
-                parts.append(torch.cat([gate[expert].chunk(ranks)[rank], up[expert].chunk(ranks)[rank]]))
-                # A scale that spans the whole row goes to every rank.
-                whole = name == "scales" and not self._weights.down.format.group
-                parts.append(down[expert] if whole else down[expert].chunk(ranks, 1)[rank])
-        return RankBuffers(*parts)

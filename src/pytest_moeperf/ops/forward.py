@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from ..core.row import Detail
 from ..models.model import ACTIVATION_SETTINGS, Model
-from ..row import Detail
 
 Versions = tuple[Tensor, ...]
 """The same values in several arithmetics. They go through the layer together, so each matrix is decoded once."""
@@ -95,32 +95,30 @@ class LayerDescription:
 
 
 def describe_layer(model: Model) -> LayerDescription:
-    name = model.activation if model.activation in ACTIVATIONS else "silu"
+    name = model.activation
     settings = {setting: float(getattr(model, setting)) for setting in ACTIVATION_SETTINGS[name]}
     return LayerDescription(name, biases=model.biases, weights_on_input=model.weights_on_input, **settings)
 
 
 def model_notes(model: Model) -> Iterator[str]:
     """The ways in which what runs under a model's name may not be that model's layer."""
-    if model.activation not in ACTIVATIONS:
-        yield f"{model} uses {model.activation}, but the suite runs its shape with SiLU"
     yield from (f"{model}: {note}" for note in model.facts.notes)
 
 
 def expert_output(
     layer: LayerDescription,
     x: Versions,
-    mix: Tensor,
+    mixes: Versions,
     project: Callable[[str, Versions], Versions],
     roundings: Sequence[Callable[[Tensor], Tensor]],
 ) -> Versions:
     """The output times its routing weights. `project` multiplies by the named matrix, and adds its bias.
 
-    Each version has its own rounding for the steps in between.
+    Each version has its own routing weights, and its own rounding for the steps in between.
     """
     if layer.weights_on_input:
-        x = tuple(rounded(values * mix) for rounded, values in zip(roundings, x, strict=True))
+        x = tuple(rounded(values * mix) for rounded, values, mix in zip(roundings, x, mixes, strict=True))
     ups = project("up", x)
     steps = zip(roundings, project("gate", x) if layer.gated else ups, ups, strict=True)
     outputs = project("down", tuple(rounded(layer.activate(gate, up)) for rounded, gate, up in steps))
-    return outputs if layer.weights_on_input else tuple(output * mix for output in outputs)
+    return outputs if layer.weights_on_input else tuple(map(torch.mul, outputs, mixes))

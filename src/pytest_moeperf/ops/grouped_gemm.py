@@ -8,22 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import BadInput, whole_number
+from ..core.errors import BadInput, whole_number
+from ..core.row import Detail, Row
+from ..core.shared_memory import POISON, shared_empty
+from ..core.units import show_time
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
-from ..row import Detail, Row
-from ..shared_memory import POISON, shared_empty
-from ..units import show_time
-from ..verdict import Expected
 from .base import Cost, Operation, Progress, format_of, generator
-from .case import PATTERNS, Case
+from .case import MAX_TOKENS, PATTERNS, Case
 from .changes import Changes, Mantissas, Signs
-from .emulation import Emulation
 from .inputs import draw_activations
+from .rounding import Emulation
 from .rows import RowReference
+from .verdict import Expected
 from .weights import PATTERN_PEAK, GemmWeights, make_matrices
 
-USUAL_CAPACITY, MAX_CAPACITY = 4096, 1 << 20
+# FlashInfer's benchmark gives each group room for this many rows.
+USUAL_CAPACITY = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +43,40 @@ class GroupedBatch:
     """bf16 [groups, capacity, N]"""
 
 
+class GroupedReference(RowReference):
+    weights: GemmWeights
+    batches: Sequence[GroupedBatch]
+
+    def compute(self, emulation: Emulation) -> Expected:
+        matrices = self.weights.matrices
+        groups = torch.cat([torch.repeat_interleave(batch.masked_m.long()) for batch in self.batches])
+        exact = torch.empty(len(groups), matrices.rows, dtype=torch.float64)
+        emulated = torch.empty_like(exact, dtype=torch.bfloat16)
+        start = 0
+        for batch in self.batches:
+            for group, rows in enumerate(batch.masked_m.tolist()):
+                self.progress(f"computing the reference, group {group + 1} of {len(batch.masked_m)}")
+                if rows:
+                    x = _valid_input(batch, group, rows, matrices.format)
+                    product, kernel_product = emulation.products(x.double(), x, matrices, group)
+                    exact[start : start + rows] = product * batch.alpha[group]
+                    emulated[start : start + rows] = kernel_product * batch.alpha[group]
+                    start += rows
+        return Expected(
+            exact=exact,
+            emulated=emulated,
+            size=exact.norm(dim=1) / matrices.rows**0.5,
+            floor=emulation.rounding_noise(1, matrices.columns),
+            experts=groups[:, None],
+            calls=[int(batch.masked_m.sum()) for batch in self.batches],
+            unit="valid row",
+        )
+
+
 @dataclass(frozen=True)
 class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
     name = "grouped_gemm"
+    reference = GroupedReference
     default_format = "nvfp4"
     # The number of groups is the workload itself.
     may_drop_experts = False
@@ -55,20 +87,17 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
     """Each group's valid rows, where they are not to be drawn."""
 
     def __post_init__(self) -> None:
-        whole_number("capacity", self.capacity, 1, MAX_CAPACITY)
+        whole_number("capacity", self.capacity, 1, MAX_TOKENS)
         if not isinstance(self.rows, tuple):
             raise BadInput("rows takes a list of tuples, such as rows=[(128, 0)]")
         for count in self.rows:
-            whole_number("a group's rows", count, 0, MAX_CAPACITY)
+            whole_number("a group's rows", count, 0, MAX_TOKENS)
 
     def variations(self) -> dict[str, object]:
         return {f"cap{self.capacity}": self.capacity != USUAL_CAPACITY, "m" + "_".join(map(str, self.rows)): self.rows}
 
     def normalized(self, case: Case) -> Case:
         return replace(case, routing="uniform") if self.rows else case
-
-    def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
-        return [(case.intermediate, case.hidden)]
 
     def why_unsupported(self, case: Case) -> str | None:
         if case.routing == "repeated":
@@ -84,11 +113,6 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
 
     def batches(self, case: Case) -> list[GroupedBatch]:
         return [_batch(case, draw) for draw in range(case.plan.draws)]
-
-    def reference(
-        self, case: Case, weights: GemmWeights, batches: Sequence[GroupedBatch], progress: Progress
-    ) -> "GroupedReference":
-        return GroupedReference(weights, batches, progress)
 
     def cost(self, case: Case, batches: Sequence[GroupedBatch]) -> Cost:
         rows = torch.stack([batch.masked_m for batch in batches])
@@ -204,33 +228,3 @@ def _valid_input(batch: GroupedBatch, group: int, rows: int, weight_format: Form
     if batch.x_scales is None:
         return batch.x[group, :rows].float()
     return weight_format.decode(EncodedRows(batch.x[group, :rows], batch.x_scales[group, :rows]))
-
-
-class GroupedReference(RowReference):
-    def __init__(self, weights: GemmWeights, batches: Sequence[GroupedBatch], progress: Progress) -> None:
-        super().__init__(torch.bfloat16)
-        self._matrices, self._batches, self._progress = weights.matrices, batches, progress
-
-    def compute(self, emulation: Emulation) -> Expected:
-        groups = torch.cat([torch.repeat_interleave(batch.masked_m.long()) for batch in self._batches])
-        exact = torch.empty(len(groups), self._matrices.rows, dtype=torch.float64)
-        emulated = torch.empty_like(exact, dtype=torch.bfloat16)
-        start = 0
-        for batch in self._batches:
-            for group, rows in enumerate(batch.masked_m.tolist()):
-                self._progress(f"computing the reference, group {group + 1} of {len(batch.masked_m)}")
-                if rows:
-                    x = _valid_input(batch, group, rows, self._matrices.format)
-                    product, kernel_product = emulation.products(x.double(), x, self._matrices, group)
-                    exact[start : start + rows] = product * batch.alpha[group]
-                    emulated[start : start + rows] = kernel_product * batch.alpha[group]
-                    start += rows
-        return Expected(
-            exact=exact,
-            emulated=emulated,
-            size=exact.norm(dim=1) / self._matrices.rows**0.5,
-            floor=emulation.rounding_noise(1, self._matrices.columns),
-            experts=groups[:, None],
-            calls=[int(batch.masked_m.sum()) for batch in self._batches],
-            unit="valid row",
-        )

@@ -9,13 +9,33 @@ from torch import Tensor
 
 from ..checkpoints.layer import real_layer
 from ..checkpoints.traces import Recorded, recorded_layer
+from ..core.row import Detail
 from ..formats.base import RUN
-from ..row import Detail
-from .base import generator
+from .base import format_of, generator
 from .case import Case
 from .stand_in import stand_in_ids
 
+# Each draw needs a reference. At one token, this many reach most of even 512 experts at top 10.
 MAX_PLANNED_DRAWS = 64
+
+
+def routed_inputs(case: Case, draw: int) -> list[Tensor]:
+    """Activations, ids and routing weights, which lie in memory as a framework may leave them."""
+    x = draw_activations(case, case.tokens, format_of(case).activation_dtype, draw)
+    return [_in_layout(each, case.layout) for each in (x, draw_ids(case, draw), draw_routing_weights(case, draw))]
+
+
+def _in_layout(tensor: Tensor, layout: str) -> Tensor:
+    rows, columns = tensor.shape
+    match layout:
+        case "sliced":
+            # The gaps hold valid values, so that a kernel that reads them is wrong and does not just crash.
+            return torch.cat([tensor, tensor.flip(0, 1)], 1)[:, :columns]
+        case "transposed":
+            return tensor.T.contiguous().T
+        case "unaligned":
+            return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(rows, columns)
+    return tensor
 
 
 def draw_ids(case: Case, draw: int) -> Tensor:
@@ -52,9 +72,10 @@ def uses_router(case: Case) -> bool:
 
 
 def routing_details(case: Case) -> dict[str, Detail]:
+    sizes: dict[str, Detail] = {"top_k": case.top_k, "tokens": case.tokens}
     if case.trace and case.is_traced:
-        return {"routing": "trace", "trace": case.trace.fingerprint}
-    return {"routing": "router" if uses_router(case) else case.routing}
+        return sizes | {"routing": "trace", "trace": case.trace.fingerprint}
+    return sizes | {"routing": "router" if uses_router(case) else case.routing}
 
 
 def _router_choice(case: Case, draw: int) -> tuple[Tensor, Tensor]:

@@ -8,19 +8,20 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..arithmetic import Arithmetic
-from ..row import Detail, L1Errors
-from ..verdict import Expected, Verdict
-from .base import Cost, Operation, Progress, Wrong, format_of
+from ..core.arithmetic import Arithmetic
+from ..core.row import Detail, L1Errors
+from .base import Operation, Progress, Wrong
 from .case import PATTERNS, Case
-from .changes import Changes, Mantissas, Order, Signs
 from .diagnosis import explain
-from .emulation import Emulation
 from .forward import Versions, expert_output
-from .inputs import draw_activations, draw_ids, draw_routing_weights, draws_to_cover, routing_details
-from .layouts import laid_out
+from .inputs import draws_to_cover, routed_inputs, routing_details
+from .rounding import Emulation
 from .rows import RowReference
+from .verdict import Expected, Verdict
 from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_rows
+
+# Gate, up, their product, the expert's output and the sum are rounded.
+ROUNDINGS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,67 +38,10 @@ class LayerBatch:
     """Like `x`. A call either fills it or returns a tensor like it."""
 
 
-@dataclass(frozen=True)
-class Layer(Operation[LayerWeights, LayerBatch]):
-    name = "layer"
-    takes_checkpoint = takes_ids = activates = True
-    # Gate, up, their product, the expert's output and the sum are rounded.
-    roundings, products = 5, 3
-
-    def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
-        return [shape for shape in layer_shapes(case).values() if shape[0]]
-
-    def weights(self, case: Case, progress: Progress) -> LayerWeights:
-        return layer_weights(case, progress)
-
-    def batches(self, case: Case) -> list[LayerBatch]:
-        dtype = format_of(case).activation_dtype
-        inputs = (draw_activations(case, case.tokens, dtype, draw) for draw in range(case.plan.draws))
-        return [
-            LayerBatch(*laid_out(case, x, draw_ids(case, draw), draw_routing_weights(case, draw)), torch.empty_like(x))
-            for draw, x in enumerate(inputs)
-        ]
-
-    def reference(
-        self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress
-    ) -> "LayerReference":
-        return LayerReference(case, weights, batches, progress)
-
-    def cost(self, case: Case, batches: Sequence[LayerBatch]) -> Cost:
-        served = [batch.ids[(batch.ids >= 0) & (batch.ids < case.experts)] for batch in batches]
-        distinct = sum(len(ids.unique()) for ids in served) / len(batches)
-        slots = sum(map(len, served)) / len(batches)
-        return Cost(
-            bytes=distinct * self.expert_bytes(case) + batches[0].x.nbytes + batches[0].out.nbytes,
-            flops=2 * len(self.matrix_shapes(case)) * case.hidden * case.intermediate * slots,
-            reach=len(torch.cat(served).unique()) * self.expert_bytes(case),
-        )
-
-    def changes(self, batch: LayerBatch) -> Changes:
-        return {"x": [Signs(batch.x)], "ids": [Order(batch.ids)], "routing_weights": [Mantissas(batch.routing_weights)]}
-
-    def explain(self, case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
-        return explain(case, weights, wrong)
-
-    def working_bytes(self, case: Case) -> int:
-        # The verdict holds about ten float64 tensors of the output's size.
-        return case.plan.draws * case.tokens * (96 * case.hidden + 48 * case.intermediate + 24 * case.experts)
-
-    def planned_draws(self, case: Case, timed: bool) -> int:
-        # A verdict on the systematic error needs more than a few tokens.
-        return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
-
-    def details(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, Detail]:
-        return {"top_k": case.top_k, "tokens": case.tokens, **routing_details(case), **case.description.details}
-
-
 class LayerReference(RowReference):
     def __init__(self, case: Case, weights: LayerWeights, batches: Sequence[LayerBatch], progress: Progress) -> None:
-        super().__init__(batches[0].x.dtype)
-        self._case = case
+        super().__init__(case, weights, batches, progress)
         self._layer = case.description
-        self._weights = weights
-        self._progress = progress
         self._tokens = [len(batch.x) for batch in batches]
         self._x = torch.cat([batch.x for batch in batches])
         self._ids = torch.cat([batch.ids for batch in batches])
@@ -106,15 +50,15 @@ class LayerReference(RowReference):
     def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic, first: int = 0) -> Verdict:
         given = list(outputs)
         verdict, tokens = super().judge(given, arithmetic, first), self._tokens[: len(given)]
-        if first or len(given) < min(len(self._tokens), self._case.plan.draws) or not sum(tokens):
+        if first or len(given) < min(len(self._tokens), self.case.plan.draws) or not sum(tokens):
             return verdict
         exact = self.expected(arithmetic).exact[: sum(tokens)]
-        if self._case.weights in PATTERNS:
+        if self.case.weights in PATTERNS:
             by_call, original = exact.split(tokens), self._unquantized[: len(exact)].split(tokens)
             errors = _l1_errors(given, by_call), _l1_errors(by_call, original), _l1_errors(given, original)
             verdict.l1_errors = L1Errors(*errors)
         # With a trace, the error that counts is the one on the model's own activations.
-        if self._case.source and (self._case.is_traced if self._case.trace else self._case.activations == "normal"):
+        if self.case.source and (self.case.is_traced if self.case.trace else self.case.activations == "normal"):
             unquantized = self._unquantized[: len(exact)]
             size = float(unquantized.norm()) or math.inf
             verdict.quantization_error, verdict.total_error = (
@@ -132,8 +76,8 @@ class LayerReference(RowReference):
         squares = torch.zeros(len(exact), dtype=torch.float64)
         for expert, tokens, mix in self._by_expert():
             x, project = self._x[tokens], partial(self._exact_and_emulated, emulation, expert)
-            versions = (x.double(), x.float())
-            down, kernel_down = expert_output(self._layer, versions, mix, project, (_as_is, emulation.round))
+            versions, mixes = (x.double(), x.float()), (mix, emulation.mix(mix))
+            down, kernel_down = expert_output(self._layer, versions, mixes, project, (_as_is, emulation.round))
             exact.index_add_(0, tokens, down)
             emulation.add_rows(emulated, tokens, kernel_down)
             squares.index_add_(0, tokens, down.square().mean(1))
@@ -141,7 +85,7 @@ class LayerReference(RowReference):
             exact=exact,
             emulated=emulated.to(self._x.dtype),
             size=torch.maximum(squares, exact.square().mean(1)).sqrt(),
-            floor=emulation.rounding_noise(Layer.roundings, 2 * self._case.hidden + self._case.intermediate),
+            floor=emulation.rounding_noise(ROUNDINGS, _depth(self.case)),
             experts=self._ids,
             calls=self._tokens,
         )
@@ -152,30 +96,68 @@ class LayerReference(RowReference):
         total = torch.zeros(self._x.shape)
         for expert, tokens, mix in self._by_expert():
             project = partial(self._unquantized_product, expert)
-            (down,) = expert_output(self._layer, (self._x[tokens].float(),), mix, project, (_as_is,))
+            (down,) = expert_output(self._layer, (self._x[tokens].float(),), (mix,), project, (_as_is,))
             total.index_add_(0, tokens, down)
         return total
 
     def _exact_and_emulated(self, emulation: Emulation, expert: int, matrix: str, values: Versions) -> Versions:
         slices = emulation.arithmetic.down_slices if matrix == "down" else 1
-        matrices = getattr(self._weights, matrix)
+        matrices = getattr(self.weights, matrix)
         exact, emulated = emulation.products(values[0], values[1], matrices, expert, slices)
         if matrices.bias is None:
             return exact, emulated
         return exact + matrices.bias[expert], emulation.round(emulated + matrices.bias[expert])
 
     def _unquantized_product(self, expert: int, matrix: str, values: Versions) -> Versions:
-        matrices = getattr(self._weights, matrix)
-        product = torch.cat([values[0] @ rows.T for rows in unquantized_rows(self._case, matrix, matrices, expert)], 1)
+        matrices = getattr(self.weights, matrix)
+        product = torch.cat([values[0] @ rows.T for rows in unquantized_rows(self.case, matrix, matrices, expert)], 1)
         return (product if matrices.bias is None else product + matrices.bias[expert],)
 
     def _by_expert(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each used expert's place in the weights, its tokens, and their routing weights as a column."""
         for slot in self._ids.unique().tolist():
-            if 0 <= slot < self._weights.experts:
-                self._progress(f"computing the reference, expert {slot + 1} of {self._weights.experts}")
+            if 0 <= slot < self.weights.experts:
+                self.progress(f"computing the reference, expert {slot + 1} of {self.weights.experts}")
                 tokens, places = (self._ids == slot).nonzero(as_tuple=True)
-                yield int(self._weights.expert_map[slot]), tokens, self._routing_weights[tokens, places, None]
+                yield int(self.weights.expert_map[slot]), tokens, self._routing_weights[tokens, places, None]
+
+
+@dataclass(frozen=True)
+class Layer(Operation[LayerWeights, LayerBatch]):
+    name = "layer"
+    takes_checkpoint = takes_ids = activates = True
+    reference = LayerReference
+    products = 3
+
+    def matrix_shapes(self, case: Case) -> list[tuple[int, int]]:
+        return [shape for shape in layer_shapes(case).values() if shape[0]]
+
+    def weights(self, case: Case, progress: Progress) -> LayerWeights:
+        return layer_weights(case, progress)
+
+    def batches(self, case: Case) -> list[LayerBatch]:
+        drawn = (routed_inputs(case, draw) for draw in range(case.plan.draws))
+        return [LayerBatch(x, ids, routing_weights, x.new_empty(x.shape)) for x, ids, routing_weights in drawn]
+
+    def explain(self, case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
+        emulation = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype)
+        return explain(weights, wrong, emulation.typical_error(ROUNDINGS, self.products, _depth(case)))
+
+    def working_bytes(self, case: Case) -> int:
+        # The verdict holds about ten float64 tensors of the output's size.
+        return case.plan.draws * case.tokens * (96 * case.hidden + 48 * case.intermediate + 24 * case.experts)
+
+    def planned_draws(self, case: Case, timed: bool) -> int:
+        # A verdict on the systematic error needs more than a few tokens.
+        return draws_to_cover(case) if timed else math.ceil(8 / max(case.tokens, 1))
+
+    def details(self, case: Case, batches: Sequence[LayerBatch]) -> dict[str, Detail]:
+        return routing_details(case) | case.description.details
+
+
+def _depth(case: Case) -> int:
+    """The terms that are summed on the way to one output."""
+    return 2 * case.hidden + case.intermediate
 
 
 def _as_is(values: Tensor) -> Tensor:

@@ -2,29 +2,29 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..arithmetic import Arithmetic
-from ..verdict import Expected, Verdict, judge
+from ..core.arithmetic import Arithmetic
 from .base import Reference
-from .emulation import Emulation
+from .rounding import Emulation
+from .verdict import Expected, Verdict, judge, row_noise
 
 
+@dataclass(eq=False)
 class RowReference(Reference):
     """Outputs are rows, and those of all the calls are judged together."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._expected: dict[Arithmetic, Expected] = {}
+    _expected: dict[Arithmetic, Expected] = field(default_factory=dict, init=False)
 
     @abstractmethod
     def compute(self, emulation: Emulation) -> Expected: ...
 
     def expected(self, arithmetic: Arithmetic) -> Expected:
         if arithmetic not in self._expected:
-            self._expected[arithmetic] = self.compute(Emulation(arithmetic, self._dtype))
+            self._expected[arithmetic] = self.compute(Emulation(arithmetic, self.batches[0].out.dtype))
         return self._expected[arithmetic]
 
     def prepare(self, arithmetic: Arithmetic) -> Expected:
@@ -32,6 +32,9 @@ class RowReference(Reference):
 
     def judge(self, outputs: Iterable[Tensor], arithmetic: Arithmetic, first: int = 0) -> Verdict:
         return judge(torch.cat(list(outputs)), self.expected(arithmetic).from_call(first))
+
+    def noise(self, arithmetic: Arithmetic) -> Tensor:
+        return row_noise(self.expected(arithmetic))
 
     def first_exact(self) -> Tensor:
         expected = self.expected(Arithmetic())

@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.layer import real_layer
+from ..core.shared_memory import shared_empty
 from ..formats.base import EncodedRows
 from ..formats.floats import normal
 from ..formats.matrices import Matrices
-from ..shared_memory import shared_empty
 from .base import Progress, format_of, generator
 from .case import PATTERNS, Case
 from .forward import LayerDescription
 
+# Patterns change their magnitude at int4's usual group, so that each scale differs from its neighbour.
 PATTERN_GROUP = 32
 # No pattern has a larger weight.
 PATTERN_PEAK = 0.045
 # Far enough that scales held in fp16 overflow or vanish, and well inside the range of bf16.
 WIDE_EXPONENT = 20
+# A bias is half as large as its product, so that neither hides a fault in the other.
 BIAS_RMS = 0.5
 # At this share of a limit, a fifth of the values pass it. The product of two larger limits would overflow fp16.
 LIMIT_SHARE, LARGEST_REACHED_LIMIT = 0.8, 100

@@ -4,11 +4,12 @@ from typing import Any
 
 import pytest
 
-from ..markers import HARDWARE
+from ..core.markers import HARDWARE
 from . import options
 from .collector import ResultCollector
 from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
-from .items import COLLECTOR, is_ours
+from .items import is_ours
+from .old_json import clear_old_json
 
 __all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_twin", "moe_weights"]
 
@@ -17,11 +18,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_to(parser)
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    if any(str(each).startswith("--moe-") for each in args):
+        clear_old_json(early_config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     cases = "moe_cases(sweep='quick', **fields): run on every combination of these Case fields, from that sweep up"
     for line in (*HARDWARE.values(), cases):
         config.addinivalue_line("markers", line)
-    config.pluginmanager.register(ResultCollector(config), COLLECTOR)
+    config.pluginmanager.register(ResultCollector(config))
     if options.any_given(config) and not config.option.help:
         from .settings import validate
 
@@ -31,8 +37,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "moe_case" in metafunc.fixturenames:
         from .parametrize import parametrize
+        from .session import session_of
 
-        parametrize(metafunc)
+        parametrize(metafunc, session_of(metafunc.config).settings)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -13,18 +13,24 @@ from typing import Any
 import msgspec
 import pytest
 
-from ..history import git
-from ..history.journal import Destination
-from ..history.provenance import differences, machine_facts
-from ..history.runs import case_name, is_our_result
-from ..row import Row
+from ..builds import git
+from ..core.row import Row
+from ..runs.journal import Destination
+from ..runs.migration import read_row
+from ..runs.provenance import differences, machine_facts
+from ..runs.saved import case_name, is_our_result
 
 # These are all the members that we use and that pytest-benchmark does not promise. A test holds the list.
 UNPROMISED = {
     "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail", "columns"),
-    "fixture": ("fullname", "params", "skipped"),
+    "fixture": ("name", "fullname", "param", "params", "skipped"),
     "result": ("as_dict",),
 }
+OPTIONS = ("disable_gc", "min_rounds", "max_time", "warmup")
+Document = dict[str, Any]
+"""A run in pytest-benchmark's form."""
+Described = dict[str, Any]
+"""What pytest-benchmark saves of a test itself, before it has a time."""
 _clock = [0.0]
 
 
@@ -67,7 +73,7 @@ def adopt_baseline(config: pytest.Config, run: dict[str, Any]) -> None:
     names = Counter(saved["name"] for saved in ours)
     for saved in ours:
         with suppress(msgspec.ValidationError):
-            row = Row.from_saved(saved["extra_info"], 0)
+            row = read_row(saved["extra_info"], 1)
             saved["fullname"] = f"{saved['name']}@{row.workload}"
             if row.test_file:
                 # A test is found by its file and name, and also by its name alone if no other has that name.
@@ -91,28 +97,27 @@ class BenchmarkBridge:
         self.folder = None if "://" in storage else (config.invocation_params.dir / storage).resolve()
         """Where runs are kept, unless that is Elasticsearch."""
 
-    def numbered(self, name: str) -> list[Destination]:
-        return [Destination(self.folder / self._session.machine_id, name)] if self.folder else []
+    @property
+    def runs_folder(self) -> Path | None:
+        """Where this platform's numbered runs go."""
+        return self.folder and self.folder / self._session.machine_id
 
     def take_over_saving(self) -> list[Destination]:
         """Returns the files that the user asked for, which pytest-benchmark would write only at the very end."""
-        name, file = (
-            self._config.option.benchmark_save or self._config.option.benchmark_autosave,
-            self._config.option.benchmark_json,
-        )
+        option, here = self._config.option, self._config.invocation_params.dir
+        name, file = option.benchmark_save or option.benchmark_autosave, option.benchmark_json
         if self.folder:
             self._session.handle_saving = lambda: None
-        return (self.numbered(name) if name else []) + (
-            [Destination(self._config.invocation_params.dir / file)] if file else []
-        )
+        numbered = [Destination(self.runs_folder, name)] if name and self.runs_folder else []
+        return numbered + ([Destination(here / file)] if file else [])
 
-    def replay(self, fixture: Any, name: str, group: str, row: Row, samples: list[float], repeated: bool) -> None:
-        """Give a timing to the test's `benchmark` fixture. Runs are matched on `name` and the workload."""
-        plain, with_file = f"{name}@{row.workload}", f"{row.test_file}::{name}@{row.workload}"
+    def replay(self, item: pytest.Item, row: Row, samples: list[float], repeated: bool) -> None:
+        """Give a timing to the test's `benchmark` fixture. Runs are matched on the test's name and the workload."""
+        fixture, timed = _fixture_of(item), _with_row(describe(item), row)
+        plain, with_file = timed["fullname"], f"{row.test_file}::{timed['fullname']}"
         only_with_file = any(with_file in run and plain not in run for run in self._session.compared_mapping.values())
-        _checked("fixture", fixture).fullname = with_file if repeated or only_with_file else plain
-        fixture.group, fixture.params = fixture.group or group, _parameters(row, fixture.params)
-        fixture.extra_info.update(row.to_saved())
+        fixture.fullname = with_file if repeated or only_with_file else plain
+        fixture.group, fixture.params, fixture.extra_info = timed["group"], timed["params"], timed["extra_info"]
         remaining, earlier = iter(samples), len(self._session.benchmarks)
 
         def set_clock(seconds: float) -> None:
@@ -134,14 +139,7 @@ class BenchmarkBridge:
         ):
             self._session.columns = ["median", "iqr", "rounds"]
 
-    def template(self, item: Any, group: str, row: Row) -> "Template":
-        """What pytest-benchmark would save for the test, with its parameters, options and extra information."""
-        self.replay(item.funcargs["benchmark"], item.name, group, row, [1.0], repeated=False)
-        saved = self._session.benchmarks.pop().as_dict()
-        ours = row.to_saved()
-        return Template({**saved, "extra_info": {k: v for k, v in saved["extra_info"].items() if k not in ours}})
-
-    def document(self) -> dict[str, Any]:
+    def document(self) -> Document:
         """The run as pytest-benchmark would save it, with other plugins' hooks, but always with raw samples."""
         config, results = self._config, self._session.benchmarks
         machine, commit = self._origin
@@ -196,36 +194,36 @@ class _OthersOnly:
         return None if "workload" in result["extra_info"] else self.check.fails(result, saved)
 
 
-def _parameters(row: Row, given: dict[str, object]) -> dict[str, object]:
-    """These let --benchmark-group-by=param:kernel and the like work."""
+def describe(item: pytest.Item) -> Described:
+    fixture, options = _fixture_of(item), {name: benchmark_option(item, name) for name in OPTIONS}
+    own = {name: getattr(fixture, name) for name in ("group", "name", "param", "params", "extra_info")}
+    return {**own, "options": {**options, "max_time": float(options["max_time"]), "timer": measured_in_worker.__name__}}
+
+
+def saved_benchmark(described: Described, row: Row, samples: list[float]) -> dict[str, Any]:
+    """What pytest-benchmark would save, for a time that was taken after its test had ended."""
+    from pytest_benchmark.stats import Stats
+
+    stats = Stats()
+    stats.data = samples
+    return {**_with_row(described, row), "stats": {**stats.as_dict(), "data": samples, "iterations": 1}}
+
+
+def run_of_commit(empty: Document, commit: git.Commit, benchmarks: list[dict[str, Any]]) -> Document:
+    commit_info = {**empty["commit_info"], "branch": None, **msgspec.to_builtins(commit)}
+    return {**empty, "commit_info": commit_info, "datetime": datetime.now(UTC).isoformat(), "benchmarks": benchmarks}
+
+
+def _fixture_of(item: pytest.Item) -> Any:
+    return _checked("fixture", getattr(item, "funcargs")["benchmark"])  # noqa: B009
+
+
+def _with_row(described: Described, row: Row) -> Described:
+    # These parameters let --benchmark-group-by=param:kernel and the like work.
     ours = {"op": row.op, "kernel": row.kernel, "format": row.format, "model": row.model}
-    return {**ours, "tokens": row.details.get("tokens"), **given, "moe_case": row.case}
-
-
-@dataclass(frozen=True)
-class Template:
-    saved: dict[str, Any]
-
-
-class SideRun:
-    """The run of one side. It is from the same machine as the pytest session, with a commit and results of its own."""
-
-    def __init__(self, bridge: BenchmarkBridge, commit: git.Commit) -> None:
-        self._empty = bridge.document()
-        self._empty["commit_info"] = {**self._empty["commit_info"], "branch": None, **msgspec.to_builtins(commit)}
-        self._results: list[object] = []
-
-    def add(self, template: Template, row: Row, samples: list[float]) -> None:
-        from pytest_benchmark.stats import Stats
-
-        stats = Stats()
-        for sample in samples:
-            stats.update(sample)
-        facts, summary = (
-            template.saved["extra_info"] | row.to_saved(),
-            {**stats.as_dict(), "data": samples, "iterations": 1},
-        )
-        self._results.append({**template.saved, "extra_info": facts, "stats": summary})
-
-    def document(self) -> dict[str, Any]:
-        return {**self._empty, "datetime": datetime.now(UTC).isoformat(), "benchmarks": self._results}
+    return described | {
+        "fullname": f"{described['name']}@{row.workload}",
+        "group": described["group"] or row.table,
+        "params": {**ours, "tokens": row.details.get("tokens"), **described["params"], "moe_case": row.case},
+        "extra_info": described["extra_info"] | row.to_saved(),
+    }

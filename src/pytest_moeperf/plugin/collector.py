@@ -4,16 +4,18 @@ from collections.abc import Generator
 
 import pytest
 
-from .items import RECORD, SESSION, is_timed
-from .options import any_given, listed, value_of
+from ..core.outcome import Outcome, exit_status, explained
+from .items import FOUND, PROBLEMS, RECORD, SESSION, is_timed
+from .options import allowed, any_given, listed, value_of
+
+NOTHING_COMPARED = "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
 
 
 class ResultCollector:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._attached: list[object] = []
-        self.problems: list[str] = []
-        """The reasons, other than failed tests, for which the run fails."""
+        self.problems = config.stash[PROBLEMS] = {}
         self._found_benchmarks = False
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -35,24 +37,38 @@ class ResultCollector:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._config
-        if config.option.collectonly or hasattr(config, "workerinput"):
+        if config.option.collectonly or hasattr(config, "workerinput") or FOUND in config.stash:
             return
+        stopped = 0
         if self._attached or self._found_benchmarks or listed(config, "moe_require") or value_of(config, "moe_compare"):
             from .record import read_records
-            from .requirements import unmet_requirements
+            from .requirements import compared_nothing, not_shown, unmet_requirements
 
-            self.problems += unmet_requirements(config, read_records(self._attached), self._found_benchmarks)
-        if self.problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            records = read_records(self._attached)
+            unmet = unmet_requirements(config, records)
+            self.problems |= dict.fromkeys(unmet, Outcome.UNMET) | not_shown(config, records)
+            if compared_nothing(config, records, self._found_benchmarks):
+                self.problems[NOTHING_COMPARED] = Outcome.BROKEN
+            stopped = sum(record.stopped for record in records)
+        # pytest has judged the tests themselves, but it counts those that the machine stopped as failures.
+        passed = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        status = exit_status([Outcome.RIGHT, *self.problems.values()], allowed(config))
+        if status and (
+            passed or (session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == stopped > 0)
+        ):
+            session.exitstatus = status
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
         found_ours = self._config.pluginmanager.has_plugin(SESSION)
+        if FOUND in self._config.stash:
+            return
         if self._attached or self.problems:
             from .record import read_records
             from .summary import write_summary
 
-            write_summary(terminalreporter, read_records(self._attached), self.problems)
+            counted = {text: each for text, each in self.problems.items() if each not in allowed(self._config)}
+            write_summary(terminalreporter, read_records(self._attached), explained(counted, (), "--moe-"))
         elif exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any_given(self._config) and not found_ours:
             terminalreporter.write_line(
                 "moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours, "

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .items import SESSION
+from .items import SESSION, parameter_of
 
 if TYPE_CHECKING:
+    from ..measure.handles import KernelHandle, ReferenceHandle
     from ..ops import Case
-    from .handles import BenchmarkHandle, KernelHandle, ReferenceHandle
+    from .benchmark_handle import BenchmarkHandle
     from .session import Session
 
 
@@ -20,7 +21,7 @@ def _session(request: pytest.FixtureRequest) -> "Session":
 @pytest.fixture
 def moe_case(request: pytest.FixtureRequest) -> "Case":
     """The case: operation, shape, format and kind of inputs. Choose cases with the `moe_cases` marker."""
-    return _session(request).admit(request.node)
+    return _session(request).admit(request.node).case
 
 
 @pytest.fixture
@@ -40,32 +41,28 @@ def moe_batch(moe_case: "Case") -> Any:
 @pytest.fixture
 def moe_kernel(request: pytest.FixtureRequest, moe_case: "Case") -> "KernelHandle":
     """Each chosen kernel in turn, in its worker: `check()` it, or `run(batch)` it."""
-    from .handles import KernelHandle
-
-    return KernelHandle(_session(request), _session(request).trial_for(request.node))
+    return _session(request).kernel_for(request.node)
 
 
 @pytest.fixture
 def moe_twin(request: pytest.FixtureRequest, moe_kernel: "KernelHandle") -> "KernelHandle":
     """The other build of `moe_kernel`, on the same case. Only kernels that name a twin get such a test."""
-    from .handles import KernelHandle
-
-    return KernelHandle(_session(request), _session(request).twin_for(request.node))
+    return _session(request).twin_for(request.node)
 
 
 @pytest.fixture
 def moe_reference(request: pytest.FixtureRequest, moe_case: "Case") -> "ReferenceHandle":
     """The right answer for `moe_batch`: `check(output)` against it, or read it as `exact`."""
-    from .handles import ReferenceHandle
+    from ..measure.handles import ReferenceHandle
 
-    return ReferenceHandle(_session(request), moe_case)
+    return ReferenceHandle(parameter_of(request.node), _session(request).pool)
 
 
 @pytest.fixture
 def moe_benchmark(request: pytest.FixtureRequest, moe_case: "Case", benchmark: Any) -> "Iterator[BenchmarkHandle]":
     """Checks and then times `moe_kernel`, or a function of `moe_batch`. The time is kept only if the test passes."""
+    from .benchmark_handle import BenchmarkHandle
     from .bridge import allow_unused
-    from .handles import BenchmarkHandle
 
     yield BenchmarkHandle(_session(request), request, moe_case)
     allow_unused(benchmark)

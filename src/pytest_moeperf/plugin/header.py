@@ -3,34 +3,34 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from .. import hardware
 from ..checkpoints.traces import recorded_layer
-from ..errors import KernelFailure
+from ..core import hardware
+from ..core.errors import KernelFailure
+from ..core.text import counted
+from ..core.units import show_size
+from ..emulation import amx
 from ..kernels.base import UNKNOWN
+from ..measure.admission import why_not_run
+from ..measure.job import NO_KERNEL, Job
+from ..measure.pool import WorkerPool
+from ..measure.settings import Settings
 from ..ops.forward import model_notes
-from ..runner.admission import why_not_run
-from ..runner.job import Job
-from ..runner.pool import WorkerPool
-from ..text import counted
-from ..units import show_size
-from ..worker import amx_emulator
-from .settings import Settings
 
 
 def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterator[str]:
     libraries: dict[object, Job] = {}
     for job in jobs:
-        key = job.spec and (job.spec.library, job.spec.adapter.requires, job.device, job.spec.process)
-        if key and key not in libraries and not why_not_run(job, settings.budget):
+        key = (job.spec.library, job.spec.adapter.requires, job.device, job.spec.process)
+        if job.spec is not NO_KERNEL and key not in libraries and not why_not_run(job, settings.budget):
             libraries[key] = job
             pool.worker(job).warm_up()
-    scope, process, gpu = settings.scope, settings.process, hardware.gpu()
+    scope, process = settings.scope, settings.process
     *fewer, most = sorted({spec.process.threads.count for spec in settings.specs} or {process.threads.count})
     threads = ", ".join([*map(str, fewer), counted(most, "thread")])
     setting = f"{scope.sweep} sweep, seed {scope.seed}, {threads}"
     yield f"{setting}, budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
-    yield f"{hardware.cpu_name()}; {_amx(settings)}; {'no GPU' if isinstance(gpu, str) else gpu.name}"
-    if process.emulated and (reason := amx_emulator.why_no_cpuid()):
+    yield f"{hardware.cpu_name()}; {_amx(settings)}; {_gpu(settings)}"
+    if "amx" in settings.emulated and (reason := amx.why_no_cpuid()):
         yield f"libraries that ask CPUID, such as torch, will not see the emulated tiles: {reason}"
     yield from (f"{glob} runs under {shlex.join(launcher)}" for glob, launcher in settings.launchers)
     yield from (note for model in scope.models for note in model_notes(model))
@@ -45,23 +45,27 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
 
 def _amx(settings: Settings) -> str:
     if not hardware.why_unusable("amx"):
-        return "AMX, which needs no emulating" if settings.emulate else "AMX"
-    if settings.emulate:
-        return "no AMX, and it cannot be emulated" if isinstance(amx_emulator.built(), str) else "amx (emulated)"
+        return "AMX, which needs no emulating" if "amx" in settings.emulate else "AMX"
+    if "amx" in settings.emulate:
+        return "no AMX, and it cannot be emulated" if isinstance(amx.built(), str) else "amx (emulated)"
     return "no AMX" + ("" if "avx512f" not in hardware.cpu_flags() else " (--moe-emulate=amx checks tile code)")
 
 
+def _gpu(settings: Settings) -> str:
+    name = "no GPU" if isinstance(gpu := hardware.gpu(), str) else gpu.name
+    return f"{name}, cuda (emulated)" if "cuda" in settings.emulated else name
+
+
 def _library(pool: WorkerPool, job: Job) -> str:
-    assert job.spec is not None
     name = job.spec.adapter.requires or job.spec.library
     try:
         library = pool.library(job)
     except KernelFailure:
         return f"{name} cannot be used"
     if isinstance(library, str):
-        return library.partition(";")[0]
+        return f"{name} cannot run here"
     if library.version == library.build == UNKNOWN:
         return f"{name}, whose adapter gives no version"
     named = name if library.version == UNKNOWN else f"{name} {library.version}"
-    build = hardware.shown_isa(library.build, pool.emulates_tiles(job))
+    build = hardware.shown_isa(library.build, pool.emulated(job))
     return named if build == UNKNOWN else f"{named} on {build}"

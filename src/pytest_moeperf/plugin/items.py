@@ -1,11 +1,19 @@
 """What a test is to this plugin. Every pytest run imports this."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
 
-COLLECTOR, SESSION = "moeperf-collector", "moeperf-session"
+from ..core.outcome import Outcome
+
+SESSION = "moeperf-session"
 RECORD = pytest.StashKey[Any]()
+PROBLEMS = pytest.StashKey[dict[str, Outcome]]()
+"""The reasons, other than failed tests, for which the run fails."""
+FOUND = pytest.StashKey[dict[pytest.Item, Any]]()
+"""For a command that has pytest find its benchmarks, the job that each test asked to have timed."""
 
 
 def is_ours(item: pytest.Item) -> bool:
@@ -24,3 +32,10 @@ def parameter_of(item: pytest.Item) -> Any:
 def file_of(item: pytest.Item) -> str:
     """The test's file, and its class if it has one."""
     return item.nodeid.removesuffix(f"::{item.name}")
+
+
+def repeated_names(benchmarks: Iterable[pytest.Item]) -> set[str]:
+    """The names of cases that several of the benchmarks share."""
+    from ..runs.saved import case_name
+
+    return {case_name(name) for name, count in Counter(item.name for item in benchmarks).items() if count > 1}

@@ -4,6 +4,8 @@ from typing import Any
 
 import pytest
 
+from ..core.outcome import ALLOWABLE, Outcome
+
 REPEATABLE = {
     "moe_kernel": ("NAME", "a kernel's name, a glob, or module:Class (default: all)"),
     "moe_model": (
@@ -17,6 +19,7 @@ REPEATABLE = {
         "WHAT",
         "amx, cuda, sm100 or kernel names: fail the run if they were skipped, or hardware fell back",
     ),
+    "moe_emulate": ("WHAT", "amx, cuda or both: check their kernels on a CPU, and give no times (default: none)"),
     "moe_python": ("[GLOB=]PATH", "the interpreter for the workers of matching kernels (default: pytest's)"),
     "moe_launcher": ("[GLOB=]COMMAND", "a program to put in front of the workers of matching kernels, such as numactl"),
     "moe_param": ("NAME=VALUES", "run each kernel that has this parameter with each value, such as block=16,64,256"),
@@ -24,7 +27,6 @@ REPEATABLE = {
 }
 SINGLE = {
     "moe_sweep": ("NAME", "quick, standard (default) or full"),
-    "moe_emulate": ("WHAT", "amx checks tile code on a CPU without it, and gives no times (default: none)"),
     "moe_tp": ("N", "one rank's share of the model under tensor parallelism"),
     "moe_ep": ("N", "one rank's share of the model under expert parallelism"),
     "moe_checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from safetensors or a GGUF file"),
@@ -48,7 +50,7 @@ SINGLE = {
 }
 SWITCHES = {
     "moe_in_process": "run kernels inside pytest, for debuggers and profilers",
-    "moe_allow_lost": "let a gate pass although cases of its baseline were skipped or are gone",
+    **{f"moe_allow_{outcome}": f"let the run pass although {what}" for outcome, what in ALLOWABLE.items()},
     "moe_allow_other_hardware": "let --moe-compare use a run from different hardware",
 }
 
@@ -80,6 +82,10 @@ def any_given(config: pytest.Config) -> bool:
 def value_of(config: pytest.Config, name: str) -> Any:
     """The command line overrides the ini file."""
     return config.getoption(name) or config.getini(name)
+
+
+def allowed(config: pytest.Config) -> list[Outcome]:
+    return [outcome for outcome in ALLOWABLE if value_of(config, f"moe_allow_{outcome}")]
 
 
 def listed(config: pytest.Config, name: str, *, commas: bool = True) -> list[str]:

@@ -1,18 +1,28 @@
 """Making one test for each case and kernel."""
 
 from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 import pytest
 
-from ..errors import BadInput
-from ..runner.job import Job
-from ..runner.sweeps import expand
-from .session import session_of
+from ..core.errors import BadInput, KernelFailure
+from ..core.text import grouped
+from ..measure.admission import why_not_run
+from ..measure.job import NO_KERNEL, Job
+from ..measure.pool import WorkerPool
+from ..measure.settings import Settings
+from ..measure.sweeps import expand
+from .items import FOUND, is_ours, is_timed, parameter_of
 
 
-def parametrize(metafunc: pytest.Metafunc) -> None:
+def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
+    if FOUND in metafunc.config.stash and "moe_benchmark" not in metafunc.fixturenames:
+        # A command wants only benchmarks, and planning an accuracy suite takes seconds.
+        metafunc.parametrize("moe_case", [None], indirect=True)
+        return
     try:
-        jobs = _jobs(metafunc)
+        jobs = jobs_of([*metafunc.definition.iter_markers("moe_cases")][::-1], metafunc.fixturenames, settings)
     except BadInput as error:
         # The failure is raised outside this handler, so that pytest shows no chain of causes.
         problem = f"{metafunc.definition.name}: {error}"
@@ -29,15 +39,14 @@ def _id(job: Job, labels: Counter[str]) -> str:
     return job.label if labels[job.label] == 1 else f"{job.label}-d{job.case.plan.draws}l{job.case.plan.layers}"
 
 
-def _jobs(metafunc: pytest.Metafunc) -> list[Job]:
-    session, fixtures = session_of(metafunc.config), metafunc.fixturenames
-    markers = list(metafunc.definition.iter_markers("moe_cases"))[::-1]
+def jobs_of(markers: Sequence[pytest.Mark], fixtures: Collection[str], settings: Settings) -> list[Job]:
+    """For a test with these `moe_cases` markers, which takes these fixtures."""
     if any(marker.args for marker in markers):
         raise BadInput("moe_cases takes keyword arguments only, such as moe_cases(tokens=[1, 16])")
     declarations = [marker.kwargs for marker in markers] or [{}]
-    cases = [case for declared in declarations for case in expand(declared, session.settings.scope)]
-    jobs = session.planner.jobs(cases, with_kernel="moe_kernel" in fixtures, timed="moe_benchmark" in fixtures)
-    return [job for job in jobs if "moe_twin" not in fixtures or (job.spec and job.spec.adapter.twin)]
+    cases = [case for declared in declarations for case in expand(declared, settings.scope)]
+    jobs = settings.planner.jobs(cases, with_kernel="moe_kernel" in fixtures, timed="moe_benchmark" in fixtures)
+    return [job for job in jobs if "moe_twin" not in fixtures or job.spec.adapter.twin]
 
 
 def _markers(job: Job) -> list[pytest.MarkDecorator]:
@@ -45,3 +54,19 @@ def _markers(job: Job) -> list[pytest.MarkDecorator]:
         return []
     marker: pytest.MarkDecorator = getattr(pytest.mark, job.needs.marker)
     return [marker(fallback=job.needs.fallback) if job.needs.fallback else marker]
+
+
+def needless_skips(items: Sequence[pytest.Item], settings: Settings, pool: WorkerPool) -> Iterator[pytest.Item]:
+    """A library that is missing gets one skip for each of its kernels, and not hundreds.
+
+    Benchmarks all stay, because a saved run must say of each why it has no time.
+    """
+    checks = (item for item in items if is_ours(item) and not is_timed(item) and not item.get_closest_marker("skip"))
+    jobs = {item: job for item in checks if (job := parameter_of(item)).spec is not NO_KERNEL}
+    admitted = (item for item, job in jobs.items() if not why_not_run(job, settings.budget))
+    kinds = grouped(admitted, lambda item: (jobs[item].spec.name, jobs[item].case.op, jobs[item].device))
+    for first, *others in kinds.values():
+        # The tests of a library that is broken say so themselves.
+        with suppress(KernelFailure):
+            if others and isinstance(pool.library(jobs[first]), str):
+                yield from others

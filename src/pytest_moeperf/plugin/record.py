@@ -1,13 +1,22 @@
 """What one test found. It travels with the test's report, which is how it reaches xdist's controller."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import pytest
 
-from ..history.comparison import Compared
-from ..row import L1Errors, Row
+from ..core.outcome import Ground
+from ..core.row import L1Errors, Row
+from ..runs.comparison import Compared
 from .items import RECORD
+
+if TYPE_CHECKING:
+    # A project that uses only the hardware markers gets here too, and must not pay for torch.
+    from ..measure.checks import Check
+    from ..measure.job import Job
+    from ..measure.pool import WorkerPool
 
 
 class Shape(msgspec.Struct, array_like=True):
@@ -29,12 +38,14 @@ class Record(msgspec.Struct, omit_defaults=True):
     op: str = ""
     format: str = ""
     skip: str | None = None
-    unsupported: bool = False
-    """The skip is the case's doing, and says nothing about the machine."""
+    ground: Ground | None = None
+    """What kind of reason the skip had."""
+    stopped: bool = False
+    """It failed because of the machine."""
     build: str | None = None
     """The library's instruction set. It is known once the test has reached its kernel."""
     isas: list[str] = []
-    emulated: bool = False
+    emulated: str = ""
     tiles: dict[str, int] = {}
     """The emulated tile instructions of its calls, by kind."""
     arithmetics: list[str] = []
@@ -60,6 +71,11 @@ class Record(msgspec.Struct, omit_defaults=True):
     unmatched: str | None = None
 
     @property
+    def unsupported(self) -> bool:
+        """The skip is the case's doing, and says nothing about the machine."""
+        return self.ground in (Ground.UNSUPPORTED, Ground.POINTLESS)
+
+    @property
     def idle(self) -> bool:
         """The test took a kernel, and passed without ever calling it."""
         return bool(self.kernel) and self.outcome == "passed" and not self.isas
@@ -70,10 +86,40 @@ def record_of(item: pytest.Item) -> Record:
     return record
 
 
+def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "WorkerPool") -> None:
+    """Sum up what the test's calls showed."""
+    record.build, record.emulated = pool.usable_library(job).build, pool.emulated(job)
+    record.isas = sorted({isa for each in checks for isa in each.isas})
+    record.tiles = dict(sum((Counter(dict(each.tiles)) for each in checks), Counter[str]()))
+    record.arithmetics = sorted({each.arithmetic.brief for each in checks if each.arithmetic and each.verdicts})
+    verdicts = [verdict for each in checks for verdict in each.verdicts]
+    failed = [each.job.case for each in checks if each.batches]
+    sizes = {count for each in checks if each.job == job for count in each.token_counts}
+    if failed or (sizes == {job.case.tokens} and verdicts):
+        case = failed[-1] if failed else job.case
+        counts = (case.experts, case.top_k, case.hidden, case.intermediate, case.tokens)
+        record.shape = Shape(case.format, *counts, case.variations)
+    if verdicts:
+        record.rel_error = max(verdict.rel_error for verdict in verdicts)
+        record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)
+        record.quantization_error = verdicts[-1].quantization_error
+        if verdicts[-1].l1_errors and not job.case.sub_pools:
+            record.pattern = str(job.case.model), job.case.weights, verdicts[-1].l1_errors
+
+
 def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
     record = record_of(item)
     record.outcome = "xfailed" if hasattr(report, "wasxfail") and report.skipped else report.outcome
     report.moeperf = msgspec.to_builtins(record)  # type: ignore[attr-defined]
+
+
+def tried_by(records: Iterable[Record]) -> Iterator[tuple[str, str | None]]:
+    """For `never_ran`: each test's kernel, with the reason if it was refused."""
+    for each in records:
+        if each.outcome != "skipped" or each.refused_timing:
+            yield each.kernel, None
+        elif each.skip and each.ground is not Ground.NO_HARDWARE:
+            yield each.kernel, each.skip
 
 
 def read_records(attached: list[object]) -> list[Record]:

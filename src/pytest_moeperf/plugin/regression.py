@@ -1,97 +1,111 @@
 """A gate fails a benchmark that got slower. There are two: --moe-compare and --benchmark-compare-fail."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ..errors import BadInput
-from ..history.comparison import check_hardware, compare_results, results_by_key, workload_difference
-from ..history.evidence import Conclusion
-from ..history.losses import runs_with, why_lost
-from ..history.provenance import machine_facts
-from ..history.runs import Result, Status, case_name, qualified, read_run, repeated_names, told_apart
-from ..history.separate import Repeats
-from ..history.storage import DEFAULT_FOLDER, Storage, numbered_files
-from ..history.tables import cells
-from ..row import Row
-from ..text import grouped, printable
+from ..builds.git import Commit
+from ..core.errors import BadInput
+from ..core.outcome import Outcome, explained
+from ..core.row import Row
+from ..core.text import printable
+from ..core.units import parse_percent
+from ..render.comparison import cells
+from ..runs.comparison import Compared, check_hardware, compare_results, results_by_key
+from ..runs.gate import objections, stopped_in
+from ..runs.losses import failures, unmatched_cases
+from ..runs.provenance import machine_facts
+from ..runs.saved import Run, SavedResult, Status, case_name, qualified, read_run, repeated_names, told_apart
+from ..runs.separate import Repeats
+from ..runs.storage import Storage, numbered_files
+from ..stats.intervals import THRESHOLD
 from .bridge import BenchmarkBridge
-from .options import value_of
+from .items import PROBLEMS
+from .options import allowed, value_of
 from .record import record_of
-from .settings import Settings
 
 
 class RegressionGate:
-    def __init__(
-        self, config: pytest.Config, settings: Settings, bridge: BenchmarkBridge, repeated: Collection[str]
-    ) -> None:
-        self._config, self._settings, self._bridge = config, settings, bridge
+    def __init__(self, config: pytest.Config, bridge: BenchmarkBridge, repeated: Collection[str]) -> None:
+        self._config, self._bridge, self._is_stock = config, bridge, bool(config.getoption("benchmark_compare_fail"))
+        self._threshold = parse_percent(text) if (text := value_of(config, "moe_threshold")) else THRESHOLD
         if config.getoption("benchmark_compare") is True:
             self._pass_over_unfit_baselines()
-        if config.getoption("benchmark_compare_fail"):
-            bridge.take_over_gate()
-        runs, others = [], []
-        if settings.baseline:
-            try:
-                storage = Storage(bridge.folder or Path(DEFAULT_FOLDER), self._say)
-                runs = storage.baseline(settings.baseline)
-                others = [
-                    run for run in storage.latest() if run.machine == machine_facts() and not run.status.gate_failed
-                ]
-                override = None if settings.allow_other_hardware else "--moe-allow-other-hardware"
-                check_hardware(runs, machine_facts(), override)
-            except BadInput as error:
-                raise pytest.UsageError(f"--moe-compare: {error}") from None
-        self._repeated = repeated_names(runs) | set(map(case_name, repeated))
+        runs, others = self._named_runs()
+        self._repeated = repeated_names(runs) | set(repeated)
         self._repeats = Repeats(told_apart([*others, *runs], self._repeated))
         self._baseline = results_by_key(told_apart(runs, self._repeated))
-        if config.getoption("benchmark_compare_fail"):
-            runs = [*runs, *Storage(Path(), lambda _: None).readable(bridge.baselines())]
+        if self._is_stock:
+            bridge.take_over_gate()
+            runs += Storage(Path(), lambda _: None).readable(bridge.baselines())
         self._gated_runs = told_apart(runs, self._repeated)
-        self._timed: dict[str, set[str]] = defaultdict(set)
-        """By name, the workloads that this run has timed."""
+        self._gated = results_by_key(self._gated_runs)
+        self._results: list[SavedResult] = []
+        self.is_open = False
+        """Some case neither passed nor failed."""
 
     def complaint(self, item: pytest.Item, row: Row) -> str | None:
         """Why the test that was just timed fails."""
         record, complaints = record_of(item), []
-        new = Result(qualified(case_name(item.name), row.test_file, self._repeated), row, np.empty(0))
-        self._timed[new.name].add(row.workload)
-        if self._config.getoption("benchmark_compare_fail"):
-            if (found := self._bridge.gate_complaints()) is None:
-                record.unmatched = f"{new.name}, the baseline lacks it or has another workload"
-            else:
-                record.judged_by_gate, complaints = True, found
+        self._results.append(SavedResult(case_name(item.name), row, np.empty(0)))
+        new = SavedResult(qualified(case_name(item.name), row.test_file, self._repeated), row, np.empty(0))
+        if self._is_stock and (found := self._bridge.gate_complaints()) is not None:
+            record.judged_by_gate, complaints = True, found
         if new.key in self._baseline:
             record.judged_by_gate = True
-            record.compared = compare_results(self._baseline[new.key], [new], self._settings.threshold, self._repeats)
-            if record.compared.verdict is Conclusion.SLOWER:
+            record.compared = compare_results(self._baseline[new.key], [new], self._threshold, self._repeats)
+            if record.compared.verdict is Outcome.SLOWER:
                 _, before, after, ratio, interval, *_ = cells(record.compared)
                 complaints.append(f"{before} -> {after}, {ratio} times as long ({interval})")
-        elif self._settings.baseline:
-            other = next((results[-1] for key, results in self._baseline.items() if key[0] == new.name), None)
-            record.unmatched = f"{new.name}, {workload_difference(other.row, row) if other else 'not in the baseline'}"
-        return f"{new.name} is slower than the baseline: {'; '.join(complaints)}" if complaints else None
+        record.judged_by_gate |= new.name in failures(self._gated_runs)
+        if self._gated_runs and not record.judged_by_gate:
+            unmatched = unmatched_cases(self._gated_runs, self._this_run(Status(), self._results[-1:]))
+            record.unmatched = next(
+                (f"{each.case}, {each.reason}" for each in unmatched if each.case == new.name), None
+            )
+        lines = [f"{new.name} is slower than the baseline: {'; '.join(complaints)}"] if complaints else []
+        return "\n".join(lines + self._objections(new, record.compared)) or None
 
-    def lost(self, status: Status) -> list[str]:
-        """A line for each case of the baseline that this run should have timed."""
-        if value_of(self._config, "moe_allow_lost"):
-            return []
-        failed = {qualified(each.name, each.test_file, self._repeated) for each in status.failed}
-        by_name = grouped((each for run in self._gated_runs for each in run.results), lambda each: each.name)
-        lines = []
-        for name, results in by_name.items():
-            if name not in failed and not any(each.row.workload in self._timed[name] for each in results):
-                other = bool(self._timed[name])
-                had = [
-                    run for run in runs_with(self._gated_runs, results) if not other or run.machine == machine_facts()
-                ]
-                if cause := why_lost(name, had, status.selection, status.complete, other):
-                    lines.append(printable(f"{name} was lost: {cause}"))
-        return [*lines, "A lost case fails the gate, unless you give --moe-allow-lost."] if lines else []
+    def _objections(self, new: SavedResult, compared: Compared | None) -> list[str]:
+        """An error that grew fails the test. An open case leaves it passed, and the run undecided."""
+        if not compared and new.key in self._gated:
+            # --benchmark-compare-fail has the user's own rule for the time.
+            compared = replace(compare_results(self._gated[new.key], [new], 0), verdict=Outcome.RIGHT)
+        found = objections(filter(None, [compared]), self._threshold)
+        found = {text: outcome for text, outcome in found.items() if outcome not in allowed(self._config)}
+        undecided = {text: outcome for text, outcome in found.items() if outcome is Outcome.UNCLEAR}
+        self._config.stash[PROBLEMS].update(undecided)
+        self.is_open |= bool(undecided)
+        return explained({text: found[text] for text in found.keys() - undecided}, (), "--moe-")
+
+    def gaps(self, status: Status) -> dict[str, Outcome]:
+        """The cases of the baseline that this run should have timed."""
+        if not self._gated_runs:
+            return {}
+        unmatched = unmatched_cases(self._gated_runs, self._this_run(status, self._results))
+        lost = (each for each in unmatched if each.lost and Outcome.LOST not in allowed(self._config))
+        return {printable(f"{each.case} was lost: {each.reason}"): Outcome.LOST for each in lost} | stopped_in(status)
+
+    def _this_run(self, status: Status, results: list[SavedResult]) -> list[Run]:
+        run = Run(Path("this"), datetime.now(UTC), Commit(""), machine_facts(), status, results)
+        return told_apart([run], self._repeated)
+
+    def _named_runs(self) -> tuple[list[Run], list[Run]]:
+        """Those that --moe-compare names, and further ones from which this machine's noise is learnt."""
+        if not (baseline := value_of(self._config, "moe_compare")):
+            return [], []
+        storage, machine = Storage(self._bridge.folder, self._say), machine_facts()
+        override = None if value_of(self._config, "moe_allow_other_hardware") else "--moe-allow-other-hardware"
+        try:
+            check_hardware(runs := storage.baseline(baseline.strip()), machine, override)
+        except BadInput as error:
+            raise pytest.UsageError(f"--moe-compare: {error}") from None
+        return runs, [run for run in storage.latest() if run.machine == machine and not run.status.gate_failed]
 
     def _pass_over_unfit_baselines(self) -> None:
         """Otherwise a failed gate would pass when it is retried, against its own slow run."""
@@ -111,6 +125,6 @@ def _why_unfit(file: Path) -> str | None:
     with suppress(BadInput):
         status = read_run(file).status
         if status.ab_side:
-            return f"is a side of `moeperf {'history' if '_history-' in file.name else 'ab'}`"
+            return "is a side of `moeperf ab` or `moeperf history`"
         return "failed its gate" if status.gate_failed else None if status.complete else "is incomplete"
     return None

@@ -5,13 +5,14 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from ..errors import BadInput
-from ..hardware import Needs, why_unusable
-from ..markers import HARDWARE
-from ..text import first_few
+from ..core.errors import BadInput
+from ..core.hardware import EMULATORS, Needs, why_unusable
+from ..core.markers import HARDWARE
+from ..core.outcome import Ground, Outcome, never_ran
+from ..core.text import first_few
 from .items import is_ours, parameter_of
 from .options import listed, value_of
-from .record import Record, record_of
+from .record import Record, record_of, tried_by
 
 
 def skip_without_hardware(item: pytest.Item) -> None:
@@ -20,7 +21,7 @@ def skip_without_hardware(item: pytest.Item) -> None:
     record = record_of(item)
     record.hardware = [marker.name for marker in item.iter_markers() if marker.name in HARDWARE]
     if reason := missing_hardware(item):
-        record.skip = reason
+        record.skip, record.ground = reason, Ground.NO_HARDWARE
         item.add_marker(pytest.mark.skip(reason=reason))
 
 
@@ -34,24 +35,38 @@ def missing_hardware(item: pytest.Item) -> str | None:
         except (TypeError, BadInput):
             message = f"the {marker.name} marker takes only fallback=True or fallback='<CPU flag>'"
             pytest.fail(f"{message}; if it is your project's own marker, set moe_markers = false", pytrace=False)
-        if reason := needs.obstacle(is_ours(item) and parameter_of(item).may_be_given_tiles):
+        if reason := parameter_of(item).obstacle(needs) if is_ours(item) else needs.obstacle():
             return reason
         if marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
-            if marker.name == value_of(item.config, "moe_emulate"):
-                return f"{marker.name} is required, and emulated tiles do not count: {cause}"
+            if EMULATORS[marker.name] in listed(item.config, "moe_emulate"):
+                return f"{marker.name} is required, and emulation does not count: {cause}"
             return f"{marker.name} is required, so its fallback is not run: {cause}"
     return None
 
 
-def unmet_requirements(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> Iterator[str]:
+def unmet_requirements(config: pytest.Config, records: list[Record]) -> Iterator[str]:
     for wanted in listed(config, "moe_require"):
         if reason := why_unmet(wanted, records):
             yield f"{wanted} is required, but {reason}"
-    stock_gate = config.getoption("benchmark_compare_fail", None) and (
-        found_benchmarks or any(record.timed for record in records)
+
+
+def compared_nothing(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> bool:
+    has_ours = found_benchmarks or any(record.timed for record in records)
+    is_gate = value_of(config, "moe_compare") or (config.getoption("benchmark_compare_fail", None) and has_ours)
+    return bool(is_gate) and not any(record.judged_by_gate for record in records)
+
+
+def not_shown(config: pytest.Config, records: list[Record]) -> dict[str, Outcome]:
+    """A kernel that the user named must run. So must one whose cases ran, and proved nothing."""
+    named = {each.kernel or "a function": [each.kernel] for each in records if each.ground is Ground.POINTLESS}
+    if listed(config, "moe_kernel") and records:
+        from .settings import settings_of
+
+        named = {**settings_of(config).named, **named}
+    stopped = (
+        f"The machine stopped {each.kernel or 'a test'}, so it was not judged." for each in records if each.stopped
     )
-    if (stock_gate or value_of(config, "moe_compare")) and not any(record.judged_by_gate for record in records):
-        yield "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
+    return never_ran(named, tried_by(records)) | dict.fromkeys(stopped, Outcome.STOPPED)
 
 
 def why_unmet(wanted: str, records: list[Record]) -> str | None:

@@ -1,36 +1,54 @@
 """A finished timing goes to pytest-benchmark, is saved at once, and is held against the baseline."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 import pytest
 
-from ..history.journal import Journal
-from ..history.runs import Failure, case_name
-from ..runner.timing import Timing
+from ..core.outcome import Ground, Outcome
+from ..measure.results import Timing
+from ..runs.journal import Journal
+from ..runs.saved import Failure, Selection, case_name
 from .bridge import BenchmarkBridge, shorten_names
-from .items import COLLECTOR, file_of
+from .items import PROBLEMS, file_of, repeated_names
+from .options import REPEATABLE, SINGLE, value_of
 from .record import record_of
 from .regression import RegressionGate
-from .selection import saved_name, selection_of
-from .settings import Settings
+
+# These choose neither the cases nor their workloads.
+NEUTRAL = ("moe_require", "moe_python", "moe_faults", "moe_compare", "moe_threshold", "moe_timeout", "moe_dump")
+PYTEST_OPTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
+
+
+def selection_of(config: pytest.Config, benchmarks: Sequence[pytest.Item]) -> Selection:
+    """What a run is meant to time, so that a lost case can later be told from one that was left out."""
+    given = {name: value_of(config, name) for name in (*REPEATABLE, *SINGLE) if name not in NEUTRAL}
+    given |= {name: config.getoption(name, None) for name in PYTEST_OPTIONS}
+    given["paths"] = sorted(config.args) if config.args_source == config.ArgsSource.ARGS else None
+    # Another release of the suite may have other cases.
+    given["release"] = version("pytest-moeperf")
+    options = {name: str(value) for name, value in given.items() if value}
+    return Selection(options, {_saved_name(item): "" for item in benchmarks})
+
+
+def _saved_name(item: pytest.Item) -> str:
+    return f"{file_of(item)}::{case_name(item.name)}"
 
 
 class RunSaver:
-    def __init__(
-        self, config: pytest.Config, settings: Settings, repeated: set[str], benchmarks: list[pytest.Item]
-    ) -> None:
-        """`repeated` has the names that several benchmarks share."""
-        self._bridge, self._repeated = BenchmarkBridge(config), repeated
-        self._gate = RegressionGate(config, settings, self._bridge, repeated)
-        self._journal = Journal(self._bridge.take_over_saving())
-        self._selection = self._journal.status.selection = selection_of(config, benchmarks)
+    def __init__(self, config: pytest.Config, collected: Sequence[pytest.Item], chosen: Sequence[pytest.Item]) -> None:
+        """`collected` also has the benchmarks that were deselected, which may share a name with a chosen one."""
+        self._bridge, self._repeated = BenchmarkBridge(config), repeated_names(collected)
+        self._gate = RegressionGate(config, self._bridge, self._repeated)
+        self._journal = Journal(self._bridge.take_over_saving(), selection_of(config, chosen))
 
-    def add(self, item: pytest.Item, fixture: Any, timing: Timing) -> None:
+    def add(self, item: pytest.Item, timing: Timing) -> None:
         row = record_of(item).row = replace(timing.row, test_file=file_of(item))
-        self._bridge.replay(fixture, item.name, timing.group, row, timing.samples, item.name in self._repeated)
+        self._bridge.replay(item, row, timing.samples, case_name(item.name) in self._repeated)
         complaint = self._gate.complaint(item, row)
-        self._journal.status.gate_failed |= bool(complaint)
+        self._journal.status.gate_failed |= bool(complaint) or self._gate.is_open
         self._journal.write(self._bridge.document)
         if complaint:
             pytest.fail(complaint, pytrace=False)
@@ -40,17 +58,19 @@ class RunSaver:
         self._journal.write(self._bridge.document)
 
     def add_skip(self, item: pytest.Item, reason: str) -> None:
-        self._selection.benchmarks[saved_name(item)] = reason
+        self._journal.status.selection.benchmarks[_saved_name(item)] = reason
+        if record_of(item).stopped or record_of(item).ground is Ground.BUSY:
+            self._journal.status.stopped.append(_saved_name(item))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         stopped = session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         self._journal.status.complete = not (stopped or session.shouldfail or session.shouldstop)
-        lost = self._gate.lost(self._journal.status)
-        self._journal.status.gate_failed |= bool(lost)
+        gaps = self._gate.gaps(self._journal.status)
+        self._journal.status.gate_failed |= bool(gaps)
         self._journal.write(self._bridge.document, last=True)
         self._bridge.narrow_table()
-        collector: Any = session.config.pluginmanager.get_plugin(COLLECTOR)
-        collector.problems += lost + self._journal.problems()
+        problems = session.config.stash[PROBLEMS]
+        problems |= gaps | dict.fromkeys(self._journal.problems(), Outcome.BROKEN)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_group_stats(self, benchmarks: Any) -> None:

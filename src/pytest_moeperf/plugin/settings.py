@@ -4,74 +4,38 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar, get_args
 
 import pytest
 
-from .. import machine
 from ..checkpoints.layer import RealLayer
 from ..checkpoints.traces import open_trace
-from ..errors import BadInput, one_of, whole_number
+from ..core import machine
+from ..core.errors import BadInput, one_of, parse_whole_number
+from ..core.markers import HARDWARE
+from ..core.memory import BUDGETS
+from ..core.units import parse_percent, parse_seconds, parse_size
 from ..formats import FORMATS
-from ..hardware import why_unusable
-from ..history.evidence import THRESHOLD, parse_threshold
-from ..kernels.registry import select
-from ..kernels.spec import KernelSpec, Process, Threads
+from ..kernels.registry import names_by_choice, select
+from ..kernels.spec import Process, Threads
 from ..kernels.tunables import MAX_THREADS, on_threads, parse_choices, thread_counts, with_settings
-from ..markers import HARDWARE
-from ..memory import BUDGETS
+from ..measure.faults import BUILT_IN, read_faults
+from ..measure.settings import Settings
+from ..measure.sweeps import SWEEPS, Scope
 from ..models.files import ModelFiles, Source, Trace
 from ..models.model import MAX_RANKS, Model, rank_share
 from ..models.presets import parse_model
 from ..ops.case import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_TOKENS, Cache, Routing
-from ..runner.faults import BUILT_IN, KnownFault, read_faults
-from ..runner.sweeps import SWEEPS, Scope
-from ..units import parse_seconds, parse_size
-from ..worker.devices import device_for
 from .options import flag, listed, value_of
 
 T = TypeVar("T")
-_SETTINGS = pytest.StashKey["Settings"]()
-
-
-@dataclass(frozen=True)
-class Settings:
-    scope: Scope
-    specs: list[KernelSpec]
-    formats: tuple[str, ...]
-    budget: int
-    process: Process
-    pythons: tuple[tuple[str, str], ...] = ()
-    """Pairs of a glob over the names of kernels, and an interpreter. The last match counts."""
-    launchers: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    emulate: str = ""
-    """The hardware to emulate where it is missing."""
-    faults: Sequence[KnownFault] = ()
-    baseline: str = ""
-    threshold: float = THRESHOLD
-    allow_other_hardware: bool = False
-    dump: Path | None = None
-    diagnoses: bool = True
-    """Whether a failing kernel is probed for the cause."""
-
-    def configured(self, spec: KernelSpec) -> KernelSpec:
-        """The kernel as the options say that it is to be run."""
-
-        def last_match(choices: tuple[tuple[str, T], ...], default: T) -> T:
-            return next((value for glob, value in reversed(choices) if fnmatchcase(spec.name, glob)), default)
-
-        emulated = self.process.emulated and not device_for(spec.adapter.hardware).is_card
-        return replace(spec, process=self.process).with_process(
-            python=last_match(self.pythons, self.process.python),
-            launcher=last_match(self.launchers, ()),
-            emulated=emulated,
-            library_environment=tuple(spec.adapter.amx_environment.items()) if emulated else (),
-        )
+SETTINGS = pytest.StashKey[Settings]()
 
 
 def validate(config: pytest.Config) -> Settings:
@@ -82,9 +46,9 @@ def validate(config: pytest.Config) -> Settings:
 
 
 def settings_of(config: pytest.Config) -> Settings:
-    if _SETTINGS not in config.stash:
-        config.stash[_SETTINGS] = _parse(_Options(config))
-    return config.stash[_SETTINGS]
+    if SETTINGS not in config.stash:
+        config.stash[SETTINGS] = _parse(_Options(config))
+    return config.stash[SETTINGS]
 
 
 @dataclass(frozen=True)
@@ -130,23 +94,25 @@ def _parse(options: _Options) -> Settings:
     names = list(dict.fromkeys(spec.name for spec in specs))
     options.each("moe_require", lambda text: _known(text, [*HARDWARE, *names]))
     own_faults = options.each("moe_faults", lambda text: read_faults(options.path("moe_faults", text)), commas=False)
-    emulate = options.one("moe_emulate", lambda text: one_of("hardware to emulate", text, ["amx", "none"]), "none")
-    emulate = emulate.removeprefix("none")
+    emulate = options.each("moe_emulate", lambda text: one_of("hardware to emulate", text, ["amx", "cuda", "none"]))
+    # A later `none` cancels what came before it, such as a value in addopts.
+    emulate = tuple(takewhile(lambda each: each != "none", reversed(emulate)))
+    options.one("moe_threshold", parse_percent, 0.0)
     threads = _threads(options)
     settings = Settings(
         scope=scope,
         specs=[],
         formats=formats,
         budget=options.one("moe_memory", parse_size, BUDGETS[scope.sweep]),
-        process=_process(options, emulate, threads[-1]),
+        own_budget=bool(value_of(config, "moe_memory")),
+        named=names_by_choice(choices),
+        process=_process(options, threads[-1]),
         dump=options.one("moe_dump", lambda text: _folder(options.path("moe_dump", text)), None),
         launchers=options.each("moe_launcher", lambda text: _launcher(text, names, options), commas=False),
         emulate=emulate,
         pythons=options.each("moe_python", lambda text: _python(text, names, options), commas=False),
         faults=[fault for faults in (read_faults(BUILT_IN), *own_faults) for fault in faults],
-        baseline=options.one("moe_compare", str, ""),
-        threshold=options.one("moe_threshold", parse_threshold, THRESHOLD),
-        allow_other_hardware=value_of(config, "moe_allow_other_hardware"),
+        debugging=config.getoption("usepdb", False),
     )
     for name, given in (
         ("moe_python", settings.pythons),
@@ -224,17 +190,16 @@ def _folder(path: Path) -> Path:
     return path
 
 
-def _process(options: _Options, emulate: str, threads: Threads) -> Process:
+def _process(options: _Options, threads: Threads) -> Process:
     return Process(
         threads=threads,
-        emulated=bool(emulate and why_unusable(emulate)),
         timeout=options.one("moe_timeout", parse_seconds, Process.timeout),
         in_process=value_of(options.config, "moe_in_process"),
     )
 
 
 def _number(what: str, low: int, high: int) -> Callable[[str], int]:
-    return lambda text: whole_number(what, int(text) if text.isdecimal() and len(text) < 30 else text, low, high)
+    return lambda text: parse_whole_number(text, low, high, what)
 
 
 def _nodes(text: str) -> tuple[int, ...]:

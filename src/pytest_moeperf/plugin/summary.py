@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 
 import pytest
 
-from ..history.comparison import WEAK_EVIDENCE
-from ..history.tables import HEADERS, cells
-from ..text import first_few, grouped, table_width, text_table, wrapped
-from ..units import show_error
+from ..core.outcome import Ground
+from ..core.text import first_few, grouped, table_width, text_table, wrapped
+from ..core.units import show_error
+from ..render.comparison import HEADERS, cells
+from ..runs.comparison import WEAK_EVIDENCE
 from .options import listed
 from .record import Record
 from .traits import common_traits
@@ -23,7 +24,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
         "emulated tile instructions": _tiles(records, width),
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
-        "speed": _speed(records, width if terminal.config.get_verbosity() <= 0 else 1000),
+        "speed": _speed(records, table_width(terminal.config.get_verbosity() > 0)),
         "against the baseline": _compared(records),
         "known faults": (wrapped(line, width) for line in _faults(records, terminal.config)),
         "skipped": (wrapped(line, width) for line in _skips(records, terminal.config.get_verbosity())),
@@ -78,7 +79,7 @@ def _longest(declarations: Iterable[str]) -> str:
 
 
 def _causes(records: list[Record]) -> Iterator[str]:
-    for (kernel, op), group in grouped(records, lambda record: (record.kernel, record.op)).items():
+    for (kernel, op), group in grouped(records, lambda record: (record.kernel or "function", record.op)).items():
         if wrong := [record for record in group if record.wrong]:
             yield from (f"{kernel}: {cause}" for cause in dict.fromkeys(record.cause for record in wrong) if cause)
             passing = [record.shape for record in group if record.shape and record.outcome == "passed"]
@@ -90,7 +91,7 @@ def _tiles(records: list[Record], width: int) -> Iterator[str]:
     if counts := sum((Counter(record.tiles) for record in records), Counter[str]()):
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
         yield wrapped(f"{counts.total():,} in all: {kinds}", width)
-    called = [record for record in records if record.emulated and record.isas]
+    called = [record for record in records if record.emulated == "amx" and record.isas]
     using = {record.kernel for record in called if any("amx" in isa.lower() for isa in record.isas)}
     if without := [record for record in called if record.kernel not in using]:
         yield wrapped(f"No call of {_kernels(without)} used a tile, so no tile code of theirs was checked.", width)
@@ -101,7 +102,7 @@ def _idle(records: list[Record]) -> Iterator[str]:
         yield f"{len(idle)} x {_kernels(idle)}: the test took moe_kernel and never called it, so it checked nothing"
     for kernel, group in grouped(records, lambda record: record.kernel).items():
         if kernel and all(record.unsupported for record in group):
-            yield f"{kernel} skipped every case; --moe-require={kernel} makes that a failure"
+            yield f"{kernel} skipped every case"
 
 
 def _patterns(records: list[Record]) -> Iterator[str]:
@@ -122,7 +123,7 @@ def _patterns(records: list[Record]) -> Iterator[str]:
 def _speed(records: list[Record], width: int) -> Iterator[str]:
     if rows := [record.row for record in records if record.row]:
         # A project that uses only the hardware markers gets here too, and must not pay for torch.
-        from ..runner.speed_table import speed_tables
+        from ..render.speed_table import speed_tables
 
         yield from speed_tables(rows, width)
 
@@ -156,11 +157,11 @@ def _faults(records: list[Record], config: pytest.Config) -> Iterator[str]:
 
 def _skips(records: list[Record], verbosity: int) -> Iterator[str]:
     groups = grouped((record for record in records if record.skip), lambda record: record.skip)
-    refused = [group for group in groups.values() if group[0].unsupported]
+    refused = [group for group in groups.values() if group[0].ground is Ground.UNSUPPORTED]
     # A sweep of ragged shapes has many such reasons, and they would bury those that call for action.
     brief = len(refused) > 5 and verbosity <= 0
     for reason, group in groups.items():
-        if not (brief and group[0].unsupported):
+        if not (brief and group in refused):
             yield f"{len(group)} x {_kernels(group) or 'test'}: {reason}"
     if brief:
         yield f"{sum(map(len, refused))} x cases that a format or a library does not take (-v lists them)"

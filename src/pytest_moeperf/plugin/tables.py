@@ -1,82 +1,75 @@
 """Timing the tests of one table together, although pytest runs them one by one.
 
 The first test to ask for a time has the kernels of the later tests take turns with its own. Each later test then
-collects the outcome that is waiting for it.
+collects the result that is waiting for it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import pytest
 
-from ..errors import KernelFailure
-from ..runner.controls import MachineWatch
-from ..runner.job import ranking_group
-from ..runner.ranking import rank
-from ..runner.timing import Limits, Outcome, Timing
-from ..runner.trial import Trial
-from ..text import grouped
+from ..core.text import grouped
+from ..measure.admission import why_not_run
+from ..measure.controls import MachineWatch
+from ..measure.job import NO_KERNEL, Job
+from ..measure.measurement import admitted, measure
+from ..measure.pool import WorkerPool
+from ..measure.results import Result
+from ..measure.settings import Settings
+from ..measure.timing import Limits
+from ..stats.rules import Once
 from .bridge import benchmark_option
 from .items import parameter_of
-from .settings import Settings
+from .requirements import missing_hardware
 
-# A heat may wait this many times --benchmark-max-time for other programs to leave its cores.
-PATIENCE = 20
-MOST_PATIENCE_SECONDS = 30
+# A table may wait this many times --benchmark-max-time for other programs to leave its cores. Longer spells are rare.
+PATIENCE, MOST_PATIENCE_SECONDS = 20, 30
 
 
 class TableTimer:
-    def __init__(
-        self, items: Sequence[pytest.Item], settings: Settings, can_run: Callable[[pytest.Item], Trial | None]
-    ) -> None:
-        """`can_run` gives a trial for a test that is going to run, and None for any other."""
-        self._settings, self._can_run = settings, can_run
-        self._waiting = grouped(items, _table_of)
-        self._ready: dict[pytest.Item, tuple[Trial, Outcome]] = {}
-        self._interrupted = False
-
-    def time(self, item: pytest.Item, trial: Trial) -> Timing:
-        if item not in self._ready or self._ready[item][0].job != trial.job:
-            self._time_table(item, trial)
-        timed, outcome = self._ready.pop(item)
-        if timed is not trial:
-            trial.verdicts += timed.verdicts
-            trial.failures[:] = timed.failures
-            trial.isas |= timed.isas
-            trial.arithmetics |= timed.arithmetics
-            trial.output += timed.output
-        if not isinstance(outcome, Timing):
-            raise outcome
-        return outcome
+    def __init__(self, benchmarks: Sequence[pytest.Item], settings: Settings, pool: WorkerPool) -> None:
+        self._settings, self._pool = settings, pool
+        unskipped = (item for item in benchmarks if not item.get_closest_marker("skip"))
+        self._waiting = {
+            item: _table_of(item) for item in unskipped if not why_not_run(parameter_of(item), settings.budget)
+        }
+        self._ready: dict[pytest.Item, Result] = {}
+        pool.progress.total = len(self._waiting)
 
     def begin(self, item: pytest.Item) -> None:
-        """After Ctrl-C, only the tests whose kernels have finished still run."""
-        if item in (table := self._waiting.get(_table_of(item), [])):
-            table.remove(item)
-        if self._interrupted and not isinstance(self._ready.get(item, (None, None))[1], Timing | KernelFailure):
-            raise KeyboardInterrupt
+        """A test that has begun is no longer a rival for a later one."""
+        self._waiting.pop(item, None)
 
-    def _time_table(self, item: pytest.Item, trial: Trial) -> None:
-        trials = {item: trial, **dict(self._rivals(item, trial))}
-        process = trial.spec.process if trial.spec.process.in_process else self._settings.process
-        watch = None if trial.job.device.is_card else MachineWatch(trial.pool.control_worker(process))
-        outcomes = rank(list(trials.values()), _limits(item), self._settings.budget, watch)
-        self._interrupted = any(isinstance(outcome, KeyboardInterrupt) for outcome in outcomes.values())
-        self._ready |= {test: (each, outcomes.get(each, KeyboardInterrupt())) for test, each in trials.items()}
+    def time(self, item: pytest.Item, job: Job) -> Result:
+        if item not in self._ready or self._ready[item].job != job:
+            jobs = {item: job} | {rival: parameter_of(rival) for rival in self._take_rivals(item, job)}
+            # All take turns with the first, so that is the baseline if there is one.
+            items = sorted(jobs, key=lambda each: jobs[each].spec.adapter.baseline != jobs[each].case.format)
+            self._ready |= zip(items, self._ranked([jobs[each] for each in items], _limits(item)), strict=True)
+            self._pool.progress.advance(len(items))
+        return self._ready.pop(item)
 
-    def _rivals(self, item: pytest.Item, trial: Trial) -> Iterator[tuple[pytest.Item, Trial]]:
-        """A test that times something other than its own job, or inside pytest, has none."""
-        if trial.job == parameter_of(item) and not trial.spec.process.in_process:
-            for other in self._waiting.pop(_table_of(item), []):
-                if rival := self._can_run(other):
-                    yield other, rival
+    def _ranked(self, jobs: list[Job], limits: Limits) -> list[Result]:
+        settings, pool, process = self._settings, self._pool, jobs[0].spec.process
+        controls = pool.control_worker(process if process.in_process else settings.process)
+        watch = None if jobs[0].device.is_card else MachineWatch(controls)
+        return measure(admitted(jobs, settings, pool), Once(), limits, settings, pool, watch).ranked()
+
+    def _take_rivals(self, item: pytest.Item, job: Job) -> list[pytest.Item]:
+        """The later tests that are sure to want a time. One that times another job, or inside pytest, has none."""
+        if job != parameter_of(item) or job.spec.process.in_process:
+            return []
+        table = grouped(self._waiting, self._waiting.__getitem__).get(_table_of(item), [])
+        for rival in table:
+            del self._waiting[rival]
+        plain = (each for each in table if not any(mark.name in ("skipif", "xfail") for mark in each.iter_markers()))
+        return [each for each in plain if parameter_of(each).spec is not NO_KERNEL and not missing_hardware(each)]
 
 
 def _table_of(item: pytest.Item) -> object:
     """Tests share a table if they differ only in their kernel and its format."""
-    if not (job := parameter_of(item) if hasattr(item, "callspec") and "moe_case" in item.callspec.params else None):
-        return None
-    others = {name: index for name, index in item.callspec.params.items() if name != "moe_case"}  # type: ignore[attr-defined]
-    return item.nodeid.partition("[")[0], repr(others), ranking_group(job), job.case.plan.draws
+    job, others = parameter_of(item), {**getattr(item, "callspec").params, "moe_case": None}  # noqa: B009
+    return item.nodeid.partition("[")[0], repr(others), job.table, job.case.plan.draws
 
 
 def _limits(item: pytest.Item) -> Limits:

@@ -5,6 +5,7 @@ from itertools import combinations
 
 from .record import Shape
 
+# One failing case has everything in common with itself.
 LEAST_CASES = 2
 
 

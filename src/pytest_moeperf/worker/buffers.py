@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import KernelFailure
-from ..shared_memory import PAGE, POISON
+from ..core.errors import KernelFailure
+from ..core.shared_memory import PAGE, POISON
 from .guards import poison
 from .trees import map_tensors, named_tensors
 
 # Not NaN, so that adding to a band changes it. Inputs lie between NaNs instead, which a stray read carries out.
 OUTPUT_BAND = 0xA5
+# A band is twice its tensor, up to this size, which holds a few rows of the widest models. Each check scans the bands.
 MAX_BAND = 16 * PAGE
 # Every allocator gives the first alignment, and no kernel asks for more than the second.
 LEAST_ALIGNMENT, MOST_ALIGNMENT = 16, 256
@@ -122,7 +123,7 @@ class Buffers:
         self._memory: dict[tuple[int, str], Tensor] = {}
 
     def hold(self, batches: list[Packed], dtypes: Mapping[str, torch.dtype]) -> list[HeldBatch]:
-        """`dtypes` has the adapter's wishes, by the names of the inputs."""
+        """`dtypes` has those that the adapter asks for, by the names of the inputs."""
         self._memory = {key: memory for key, memory in self._memory.items() if key[0] < len(batches)}
         shared: dict[int, Guarded] = {}
         return [self._hold(place, packed, dtypes, shared) for place, packed in enumerate(batches)]

@@ -4,13 +4,15 @@ Saved runs are compared through them, so a control whose work changes must get a
 """
 
 from itertools import cycle
-from time import perf_counter
+from statistics import median
+from timeit import repeat
 
 import torch
 
+from ..core.units import MIB
 from ..kernels.base import Call
-from ..units import MIB
 
+# These make one expert's int4 matrix, and a product that stays in the cache. Both are brief, to fit between turns.
 ROWS, COLUMNS, GROUP, SQUARE = 2048, 1024, 32, 192
 
 
@@ -30,14 +32,5 @@ class Controls:
         }
 
     def time(self) -> dict[str, float]:
-        return {name: _median_of_three(work) for name, work in self._work.items()}
-
-
-def _median_of_three(work: Call) -> float:
-    """The first call also wakes the threads, so it tends to be the one that is left out."""
-    seconds = []
-    for _ in range(3):
-        start = perf_counter()
-        work()
-        seconds.append(perf_counter() - start)
-    return sorted(seconds)[1]
+        # The first of the three calls also wakes the threads, so the median tends to leave it out.
+        return {name: median(repeat(work, number=1, repeat=3)) for name, work in self._work.items()}

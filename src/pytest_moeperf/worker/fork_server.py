@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from ..emulation import amx
 from ..kernels.spec import Process
-from . import amx_emulator
 
 PACKAGE = Path(__file__).parents[1]
 # This loads our package, and nothing else of our environment, into any interpreter. Imports make no garbage to collect.
@@ -25,7 +26,9 @@ spec.loader.exec_module(sys.modules[spec.name])
 from pytest_moeperf.worker.supervisor import main
 main(int(requests))
 """
+# A few screens of a worker's last words are enough, and a chatty kernel writes megabytes.
 OUTPUT_LIMIT = 20_000
+# A launcher such as valgrind writes its report after the server has ended, which takes some seconds.
 LAUNCHER_SECONDS = 30
 # NVIDIA's containers have float32 products rounded to TF32, which no adapter declares.
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
@@ -74,8 +77,8 @@ class ForkServer:
         # A library that compiles looks for tools such as ninja, which pip puts beside the interpreter.
         variables["PATH"] = os.pathsep.join([str(Path(process.python).parent), os.environ.get("PATH", os.defpath)])
         variables |= NO_TF32
-        if process.emulated and isinstance(library := amx_emulator.built(), Path):
-            variables |= amx_emulator.environment(library) | dict(process.library_environment)
+        if process.emulated == "amx" and isinstance(library := amx.built(), Path):
+            variables |= amx.environment(library) | dict(process.library_environment)
         with theirs:
             self._server = subprocess.Popen(
                 [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
@@ -92,6 +95,11 @@ class ForkServer:
     def fork_supervisor(self, control: socket.socket, log: Log, preloads: tuple[str, ...]) -> None:
         self.start()
         socket.send_fds(self._requests, [f" {' '.join(preloads)}".encode()], [control.fileno(), log.file.fileno()])
+
+    def ended_by(self, signals: Collection[int]) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            return self._server is not None and -self._server.wait(1) in signals
+        return False
 
     def close(self) -> None:
         """The supervisors that it has forked go on until their own sockets close."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import KernelFailure
+from ..core.errors import KernelFailure
+from ..core.shared_memory import PAGE
 from ..ops.changes import bits_of
-from ..shared_memory import PAGE
-from ..verdict import UNWRITTEN
+from ..ops.verdict import UNWRITTEN
 from .trees import named_tensors
 
 

@@ -15,26 +15,30 @@ from typing import Any
 
 import torch
 
-from ..arithmetic import Arithmetic
-from ..hardware import request_amx_permission
+from ..core.arithmetic import Arithmetic
+from ..core.errors import NotEmulated, cannot_emulate
+from ..core.hardware import request_amx_permission
+from ..core.machine import allowed_cpus, core_seconds
+from ..core.row import DeviceState
+from ..emulation import amx
+from ..emulation.ptx.kernel import orders
 from ..kernels.base import Kernel
 from ..kernels.spec import KernelSpec, Threads
-from ..machine import allowed_cpus, core_seconds
 from ..ops import Case
 from ..ops.base import Weights, format_of
-from ..row import DeviceState
-from . import amx_emulator
 from .buffers import Buffers, HeldBatch, Packed
 from .controls import Controls
 from .dependence import Dependence, dependence_of
 from .devices import DEVICES
 from .devices.base import Card, Device, Peak
 from .guards import WeightWatch
+from .loaded_code import LoadedCode, loaded_code
 from .placement import placed
 from .rotation import Ran, Rotation
 from .sampler import AuditPlan, Findings, Sampler
 from .trees import map_tensors, named_tensors
 
+# These are from linux/prctl.h.
 PR_SET_PTRACER, PR_SET_PTRACER_ANY = 0x59616D61, -1
 
 
@@ -68,8 +72,6 @@ class Library:
     build: str
     torch_version: str
     card: Card | None
-    files: tuple[str, ...]
-    """Where the adapter and its library were imported from."""
     formats: tuple[str, ...]
 
 
@@ -97,17 +99,17 @@ class Host:
     """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
     _controls: Controls | None = None
 
-    def __init__(self, threads: Threads, emulated: bool = False) -> None:
+    def __init__(self, threads: Threads, emulated: str = "") -> None:
         self._threads, self._emulated, self._device = threads, emulated, DEVICES["cpu"]()
         self._cores = len(allowed_cpus())
         self.unload()
 
     def prepare_process(self) -> None:
         # A library that forgets to ask crashes in a real program, and the emulator is there to show such faults.
-        if not self._emulated:
+        if self._emulated != "amx":
             request_amx_permission()
         # A compiler that a kernel starts must see the real CPU, or what it caches would crash in later runs too.
-        os.environ.pop(amx_emulator.CPUID_SWITCH, None)
+        os.environ.pop(amx.CPUID_SWITCH, None)
         torch.set_num_threads(self._threads.count)
         torch.set_num_interop_threads(self._threads.interop)
 
@@ -133,10 +135,13 @@ class Host:
         adapter = address.resolve()
         if isinstance(card := DEVICES[address.device]().probe(), str):
             return card
-        remedy = f"; get it with: {adapter.install}" if adapter.install else ""
+        required, remedy = adapter.requires, f"; get it with: {adapter.install}" if adapter.install else ""
         try:
-            if required := adapter.requires:
+            kernel = self._instance(address, 0)
+            if required:
                 import_module(required)
+        except NotEmulated as error:
+            return cannot_emulate("cuda", error)
         except ModuleNotFoundError as error:
             if f"{required}.".startswith(f"{error.name}."):
                 return f"{required} is not installed{remedy}"
@@ -145,14 +150,9 @@ class Host:
             if missing := [name for name in adapter.system_libraries if not _can_load(name)]:
                 return f"{required} needs {missing[0]}; install it with the system's package manager"
             raise
-        kernel = self._instance(address, 0)
         if lacking := kernel.why_missing():
             return f"{lacking}{remedy}"
-        imported = (getattr(sys.modules[name], "__file__", None) or "" for name in (address.module, required) if name)
-        files = tuple(map(os.path.realpath, (*imported, *kernel.library_files())))
-        return Library(
-            str(kernel.version()), str(kernel.build()), str(torch.__version__), card, files, tuple(adapter.formats)
-        )
+        return Library(str(kernel.version()), str(kernel.build()), str(torch.__version__), card, tuple(adapter.formats))
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         return str(reason) if (reason := self._instance(address, case.tokens).unsupported(case)) else None
@@ -164,7 +164,7 @@ class Host:
         """Load the first copy of the layer, and its neighbour if it has one."""
         self._device, self._address = DEVICES[address.device](), address
         self.unload()
-        if self._emulated:
+        if self._emulated == "amx":
             # To get oneDNN's tile code the emulator claims AVX512-FP16, which the CPU may lack.
             torch.backends.mkldnn.enabled = format_of(case).activation_dtype != torch.float16  # type: ignore[assignment]
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
@@ -191,7 +191,7 @@ class Host:
         self._rotate(case, [HeldBatch(batch)])
 
     def run(self, layer: int, draw: int) -> Ran:
-        return self._rotation.run(layer, draw, amx_emulator.executed if self._emulated else Counter)
+        return self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
 
     def dependence(self) -> Dependence:
         return dependence_of(self._rotation)
@@ -203,9 +203,10 @@ class Host:
         with placed(self._threads.count):
             return self._sampler.finish(least, cold, seed)
 
-    def time_first_call(self) -> float:
-        """A rough figure for planning, which is never reported."""
-        return self._device.time(self._rotation.calls[0], cold=False)[0]
+    def code_after_a_call(self) -> LoadedCode:
+        """A kernel may import or open its library only when it is called."""
+        self._rotation.warm_up()
+        return loaded_code(self._kernels[0].requires, self._kernels[0].library_files())
 
     def check_weights(self) -> None:
         assert self._watch is not None
@@ -263,6 +264,7 @@ class Host:
         self._device.reset()
 
     def _rotate(self, case: Case, batches: list[HeldBatch]) -> None:
+        orders.seed(case.seed)
         if self._replacement:
             Rotation(case, self._kernels, None, batches, self._device).warm_up()
             self._reload(self._replacement)
@@ -282,6 +284,9 @@ class Host:
         kernel = address.resolve()()
         kernel.device, kernel.max_tokens = address.device, max_tokens
         kernel.threads, kernel.numa_nodes = self._threads.count, self._threads.numa_nodes
+        if self._emulated == "cuda" and kernel.emulated_card:
+            kernel.on_emulator = True
+            kernel.use_emulator(kernel.emulated_card)
         return kernel
 
     def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:

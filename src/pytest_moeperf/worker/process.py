@@ -15,16 +15,22 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import psutil
 import torch
 
-from ..errors import KernelFailure
+from ..core.clock import LONGEST_TICK, running_time
+from ..core.errors import FailureKind, KernelFailure, exhaustion
+from ..emulation.amx import REFUSAL
 from ..kernels.spec import Process
-from .amx_emulator import REFUSAL
 from .fork_server import ForkServer, Log
 from .host import Host
 from .transport import Channel
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Under a launcher such as valgrind or Intel SDE, importing torch alone takes minutes.
 START_TIMEOUT = 300
+# A library that aborts says why within this many characters of the end, with Python's dump of the stack after it.
+LAST_WORDS = 2000
+# No fault of a kernel raises these. The OOM killer, a container's runtime and people send them.
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU, signal.SIGXFSZ)
 
 
 class Worker(ABC):
@@ -94,23 +100,26 @@ class Subprocess(Worker):
         try:
             channel = self._channel or self._start()
             channel.send((method, arguments, named))
-            if not wait([channel.fileno(), self._control], limit):
+            if not _wait([channel.fileno(), self._control], limit):
                 self._stop(signal.SIGABRT)
-                raise KernelFailure(f"the worker hung: no answer to `{method}` in {limit:g} s (see --moe-timeout)")
+                hang = f"the worker hung: no answer to `{method}` in {limit:g} s (see --moe-timeout)"
+                raise KernelFailure(hang, FailureKind.HANG)
             # A helper that the dead worker forked may hold the channel open.
             if not wait([channel.fileno()], 0):
                 raise EOFError
             result, problem = channel.receive()
         except (EOFError, ConnectionError):
-            death = f"the worker {self._cause_of_death()} during `{method}`"
-            refusals = re.findall(REFUSAL, self._log.since(self._log_at_start), re.MULTILINE)
-            raise KernelFailure(": ".join([death, *refusals[:1]])) from None
+            (cause, from_outside), printed = self._cause_of_death(), self._log.since(self._log_at_start)
+            lack = exhaustion(printed[-LAST_WORDS:] or self._server.log.since(0)[-LAST_WORDS:])
+            details = [lack] if lack else re.findall(REFUSAL, printed, re.MULTILINE)[:1]
+            kind = FailureKind.MACHINE if from_outside or lack else FailureKind.CRASH
+            raise KernelFailure(": ".join([f"the worker {cause} during `{method}`", *details]), kind) from None
         except BaseException:
             # An answer may still be on its way, and the next call would take it for its own.
             self.close()
             raise
         if problem:
-            raise KernelFailure(problem)
+            raise problem
         return result
 
     def warm_up(self) -> None:
@@ -143,9 +152,8 @@ class Subprocess(Worker):
         self._channel = Channel(ours)
         with theirs:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        if not wait([self._control], max(START_TIMEOUT, self._process.timeout)) or not (
-            line := self._replies.readline()
-        ):
+        started = _wait([self._control], max(START_TIMEOUT, self._process.timeout))
+        if not (line := started and self._replies.readline()):
             raise EOFError
         self.pid = int(line)
         self._channel.send((self._process.threads, self._process.emulated))
@@ -160,9 +168,10 @@ class Subprocess(Worker):
                 wait([self._control], 2)
         self._cause_of_death()
 
-    def _cause_of_death(self) -> str:
-        line = b""
-        if self.pid and not wait([self._control], 5):
+    def _cause_of_death(self) -> tuple[str, bool]:
+        """In words, and whether it came from outside."""
+        line, by_us = b"", False
+        if self.pid and (by_us := not wait([self._control], 5)):
             os.kill(self.pid, signal.SIGKILL)
         if self.pid:
             with suppress(ConnectionError):
@@ -171,14 +180,25 @@ class Subprocess(Worker):
             started = self.pid is not None
             self.close()
             if started:
-                return "lost its supervisor"
+                return "lost its supervisor", True
             needs = "" if self._process.launcher else ", which needs torch and numpy,"
-            return f"could not start under {shlex.join([*self._process.launcher, self._process.python])}{needs}"
+            command = shlex.join([*self._process.launcher, self._process.python])
+            return f"could not start under {command}{needs}", self._server.ended_by(FROM_OUTSIDE)
         assert self._channel is not None
         self._channel.close()
         self._channel = self.pid = None
         code = int(line)
-        return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return cause, -code in FROM_OUTSIDE and not by_us
+
+
+def _wait(sources: list[Any], seconds: float) -> bool:
+    """Whether one became readable. A suspension must not use up the time, or it would look like a hang."""
+    end = running_time() + seconds
+    while (left := end - running_time()) > 0:
+        if wait(sources, min(left, LONGEST_TICK)):
+            return True
+    return False
 
 
 class InProcess(Worker):
@@ -186,7 +206,7 @@ class InProcess(Worker):
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        self._host = Host(process.threads)
+        self._host = Host(process.threads, process.emulated)
 
     def _ask(self, method: str, arguments: Any, named: Any, limit: float) -> object:
         before = torch.get_num_threads()

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.shared_memory import POISON
 from ..ops.changes import Change, Signs, bits_of
-from ..shared_memory import POISON
 from .guards import checksum, distance
 from .rotation import Rotation
 from .trees import named_tensors
 
+# An audited call gives no sample. This share costs little, and a kernel that often skips its work is soon caught.
 AUDITED_SHARE = 1 / 8
 # This many calls are first made on a batch that is nearly the secret one. A kernel that remembers results under a few
 # elements of the input then mistakes the one for the other.

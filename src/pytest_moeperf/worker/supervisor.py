@@ -18,10 +18,11 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from ..errors import KernelFailure
+from ..core.errors import FailureKind, KernelFailure, NotEmulated, exhaustion
 from .host import Host
 from .transport import Channel
 
+# A request is a few names of modules, so this never cuts one short.
 REQUEST_BYTES = 1 << 16
 
 
@@ -116,16 +117,23 @@ def _serve(control: socket.socket, endpoint: socket.socket) -> None:
 
 def answer(
     host: Host, method: str, arguments: tuple[object, ...], named: dict[str, object]
-) -> tuple[object, str | None]:
+) -> tuple[object, Exception | None]:
     """The result, or what went wrong."""
     try:
         return getattr(host, method)(*arguments, **named), None
+    except NotEmulated as error:
+        return None, NotEmulated(str(error))
     except KernelFailure as failure:
-        return None, str(failure)
+        return None, KernelFailure(str(failure), failure.kind)
     except Exception as error:
+        if lack := exhaustion(error):
+            return None, KernelFailure(lack, FailureKind.MACHINE)
         ours = Path(__file__).parent
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if ours not in Path(frame.filename).parents
         ]
         summary = "".join(traceback.format_exception_only(error)).strip()
-        return None, f"the adapter raised {summary}\n{''.join(traceback.format_list(frames))}".rstrip()
+        message = f"the adapter raised {summary}\n{''.join(traceback.format_list(frames))}".rstrip()
+        # A library that is opened only when it is first needed may be missing or broken just as well.
+        kind = FailureKind.UNUSABLE if isinstance(error, ImportError | OSError) else FailureKind.EXCEPTION
+        return None, KernelFailure(message, kind)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..shared_memory import attach, descriptor_of
+from ..core.shared_memory import attach, descriptor_of
 
 # Linux passes at most 253 in a message. Further tensors are copied.
 MAX_DESCRIPTORS = 250

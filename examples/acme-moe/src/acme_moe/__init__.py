@@ -9,7 +9,8 @@ def decode_int4(packed: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """int32 [E, N, K/8] and float32 [E, N, groups] to float32 [E, N, K]."""
     pairs = packed.view(np.uint8)
     codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, -1)
-    return ((codes - np.float32(8)) * scales[..., None]).reshape(*scales.shape[:2], -1)
+    values: np.ndarray = (codes - np.float32(8)) * scales[..., None]
+    return values.reshape(*scales.shape[:2], -1)
 
 
 def layer(x: np.ndarray, ids: np.ndarray, weights: np.ndarray, matrices: list[np.ndarray]) -> np.ndarray:

@@ -3,19 +3,16 @@
 import torch
 
 from ..base import Wrong
-from ..case import Case
-from ..emulation import Emulation
 from ..weights import LayerWeights
 from .fitting import fitted_cause
 from .plain_layer import Calls
 from .suspects import suspected_cause
 
 
-def explain(case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
+def explain(weights: LayerWeights, wrong: Wrong, noise: float) -> str | None:
+    """`noise` is the relative error that the kernel's arithmetic typically makes."""
     calls = Calls.of(wrong.batches, wrong.outputs)
     if not len(calls.x) or not calls.got.isfinite().all():
         return None
-    emulation = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype)
-    noise = emulation.typical_error(5, 3, 2 * case.hidden + case.intermediate)
     with torch.no_grad():
         return suspected_cause(weights, calls, noise) or fitted_cause(weights, wrong, calls, noise)

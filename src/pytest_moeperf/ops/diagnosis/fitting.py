@@ -4,18 +4,27 @@ The kernel gets many random tokens, of which only one expert's output counts. Ea
 those outputs, with the others held right. The fit must predict tokens that it has not seen.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from ..base import Wrong
 from ..weights import LayerWeights
 from .plain_layer import Calls, PlainLayer, distances, rms
 from .regions import describe, is_scaled_by_column, place_of
 
-WIDEST, TOKENS_PER_WIDTH, HELD_OUT, CALLS_AT_ONCE, STEPS = 1024, 4, 64, 64, 80
+# A fit's work grows with the cube of the width. Up to this width, and with this many steps, it takes seconds.
+WIDEST, STEPS = 1024, 80
+# A fit of the wrong matrix soon stalls. Once a round of steps gains under 5%, further ones would explain little.
+ROUND, STALLED = 8, 0.95
+# A fit needs several tokens for each unknown in a row, or it learns the tokens. A few more are held out to test it.
+TOKENS_PER_WIDTH, HELD_OUT = 4, 64
+# Each bound call has buffers in the worker, and a decode kernel is probed with thousands of calls.
+CALLS_AT_ONCE = 64
 # A fit must leave at most this share of the error, or else only the kernel's noise.
 LEFT_OVER, NOISE_MULTIPLE = 0.1, 1.8
 
@@ -82,7 +91,9 @@ def _probe(wrong: Wrong, expert: int, tokens: int) -> Calls:
 class _Fit:
     def __init__(self, whole: PlainLayer, place: int, right: dict[str, Tensor], probe: Calls, noise: float) -> None:
         self._whole, self._place, self._right, self._noise = whole, place, right, noise
-        self._seen, self._unseen = probe.of_tokens(slice(HELD_OUT, None)), probe.of_tokens(slice(HELD_OUT))
+        seen, self._unseen = probe.of_tokens(slice(HELD_OUT, None)), probe.of_tokens(slice(HELD_OUT))
+        self._x, self._got, self._residual = seen.x, seen.got, seen.got - self._output(right, seen.x)
+        self._products = {name: whole.product(name, place, seen.x) for name in right if name != "down"}
 
     def left_over(self, matrices: dict[str, Tensor]) -> float:
         return rms(self._output(matrices, self._unseen.x) - self._unseen.got) / (rms(self._unseen.got) or 1)
@@ -93,35 +104,41 @@ class _Fit:
 
     def down(self) -> dict[str, Tensor]:
         """The output is linear in down, so this fit is exact."""
-        width, seen = self._right["down"].shape[1], self._seen
-        without_bias = replace(
-            self._whole, weights=replace(self._whole.weights, down=replace(self._whole.weights.down, bias=None))
-        )
-        hidden = self._output(self._right | {"down": torch.eye(width)}, seen.x, without_bias).double()
-        residual = (seen.got - self._output(self._right, seen.x)).double()
-        change = torch.linalg.lstsq(hidden, residual, driver="gelsd").solution.T.float()
-        return self._right | {"down": self._right["down"] + change}
+        change = torch.linalg.lstsq(self._activated({}).double(), self._residual.double(), driver="gelsd").solution
+        return self._right | {"down": self._right["down"] + change.T.float()}
 
     def inward(self, names: Sequence[str]) -> dict[str, Tensor]:
         changes = {name: torch.zeros_like(self._right[name], requires_grad=True) for name in names}
         # Errors are weighed as they were before down, whose uneven gains would slow the fit.
         directions, gains, _ = torch.linalg.svd(self._right["down"], full_matrices=False)
         weighing = directions / gains.clamp(min=float(gains.max()) / 8 or 1)
-        size = rms(self._seen.got @ weighing) or 1
+        weighing /= rms(self._got @ weighing) or 1
+        weighed_down = self._right["down"].T @ weighing
+        wanted = self._activated({}) @ weighed_down + self._residual @ weighing
 
-        def changed() -> dict[str, Tensor]:
-            return self._right | {n: self._right[n] + change * rms(self._right[n]) for n, change in changes.items()}
+        def scaled() -> dict[str, Tensor]:
+            return {name: change * rms(self._right[name]) for name, change in changes.items()}
 
         def loss() -> Tensor:
             search.zero_grad()
-            error: Tensor = ((self._output(changed(), self._seen.x) - self._seen.got) @ weighing / size).square().sum()
+            error = mse_loss(self._activated(scaled()) @ weighed_down, wanted, reduction="sum")
             error.backward()
             return error
 
-        search = torch.optim.LBFGS([*changes.values()], max_iter=STEPS, history_size=8, line_search_fn="strong_wolfe")
-        search.step(loss)
-        return {name: matrix.detach() for name, matrix in changed().items()}
+        search = torch.optim.LBFGS([*changes.values()], max_iter=ROUND, history_size=8, line_search_fn="strong_wolfe")
+        before = math.inf
+        for _ in range(STEPS // ROUND):
+            # A step returns the loss that it started from.
+            if (now := search.step(loss).item()) > STALLED * before:
+                break
+            before = now
+        return self._right | {name: self._right[name] + change.detach() for name, change in scaled().items()}
 
-    def _output(self, matrices: dict[str, Tensor], x: Tensor, layer: PlainLayer | None = None) -> Tensor:
-        with_these = replace(layer or self._whole, matrix=lambda name, _: matrices[name])
+    def _activated(self, changes: dict[str, Tensor]) -> Tensor:
+        """What down gets for the seen tokens, with these changes added to gate or up."""
+        products = self._products | {n: torch.addmm(self._products[n], self._x, c.T) for n, c in changes.items()}
+        return self._whole.layer.activate(products.get("gate", products["up"]), products["up"])
+
+    def _output(self, matrices: dict[str, Tensor], x: Tensor) -> Tensor:
+        with_these = replace(self._whole, matrix=lambda name, _: matrices[name])
         return with_these.expert(self._place, x, torch.ones(len(x), 1))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..forward import LayerDescription, expert_output
+from ..forward import LayerDescription, Versions, expert_output
 from ..weights import LayerWeights
 
 
@@ -42,6 +42,10 @@ class PlainLayer:
     swapped: bool = False
     """Gate and up have changed places."""
 
+    def misreading(self, names: Sequence[str], wrong: Callable[[str, int], Tensor]) -> "PlainLayer":
+        """The layer that gets these matrices from `wrong`."""
+        return replace(self, matrix=lambda name, place: (wrong if name in names else self.matrix)(name, place))
+
     def output(self, calls: Calls) -> Tensor:
         total, mix = torch.zeros_like(calls.x), self.mixed(calls.mix)
         for expert in calls.ids.unique().tolist():
@@ -52,12 +56,15 @@ class PlainLayer:
         return total
 
     def expert(self, place: int, x: Tensor, mix: Tensor) -> Tensor:
-        def project(name: str, values: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            name = {"gate": "up", "up": "gate"}.get(name, name) if self.swapped else name
-            product, bias = values[0] @ self.matrix(name, place).T, getattr(self.weights, name).bias
-            return (product if bias is None else product + self.biases * bias[place],)
+        def project(name: str, values: Versions) -> Versions:
+            return (self.product(name, place, values[0]),)
 
-        return expert_output(self.layer, (x,), mix, project, (lambda values: values,))[0]
+        return expert_output(self.layer, (x,), (mix,), project, (lambda values: values,))[0]
+
+    def product(self, name: str, place: int, x: Tensor) -> Tensor:
+        name = {"gate": "up", "up": "gate"}.get(name, name) if self.swapped else name
+        product, bias = x @ self.matrix(name, place).T, getattr(self.weights, name).bias
+        return product if bias is None else product + self.biases * bias[place]
 
 
 def distances(got: Tensor, expected: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ..forward import ACTIVATIONS
 from ..weights import LayerWeights
 from .plain_layer import Calls, PlainLayer, distances, rms
 
-# The tokens that are tried use at most this many weights.
+# About a hundred suspects are each run on these tokens and weights, which must take no more than a few seconds.
 MOST_TOKENS, MOST_WEIGHTS = 8, 1 << 24
 # A suspect must come within this many times the kernel's noise, and leave at most this share of the error.
 NOISE_MULTIPLE, LEFT_OVER = 1.8, 0.4
@@ -63,15 +63,10 @@ def _suspects(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
     other_end = replace(layer, weights_on_input=not layer.weights_on_input)
     yield f"routing weights are applied to the {where}", replace(right, layer=other_end)
     for name, activation in ACTIVATIONS.items():
-        if (
-            name != layer.activation
-            and (layer.gated or not activation.gated)
-            and (layer.limit or not ACTIVATION_SETTINGS[name])
-        ):
-            yield (
-                f"the activation is {name}, not {layer.activation}",
-                replace(right, layer=replace(layer, activation=name)),
-            )
+        is_possible = (layer.gated or not activation.gated) and (layer.limit or not ACTIVATION_SETTINGS[name])
+        if is_possible and name != layer.activation:
+            other = replace(layer, activation=name)
+            yield f"the activation is {name}, not {layer.activation}", replace(right, layer=other)
     if layer.limit and layer.activation == "swiglu_oai":
         yield "the activation does not clamp", replace(right, layer=replace(layer, limit=0))
     if layer.biases:
@@ -84,17 +79,7 @@ def _suspects(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
     for cause, misread in _misreadings(weights.up):
         wrong = cache(lambda name, place, misread=misread: misread(getattr(weights, name), place))
         for names in subsets if layer.gated else [("up",), ("down",), ("up", "down")]:
-            yield f"{' and '.join(names)}: {cause}", replace(right, matrix=partial(_either, names, wrong, right.matrix))
-
-
-def _either(
-    names: tuple[str, ...],
-    wrong: Callable[[str, int], Tensor],
-    right: Callable[[str, int], Tensor],
-    name: str,
-    place: int,
-) -> Tensor:
-    return (wrong if name in names else right)(name, place)
+            yield f"{' and '.join(names)}: {cause}", right.misreading(names, wrong)
 
 
 def _mixed_up(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
@@ -105,16 +90,15 @@ def _mixed_up(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
         both = torch.stack([right.matrix("gate", place), right.matrix("up", place)], 1).flatten(0, 1)
         return both.chunk(2)[int(name == "up")]
 
+    def with_other_scales(name: str, place: int) -> Tensor:
+        own, other = (right.weights.gate, right.weights.up)[:: 1 if name == "gate" else -1]
+        return replace(own, scales=other.scales).decode(place)
+
     for cause, wrong in (("as if interleaved", taken_for_interleaved), ("without de-interleaving", taken_for_halves)):
-        yield (
-            f"gate and up are read {cause}",
-            replace(right, matrix=partial(_either, ("gate", "up"), wrong, right.matrix)),
-        )
+        yield f"gate and up are read {cause}", right.misreading(("gate", "up"), wrong)
     for own, other in (("up", "gate"), ("gate", "up")):
-        if (scales := getattr(right.weights, other).scales) is not None:
-            borrowed = replace(getattr(right.weights, own), scales=scales)
-            matrix = partial(_either, (own,), partial(_decoded, borrowed), right.matrix)
-            yield f"{own} uses the scales of {other}", replace(right, matrix=matrix)
+        if getattr(right.weights, other).scales is not None:
+            yield f"{own} uses the scales of {other}", right.misreading([own], with_other_scales)
 
 
 def _misreadings(sample: Matrices) -> Iterator[tuple[str, Misreading]]:
@@ -130,10 +114,6 @@ def _misreadings(sample: Matrices) -> Iterator[tuple[str, Misreading]]:
         for step, word in ((-1, "next"), (1, "previous")):
             rolled = partial(torch.roll, shifts=step, dims=dim)
             yield f"the scales are those of the {word} {what}", partial(_with_scales, rolled)
-
-
-def _decoded(matrices: Matrices, _name: str, place: int) -> Tensor:
-    return matrices.decode(place)
 
 
 def _of_neighbour(step: int, matrices: Matrices, place: int) -> Tensor:

@@ -1,6 +1,6 @@
 """The devices that kernels run on, one to a file."""
 
-from ...hardware import Needs
+from ...core.hardware import Needs
 from .base import Device
 from .cpu import Cpu
 from .cuda import Cuda

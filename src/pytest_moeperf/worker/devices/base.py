@@ -7,11 +7,12 @@ from typing import ClassVar, Literal
 
 import torch
 
+from ...core.row import DeviceState
 from ...kernels.base import Call
-from ...ops.emulation import DTYPES
-from ...row import DeviceState
+from ...ops.rounding import DTYPES
 
 Peak = Literal["read", "copy", "bf16", "fp16", "fp32", "int8", "fp8"]
+# Only the fastest call counts, and a fifth of a second has enough calls for one to be undisturbed.
 PEAK_SECONDS, PEAK_CALLS = 0.2, 1000
 
 

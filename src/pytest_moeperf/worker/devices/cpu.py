@@ -4,8 +4,8 @@ from time import perf_counter
 
 import torch
 
+from ...core.units import MIB
 from ...kernels.base import Call
-from ...units import MIB
 from .base import Device
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...hardware import cuda_driver_version
+from ...core.hardware import cuda_driver_version
+from ...core.row import DeviceState
+from ...core.units import GIB
 from ...kernels.base import Call
-from ...row import DeviceState
-from ...units import GIB
 from .base import Card, Device, Monitor, Peak
 
 # These are GPU clock cycles, and come to about 0.1 ms and 30 ms.

@@ -1,0 +1,208 @@
+"""ggml's `mul_mat_id`: alone, and in the graph that llama.cpp builds for a layer of experts."""
+
+import platform
+import weakref
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pytest_moeperf import (
+    GGUF,
+    LAYER_FEATURES,
+    Arithmetic,
+    Call,
+    Case,
+    GemmWeights,
+    Kernel,
+    LayerBatch,
+    LayerWeights,
+    Matrices,
+    Memory,
+    RoutedBatch,
+    bind_dense,
+)
+
+from .activations import activation_steps
+from .library import BASE, FOLDER_VARIABLE, Ggml, cpu_backends, folder, shared_ggml
+
+FORMATS = {each.name: each for each in GGUF}
+REPACKED = ("q4_0", "q4_k", "gguf_mxfp4", *(("q8_0", "q5_k", "q6_k") if platform.machine() == "aarch64" else ()))
+
+
+def gguf_arithmetic(weight_format: str) -> Arithmetic:
+    """Activations get blocks as long as the weights' own: Q8_0 with its fp16 scale, or Q8_K with an fp32 one."""
+    block = FORMATS[weight_format].block
+    return Arithmetic(
+        activations="int8", group=block, activation_scales="fp16" if block == 32 else None, intermediates="fp32"
+    )
+
+
+@lru_cache(maxsize=8)
+def _scratch(purpose: str, *shape: int) -> Tensor:
+    """All layers and batches of one size use the same memory between their steps, as in llama.cpp."""
+    return torch.empty(shape)
+
+
+class _Ggml(Kernel):
+    formats = tuple(FORMATS)
+    input_dtypes: ClassVar = {"x": torch.float32, "ids": torch.int32, "out": torch.float32}
+    install = f"build llama.cpp, and set {FOLDER_VARIABLE} to its build/bin"
+    buffer_type: ClassVar[str] = ""
+    """ggml's name for the memory in which it rearranges weights. Without one, it reads ours, as from a mapped file."""
+
+    @property
+    def ggml(self) -> Ggml:
+        return shared_ggml(self.threads)
+
+    def why_missing(self) -> str | None:
+        return None if (folder() / BASE).exists() and cpu_backends() else f"no ggml is in {folder()}"
+
+    def library_files(self) -> tuple[str, ...]:
+        return (str(self.ggml.file),)
+
+    def version(self) -> str:
+        return str(self.ggml.version().decode())
+
+    def build(self) -> str:
+        return self.ggml.instruction_set()
+
+    def unsupported(self, case: Case) -> str | None:
+        if not self.buffer_type:
+            return None
+        if not self.ggml.extra_buffer_type(self.buffer_type):
+            return f"this build of ggml has no {self.buffer_type}"
+        inward, down = (case.intermediate, case.hidden), (case.hidden, case.intermediate)
+        for rows, columns in (inward, down) if case.op == "layer" else (inward,):
+            if not self._can_rearrange(FORMATS[case.format].type_id, min(case.experts, 2), rows, columns):
+                return f"ggml's {self.build()} build does not repack {case.format} weights of this shape"
+        return None
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        return gguf_arithmetic(case.format)
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        # Its table of rows has room for every slot under every expert.
+        scratch = case.tokens * case.top_k * (10 * (case.hidden + case.intermediate) + 8 * case.experts)
+        return Memory(copy=weight_bytes if cls.buffer_type else 0, scratch=scratch, keeps_source=not cls.buffer_type)
+
+    def load_matrices(self, *parts: Matrices) -> list[int]:
+        ggml = self.ggml
+        self._kept: list[object] = []
+        with ggml.context(len(parts), self._kept) as context:
+            tensors = [
+                ggml.new_tensor_3d(context, FORMATS[each.format.name].type_id, each.columns, each.rows, len(each.data))
+                for each in parts
+            ]
+            if not self.buffer_type:
+                return [ggml.placed(tensor, each.data) for tensor, each in zip(tensors, parts, strict=True)]
+            weakref.finalize(self, ggml.backend_buffer_free, self._allocate(context))
+        for tensor, each in zip(tensors, parts, strict=True):
+            ggml.backend_tensor_set(tensor, each.data.data_ptr(), 0, each.data.nbytes)
+        return tensors
+
+    def bind(self, batch: Any) -> Call:
+        return bind_dense(batch, self._graph_call)
+
+    def result(self, context: int, batch: Any, scratch: Callable[..., Tensor]) -> int:
+        """Make the steps that fill `batch.out`, and return the last."""
+        raise NotImplementedError
+
+    def _graph_call(self, batch: Any) -> Call:
+        ggml, room = self.ggml, 2 * batch.ids.shape[1] + 40
+        kept: list[object] = [self, batch]
+
+        def scratch(purpose: str, *shape: int) -> Tensor:
+            kept.append(tensor := _scratch(purpose, *shape))
+            return tensor
+
+        with ggml.context(room, kept) as context:
+            graph = ggml.new_graph_custom(context, room, False)
+            ggml.build_forward_expand(graph, self.result(context, batch, scratch))
+        compute, backend = ggml.backend_graph_compute, ggml.backend
+
+        # The graph holds bare addresses, so the call holds what lies there.
+        def call(_kept: object = kept) -> None:
+            if status := compute(backend, graph):
+                raise RuntimeError(f"ggml_backend_graph_compute gave status {status}")
+
+        return call
+
+    def _allocate(self, context: int) -> int:
+        kind = self.ggml.extra_buffer_type(self.buffer_type)
+        if not (buffer := self.ggml.backend_alloc_ctx_tensors_from_buft(context, kind)):
+            raise MemoryError("ggml could not allocate the weights")
+        return int(buffer)
+
+    def _can_rearrange(self, type_id: int, experts: int, rows: int, columns: int) -> bool:
+        """ggml answers only for a product whose weights are allocated, and crashes on those that it would refuse."""
+        ggml = self.ggml
+        kept: list[object] = []
+        with ggml.context(4, kept) as context:
+            weights = ggml.new_tensor_3d(context, type_id, columns, rows, experts)
+            buffer = self._allocate(context)
+            inputs = (torch.empty(1, 1, columns), torch.empty(1, 1, 1, dtype=torch.int32))
+            product = ggml.mul_mat_id(context, weights, *(ggml.wrapped(context, each) for each in inputs))
+            supported = ggml.backend_dev_supports_op(ggml.device, product)
+            ggml.backend_buffer_free(buffer)
+        return bool(supported)
+
+
+class _Layer(_Ggml):
+    features = LAYER_FEATURES
+
+    def load(self, weights: LayerWeights) -> None:
+        self.intermediate, self.layer = weights.intermediate, weights.layer
+        parts = {name: each for name in ("gate", "up", "down") if (each := getattr(weights, name)).rows}
+        self.matrices = dict(zip(parts, self.load_matrices(*parts.values()), strict=True))
+        self.biases = {name: each.bias.float()[None] for name, each in parts.items() if each.bias is not None}
+
+    def result(self, context: int, batch: LayerBatch, scratch: Callable[..., Tensor]) -> int:
+        ggml, (tokens, top_k), hidden = self.ggml, batch.ids.shape, batch.x.shape[1]
+        wrapped = partial(ggml.wrapped, context)
+        x, ids, mix = map(wrapped, (batch.x[:, None], batch.ids[None], batch.routing_weights[..., None]))
+        gates, ups = (scratch(purpose, tokens, top_k, self.intermediate) for purpose in ("gate", "up"))
+        slots = scratch("down", tokens, top_k, hidden) if top_k > 1 else batch.out[:, None]
+
+        def step(memory: Tensor, name: str, *arguments: object) -> int:
+            return ggml.placed(getattr(ggml, name)(context, *arguments), memory)
+
+        def product(memory: Tensor, name: str, values: int) -> int:
+            plain = step(memory, "mul_mat_id", self.matrices[name], values, ids)
+            return step(memory, "add_id", plain, wrapped(self.biases[name]), ids) if self.biases else plain
+
+        if self.layer.weights_on_input:
+            x = step(slots, "mul", step(slots, "repeat", x, wrapped(slots)), mix)
+        gate, up = product(gates, "gate", x) if self.layer.gated else 0, product(ups, "up", x)
+        spare = partial(scratch, "spare", *ups.shape)
+        down = product(slots, "down", activation_steps(self.layer, step, (gate, gates), (up, ups), spare))
+        mixed = down if self.layer.weights_on_input else step(slots, "mul", down, mix)
+        row = hidden * slots.itemsize
+        total, *others = (ggml.view_2d(context, mixed, hidden, tokens, top_k * row, n * row) for n in range(top_k))
+        for other in others:
+            total = ggml.placed(ggml.add(context, total, other), batch.out)
+        return int(total)
+
+
+class _Product(_Ggml):
+    operation = "routed_gemm"
+
+    def load(self, weights: GemmWeights) -> None:
+        (self.matrices,) = self.load_matrices(weights.matrices)
+
+    def result(self, context: int, batch: RoutedBatch, scratch: Callable[..., Tensor]) -> int:
+        ggml, wrapped = self.ggml, partial(self.ggml.wrapped, context)
+        x, ids = wrapped(batch.x[:, None]), wrapped(batch.ids[None])
+        product = ggml.placed(ggml.mul_mat_id(context, self.matrices, x, ids), batch.out)
+        if not batch.multiply:
+            return product
+        return ggml.placed(ggml.mul(context, product, wrapped(batch.routing_weights[..., None])), batch.out)
+
+
+_PLAIN = {"name": "ggml.mul_mat_id"}
+_REPACKING = {"name": "ggml.repack", "buffer_type": "CPU_REPACK", "formats": REPACKED}
+KERNELS = [(base, attributes) for base in (_Layer, _Product) for attributes in (_PLAIN, _REPACKING)]

@@ -1,0 +1,24 @@
+"""KTransformers' kt-kernel: a layer adapter for every MoE class, and an export adapter for those that have one."""
+
+from pytest_moeperf import Needs
+
+from .classes import CLASSES, KtClass
+from .llamafile import Llamafile
+from .moe import CLAMPING_FORMATS, CLAMPS, Kt, KtExport, KtLayer
+
+
+def _kernel(kt_class: KtClass, base: type[Kt]) -> object:
+    amx = kt_class.name.startswith("AMX")
+    return base, {
+        "kt_class": kt_class,
+        "name": f"kt.{kt_class.name}",
+        "formats": (kt_class.format,),
+        "groups": kt_class.groups,
+        "features": (*base.features, *(CLAMPS if base is KtLayer and kt_class.format in CLAMPING_FORMATS else ())),
+        "hardware": Needs("amx", fallback="avx512bw") if amx else None,
+        "cpu_flags": () if amx else ("avx2", "avx_vnni") if "VNNI" in kt_class.name else ("avx2",),
+    }
+
+
+KERNELS = [_kernel(each, KtLayer) for each in CLASSES]
+KERNELS += [*(_kernel(each, KtExport) for each in CLASSES if each.exports), Llamafile]

@@ -1,0 +1,67 @@
+"""Importing SGLang's MoE functions outside a server."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shared.marlin import TYPE_IDS, WeightType
+
+
+def module_if_there(name: str) -> Any:
+    """Returns None in a release that does not have it."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+    return None
+
+
+@cache
+def provide_sgl_kernel(may_be_real: bool) -> None:
+    """That package of compiled kernels is tied to one torch. The MoE functions need only a sum and some names."""
+    with suppress(ImportError):
+        if may_be_real and hasattr(import_module("sgl_kernel"), "moe_sum_reduce"):
+            return
+    types = SimpleNamespace(uint4b8=WeightType(TYPE_IDS[4]), uint8b128=WeightType(TYPE_IDS[8]), float8_e4m3fn=None)
+    members = {"moe_sum_reduce": _sum_of_slots, "scalar_types": types, "__path__": [], "__getattr__": _absent}
+    for name in ("sgl_kernel", "sgl_kernel.scalar_type"):
+        vars(module := ModuleType(name)).update(members)
+        sys.modules[name] = module
+
+
+def _sum_of_slots(slots: Tensor, out: Tensor, factor: float) -> None:
+    torch.sum(slots, 1, out=out)
+    if factor != 1:
+        out.mul_(factor)
+
+
+def _absent(name: str) -> Callable[..., None]:
+    """Modules on the way import many more of its names, which they do not call."""
+
+    def called(*_: object, **__: object) -> None:
+        raise ImportError(f"sgl_kernel is not installed, and its {name} is needed")
+
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return called
+
+
+@cache
+def marlin_layer() -> Callable[..., Tensor]:
+    """Its package would import all of SGLang's layers, so a bare one takes that package's place."""
+    moe = import_module("sglang.srt.layers.moe")
+    if (name := f"{moe.__name__}.fused_moe_triton") not in sys.modules:
+        align = import_module(f"{moe.__name__}.moe_runner.triton_utils").moe_align_block_size
+        vars(package := ModuleType(name)).update(
+            __path__=[f"{moe.__path__[0]}/fused_moe_triton"], moe_align_block_size=align
+        )
+        sys.modules[name] = package
+    return import_module(f"{name}.fused_marlin_moe").fused_marlin_moe  # type: ignore[no-any-return]

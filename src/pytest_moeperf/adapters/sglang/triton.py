@@ -1,0 +1,71 @@
+"""SGLang's Triton `fused_moe`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from pytest_moeperf import LayerDescription, RoutedBatch
+
+from ..shared.triton import Triton, TritonGemm, TritonLayer
+from .emulated import stand_in_for_cuda_steps
+from .imports import provide_sgl_kernel
+
+PACKAGE = "sglang.srt.layers.moe.moe_runner.triton_utils"
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2", "ungated_gelu": "gelu"}
+ACTIVATIONS |= dict.fromkeys(("swiglu_oai", "silu_then_clamp"), "silu")
+SETTINGS = SimpleNamespace(
+    deterministic=SimpleNamespace(enable_deterministic_inference=False),
+    moe=SimpleNamespace(enable_fused_moe_sum_all_reduce=False),
+)
+
+
+@cache
+def _library(on_emulator: bool) -> Any:
+    if not on_emulator:
+        provide_sgl_kernel(may_be_real=True)
+    module: Any = import_module(f"{PACKAGE}.fused_moe")
+    configs: Any = import_module(f"{PACKAGE}.fused_moe_triton_config")
+    # Its functions ask a server for these settings, and starting one would import all of SGLang's models.
+    module.get_exec = configs.get_exec = lambda: SETTINGS
+    module.get_parallel, module.is_allocation_symmetric = lambda: SimpleNamespace(tp_group=None), lambda: False
+    module.use_symmetric_memory = lambda *_, **__: nullcontext()
+    if on_emulator:
+        stand_in_for_cuda_steps(module, configs)
+    return module
+
+
+class _Sglang(Triton):
+    name, package, config_module = "sglang.triton", "sglang", PACKAGE
+    install = "pip install sglang==1.0.1"
+
+    def library(self) -> Any:
+        return _library(self.on_emulator)
+
+
+class Gemm(_Sglang, TritonGemm):
+    name_of_dtypes = "get_config_dtype_str"
+    layer_only_keys = ("USE_TMA",)
+
+    def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
+        tensors = (batch.x.contiguous(), self.matrices.codes, None, batch.out, None, self.matrices.scales, None)
+        routing = (batch.routing_weights.contiguous(), batch.ids, *blocks, batch.multiply, batch.ids.shape[1])
+        self.library().invoke_fused_moe_kernel(*tensors, *routing, config, dtype, **self.matrices.flags)
+
+
+class Layer(_Sglang, TritonLayer):
+    features = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+
+    def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
+        return {
+            "activation": ACTIVATIONS[layer.activation],
+            "is_gated": layer.gated,
+            "gemm1_alpha": layer.alpha if layer.activation == "swiglu_oai" else None,
+            "gemm1_limit": layer.limit or None,
+            "b1": self.inward.bias,
+            "b2": self.down.bias,
+        }

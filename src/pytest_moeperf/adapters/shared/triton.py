@@ -1,0 +1,207 @@
+"""What the Triton kernels of vLLM and SGLang share. The second descends from the first, and takes the same tensors."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pytest_moeperf import (
+    Arithmetic,
+    Call,
+    Case,
+    GemmWeights,
+    Kernel,
+    LayerBatch,
+    LayerDescription,
+    LayerWeights,
+    Matrices,
+    Memory,
+    Needs,
+    RoutedBatch,
+    gate_and_up,
+    ptx,
+)
+
+from .emulated import emulate_triton
+from .gpt_oss import why_not_interleaved
+from .marlin_layout import align_blocks
+
+# These fill in the sides that a tuning leaves unset. Each is the smallest value that is tried.
+USUAL_BLOCKS = (16, 64, 64)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A matrix for each expert, as both libraries take them."""
+
+    codes: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+    group: int
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.codes.dtype == torch.float8_e4m3fn
+
+    @property
+    def is_int4(self) -> bool:
+        return self.codes.dtype == torch.uint8
+
+    @property
+    def block_shape(self) -> list[int] | None:
+        return [self.group if self.is_fp8 else 0, self.group] if self.group else None
+
+    @property
+    def flags(self) -> Mapping[str, object]:
+        unused = dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "per_channel_quant"), False)
+        return unused | {"use_fp8_w8a8": self.is_fp8, "use_int4_w4a16": self.is_int4, "block_shape": self.block_shape}
+
+
+class Triton(Kernel):
+    formats: ClassVar[tuple[str, ...]] = ("fp16", "bf16", "fp8_block", "int4")
+    input_dtypes: ClassVar = {"ids": torch.int32}
+    hardware = Needs("cuda", fallback=True)
+    # It is the newest card for which Triton multiplies with `mma`, and the first that has e4m3.
+    emulated_card = ptx.L40S
+    compiles = True
+    package: ClassVar[str]
+    config_module: ClassVar[str]
+    """The module that has `override_config`."""
+    config_extras: ClassVar[Mapping[str, int]] = {}
+    """What the library needs in a config besides the block sizes."""
+    tunables: ClassVar = {"block_m": (16, 32, 64), "block_n": (64, 128), "block_k": (64, 128)}
+    # These are the sides of a block of work. 0 leaves the choice to the library.
+    block_m: ClassVar[int] = 0
+    block_n: ClassVar[int] = 0
+    block_k: ClassVar[int] = 0
+
+    def library(self) -> Any:
+        """The library's module of MoE functions, made ready to run outside a server."""
+        raise NotImplementedError
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        if case.format == "fp8_block":
+            return Arithmetic(activations="fp8", group=128)
+        return Arithmetic(weights="bf16" if case.format == "int4" else None)
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        activations = 8 * case.tokens * case.top_k * (case.hidden + case.intermediate)
+        return Memory(copy=weight_bytes, scratch=activations, keeps_source=False)
+
+    def use_emulator(self, card: ptx.Card) -> None:
+        if find_spec("triton"):
+            # Unless the devices are hidden on purpose, vLLM takes a missing driver for a broken Triton.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            emulate_triton(card)
+
+    def why_missing(self) -> str | None:
+        if absent := [name for name in (self.package, "triton") if not find_spec(name)]:
+            return f"{absent[0]} is not installed"
+        try:
+            self.library()
+        except ModuleNotFoundError as error:
+            return f"the Triton kernels of {self.package} need {error.name}"
+        return None
+
+    def library_files(self) -> tuple[str, ...]:
+        return (self.library().__file__,)
+
+    def version(self) -> str:
+        return version(self.package)
+
+    def unsupported(self, case: Case) -> str | None:
+        if not case.tokens:
+            return "its callers leave out an empty batch"
+        if case.format == "fp8_block" and self.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+            return "Triton has e4m3 only from SM89 on"
+        return None
+
+    def placed(self, matrices: Matrices) -> Stacked:
+        codes = matrices.data.view(torch.uint8) if matrices.data.dtype == torch.int32 else matrices.data
+        scales, bias = (
+            each if each is None else each.to(self.device, copy=True) for each in (matrices.scales, matrices.bias)
+        )
+        return Stacked(codes.to(self.device, copy=True), scales, bias, matrices.format.group)
+
+    def configured(self) -> AbstractContextManager[object]:
+        """Within it, the tuned block sizes replace the library's, if any are set."""
+        if not any(given := (self.block_m, self.block_n, self.block_k)):
+            return nullcontext()
+        sides = zip("MNK", given, USUAL_BLOCKS, strict=True)
+        sizes = {f"BLOCK_SIZE_{side}": size or usual for side, size, usual in sides}
+        override: Callable[..., AbstractContextManager[object]] = import_module(self.config_module).override_config
+        return override({**sizes, "GROUP_SIZE_M": 1, **self.config_extras})
+
+
+class TritonGemm(Triton):
+    operation = "routed_gemm"
+    name_of_dtypes: ClassVar[str]
+    """The library's function that names a product's dtypes, by which its configs are filed."""
+    layer_only_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of a config that the library's layer takes out, since its kernel has no such arguments."""
+
+    def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
+        raise NotImplementedError
+
+    def load(self, weights: GemmWeights) -> None:
+        self.matrices = self.placed(weights.matrices)
+
+    def bind(self, batch: RoutedBatch) -> Call:
+        import triton.language as tl
+
+        config = self._chosen_config(batch.x, batch.ids.shape[1])
+        blocks = align_blocks(batch.ids, len(self.matrices.codes), config["BLOCK_SIZE_M"])
+        dtype = tl.bfloat16 if batch.x.dtype == torch.bfloat16 else tl.float16
+        return lambda: self.product(batch, blocks, config, dtype)
+
+    def _chosen_config(self, x: Tensor, top_k: int) -> dict[str, int]:
+        library, matrices, (experts, rows, _) = self.library(), self.matrices, self.matrices.codes.shape
+        name_of = getattr(library, self.name_of_dtypes)
+        kind = name_of(x.dtype, use_fp8_w8a8=matrices.is_fp8, use_int4_w4a16=matrices.is_int4)
+        # It looks a layer up, so the product is given as that of gate and up.
+        shapes = (matrices.codes.shape, (experts, x.shape[1], rows // (4 if matrices.is_int4 else 2)))
+        with self.configured():
+            config = library.try_get_optimal_moe_config(*shapes, top_k, kind, len(x), block_shape=matrices.block_shape)
+        return {name: value for name, value in config.items() if name not in self.layer_only_keys}
+
+
+class TritonLayer(Triton):
+    def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
+        """The activation and the biases, in the library's words."""
+        raise NotImplementedError
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.description.biases and case.format == "int4":
+            return "its int4 kernel takes no biases"
+        return why_not_interleaved(case) or super().unsupported(case)
+
+    def load(self, weights: LayerWeights) -> None:
+        inward = gate_and_up(weights, interleaved=weights.layer.activation == "swiglu_oai")
+        self.inward, self.down = self.placed(inward), self.placed(weights.down)
+        self.arguments = {
+            **self.down.flags,
+            **self.layer_arguments(weights.layer),
+            "w1_scale": self.inward.scales,
+            "w2_scale": self.down.scales,
+            "apply_router_weight_on_input": weights.layer.weights_on_input,
+        }
+
+    def bind(self, batch: LayerBatch) -> Call:
+        layer, matrices = self.library().fused_experts_impl, (self.inward.codes, self.down.codes)
+
+        def call() -> object:
+            # A dense tensor is its own `contiguous`, so only a caller with other ones pays for this.
+            x, mix, ids = batch.x.contiguous(), batch.routing_weights.contiguous(), batch.ids.contiguous()
+            with self.configured():
+                return layer(x, *matrices, mix, ids, **self.arguments)
+
+        return call

@@ -1,0 +1,25 @@
+"""The steps around vLLM's Triton products are compiled CUDA kernels, so on the emulator torch stands in for them."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_moeperf import LayerDescription, ptx
+
+from ..shared.emulated import aligned_by_torch
+
+
+def stand_in_for_cuda_steps(module: Any, activations: Mapping[str, str]) -> None:
+    """`activations` has vLLM's name for each of ours."""
+
+    def activate(activation: Any, out: Tensor, both: Tensor) -> None:
+        layer = LayerDescription(next(ours for ours, its in activations.items() if its == activation.value), limit=7)
+        halves = (both[:, ::2], both[:, 1::2]) if layer.activation == "swiglu_oai" else both.chunk(1 + layer.gated, 1)
+        out.copy_(layer.activate(halves[0], halves[-1]))
+
+    module.get_device_name_as_file_name = lambda: ptx.L40S.name.replace(" ", "_")
+    module.moe_align_block_size, module.apply_moe_activation = aligned_by_torch, activate
+    module.ops = SimpleNamespace(moe_sum=lambda slots, out: torch.sum(slots, 1, out=out))

@@ -1,0 +1,75 @@
+"""vLLM's Triton `fused_moe`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from pytest_moeperf import MAX_PARTIAL_SUMS, Arithmetic, Case, LayerDescription, RoutedBatch, why_unusable
+
+from ..shared.gpt_oss import why_not_gpt_oss
+from ..shared.triton import Triton, TritonGemm, TritonLayer
+from .emulated import stand_in_for_cuda_steps
+from .library import is_built_for_gpus
+
+PACKAGE = "vllm.model_executor.layers.fused_moe"
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swiglu_oai": "swigluoai"}
+ACTIVATIONS |= {"relu2": "relu2_no_mul", "ungated_gelu": "gelu_no_mul"}
+# On a GPU, at up to so many slots for each expert, an int4 layer goes to a CUDA kernel. That adds slices of K in bf16.
+FEW_SLOTS, SLICE = 6, 128
+
+
+@cache
+def _library(on_emulator: bool) -> Any:
+    module: Any = import_module(f"{PACKAGE}.fused_moe")
+    if on_emulator:
+        stand_in_for_cuda_steps(module, ACTIVATIONS)
+    return module
+
+
+class _Vllm(Triton):
+    name, package, config_module = "vllm.triton", "vllm", PACKAGE
+    config_extras: ClassVar = {"SPLIT_K": 1}
+    install = "pip install vllm==0.35.0"
+
+    def why_missing(self) -> str | None:
+        return "vllm is installed for CPUs, without Triton" if is_built_for_gpus() is False else super().why_missing()
+
+    def library(self) -> Any:
+        return _library(self.on_emulator)
+
+
+class Gemm(_Vllm, TritonGemm):
+    name_of_dtypes = "_get_config_dtype_str"
+
+    def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
+        library, matrices, x, x_scales = self.library(), self.matrices, batch.x.contiguous(), None
+        tensors = (matrices.codes, batch.out.unflatten(0, batch.ids.shape))
+        routing = (batch.routing_weights.contiguous(), *blocks, batch.multiply, batch.ids.shape[1], config, dtype)
+        if matrices.is_int4:
+            how = (False, True, matrices.block_shape)
+            library.invoke_fused_moe_wna16_triton_kernel(x, *tensors, matrices.scales, None, *routing, *how)
+            return
+        if matrices.is_fp8:
+            x, x_scales = library.moe_kernel_quantize_input(x, None, matrices.codes.dtype, False, matrices.block_shape)
+        library.invoke_fused_moe_triton_kernel(x, *tensors, x_scales, matrices.scales, *routing, **matrices.flags)
+
+
+class Layer(_Vllm, TritonLayer):
+    features = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        arithmetic = super().arithmetic_for(case)
+        if case.format != "int4" or case.tokens * case.top_k > FEW_SLOTS * case.experts or why_unusable("cuda"):
+            return arithmetic
+        return replace(arithmetic, partial_sums=min(-(-max(case.hidden, case.intermediate) // SLICE), MAX_PARTIAL_SUMS))
+
+    def unsupported(self, case: Case) -> str | None:
+        return why_not_gpt_oss(case) or super().unsupported(case)
+
+    def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
+        return {"activation": ACTIVATIONS[layer.activation], "w1_bias": self.inward.bias, "w2_bias": self.down.bias}

@@ -1,0 +1,1 @@
+"""Commits and interpreters, made ready to be measured."""

@@ -1,0 +1,95 @@
+"""The few things that are asked of git."""
+
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from ..core.errors import BadInput
+
+
+class Commit(msgspec.Struct, frozen=True):
+    """The fields are those of pytest-benchmark's `commit_info`."""
+
+    id: str
+    dirty: bool = False
+    time: datetime | None = None
+    author_time: datetime | None = None
+    message: str | None = None
+
+
+def git(*arguments: str | Path, given: str = "") -> str:
+    try:
+        done = subprocess.run(
+            ["git", *arguments], input=given, capture_output=True, encoding="utf-8", errors="replace", check=False
+        )
+    except OSError as error:
+        raise BadInput(f"cannot run git: {error.strerror}") from error
+    if done.returncode:
+        raise BadInput(f"git failed: {done.stderr.strip()}")
+    return done.stdout.strip("\n")
+
+
+def commit_of(ref: str) -> str | None:
+    try:
+        return git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+    except BadInput:
+        return None
+
+
+def unknown_ref(message: str) -> BadInput:
+    """CI systems fetch a single commit unless they are told otherwise."""
+    with suppress(BadInput):
+        if git("rev-parse", "--is-shallow-repository") == "true":
+            return BadInput(f"{message}. This clone is shallow; `git fetch --unshallow` gets the earlier commits")
+    return BadInput(message)
+
+
+def describe(commit: str) -> Commit:
+    lines = git("log", "-1", "--no-show-signature", "--format=%H%n%cI%n%aI%n%s", commit, "--").split("\n")
+    return msgspec.convert(dict(zip(("id", "time", "author_time", "message"), [*lines, ""], strict=False)), Commit)
+
+
+def commits_in(revisions: str) -> list[str]:
+    """For `A..B`, A and then the commits up to B along first parents."""
+    first, _, last = revisions.partition("..")
+    if not ((start := commit_of(first or "HEAD")) and (end := commit_of(last or "HEAD"))):
+        raise unknown_ref(f"{revisions!r} is not a range of two git refs, such as main~10..main")
+    if not (later := git("rev-list", "--first-parent", "--reverse", end, f"^{start}", "--").split()):
+        raise BadInput(f"the range {revisions} is empty; put the older commit first")
+    return [start, *later]
+
+
+def bisection_order(bad: str, goods: Iterable[str]) -> list[str]:
+    """The commits that may be the first bad one. Those whose test would tell the most come first."""
+    lines = git("rev-list", "--bisect-all", bad, *(f"^{good}" for good in goods), "--").splitlines()
+    return [line.split()[0] for line in lines]
+
+
+def oldest_first(commits: list[str]) -> list[str]:
+    return sorted(commits, key=positions(commits).__getitem__)
+
+
+@cache
+def count_between(first: str, last: str) -> int | None:
+    """The commits after `first` up to and with `last`, or None if this repository does not have both."""
+    if not (first.isalnum() and last.isalnum()):
+        return None
+    try:
+        return int(git("rev-list", "--count", last, f"^{first}", "--"))
+    except BadInput:
+        return None
+
+
+def positions(commits: Iterable[str]) -> dict[str, int]:
+    """Parents before children, for those commits that this repository has."""
+    ids = "".join(f"{commit}\n" for commit in commits if commit.isalnum() and len(commit) >= 40)
+    try:
+        listed = git("rev-list", "--date-order", "--reverse", "--ignore-missing", "--stdin", given=ids)
+    except BadInput:
+        return {}
+    return {commit: position for position, commit in enumerate(listed.split())}

@@ -1,0 +1,38 @@
+"""Running a user's build command, so that nothing of it outlives an interruption."""
+
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# make and ninja delete their half-written files when they are asked to end, which takes a moment.
+ENDING_SECONDS = 3
+
+
+def run_shell(command: str, folder: Path, variables: Mapping[str, str]) -> int:
+    """Returns its status. It prints to our standard error."""
+    shell = subprocess.Popen(command, shell=True, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=2)
+    try:
+        return shell.wait()
+    except BaseException:
+        # On Ctrl-C the shell may have ended already.
+        with suppress(psutil.Error):
+            _end_with_descendants(psutil.Process(shell.pid))
+        raise
+
+
+def _end_with_descendants(root: psutil.Process) -> None:
+    """Each is stopped before its children are listed, so that it starts no more. ninja's have groups of their own."""
+    for each in (found := [root]):
+        with suppress(psutil.Error):
+            each.suspend()
+            found += each.children()
+    for each in found:
+        with suppress(psutil.Error):
+            each.terminate()
+            each.resume()
+    for each in psutil.wait_procs(found, ENDING_SECONDS)[1]:
+        with suppress(psutil.Error):
+            each.kill()

@@ -1,0 +1,93 @@
+"""The `moeperf` command. Each command has a module of its name here, with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from ..core.errors import BadInput, KernelFailure, NotEmulated, cannot_emulate, exhaustion
+from ..core.files import remove_file
+from ..core.outcome import COULD_NOT_TELL
+from ..core.signals import interrupt_when_told_to_end
+from .arguments import INTERRUPTED
+from .outputs import old_results, write_json
+
+COMMANDS = {
+    "pick": "Find the kernel, format and thread count that should run a model here.",
+    "tune": "Find a kernel's fastest setting that is right.",
+    "replay": "Make one call in the foreground, for a debugger, a sanitizer or a profiler.",
+    "record": "Run a transformers model on a text, and save what its experts are given, for --moe-trace.",
+    "list": "Show the hardware, kernels and formats, and what cannot run here.",
+    "model": "Show a model's shape as understood, and its memory plan.",
+    "compare": "Compare two saved runs, or all the runs of two commits.",
+    "report": "Write one self-contained page about saved runs.",
+    "show": "Print the speed tables of a saved run again.",
+    "ab": "Run two builds, kernels or settings in turns, for a verdict that can be trusted.",
+    "history": "Time a series of commits in turns, save a run for each, and draw the trend.",
+    "bisect": "Find the commit that made a case slower, wrong, less accurate or lost.",
+}
+WITH_PYTEST_ARGUMENTS = ("ab", "history", "bisect")
+WITHOUT_JSON_FILE = ("list", "model", "report")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given, options = sys.argv[1:] if arguments is None else arguments, argparse.Namespace()
+    undo = interrupt_when_told_to_end()
+    try:
+        stale = [] if {*WITHOUT_JSON_FILE} & {*given[:1]} else old_results(given)
+        options = _parse(given, stale)
+        for path in stale:
+            remove_file(path)
+        return int(options.run(options))
+    except KeyboardInterrupt:
+        return _end("interrupted", INTERRUPTED, options)
+    except NotEmulated as error:
+        return _end(cannot_emulate("cuda", error), COULD_NOT_TELL, options)
+    except Exception as error:
+        if not (cause := str(error) if isinstance(error, BadInput | OSError | KernelFailure) else exhaustion(error)):
+            raise
+        return _end(cause, COULD_NOT_TELL, options)
+    finally:
+        undo()
+
+
+def _end(cause: str, status: int, options: argparse.Namespace) -> int:
+    print(f"moeperf: {cause}", file=sys.stderr)
+    if isinstance(path := getattr(options, "json", None), Path) and not path.exists():
+        with suppress(OSError):
+            write_json({"broken": True, "notes": [f"The command had no result: {cause}"]}, path)
+    return status
+
+
+def _parse(given: Sequence[str], stale: Sequence[Path]) -> argparse.Namespace:
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            # If an argument is missing, --json may have been meant as a switch, and have taken an input for its file.
+            for path in () if "required" in message else stale:
+                remove_file(path)
+            super().error(message)
+
+    parser = Parser(
+        prog="moeperf",
+        description="Inspect and compare Mixture-of-Experts kernels.",
+        epilog="Exit 0: shown to be fine. 1: slower, wrong, less accurate or lost. 2: bad usage, or it could not tell.",
+    )
+    parser.add_argument("--version", action="version", version=version("pytest-moeperf"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, summary in COMMANDS.items():
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        # Most commands import torch, which takes seconds, so only the chosen one is loaded.
+        if name in given[:1]:
+            module = import_module(f".{name}", __name__)
+            module.add_arguments(own)
+            own.set_defaults(run=module.run)
+    takes_more = bool(given) and given[0] in WITH_PYTEST_ARGUMENTS
+    split = given.index("--") if takes_more and "--" in given else len(given)
+    options, unknown = parser.parse_known_args(given[:split], argparse.Namespace(pytest_arguments=given[split + 1 :]))
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}" + "; arguments for pytest go after --" * takes_more)
+    return options

@@ -1,0 +1,28 @@
+"""`moeperf show`: the speed tables of a saved run."""
+
+from argparse import ArgumentParser, Namespace
+
+from ..core.outcome import Outcome, exit_status
+from ..core.text import printable, table_width
+from ..render.speed_table import speed_tables
+from ..runs.storage import Storage
+from .arguments import SAVED_RUN, add_json, add_storage, print_result, warn
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("saved", metavar="run", help=SAVED_RUN)
+    parser.add_argument("-v", dest="verbose", action="store_true", help="show every column")
+    add_json(parser)
+    add_storage(parser)
+
+
+def run(options: Namespace) -> int:
+    runs, lines = Storage(options.storage, warn).find(options.saved), []
+    for saved in runs:
+        lines.append(printable(f"{saved.path}{'' if saved.status.complete else ' (incomplete)'}"))
+        lines += speed_tables([result.row for result in saved.results], table_width(options.verbose))
+        lines += [printable(f"wrong: {failure.message}") for failure in saved.status.failed]
+    rows = [{**result.row.to_saved(), "seconds": result.row.seconds} for saved in runs for result in saved.results]
+    failed = [{"case": each.name, "message": each.message} for saved in runs for each in saved.status.failed]
+    print_result(lines, "\n", {"rows": rows, "failed": failed}, options)
+    return exit_status([Outcome.RIGHT] * len(rows) + [Outcome.WRONG] * len(failed))

@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, units, the machine, declared arithmetic and the row."""

@@ -1,0 +1,140 @@
+"""The cores, memory and cache that this process may really use."""
+
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import cache
+from pathlib import Path
+
+from .errors import BadInput
+from .units import MIB, parse_size
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
+# Some Arm machines and VMs do not describe their caches.
+ASSUMED_CACHE = 64 * MIB
+
+
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def cores_of(node: int | None = None) -> list[int]:
+    """An allowed CPU of each physical core, in one NUMA node or in all."""
+    cpus = [cpu for cpu in allowed_cpus() if node in (None, _node_of(cpu))]
+    return sorted({_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in cpus[::-1]}.values())
+
+
+def usable_cores(nodes: Collection[int] = ()) -> int:
+    """Physical cores within the affinity mask and the cgroup's quota, and in these NUMA nodes if any are named."""
+    cores = {core for node in nodes for core in cores_of(node)} or cores_of()
+    return max(1, math.floor(min([len(cores), *_cpu_quotas()])))
+
+
+def default_threads(nodes: Collection[int] = ()) -> int:
+    # kt-kernel keeps one more core busy than it has workers.
+    return max(1, usable_cores(nodes) - 1)
+
+
+def parallel_runs() -> int:
+    """How many of pytest-xdist's processes share this machine."""
+    return int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+
+
+def cache_folder() -> Path:
+    """It is made if it is missing."""
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf").absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        raise BadInput(f"there is no home folder for the cache ({error}); set XDG_CACHE_HOME to a folder") from error
+    return folder
+
+
+def available_memory() -> int:
+    # Workers import this module too, under interpreters that may lack the library.
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return max(0, min([memory.available, *_memory_headroom(memory.total)]))
+
+
+@cache
+def last_level_cache() -> int:
+    """Bytes in all the last-level caches that the allowed cores reach."""
+    levels = _cache_levels()
+    return levels[max(levels)] if levels else ASSUMED_CACHE
+
+
+@cache
+def cache_capacity() -> int:
+    """The most bytes that can stay cached. A Xeon's L3 holds only what has left its L2s, so the two add up."""
+    return sum(size for level, size in _cache_levels().items() if level > 1) or last_level_cache()
+
+
+def _cache_levels() -> Counter[int]:
+    caches = {
+        (int(_read(index / "level")), _read(index / "shared_cpu_list"), parse_size(size))
+        for cpu in allowed_cpus()
+        for index in CPUS.glob(f"cpu{cpu}/cache/index*")
+        if (size := _read(index / "size")).strip("0K")
+    }
+    return sum((Counter({level: size}) for level, _, size in caches), Counter())
+
+
+def numa_nodes() -> list[int]:
+    """The NUMA nodes that have an allowed core."""
+    return sorted(set(map(_node_of, allowed_cpus())))
+
+
+def _node_of(cpu: int) -> int:
+    return next((int(node.name[4:]) for node in CPUS.glob(f"cpu{cpu}/node[0-9]*")), 0)
+
+
+def sockets() -> int:
+    return len({_read(package) for package in CPUS.glob("cpu[0-9]*/topology/physical_package_id")}) or 1
+
+
+def core_seconds() -> tuple[float, float, float]:
+    """The clock, how long this process's threads have run, and how long they have waited for a core, if Linux says."""
+    counts = [_read(path).split() for path in Path("/proc/self/task").glob("*/schedstat")]
+    return time.perf_counter(), time.process_time(), sum(int(fields[1]) for fields in counts if fields) / 1e9
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for folder in _cgroups("cpu"):
+        fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if fields[0].isdigit():
+            yield int(fields[0]) / int(fields[1])
+
+
+def _memory_headroom(total: int) -> Iterator[int]:
+    for folder in _cgroups("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit() and int(limit) < total:
+            stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            # The usage counters include page cache, which the kernel gives back on demand.
+            yield int(limit) - sum(int(stat.get(name, 0)) for name in _held_counters(stat))
+
+
+def _held_counters(stat: dict[str, str]) -> tuple[str, str]:
+    return ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, version 1 or 2. A limit on any of them applies."""
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / folder for folder in (relative, *relative.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,60 @@
+"""A run that is told to end, or loses its terminal, should still clean up and save what it has."""
+
+import ctypes
+import errno
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+# pytest's capture keeps its own duplicates of the terminal, so more than the first three descriptors may lead there.
+DESCRIPTORS = 64
+# This is from linux/prctl.h.
+PR_SET_PDEATHSIG = 1
+
+
+def interrupt_when_told_to_end() -> Callable[[], None]:
+    """Treat SIGTERM and SIGHUP like Ctrl-C, unless they have handlers already. Returns a function that undoes this."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    taken = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if on_main_thread and signal.getsignal(each) is signal.SIG_DFL
+    ]
+
+    def interrupt(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGHUP:
+            # A closing terminal and its shell each send one, and writing to it would raise during the clean-up.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            _silence([descriptor for descriptor in range(1, DESCRIPTORS) if _is_hung_up(descriptor)])
+        raise KeyboardInterrupt
+
+    def undo() -> None:
+        for each in taken:
+            signal.signal(each, signal.SIG_DFL)
+
+    for each in taken:
+        signal.signal(each, interrupt)
+    return undo
+
+
+def end_with_parent() -> None:
+    """For a helper process. Its parent deals with Ctrl-C, and whatever ends that ends this one too."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(*map(ctypes.c_long, (PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)))
+
+
+def _is_hung_up(descriptor: int) -> bool:
+    try:
+        os.get_terminal_size(descriptor)
+    except OSError as error:
+        return error.errno == errno.EIO
+    return False
+
+
+def _silence(descriptors: list[int]) -> None:
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in descriptors:
+        os.dup2(nowhere, descriptor)
+    os.close(nowhere)

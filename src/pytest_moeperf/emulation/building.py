@@ -1,0 +1,78 @@
+"""Running compilers, and keeping what they make by the content of what they were given."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from ..core.errors import BadInput, KernelFailure, NotEmulated
+from ..core.hardware import cpu_flags
+from ..core.machine import cache_folder
+from ..core.row import digest
+
+
+def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
+    """The file for this key. If there is none yet, `make` writes it, in a folder that is then thrown away."""
+    stem, dot, suffix = name.partition(".")
+    try:
+        path = cache_folder() / "emulation" / f"{stem}-{digest(key):016x}{dot}{suffix}"
+    except BadInput as error:
+        raise NotEmulated(error) from error
+    if os.access(path, os.R_OK):
+        return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # xdist's workers often want the same file at once. One makes it, and it appears only when it is whole.
+        with Path(f"{path}.lock").open("w") as lock, tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not os.access(path, os.R_OK):
+                make(Path(folder, name))
+                Path(folder, name).replace(path)
+            Path(lock.name).unlink(missing_ok=True)
+    except OSError as error:
+        remedy = "set XDG_CACHE_HOME to another folder"
+        raise NotEmulated(f"it cannot be built in {path.parent}: {error.strerror}; {remedy}") from error
+    return path
+
+
+@cache
+def content_of(file: str) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if Path(file).is_file() else ""
+
+
+def output_of(*command: object) -> str:
+    if not shutil.which(str(command[0])):
+        raise NotEmulated(f"it takes {command[0]}, which was not found")
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line or "undefined" in line]
+        cause = "\n".join(errors[:5]) or done.stderr.strip() or f"status {done.returncode}"
+        raise KernelFailure(f"{Path(str(command[0])).name} failed: {cause}")
+    return done.stdout + done.stderr
+
+
+def c_compiler() -> list[str]:
+    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    if not shutil.which(compiler[0]):
+        raise NotEmulated(f"it takes a C compiler, and {compiler[0]} was not found; install gcc, or name one in CC")
+    return compiler
+
+
+def shared_library(name: str, source: str, *flags: object) -> Path:
+    """Our own C, compiled for this CPU. A home folder may be shared between machines, so the CPU is in the key."""
+
+    def make(library: Path) -> None:
+        (text := library.with_suffix(".c")).write_text(source)
+        try:
+            output_of(*c_compiler(), "-shared", "-fPIC", "-O3", "-march=native", text, "-o", library, *flags)
+        except KernelFailure as failure:
+            raise NotEmulated(f"the C compiler {str(failure).splitlines()[0]}") from None
+
+    return cached(f"{name}.so", (source, flags, sorted(cpu_flags()), platform.libc_ver()), make)

@@ -1,0 +1,165 @@
+// The state of a launch, and what the generated code of an instruction may call.
+#pragma once
+#include "numbers.h"
+
+enum { LANES = 32, BARRIERS = 16 };
+// A GPU keeps the start of shared memory for itself.
+enum { FIRST_SHARED = 1024 };
+// These bytes are a NaN in every float type that has one, and -1 as an index.
+enum { GARBAGE = 0xff };
+
+typedef struct Warp Warp;
+typedef struct Block Block;
+
+// instructions.py has the same kinds. program.py fills in an Instruction, and kernel.py a Launch.
+enum Kind { PURE, EFFECT, POLL, COLLECTIVE, BARRIER, BRANCH, EXIT };
+typedef struct {
+    void (*run)(Warp *, const s64 *operands, u32 lanes);
+    s64 kind, guard, guard_is_negated, operands;
+    s64 target;  // For a collective, this is the register that holds its members, or else the members less 2^32.
+} Instruction;
+
+typedef struct { u64 start, end; } Span;
+typedef struct {
+    const Instruction *code;
+    const s64 *operands;
+    const u32 *special_registers;
+    char *parameters;
+    const Span *tensors;
+    u64 tensor_count, special_bytes, register_bytes, local_bytes, shared_bytes, parameter_bytes;
+    u64 grid[3], threads, seed;
+} Launch;
+
+// Work that an instruction has started, and that is put off until something waits for it.
+enum Queue { COPIES, BULK_STORES, BULK_LOADS, TENSOR_CORE };
+typedef struct Pending {
+    void (*finish)(Warp *, const u64 *arguments);
+    u32 queue, lane, group, mbarrier, instruction;
+    u64 arguments[7];
+} Pending;
+
+struct Warp {
+    char *registers, *local;
+    Block *block;
+    u32 index, next[LANES];
+    u32 alive, parked, barred;  // These are sets of lanes. Parked ones wait for others of the warp.
+    u32 barrier, has_arrived;
+    u32 awaited_mbarrier;
+    u64 polled_address;
+    Pending *pending;
+    u32 pending_count, pending_room, committed[BULK_STORES + 1][LANES];
+};
+
+struct Block {
+    char *shared;
+    u32 *tensor_memory, allocated;  // Each bit of `allocated` stands for 32 columns.
+    u32 place[3], warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS];
+    Warp warps[LANES];
+};
+
+extern struct Machine {
+    Launch launch;
+    Span recent_tensor;
+    Warp *warp;
+    u32 instruction;
+    u64 progress, random;
+} ptx;
+
+#define FOR_LANES(lane, lanes) for (u32 rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), 1); rest_ &= rest_ - 1)
+#define FOR(index, count) UNROLLED for (int index = 0; index < (count); index++)
+
+// Both end the launch. In a message, kernel.py replaces <a HEX> by a place in a tensor, and <i N> by an instruction.
+#define ENDS __attribute__((noreturn, format(printf, 1, 2)))
+void ptx_fault(const char *message, ...) ENDS;
+void ptx_unknown(const char *message, ...) ENDS;
+
+void ptx_find_tensor(u64 address, u32 size);
+void ptx_arrive_at_barrier(Warp *, u32 barrier, u32 threads);
+void ptx_wait_at_barrier(Warp *, u32 barrier, u32 threads);
+u32 ptx_random(u32 below);
+
+// This is a step of the hash FNV-1a.
+INLINE u64 hashed(u64 hash, u32 value) { return (hash ^ value) * 0x100000001b3; }
+
+INLINE void *aligned(char *base, u64 address, u32 size) {
+    if (address & (size - 1)) ptx_fault("an access of %u bytes is not aligned to its size", size);
+    return base + address;
+}
+INLINE void *tensor_bytes(u64 address, u32 size) {
+    if (address < ptx.recent_tensor.start || address > ptx.recent_tensor.end - size) ptx_find_tensor(address, size);
+    return (void *)address;
+}
+INLINE void *in_global(Warp *warp, u32 lane, u64 address, u32 size) {
+    return aligned(0, (u64)tensor_bytes(address, size), size);
+}
+#define in_const in_global
+INLINE void *in_shared(Warp *warp, u32 lane, u32 address, u32 size) {
+    if (address < FIRST_SHARED || (u64)address + size > ptx.launch.shared_bytes)
+        ptx_fault("an access of %u bytes is at offset %d of shared memory, of which the block has %d bytes", size,
+                  (int)address - FIRST_SHARED, (int)ptx.launch.shared_bytes - FIRST_SHARED);
+    return aligned(warp->block->shared, address, size);
+}
+INLINE char *start_of_local(Warp *warp, u32 lane) { return warp->local + lane * ptx.launch.local_bytes; }
+INLINE char *start_of_shared(Warp *warp, u32 lane) { return warp->block->shared; }
+INLINE char *start_of_param(Warp *warp, u32 lane) { return ptx.launch.parameters; }
+INLINE char *start_of_global(Warp *warp, u32 lane) { return 0; }
+#define start_of_const start_of_global
+INLINE void *in_local(Warp *warp, u32 lane, u64 address, u32 size) {
+    if ((u128)address + size > ptx.launch.local_bytes) ptx_fault("an access is outside the thread's local arrays");
+    return aligned(start_of_local(warp, lane), address, size);
+}
+INLINE void *in_param(Warp *warp, u32 lane, u64 address, u32 size) {
+    if ((u128)address + size > ptx.launch.parameter_bytes) ptx_fault("an access is outside the kernel's parameters");
+    return ptx.launch.parameters + address;
+}
+// An instruction that names no space takes a generic address, which is the host's own.
+INLINE void *in_(Warp *warp, u32 lane, u64 address, u32 size) {
+    u64 shared = address - (u64)start_of_shared(warp, lane), local = address - (u64)start_of_local(warp, lane);
+    u64 parameter = address - (u64)start_of_param(warp, lane);
+    if (shared < ptx.launch.shared_bytes) return in_shared(warp, lane, shared, size);
+    if (local < ptx.launch.local_bytes) return in_local(warp, lane, local, size);
+    if (parameter < ptx.launch.parameter_bytes) return in_param(warp, lane, parameter, size);
+    return in_global(warp, lane, address, size);
+}
+
+// These are in asynchronous.c.
+Pending *ptx_put_off(Warp *, u32 lane, enum Queue, void (*finish)(Warp *, const u64 *));
+void ptx_wait_for_groups(Warp *, u32 lanes, enum Queue, u32 left);
+int ptx_finish_awaited(Block *);
+void ptx_finish_all(Warp *);
+void ptx_copy(Warp *, u32 lane, u32 to, u64 from, u32 size, u32 used);
+void ptx_mbarrier_init(Warp *, u32 address, u32 count);
+void ptx_mbarrier_arrive(Warp *, u32 address, u32 count, s32 bytes);
+int ptx_mbarrier_has_passed(Warp *, u32 address, u32 parity);
+void ptx_move_tile(Warp *, u32 lane, u64 map, const s32 *place, u32 rank, u32 shared, u32 mbarrier);
+
+// A swizzle of so many bits trades the 16-byte pieces of a row, by the number of the 128-byte line that they are in.
+INLINE u32 swizzled(u32 address, u32 bits) { return address ^ (address >> 7 & low_bits(bits)) << 4; }
+
+// These are in tensor_memory.c.
+u32 ptx_tensor_allocate(Warp *, u32 columns);
+void ptx_tensor_free(Warp *, u32 address, u32 columns);
+const u32 *ptx_tensor_load(Warp *, u32 lane, u32 address, u32 columns);
+void ptx_tensor_copy(Warp *, u32 lane, u32 to, u64 from);
+void ptx_tensor_multiply(Warp *, u32 lane, u32 d, u64 a, u64 b, u32 how, u32 a_scales, u32 b_scales, pred adds);
+void ptx_tensor_commit(Warp *, u32 lane, u32 mbarrier);
+
+// D = A B + C, of 16 x 8. A register has `per` values along K, four lanes make up a row, and two halves make up K.
+INLINE void multiply_fragments(f32 d[4][LANES], u32 a[4][LANES], u32 b[2][LANES], f32 c[4][LANES], f32 (*value)(u32), int per) {
+    typedef f32 Row __attribute__((vector_size(32), aligned(4)));
+    f32 left[4][4][LANES], right[2][4][LANES], across[2][4][4][8], sums[16][8];
+    FOR(i, per) {
+        FOR(r, 4) for (int lane = 0; lane < LANES; lane++) left[r][i][lane] = value(a[r][lane] >> 32 / per * i);
+        FOR(r, 2) for (int lane = 0; lane < LANES; lane++) right[r][i][lane] = value(b[r][lane] >> 32 / per * i);
+        FOR(half, 2) FOR(quarter, 4) FOR(column, 8) across[half][i][quarter][column] = right[half][i][4 * column + quarter];
+    }
+    for (int row = 0; row < 8; row++) {
+        Row upper = {0}, lower = {0};
+        FOR(half, 2) FOR(quarter, 4) FOR(i, per) {
+            upper += left[2 * half][i][4 * row + quarter] * *(Row *)across[half][i][quarter];
+            lower += left[2 * half + 1][i][4 * row + quarter] * *(Row *)across[half][i][quarter];
+        }
+        *(Row *)sums[row] = upper, *(Row *)sums[row + 8] = lower;
+    }
+    FOR(r, 4) for (int lane = 0; lane < LANES; lane++) d[r][lane] = c[r][lane] + ((f32 *)sums)[r / 2 * 64 + 2 * lane + r % 2];
+}

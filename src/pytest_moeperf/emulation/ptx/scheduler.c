@@ -1,0 +1,298 @@
+// Runs a launch on one thread. Each warp runs until it must wait, so that a missing barrier shows.
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "machine.h"
+
+enum Status { DONE, FAULT, UNKNOWN };
+// A block that makes this many rounds lets the others have a turn, in case it is waiting for one of them.
+enum { ROUNDS_A_TURN = 100000 };
+// Waiting blocks are tried again after this many new ones.
+enum { WAVE = 64 };
+// A deadlock is described by so many blocks.
+enum { SHOWN_BLOCKS = 3 };
+
+struct Machine ptx;
+char ptx_message[4096];
+static jmp_buf ending;
+static Block **live, *spare;
+static u32 live_count, *order;
+
+#define SAY(...) snprintf(ptx_message + strlen(ptx_message), sizeof ptx_message - strlen(ptx_message), __VA_ARGS__)
+
+static __attribute__((noreturn)) void end(enum Status status, const char *message, va_list values) {
+    vsnprintf(ptx_message, sizeof ptx_message, message, values);
+    const u32 *place = ptx.warp->block->place;
+    if (status == FAULT) SAY("\n  in warp %u of block (%u, %u, %u),", ptx.warp->index, place[0], place[1], place[2]);
+    SAY(" at <i %u>", ptx.instruction);
+    longjmp(ending, status);
+}
+
+void ptx_fault(const char *message, ...) {
+    va_list values;
+    va_start(values, message);
+    end(FAULT, message, values);
+}
+
+void ptx_unknown(const char *message, ...) {
+    va_list values;
+    va_start(values, message);
+    end(UNKNOWN, message, values);
+}
+
+void ptx_find_tensor(u64 address, u32 size) {
+    for (const Span *each = ptx.launch.tensors; each < ptx.launch.tensors + ptx.launch.tensor_count; each++)
+        if (each->start <= address && (u128)address + size <= each->end) {
+            ptx.recent_tensor = *each;
+            return;
+        }
+    ptx_fault("an access of %u bytes is outside the call's tensors, at <a %lx>", size, address);
+}
+
+u32 ptx_random(u32 below) {
+    ptx.random = ptx.random * 6364136223846793005u + 1442695040888963407u;
+    return (ptx.random >> 32) * below >> 32;
+}
+
+static void shuffle(u32 *numbers, u32 count) {
+    for (u32 each = 0; each < count; each++) {
+        u32 other = ptx_random(each + 1);
+        numbers[each] = numbers[other];
+        numbers[other] = each;
+    }
+}
+
+static u32 threads_expected(Block *block, u32 barrier) { return block->expected[barrier] ?: LANES * block->live_warps; }
+
+static void open_if_full(Block *block, u32 barrier) {
+    if (!block->arrived[barrier] || block->arrived[barrier] < threads_expected(block, barrier)) return;
+    block->arrived[barrier] = 0;
+    for (Warp *warp = block->warps; warp < block->warps + block->warp_count; warp++)
+        if (warp->has_arrived && warp->barrier == barrier) warp->barred = warp->has_arrived = 0;
+}
+
+static void expect_at_barrier(Block *block, u32 barrier, u32 threads) {
+    if (barrier >= BARRIERS || threads % LANES) ptx_fault("there is no barrier %u of %u threads", barrier, threads);
+    u32 all = LANES * block->warp_count, own = threads ?: all, others = block->expected[barrier] ?: all;
+    if (block->arrived[barrier] && own != others) ptx_fault("barrier %u is met for %u threads, and by other warps for %u", barrier, own, others);
+    block->expected[barrier] = threads;
+}
+
+// A warp counts as 32 threads, however many of them are left.
+void ptx_arrive_at_barrier(Warp *warp, u32 barrier, u32 threads) {
+    expect_at_barrier(warp->block, barrier, threads);
+    warp->block->arrived[barrier] += LANES;
+    ptx.progress++;
+    open_if_full(warp->block, barrier);
+}
+
+void ptx_wait_at_barrier(Warp *warp, u32 barrier, u32 threads) {
+    expect_at_barrier(warp->block, barrier, threads);
+    if (warp->barred && warp->barrier != barrier) ptx_unknown("lanes of one warp that wait at different barriers,");
+    warp->barrier = barrier;
+}
+
+static void arrive_if_all_are_barred(Warp *warp) {
+    if (!warp->alive || warp->barred != warp->alive) return;
+    warp->has_arrived = 1;
+    ptx_arrive_at_barrier(warp, warp->barrier, warp->block->expected[warp->barrier]);
+}
+
+static void retire(Warp *warp, u32 lanes) {
+    warp->alive &= ~lanes;
+    warp->parked = 0;
+    ptx.progress++;
+    arrive_if_all_are_barred(warp);
+    if (warp->alive) return;
+    warp->block->live_warps--;
+    for (u32 barrier = 0; barrier < BARRIERS; barrier++) open_if_full(warp->block, barrier);
+}
+
+INLINE u32 lanes_with(const u32 *values, u32 value) {
+    u32 lanes = 0;
+    for (u32 lane = 0; lane < LANES; lane++) lanes |= (u32)(values[lane] == value) << lane;
+    return lanes;
+}
+
+INLINE u32 earliest(Warp *warp, u32 lanes) {
+    u32 least = ~0u;
+    for (u32 lane = 0; lane < LANES; lane++) least = op_min(least, warp->next[lane] | ((lanes >> lane & 1) - 1));
+    return least;
+}
+
+INLINE void send(Warp *warp, u32 lanes, u32 instruction) {
+    for (u32 lane = 0; lane < LANES; lane++) warp->next[lane] = lanes >> lane & 1 ? instruction : warp->next[lane];
+}
+
+// The lanes that are furthest behind run together, until they part or catch up with others.
+static void run_warp(Warp *warp) {
+    u32 polled = 0, resting = 0;
+    ptx.warp = warp;
+    for (u32 ready; (ready = warp->alive & ~warp->parked & ~warp->barred & ~resting);) {
+        u32 at = earliest(warp, ready), group = lanes_with(warp->next, at) & ready, stop = earliest(warp, ready & ~group);
+        for (; at < stop; at++) {
+            const Instruction *it = ptx.launch.code + (ptx.instruction = at);
+            const s64 *operands = ptx.launch.operands + it->operands;
+            u32 lanes = group, leaving = 0;
+            if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) continue;
+            switch (it->kind) {
+            case EFFECT:
+                ptx.progress++;
+            case PURE:
+                it->run(warp, operands, lanes);
+                continue;
+            case POLL:
+                if (polled & lanes) {
+                    resting |= leaving = lanes;
+                    break;
+                }
+                polled |= lanes;
+                it->run(warp, operands, lanes);
+                continue;
+            case COLLECTIVE: {
+                u32 members = it->target < 0 ? it->target : ((u32 *)(warp->registers + it->target))[__builtin_ctz(lanes)];
+                u32 present = lanes | (warp->parked ? warp->parked & lanes_with(warp->next, at) : 0);
+                if (members & warp->alive & ~present) {
+                    warp->parked |= leaving = lanes;
+                    break;
+                }
+                if (present & ~members) ptx_unknown("lanes that name different members,");
+                warp->parked &= ~present, group |= present;
+                it->run(warp, operands, present);
+                continue;
+            }
+            case BARRIER:
+                it->run(warp, operands, lanes);
+                warp->barred |= lanes;
+                arrive_if_all_are_barred(warp);
+                // The last warp to arrive must not always be the first to go on.
+                resting |= lanes;
+                break;
+            case BRANCH:
+                if (lanes == group) {
+                    at = it->target - 1;
+                    continue;
+                }
+                send(warp, lanes, it->target), group &= ~lanes;
+                break;
+            case EXIT:
+                retire(warp, lanes), group &= ~lanes;
+            }
+            send(warp, leaving, at), group &= ~leaving;
+            stop = 0;
+        }
+        send(warp, group, at);
+    }
+}
+
+static Block *new_block(u32 number) {
+    const Launch *launch = &ptx.launch;
+    u64 warps = (launch->threads + LANES - 1) / LANES, each = launch->register_bytes + LANES * launch->local_bytes;
+    u64 head = (sizeof(Block) + 1023) & ~1023ul, shared = (launch->shared_bytes + 1023) & ~1023ul;
+    Block *block = spare ?: aligned_alloc(1024, (head + shared + warps * each + 1023) & ~1023ul);
+    spare = NULL;
+    *block = (Block){.shared = memset((char *)block + head, GARBAGE, shared), .warp_count = warps, .live_warps = warps};
+    FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
+    for (u32 index = 0; index < warps; index++) {
+        char *registers = memset(block->shared + shared + index * each, GARBAGE, each);
+        memcpy(registers, (char *)launch->special_registers + index * launch->special_bytes, launch->special_bytes);
+        FOR(axis, 3) FOR(lane, LANES)((u32 *)registers)[LANES * axis + lane] = block->place[axis];
+        block->warps[index] = (Warp){
+            .registers = registers,
+            .local = registers + launch->register_bytes,
+            .block = block,
+            .index = index,
+            .alive = low_bits(op_min(launch->threads - LANES * index, LANES)),
+        };
+    }
+    return block;
+}
+
+static void drop_block(u32 index) {
+    Block *block = live[index];
+    for (u32 warp = 0; warp < block->warp_count; warp++) free(block->warps[warp].pending);
+    free(block->tensor_memory), free(spare);
+    spare = block, live[index] = live[--live_count];
+}
+
+static void run_block(u32 index) {
+    Block *block = live[index];
+    for (u32 round = 0, turns[LANES]; block->live_warps && round < ROUNDS_A_TURN; round++) {
+        u64 before = ptx.progress;
+        shuffle(turns, block->warp_count);
+        for (u32 turn = 0; turn < block->warp_count; turn++) run_warp(block->warps + turns[turn]);
+        if (before == ptx.progress && !ptx_finish_awaited(block)) return;
+    }
+    if (block->live_warps) return;
+    for (u32 warp = 0; warp < block->warp_count; warp++) ptx_finish_all(block->warps + warp);
+    if (block->allocated) ptx_fault("the block ended without freeing its tensor memory");
+    drop_block(index);
+}
+
+static void describe_waiting(Warp *warp) {
+    Block *block = warp->block;
+    u32 spinning = warp->alive & ~warp->barred & ~warp->parked;
+    ptx.warp = warp, ptx.instruction = earliest(warp, warp->alive);
+    if (warp->parked == warp->alive) ptx_unknown("lanes of one warp that meet at different instructions,");
+    SAY("\n  warp %u of block (%u, %u, %u) waits for ", warp->index, block->place[0], block->place[1], block->place[2]);
+    if (spinning && warp->awaited_mbarrier)
+        SAY("the mbarrier at offset %u of shared memory", warp->awaited_mbarrier - FIRST_SHARED);
+    else if (spinning)
+        SAY("a change at <a %lx>", warp->polled_address);
+    else if (warp->parked)
+        SAY("its own lanes %#x, which wait at barrier %u", warp->barred, warp->barrier);
+    else
+        SAY("barrier %u, which %u of %u threads have reached", warp->barrier, block->arrived[warp->barrier],
+            threads_expected(block, warp->barrier));
+    SAY(", at <i %u>", earliest(warp, spinning ?: warp->parked ?: warp->barred) - (!spinning && !warp->parked));
+}
+
+// While memory stands still, threads that come back to an earlier state will do so for ever. That state is taken anew
+// after 1, 2, 4 and so on idle rounds, which finds a circle of any length.
+static int are_in_a_circle(u32 idle) {
+    static u64 earlier;
+    u64 state = 0;
+    for (Block **block = live; block < live + live_count; block++)
+        for (Warp *warp = (*block)->warps; warp < (*block)->warps + (*block)->warp_count; warp++) {
+            for (u32 word = 0; word < ptx.launch.register_bytes / 4; word++) state = hashed(state, ((u32 *)warp->registers)[word]);
+            FOR(lane, LANES) state = hashed(state, warp->next[lane]);
+        }
+    int is_same = idle > 1 && state == earlier;
+    if (!(idle & (idle - 1))) earlier = state;
+    return is_same;
+}
+
+static void run_blocks(u32 count) {
+    for (u32 started = 0, idle = 0; (started < count || live_count) && !(idle && are_in_a_circle(idle));) {
+        u64 before = ptx.progress + started;
+        for (u32 fresh = 0; fresh < WAVE && started < count; fresh++) {
+            live[live_count++] = new_block(order[started++]);
+            run_block(live_count - 1);
+        }
+        for (u32 index = live_count; index--;) run_block(index);
+        idle = before == ptx.progress + started ? idle + 1 : 0;
+    }
+    if (!live_count) return;
+    SAY("deadlock, with %u of %u blocks unfinished", live_count, count);
+    for (u32 index = 0; index < op_min(live_count, SHOWN_BLOCKS); index++)
+        for (Warp *warp = live[index]->warps; warp < live[index]->warps + live[index]->warp_count; warp++)
+            if (warp->alive) describe_waiting(warp);
+    longjmp(ending, FAULT);
+}
+
+enum Status ptx_launch(const Launch *launch) {
+    u32 count = launch->grid[0] * launch->grid[1] * launch->grid[2];
+    // No access fits in this first span.
+    ptx = (struct Machine){.launch = *launch, .recent_tensor = {~0ull, 1024}, .random = launch->seed};
+    ptx_message[0] = 0;
+    live = malloc(count * sizeof *live);
+    shuffle(order = calloc(count, sizeof *order), count);
+    enum Status status = setjmp(ending);
+    if (status == DONE) run_blocks(count);
+    while (live_count) drop_block(0);
+    free(live), free(order), free(spare);
+    spare = NULL;
+    return status;
+}

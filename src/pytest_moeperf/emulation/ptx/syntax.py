@@ -1,0 +1,180 @@
+"""Reading the text of one kernel into statements, with every name resolved."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ...core.errors import NotEmulated
+
+MOST_THREADS = 1024
+_PART = re.compile(r"\s*(?:([{}])|([$\w]+):(?!:)|\.loc\s(.*)|([^;]+);)")
+_STATEMENT = re.compile(r"(?:@(!?)([%$\w]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
+_OPERAND = re.compile(r"\[\s*([%$\w]+)\s*(?:\+\s*(-?\w+))?|\{([^}]*)\}|([^\s,\]|]+(?:\s*\|\s*[^\s,]+)?)")
+_VARIABLE = re.compile(
+    r"(?P<extern>\.extern\s+)?\.(?P<space>shared|local|param|global|const)\s+(?:\.align\s+(?P<align>\d+)\s+)?"
+    r"\.[a-z]+(?P<bits>\d+)\s+(?:\.ptr\s*(?:\.\w+\s*)?\.align\s+\d+\s+)?(?P<name>[$\w]+)(?P<counts>(?:\[\d*\])*)"
+    r"(?:\s*=\s*\{?(?P<values>[^;}]*))?"
+)
+
+
+class Register(NamedTuple):
+    scope: int
+    name: str
+    bits: int
+    is_predicate: bool = False
+
+
+class Symbol(NamedTuple):
+    """A variable, a special register, a label, or `_` for a result that is not wanted."""
+
+    name: str
+
+
+Value = Register | Symbol | int
+
+
+class Operand(NamedTuple):
+    values: tuple[Value, ...]
+    """A vector has several. An address has a base and an offset."""
+    is_address: bool = False
+
+
+class Statement(NamedTuple):
+    opcode: str
+    operands: tuple[Operand, ...]
+    guard: Value | None
+    guard_is_negated: bool
+    target: int | None
+    """For a branch, the number of the statement that it goes to."""
+    line: str
+    """Where the compiler says that it comes from."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    space: str
+    name: str
+    size: int
+    alignment: int
+    is_extern: bool
+    content: bytes
+
+
+@dataclass
+class Entry:
+    threads: range
+    """The sizes of block that it may be launched with."""
+    statements: list[Statement] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    """The parameters come first, in their order."""
+
+
+def read_entry(ptx: str, name: str | None = None) -> Entry:
+    """The kernel with this name, or else the first."""
+    files = {number: PurePath(path).name for number, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx)}
+    ptx = re.sub(r"//.*", "", ptx)
+    head = re.search(rf"\.entry\s+{re.escape(name) if name else '[$A-Za-z0-9_]+'}\s*\(([^)]*)\)([^{{]*)", ptx)
+    if head is None:
+        raise NotEmulated(f"the PTX has no kernel {name or 'at all'}")
+    if re.search(r"\.reqnctapercluster(?!\s+1\s*,\s*1\s*,\s*1\b)", head[2]):
+        raise NotEmulated("the emulator does not know clusters of blocks")
+    outer = re.findall(r"^(?:\.visible |\.weak )?((?:\.extern )?\.(?:shared|global|const)\b[^;]*)", ptx, re.MULTILINE)
+    variables = [each for text in (head[1], *outer) for each in _variables(text)]
+    entry = Entry(_threads(head[2]), variables=variables)
+    _Body(entry, files).read(ptx, head.end())
+    return entry
+
+
+def _product(text: str) -> int:
+    return math.prod(map(int, re.findall(r"\d+", text)))
+
+
+def _threads(directives: str) -> range:
+    found = re.search(r"\.(max|req)ntid([\d\s,]+)", directives)
+    most = _product(found[2]) if found else MOST_THREADS
+    return range(most if found and found[1] == "req" else 1, min(most, MOST_THREADS) + 1)
+
+
+def _variables(text: str) -> Iterator[Variable]:
+    for found in _VARIABLE.finditer(text):
+        width, values = int(found["bits"]) // 8, [_number(each.strip()) for each in (found["values"] or "0").split(",")]
+        # One that starts as another's address is left out, and so is unknown to whatever uses it.
+        if None not in values:
+            content = b"".join(((value or 0) % 256**width).to_bytes(width, "little") for value in values)
+            size, alignment = width * _product(found["counts"]), int(found["align"] or width)
+            yield Variable(found["space"], found["name"], size, alignment, bool(found["extern"]), content)
+
+
+def _number(word: str) -> int | None:
+    """Floats are written as their bits. A double would need converting, and stays unknown."""
+    if re.fullmatch(r"0[fF][0-9a-fA-F]+", word):
+        return int(word[2:], 16)
+    return int(word.rstrip("U"), 0) if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0|[1-9]\d*)U?", word) else None
+
+
+class _Body:
+    """Braces open a scope, in which inline assembly declares registers and labels whose names are used again."""
+
+    def __init__(self, entry: Entry, files: dict[str, str]) -> None:
+        self._entry, self._files = entry, files
+        self._scopes: list[int] = []
+        self._declared: dict[tuple[int, str], str] = {}
+        self._values: dict[tuple[int, str], Value] = {}
+
+    def read(self, ptx: str, start: int) -> None:
+        labels: dict[tuple[int, str], int] = {}
+        branches: dict[int, list[tuple[int, str]]] = {}
+        statements, location = self._entry.statements, ""
+        for part in _PART.finditer(ptx, start):
+            brace, label, new_location, text = part.groups()
+            if brace:
+                self._scopes = [part.start(), *self._scopes] if brace == "{" else self._scopes[1:]
+                if not self._scopes:
+                    break
+            elif label:
+                labels[self._scopes[0], label] = len(statements)
+            elif new_location:
+                places = re.findall(r"(?:^|inlined_at)\s*(\d+)\s+(\d+)", new_location)
+                location = ", inlined at ".join(f"{self._files.get(file, '?')}:{line}" for file, line in places)
+            elif text.startswith("."):
+                self._declare(text)
+            elif found := _STATEMENT.match(text):
+                negation, guard, opcode, operands = found.groups()
+                if opcode.startswith("bra"):
+                    branches[len(statements)], operands = [(scope, operands.strip()) for scope in self._scopes], ""
+                guarded = self._value(guard) if guard else None
+                statements.append(Statement(opcode, self._operands(operands), guarded, bool(negation), None, location))
+            else:
+                raise NotEmulated(f"the emulator cannot read the statement `{text}`")
+        for number, names in branches.items():
+            statements[number] = statements[number]._replace(target=next(labels[n] for n in names if n in labels))
+
+    def _declare(self, text: str) -> None:
+        if found := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL):
+            for name in found[2].split(","):
+                self._declared[self._scopes[0], re.sub(r"<\d+>", "<>", name.strip())] = found[1]
+        else:
+            self._entry.variables += [each for each in _variables(text) if each.space != "param"]
+
+    def _operands(self, text: str) -> tuple[Operand, ...]:
+        return tuple(
+            Operand((self._value(base), self._value(offset or "0")), is_address=True)
+            if base
+            else Operand(tuple(map(self._value, (vector or plain).replace("|", " ").replace(",", " ").split())))
+            for base, offset, vector, plain in _OPERAND.findall(text)
+        )
+
+    def _value(self, word: str) -> Value:
+        if (key := (self._scopes[0], word)) not in self._values:
+            self._values[key] = self._resolved(word)
+        return self._values[key]
+
+    def _resolved(self, word: str) -> Value:
+        for scope in self._scopes:
+            for name in (word, word.rstrip("0123456789") + "<>"):
+                if kind := self._declared.get((scope, name)):
+                    return Register(scope, word, 128 if "128" in kind else 64 if "64" in kind else 32, kind == "pred")
+        return Symbol(word) if (number := _number(word)) is None else number

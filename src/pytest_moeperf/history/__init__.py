@@ -1,1 +1,0 @@
-"""Saved runs. Nothing here needs torch."""

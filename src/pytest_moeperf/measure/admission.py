@@ -1,0 +1,153 @@
+"""The one place that decides whether a kernel gets a case."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from ..core.errors import cannot_emulate
+from ..core.hardware import cpu_flags
+from ..core.machine import allowed_cpus
+from ..core.outcome import Ground
+from ..core.row import Row
+from ..core.units import show_size
+from ..emulation import amx
+from ..formats import get_format
+from ..kernels.base import Kernel
+from ..ops import Case, operation_of
+from ..ops.case import PATTERNS
+from ..ops.forward import describe_layer
+from ..ops.rounding import DTYPE_NAMES
+from .job import NO_KERNEL, Job
+from .pool import WorkerPool
+
+# An interpreter takes a few seconds over this many blocks.
+MAX_INTERPRETED_WORK = 1000
+EMULATED = "{} is emulated, so a time would mean nothing"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    ground: Ground
+    reason: str
+
+
+def why_not_run(job: Job, budget: int | None = None, pool: WorkerPool | None = None) -> Refusal | None:
+    """Returns None if the job runs.
+
+    The job alone settles whether it applies. With a budget, the answer covers all that can be known before a worker
+    starts. With a pool as well, the kernel's library is asked too.
+    """
+    if reason := _why_inapplicable(job):
+        return Refusal(Ground.INAPPLICABLE, reason)
+    if budget is None:
+        return None
+    return next(chain(_planning_refusals(job, budget), _live_refusals(job, pool) if pool else ()), None)
+
+
+def _why_inapplicable(job: Job) -> str | None:
+    case, adapter, weight_format = job.case, job.spec.adapter, get_format(job.case.format)
+    has_kernel = job.spec is not NO_KERNEL
+    if has_kernel and (adapter.operation != case.op or case.format not in adapter.formats):
+        return f"it is no {case.op} kernel for {case.format} weights"
+    if undeclared := case.features - set(adapter.features):
+        return f"it does not declare {min(undeclared)}"
+    if case.group and not weight_format.group:
+        return f"{case.format} weights have no groups"
+    if has_kernel and case.group not in (0, weight_format.group, *adapter.groups):
+        return f"it does not declare a group of {case.group}"
+    if case.weights not in (*weight_format.styles, *PATTERNS):
+        return f"{case.format} cannot express {case.weights} weights"
+    if case.layout != "dense" and not operation_of(case).takes_ids:
+        return f"{case.op} has only the dense layout"
+    if case.activations == "very_large" and _holds_fp16(job):
+        return "fp16 cannot hold the results of very large activations"
+    has_fp16_scales = case.weights == "wide_scales" and adapter.arithmetic_for(case).activation_scales == "fp16"
+    if has_fp16_scales and operation_of(case).products > 1:
+        return "fp16 cannot scale what such weights make of the activations"
+    if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
+        return "the case is about made-up weights, or about a single product, so a checkpoint cannot serve it"
+    if case.source and not operation_of(case).activates and not describe_layer(case.model).gated:
+        return f"{case.op} needs a gate, and this checkpoint has none"
+    return None
+
+
+def _holds_fp16(job: Job) -> bool:
+    declared = job.spec.adapter.arithmetic_for(job.case)
+    batch = DTYPE_NAMES[get_format(job.case.format).activation_dtype]
+    return "fp16" in (batch, declared.activations, declared.intermediates)
+
+
+def _memory_ground(job: Job, usual: Ground = Ground.UNAVAILABLE) -> Ground:
+    """Some sizes that are worth testing fit few machines, and --moe-require must stay usable on the others."""
+    return Ground.UNSUPPORTED if job.case.fixed_size else usual
+
+
+def why_not_emulated(adapter: type[Kernel], hardware: str) -> str | None:
+    if hardware == "cuda":
+        compiled = "it needs torch's own CUDA operators, or other code of which the emulator gets no PTX"
+        return None if adapter.emulated_card else compiled
+    if isinstance(problem := amx.built(), str):
+        return problem
+    missing = [flag for flag in adapter.amx_cpu_flags if flag not in cpu_flags()]
+    return f"the library's AMX code also uses {missing[0]}, which this CPU lacks" if missing else None
+
+
+def _work(case: Case) -> int:
+    """About how many blocks of 32 x 128 x 128 multiplications all the calls have."""
+    slots = case.tokens * case.top_k
+    blocks = sum(-(-rows // 128) * -(-columns // 128) for rows, columns in operation_of(case).matrix_shapes(case))
+    return max(case.plan.draws, 1) * max(case.plan.layers, 1) * (min(slots, case.experts) + slots // 32) * blocks
+
+
+def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
+    adapter, hardware = job.spec.adapter, job.spec.process.emulated
+    if hardware and (reason := why_not_emulated(adapter, hardware)):
+        yield Refusal(Ground.NO_HARDWARE, cannot_emulate(hardware, reason))
+    if job.needs and (reason := job.obstacle(job.needs)):
+        yield Refusal(Ground.NO_HARDWARE, reason)
+    for flag in adapter.cpu_flags:
+        if flag not in cpu_flags():
+            yield Refusal(Ground.NO_HARDWARE, f"needs a CPU with {flag}")
+    if lacking := [name for name in job.case.description.features if name not in adapter.features]:
+        yield Refusal(Ground.UNSUPPORTED, f"its adapter does not declare {' or '.join(lacking)} among its features")
+    if reason := operation_of(job.case).why_unsupported(job.case):
+        yield Refusal(Ground.UNSUPPORTED, reason)
+    if adapter.interpreted() and _work(job.case) > MAX_INTERPRETED_WORK:
+        yield Refusal(Ground.UNSUPPORTED, "it runs under an interpreter here, for which this case is too large")
+    if job.memory > budget:
+        need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
+        yield Refusal(_memory_ground(job), f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
+
+
+def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
+    if job.spec is not NO_KERNEL:
+        if isinstance(library := pool.library(job), str):
+            yield Refusal(Ground.UNAVAILABLE, library)
+            return
+        if job.needs and (reason := job.needs.obstacle(pool.emulated(job))):
+            yield Refusal(Ground.NO_HARDWARE, reason)
+        if reason := pool.why_unsupported(job):
+            yield Refusal(Ground.UNSUPPORTED, reason)
+        if library.card and job.card_memory > (free := library.card.free_memory):
+            need = f"needs {show_size(job.card_memory)} on the GPU"
+            yield Refusal(_memory_ground(job, Ground.BUSY), f"{need}, which has {show_size(free)} free")
+    if job.memory > (room := pool.room()):
+        need = f"needs {show_size(job.memory)}"
+        yield Refusal(_memory_ground(job, Ground.BUSY), f"{need}, and this machine has {show_size(room)} free")
+
+
+def why_not_timed(job: Job, pool: WorkerPool) -> Refusal | None:
+    """Why a job that runs would give a time that means nothing."""
+    if job.spec.adapter.interpreted():
+        return Refusal(Ground.NO_HARDWARE, "it runs under an interpreter, so a time would mean nothing")
+    return Refusal(Ground.NO_HARDWARE, EMULATED.format(hardware.upper())) if (hardware := pool.emulated(job)) else None
+
+
+def why_not_projected(row: Row) -> Refusal | None:
+    """Only timing shows this. Threads that share a core stall each other on every call, and scaling multiplies that."""
+    wanted, cores, advice = row.cores_wanted or 0, len(allowed_cpus()), "so a projected time would be far too long"
+    if row.projected and wanted > cores + 0.5:
+        return Refusal(Ground.UNAVAILABLE, f"it keeps {wanted:.0f} threads busy on {cores} cores, {advice}; use fewer")
+    if row.projected and row.was_starved:
+        return Refusal(Ground.BUSY, f"other programs took its cores throughout, {advice}; try again later")
+    return None

@@ -1,0 +1,244 @@
+"""Running a job's calls in its worker, and having them judged."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Self
+
+import torch
+
+from ..core.arithmetic import Arithmetic
+from ..core.clock import running_time
+from ..core.errors import KernelFailure, by_machine
+from ..core.hardware import shown_isa
+from ..emulation.amx import CONFIGURING
+from ..kernels.base import UNKNOWN
+from ..ops import operation_of
+from ..ops.base import Reference
+from ..ops.verdict import Verdict
+from ..worker.buffers import pack
+from ..worker.host import Host
+from ..worker.rotation import Ran
+from .job import Job
+from .own_threads import is_small, own_threads
+from .pool import WorkerPool
+
+# A first call of a kernel that compiles, such as Marlin, was seen to take many minutes on a slow machine.
+COMPILE_SECONDS = 1800
+See = Callable[[int, Any], None]
+"""It is shown each output of the first copy of the layer, with the number of its batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """What some calls of a job showed."""
+
+    job: Job
+    failure: KernelFailure | None = None
+    verdicts: tuple[Verdict, ...] = ()
+    arithmetic: Arithmetic | None = None
+    """The declaration that it was judged by."""
+    isas: frozenset[str] = frozenset()
+    tiles: tuple[tuple[str, int], ...] = ()
+    """The emulated tile instructions of its calls, by kind."""
+    token_counts: frozenset[int] = frozenset()
+    """The sizes of the batches, which a test may have cut from the case's own."""
+    batches: Sequence[Any] = ()
+    """After a failure, what the kernel was given."""
+    outputs: Sequence[Any] = ()
+    """After a failure, as many as it gave. Those of an operation that only moves bytes are not kept."""
+    printed: str = ""
+    """After a failure, what its worker printed."""
+    proves_nothing: bool = False
+    """It passed on the case's own batches, as a wrong kernel would have."""
+
+    @property
+    def may_be_timed(self) -> bool:
+        return not (self.failure or self.proves_nothing)
+
+    def failed(self, failure: KernelFailure, pool: WorkerPool) -> Self:
+        """Anything in the worker may now be corrupt, so it is restarted."""
+        pool.restart(self.job)
+        return replace(self, failure=failure, printed=pool.worker(self.job).take_output())
+
+    @property
+    def blame(self) -> KernelFailure:
+        """The failure, with the names of the kernel and the case."""
+        assert self.failure is not None
+        return KernelFailure(f"{self.job.spec.title} on {self.job.case}: {self.failure}", self.failure.kind)
+
+
+def whole_test(job: Job, failure: KernelFailure | None, checks: Sequence[Check]) -> Check:
+    """A test's calls as one check. A failure is that of its last call, unless the test judged something itself."""
+    return Check(
+        job,
+        checks[-1].failure if failure and checks and checks[-1].failure else failure,
+        token_counts=frozenset(count for each in checks if each.job == job for count in each.token_counts),
+        proves_nothing=bool(checks) and not failure and all(each.proves_nothing for each in checks),
+    )
+
+
+def patience_with(job: Job) -> float:
+    return COMPILE_SECONDS if job.spec.adapter.compiles else 0
+
+
+def bind(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> None:
+    """Load the kernel if need be, and make its calls on these batches ready."""
+    tokens = max(operation_of(job.case).token_count(job.case, batch) for batch in batches)
+    for _ in pool.load_in_steps(job, tokens):
+        pass
+    if job.own_batch:
+        pool.worker(job).call(Host.bind_own, job.case, job.own_batch)
+    else:
+        # Binding runs the kernel if the case is `reloaded`.
+        pool.worker(job).call_within(patience_with(job), Host.bind, job.case, pack(list(batches)))
+
+
+def reference_for(job: Job, pool: WorkerPool, batches: Sequence[Any] = ()) -> Reference:
+    """For these batches, or else for the case's own."""
+    if not batches:
+        return pool.inputs.reference(job.case)
+    return operation_of(job.case).reference(job.case, pool.inputs.weights(job.case), batches, pool.progress)
+
+
+def check(
+    job: Job,
+    pool: WorkerPool,
+    batches: Sequence[Any] = (),
+    reference: Reference | None = None,
+    see: See | None = None,
+    seconds: float = math.inf,
+) -> Check:
+    """Judge every call of the rotation, on these batches or else on the case's own. The calls stay bound.
+
+    After so many seconds, the remaining copies of the layer are judged on the first batch alone.
+    """
+    pool.release_for(job.case)
+    with own_threads(job.case):
+        right = reference or reference_for(job, pool, batches)
+        given = batches or pool.inputs.batches(job.case)
+        found = _made(job, pool, given, lambda calls: calls.judge(right, see, seconds))
+    # A test that brings batches of its own may well mean their output to be zero.
+    return replace(found, proves_nothing=not (batches or found.failure or found.verdicts[0].telling))
+
+
+def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], Check]:
+    """The outputs, unjudged. It still fails if a call crashes, or writes where it must not."""
+    pool.release_for(job.case)
+    outputs: list[Any] = []
+
+    def keep(calls: _Calls) -> None:
+        outputs[:] = calls.bound_outputs()
+        calls.check_the_rest()
+
+    found = _made(job, pool, batches, keep)
+    return [] if found.failure else outputs, found
+
+
+def _made(job: Job, pool: WorkerPool, batches: Sequence[Any], make: Callable[["_Calls"], None]) -> Check:
+    def attempt() -> Check:
+        calls = _Calls(job, pool, batches)
+        try:
+            make(calls)
+        except KernelFailure as failure:
+            found = calls.found(failure)
+            if by_machine(failure):
+                raise
+            return found
+        return calls.found()
+
+    try:
+        return pool.with_retry(attempt)
+    except KernelFailure as failure:
+        return Check(job, failure)
+
+
+class _Calls:
+    """The calls of one check, while they are being made."""
+
+    def __init__(self, job: Job, pool: WorkerPool, batches: Sequence[Any]) -> None:
+        self._job, self._pool, self._batches, self._operation = job, pool, batches, operation_of(job.case)
+        self._arithmetic = pool.arithmetic(job)
+        self._verdicts: list[Verdict] = []
+        self._kept: list[Any] = []
+        self._isas: set[str] = set()
+        self._tiles: Counter[str] = Counter()
+        self._false_claim = ""
+
+    def found(self, failure: KernelFailure | None = None) -> Check:
+        found = Check(
+            self._job,
+            verdicts=tuple(self._verdicts),
+            arithmetic=self._arithmetic if self._operation.computes else None,
+            isas=frozenset(self._isas),
+            tiles=tuple(self._tiles.items()),
+            token_counts=frozenset(self._operation.token_count(self._job.case, batch) for batch in self._batches),
+        )
+        if failure is None:
+            return found
+        return replace(found, batches=self._batches, outputs=self._kept).failed(failure, self._pool)
+
+    def judge(self, reference: Reference, see: See | None, seconds: float) -> None:
+        end = running_time() + seconds
+        for layer in range(self._job.case.plan.layers):
+            outputs = self._outputs(layer) if layer else self._first_outputs(reference, see)
+            outputs = islice(outputs, 1 if layer and running_time() > end else None)
+            if self._operation.computes:
+                judged, self._kept = self._kept, []
+                outputs = self._kept = list(outputs)
+                # Copies of a layer mostly give the same bits, and judging those again would tell nothing.
+                if layer and all(map(_same_bits, self._kept, judged)):
+                    continue
+            self._verdicts.append(reference.judge(outputs, self._arithmetic))
+            self._verdicts[-1].enforce(self._arithmetic if self._operation.computes else None)
+        self.check_the_rest()
+
+    def bound_outputs(self, see: See | None = None) -> Iterator[Any]:
+        bind(self._job, self._pool, self._batches)
+        return self._outputs(0, see)
+
+    def check_the_rest(self) -> None:
+        """This comes after the verdict, since a wrong result matters more."""
+        self._pool.worker(self._job).call(Host.check_weights)
+        if self._false_claim:
+            advice = "The adapter's isa(case, call) must name amx for the calls that use tiles, and for no others."
+            raise KernelFailure(f"{self._false_claim}\n  {advice}")
+
+    def _first_outputs(self, reference: Reference, see: See | None) -> Iterable[Any]:
+        """A small reference is computed while the worker runs. A large one could not be interrupted in a thread."""
+        if not is_small(self._job.case) or self._job.spec.process.in_process:
+            return self.bound_outputs(see)
+        with ThreadPoolExecutor(1) as threads:
+            threads.submit(reference.prepare, self._arithmetic)
+            return list(self.bound_outputs(see))
+
+    def _outputs(self, layer: int, see: See | None = None) -> Iterator[Any]:
+        job, batches = self._job, self._batches
+        for draw, batch in enumerate(batches):
+            place = f"layer {layer + 1} of {job.case.plan.layers}, call {draw + 1} of {len(batches)}"
+            self._pool.progress(f"checking {place}")
+            ran = self._pool.worker(job).call_within(patience_with(job), Host.run, layer, draw)
+            self._isas.add(shown_isa(self._true_isa(ran, batch), self._pool.emulated(job)))
+            if see:
+                see(draw, ran.output)
+            yield ran.output
+
+    def _true_isa(self, ran: Ran, batch: Any) -> str:
+        """The emulator's counts are the truth, and the adapter's `isa` is a claim."""
+        if self._job.spec.process.emulated != "amx":
+            return ran.isa
+        self._tiles.update(ran.tiles)
+        used = sum(count for kind, count in ran.tiles.items() if kind not in CONFIGURING)
+        if ("amx" in ran.isa.lower()) == bool(used):
+            return ran.isa
+        idle = self._operation.computes and not used and not self._operation.cost(self._job.case, [batch]).flops
+        if ran.isa != UNKNOWN and not idle:
+            self._false_claim = f"isa() says {ran.isa}, but the call executed {used or 'no'} tile instructions"
+        return "amx" if used else UNKNOWN
+
+
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(one, other)

@@ -1,0 +1,124 @@
+"""A failing call on disk, with all that is needed to make it again."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.errors import BadInput
+from ..core.files import replace_file
+from ..kernels.registry import registered
+from ..kernels.spec import KernelSpec
+from ..models.model import ACTIVATION_SETTINGS, Model
+from ..ops import Case
+from ..ops.case import Plan
+from ..worker.trees import map_tensors, named_tensors
+from .checks import Check, reference_for
+from .pool import WorkerPool
+
+FILE, VERSION = "case.safetensors", "1"
+
+
+class Call(NamedTuple):
+    weights: Any
+    batch: Any
+    expected: Any
+    got: Any
+    """None if the kernel gave no output."""
+
+
+@dataclass(frozen=True)
+class Dump:
+    kernel: str
+    """As --moe-kernel takes it."""
+    threads: int
+    numa_nodes: tuple[int, ...]
+    case: Case
+    tensors: dict[str, Tensor]
+
+    def restored(self, tree: Any, root: str) -> Any:
+        """Drawn weights or a drawn batch, with the saved contents. A tensor of the same shape keeps its place."""
+
+        def saved(path: str, drawn: Tensor) -> Tensor:
+            if (tensor := self.tensors.get(path)) is None or (root == "weights" and tensor.shape != drawn.shape):
+                raise BadInput(f"the dump lacks {path}, or has it in another shape than its case")
+            return drawn.copy_(tensor) if tensor.shape == drawn.shape else tensor
+
+        return map_tensors(tree, saved, root)
+
+
+def worst_call(failed: Check, pool: WorkerPool) -> Call:
+    weights = pool.inputs.weights(failed.job.case)
+    calls = [
+        Call(weights, batch, reference_for(failed.job, pool, [batch]).first_exact(), got)
+        for batch, got in zip(failed.batches, failed.outputs or [None], strict=False)
+    ]
+    return max(calls, key=_error)
+
+
+def _error(call: Call) -> float:
+    if not isinstance(call.got, Tensor):
+        return 0
+    return float(((call.got.double() - call.expected).norm() / call.expected.norm()).nan_to_num(torch.inf))
+
+
+def kernel_name(spec: KernelSpec) -> str:
+    """As --moe-kernel takes it, with its setting."""
+    is_registered = any(other.name == spec.name for other in registered())
+    name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
+    return name + "".join(f"@{key}={value}" for key, value in spec.tunable_values.items())
+
+
+def write_dump(failed: Check, pool: WorkerPool, parent: Path) -> Path:
+    """Returns the folder, which is named after the kernel and the case."""
+    from safetensors.torch import save
+
+    spec, case = failed.job.spec, failed.job.case
+    parts = worst_call(failed, pool)._asdict()
+    tensors = {
+        path: t.contiguous().clone() for root, part in parts.items() for path, t in named_tensors(part, root).items()
+    }
+    own = {f.name: getattr(case, f.name) for f in fields(case) if f.name not in ("source", "trace")}
+    model = {name: value for name, value in vars(case.model).items() if name != "facts"}
+    described = {
+        "kernel": kernel_name(spec),
+        "threads": spec.process.threads.count,
+        "numa_nodes": spec.process.threads.numa_nodes,
+        "case": own | {"model": model, "plan": asdict(case.plan)},
+    }
+    folder = parent / re.sub(r"[^\w.@=-]", "_", failed.job.label)[:200]
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_file(folder / FILE, save(tensors, {"moeperf_dump": VERSION, "call": json.dumps(described)}))
+    return folder
+
+
+def read_dump(path: Path) -> Dump:
+    """It takes the file, its folder, or a folder with just one such folder in it."""
+    from safetensors import SafetensorError, safe_open
+
+    if not path.exists():
+        raise BadInput(f"there is no file or folder {path}")
+    found = [path] if path.is_file() else [*path.glob(FILE)] or sorted(path.glob(f"*/{FILE}"))
+    if len(found) != 1:
+        cure = f"name one, such as {found[0].parent}" if found else "--moe-dump=DIR saves those that fail"
+        raise BadInput(f"{path} holds {len(found)} dumped cases; {cure}")
+    try:
+        with safe_open(found[0], "pt") as file:
+            if (file.metadata() or {}).get("moeperf_dump") != VERSION:
+                raise ValueError("it is not one that this release knows")
+            names, described = file.keys(), json.loads(file.metadata()["call"])
+            tensors = {name: file.get_tensor(name) for name in names}
+        own = described["case"]
+        arguments = tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in own["arguments"])
+        if own["model"].get("activation") not in ACTIVATION_SETTINGS:
+            # An earlier release ran an activation that it lacked as SiLU, and saved the model's own.
+            own["model"]["activation"] = "silu"
+        case = Case(**own | {"model": Model(**own["model"]), "plan": Plan(**own["plan"]), "arguments": arguments})
+        case = case.planned(draws=1, layers=1)
+        return Dump(str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"]), case, tensors)
+    except (SafetensorError, ValueError, TypeError, LookupError) as error:
+        raise BadInput(f"cannot read {found[0]} as a dump: {error}") from error

@@ -1,0 +1,120 @@
+"""A job is a case together with the kernel that is to run it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..core.hardware import Needs, gpu_is_exclusive
+from ..core.memory import PROCESSES, SERVER, WORKER, Memory
+from ..kernels.base import FEATURES, Kernel
+from ..kernels.spec import KernelSpec
+from ..ops import Case, operation_of
+from ..worker.devices import device_for
+from ..worker.devices.base import Device
+
+
+class _NoKernel(Kernel):
+    name, formats, features = "", (), FEATURES
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        return Memory(keeps_source=False)
+
+
+NO_KERNEL = KernelSpec(_NoKernel)
+"""For a test that brings its own function."""
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    spec: KernelSpec
+    replica: int = field(default=0, compare=False)
+    """Jobs that take turns need workers of their own, even if they have the same library."""
+    own_batch: Any = field(default=None, compare=False)
+    """For a test's function, the batch that it reads. It is the case's first."""
+
+    @property
+    def label(self) -> str:
+        return self.case.label(self.spec.title)
+
+    @property
+    def table(self) -> str:
+        """Jobs with the same value do the same work, and so may be ranked."""
+        case = self.case
+        parts = [
+            case.op,
+            self.device.name if self.device.is_card else "",
+            "" if operation_of(case).computes else case.format,
+            str(case.model),
+            f"{case.experts}of{case.model.experts}" if case.plan.resident_experts else "",
+            f"x{case.plan.scale}" if case.plan.scale > 1 else "",
+            case.size_label,
+            *case.variations,
+            *(f"threads{count}" for name, count in self.spec.setting if name == "threads"),
+        ]
+        return "-".join(filter(None, parts))
+
+    def planned(self, **changes: int) -> "Job":
+        return replace(self, case=self.case.planned(**changes))
+
+    @property
+    def needs(self) -> Needs | None:
+        return self.spec.adapter.hardware_for(self.case)
+
+    def obstacle(self, needs: Needs) -> str | None:
+        """Why this machine cannot meet these needs, not even with the job's emulator."""
+        # A launcher may be an emulator of AMX too, which only its worker can tell.
+        reason = needs.obstacle(self.spec.process.emulated or ("amx" if self.spec.process.launcher else ""))
+        can_be_emulated = self.spec.adapter.emulated_card and needs == self.needs
+        return f"{reason}; --moe-emulate=cuda checks it without a GPU" if reason and can_be_emulated else reason
+
+    @property
+    def device(self) -> type[Device]:
+        return device_for(None if self.spec.process.emulated == "cuda" else self.needs or self.spec.adapter.hardware)
+
+    @property
+    def takes_the_card(self) -> bool:
+        """No other worker can use the card meanwhile."""
+        return self.device.is_card and gpu_is_exclusive()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.case.experts * operation_of(self.case).expert_bytes(self.case)
+
+    @property
+    def kernel_memory(self) -> Memory:
+        return self.spec.adapter.memory(self.case, self.weight_bytes)
+
+    @property
+    def memory(self) -> int:
+        """The peak bytes of the host's memory, over all processes."""
+        case, operation, weights = self.case, operation_of(self.case), self.weight_bytes
+        if self.device.is_card:
+            return Memory(scratch=self.device.overhead).total(weights, 1) + operation.working_bytes(case)
+        kernel = self.kernel_memory
+        other_layers = (weights + kernel.copy) * (case.neighbour + case.reloaded)
+        batches = operation.working_bytes(case) + operation.buffer_bytes(case)
+        return kernel.total(weights, max(case.plan.layers, 1)) + other_layers + batches
+
+    @property
+    def card_memory(self) -> int:
+        case, kernel = self.case, self.kernel_memory
+        layers = max(kernel.copy, self.weight_bytes) * (case.plan.layers + case.neighbour)
+        return self.device.overhead + layers + kernel.scratch + operation_of(case).buffer_bytes(case)
+
+
+def fit_together(jobs: Sequence[Job], budget: int) -> bool:
+    return not any(job.takes_the_card for job in jobs) and memory_together(jobs) <= budget
+
+
+def memory_together(jobs: Sequence[Job]) -> int:
+    """For jobs that are loaded at once. They share equal weights, and load one at a time."""
+    # Kernels that share a card are held to the budget there too.
+    on_card = sum(job.card_memory for job in jobs if job.device.is_card)
+    inputs = [job.weight_bytes + operation_of(job.case).working_bytes(job.case) for job in jobs]
+    shared = dict(zip((job.case.weights_key for job in jobs), inputs, strict=True))
+    scratch = [0 if job.device.is_card else job.kernel_memory.scratch for job in jobs]
+    kept = sum(job.memory - PROCESSES for job in jobs) - sum(inputs) - sum(scratch)
+    processes = PROCESSES + WORKER * (len(jobs) - 1) + SERVER * (len({job.spec.process for job in jobs}) - 1)
+    return max(processes + sum(shared.values()) + kept + max(scratch), on_card)

@@ -1,0 +1,88 @@
+"""What came of a job. This is the one place that says so, and the only one that consults the known faults."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from ..core.errors import FailureKind, KernelFailure, by_machine, headline
+from ..core.outcome import Ground, Outcome
+from ..core.row import Row
+from .admission import Refusal, why_not_run
+from .checks import Check
+from .faults import KnownFault
+from .job import Job
+from .pool import WorkerPool
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Timing:
+    row: Row
+    samples: list[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    job: Job
+    outcome: Outcome
+    reason: str = ""
+    """In one line, why it is not right."""
+    check: Check | None = None
+    refusal: Refusal | None = None
+    faults: tuple[KnownFault, ...] = ()
+    """The known faults that the case meets. If it is still to run, or was right, those that it only may meet."""
+    listed_faults: tuple[KnownFault, ...] = ()
+    """All the known faults of the kernel's version, whatever the case."""
+    timing: Timing | None = None
+
+    @property
+    def possible_fault(self) -> str | None:
+        """Such a kernel may pass on these inputs and fail on the next, so it is never ranked or chosen."""
+        return f"known fault: {self.faults[0].description}" if self.faults else None
+
+
+def admit(job: Job, settings: Settings, pool: WorkerPool) -> Result:
+    """What can be said before a job runs. If that is UNMEASURED, it may run and be timed."""
+    try:
+        return classify(job, pool.with_retry(lambda: why_not_run(job, settings.budget, pool)), settings, pool)
+    except KernelFailure as failure:
+        return classify(job, Check(job, failure), settings, pool)
+
+
+def classify(job: Job, found: Check | Refusal | None, settings: Settings, pool: WorkerPool) -> Result:
+    """What a check or a refusal means. With neither, what is to be expected of the job."""
+    if isinstance(found, Check) and found.proves_nothing:
+        found = Refusal(Ground.POINTLESS, "its right output is all zeros or noise, so a wrong kernel would pass too")
+    if isinstance(found, Refusal):
+        return Result(job, Outcome.REFUSED, found.reason, refusal=found)
+    failure = found.failure if found else None
+    if failure and by_machine(failure):
+        return Result(job, Outcome.STOPPED, f"the machine stopped it: {headline(failure)}", found)
+    if failure and failure.kind is FailureKind.UNUSABLE:
+        return Result(job, Outcome.BROKEN, headline(failure), found)
+    listed, certain, possible = _known_faults(job, found, settings, pool)
+    result = Result(job, Outcome.RIGHT if found else Outcome.UNMEASURED, "", found, None, possible, listed)
+    fitting = tuple(fault for fault in possible if failure and failure.kind in fault.kinds)
+    if excuses := certain if found is None else tuple(fault for fault in fitting if fault in certain) or fitting:
+        reason = f"known fault: {'; '.join(dict.fromkeys(fault.description for fault in excuses))}"
+        return replace(result, outcome=Outcome.KNOWN_FAULT, reason=reason, faults=excuses)
+    return replace(result, outcome=Outcome.WRONG, reason=headline(failure)) if failure else result
+
+
+def tried(results: Iterable[Result]) -> Iterator[tuple[str, str | None]]:
+    """For `never_ran`: each job's kernel, with the reason if it was refused."""
+    for each in results:
+        if not (each.refusal and each.refusal.ground is Ground.NO_HARDWARE):
+            yield each.job.spec.name, each.reason if each.refusal else None
+
+
+def _known_faults(job: Job, found: Check | None, settings: Settings, pool: WorkerPool) -> list[tuple[KnownFault, ...]]:
+    """Those of the kernel's version, those that are sure to show on the case, and those that may."""
+    if not (named := [fault for fault in settings.faults if job.spec.name and fault.names(job.spec.name)]):
+        return [(), (), ()]
+    library, pools = pool.usable_library(job), len(job.spec.process.threads.numa_nodes)
+    listed = tuple(fault for fault in named if fault.covers(job.spec.name, library.version))
+    certain = tuple(fault for fault in listed if fault.holds_for(job.case, library.build, pools))
+    # A test that cuts its batch may meet a fault that its case does not have.
+    cases = {job.case, *(replace(job.case, tokens=count) for count in (found.token_counts if found else ()))}
+    possible = (f for f in listed if any(f.holds_for(case, library.build, pools, possible=True) for case in cases))
+    return [listed, certain, tuple(possible)]

@@ -1,0 +1,77 @@
+"""Whether two sides really run the code of their commits. Otherwise a comparison times one binary against itself."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+from ..builds.sides import Side, changed_files
+from ..core.errors import KernelFailure
+from ..core.text import first_few
+from ..worker.host import Host
+from ..worker.loaded_code import LoadedCode
+from .checks import bind, patience_with
+from .job import Job
+from .pool import WorkerPool
+
+REMEDY = "Give a --build that compiles or installs the kernel from each commit, such as 'pip install --no-deps .'."
+
+
+def code_of(job: Job, pool: WorkerPool) -> LoadedCode | None:
+    """Returns None for a kernel that fails, which its check will report."""
+
+    def attempt() -> LoadedCode:
+        # An earlier kernel or audit in this worker would have left its own imports.
+        pool.restart(job)
+        bind(one_copy := job.planned(layers=1), pool, pool.inputs.batches(one_copy.case)[:1])
+        return pool.worker(job).call_within(patience_with(job), Host.code_after_a_call)
+
+    try:
+        return pool.with_retry(attempt)
+    except KernelFailure:
+        return None
+    finally:
+        pool.restart(job)
+
+
+def is_same(base: LoadedCode, new: LoadedCode) -> bool:
+    own = [[*map(Path, one.files - other.files)] for one, other in ((base, new), (new, base))]
+    # Sizes tell most builds apart, without reading gigabytes.
+    return all(sorted(map(fact, own[0])) == sorted(map(fact, own[1])) for fact in (_size, _content))
+
+
+def why_not_built(sides: tuple[Side, Side], codes: tuple[LoadedCode, LoadedCode]) -> str | None:
+    """Why timing these sides would not show what their commits changed."""
+    same, loaded, shared = is_same(*codes), codes[0].files | codes[1].files, codes[0].kernel & codes[1].kernel
+    roots = [side.checkout.worktree.resolve() for side in sides if side.checkout]
+    for side, code in zip(sides, codes, strict=True):
+        if not (checkout := side.checkout):
+            continue
+        built = {file for file in code.kernel if Path(file).is_relative_to(checkout.worktree.parent.resolve())}
+        if same and not built:
+            shown = first_few(sorted(code.named or code.kernel)) or "only what is installed"
+            return f"both sides load {shown}, so they would run the same code. {REMEDY}"
+        if stale := shared & _suspects(code, built, same, checkout.environment.resolve()):
+            for name in changed_files(*sides):
+                if not any(str(root / name) in loaded for root in roots):
+                    return f"{name} differs, but both sides load {min(stale)}, which was built from neither. {REMEDY}"
+    return None
+
+
+def _suspects(code: LoadedCode, built: Collection[str], same: bool, environment: Path) -> frozenset[str]:
+    """The loaded files that may be the repository's kernel, and not its dependencies."""
+    named = code.named if same else code.named - code.published
+    # If the build installed or compiled something that was loaded, that is the kernel.
+    if any(Path(file).is_relative_to(environment) or not file.endswith(".py") for file in built):
+        return named
+    return named | {file for file in code.kernel - code.published if same or not file.endswith(".py")}
+
+
+def _size(file: Path) -> str:
+    return str(file.stat().st_size)
+
+
+@cache
+def _content(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

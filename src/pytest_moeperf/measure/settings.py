@@ -1,0 +1,59 @@
+"""What the user asked for, whether through pytest's options or a command's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from ..core.hardware import EMULATORS, why_unusable
+from ..core.memory import BUDGETS
+from ..kernels.spec import KernelSpec, Process
+from .faults import BUILT_IN, KnownFault, read_faults
+from .plan import Planner
+from .sweeps import Scope
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    specs: Sequence[KernelSpec]
+    formats: tuple[str, ...] = ()
+    scope: Scope = field(default_factory=Scope)
+    budget: int = BUDGETS["standard"]
+    own_budget: bool = False
+    """The user gave the budget."""
+    named: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each name or glob by which the user chose kernels, the names of those kernels."""
+    process: Process = field(default_factory=Process)
+    pythons: tuple[tuple[str, str], ...] = ()
+    """Pairs of a glob over the names of kernels, and an interpreter. The last match counts."""
+    launchers: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    emulate: tuple[str, ...] = ()
+    """The hardware to emulate where it is missing."""
+    faults: Sequence[KnownFault] = field(default_factory=lambda: read_faults(BUILT_IN))
+    dump: Path | None = None
+    debugging: bool = False
+    """A debugger stops where a check fails."""
+
+    @cached_property
+    def planner(self) -> Planner:
+        threads = max((spec.process.threads.count for spec in self.specs), default=1)
+        return Planner(self.specs, self.formats, self.budget, threads, own_models=bool(self.scope.models))
+
+    @property
+    def emulated(self) -> list[str]:
+        """The emulators that are both asked for and needed."""
+        return sorted({each for marker, each in EMULATORS.items() if each in self.emulate and why_unusable(marker)})
+
+    def configured(self, spec: KernelSpec) -> KernelSpec:
+        """The kernel as the options say that it is to be run."""
+
+        def last_match(choices: tuple[tuple[str, T], ...], default: T) -> T:
+            return next((value for glob, value in reversed(choices) if fnmatchcase(spec.name, glob)), default)
+
+        python, launcher = last_match(self.pythons, self.process.python), last_match(self.launchers, ())
+        spec = replace(spec, process=self.process).emulating(self.emulate)
+        return spec.with_process(python=python, launcher=launcher)

@@ -1,0 +1,96 @@
+"""A kernel's declared arithmetic, carried out in torch."""
+
+import math
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import Arithmetic
+from ..formats.matrices import Matrices
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Root mean square of the relative error of one rounding, in units of the dtype's epsilon.
+_ROUNDING_RMS = 0.21
+# Relative error of quantizing normal activations once.
+_QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027}
+
+
+class Emulation:
+    def __init__(self, arithmetic: Arithmetic, dtype: torch.dtype) -> None:
+        self.arithmetic = arithmetic
+        self.dtype = dtype
+        self.intermediates = DTYPES[arithmetic.intermediates] if arithmetic.intermediates else dtype
+
+    def round(self, values: Tensor) -> Tensor:
+        return values.to(self.intermediates).float()
+
+    def mix(self, routing_weights: Tensor) -> Tensor:
+        return routing_weights.to(DTYPES[self.arithmetic.routing_weights or "fp32"]).float()
+
+    def add_rows(self, total: Tensor, places: Tensor, rows: Tensor) -> None:
+        if self.arithmetic.rounded_total:
+            total[places] = self.round(total.index_add_(0, places, self.round(rows))[places])
+        else:
+            total.index_add_(0, places, rows)
+
+    def products(
+        self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int, slices: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both.
+
+        With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
+        """
+        inputs = emulated.chunk(slices, 1)
+        operands = [self._operand(each) for each in inputs]
+        exact_parts, emulated_parts = [], []
+        for rows in matrices.row_ranges():
+            held = matrices.format.loaded_in_slices(matrices.encoded_rows(expert, rows), slices)
+            weights = held[0][0] if slices == 1 else torch.cat([decoded for decoded, _ in held], 1)
+            exact_parts.append(exact @ weights.double().T)
+            by_slice = (
+                self._product(x, operand, *each) for x, operand, each in zip(inputs, operands, held, strict=True)
+            )
+            emulated_parts.append(reduce(torch.add, map(self.round, by_slice)))
+        return torch.cat(exact_parts, 1), torch.cat(emulated_parts, 1)
+
+    def _product(self, values: Tensor, operand: Tensor, decoded: Tensor, offsets: Tensor | None) -> Tensor:
+        if self.arithmetic.weights:
+            decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
+        product = self._sum_in_parts(operand, decoded)
+        if self.arithmetic.offset_on_exact_input and offsets is not None:
+            product += (values - operand).unflatten(1, (offsets.shape[1], -1)).sum(2) @ offsets.T
+        return product
+
+    def rounding_noise(self, roundings: int, depth: int) -> float:
+        """The relative error to expect of so many roundings, and of float32 sums of `depth` terms in any order."""
+        coarsest = max(torch.finfo(dtype).eps for dtype in (self.intermediates, self.dtype))
+        return _ROUNDING_RMS * math.sqrt(roundings * coarsest**2 + depth * torch.finfo(torch.float32).eps ** 2)
+
+    def typical_error(self, roundings: int, quantizings: int, depth: int) -> float:
+        """The relative error of this arithmetic on normal inputs, known without a reference."""
+        further = self.arithmetic.partial_sums / 2 + bool(self.arithmetic.weights) * quantizings
+        once = _QUANTIZING_RMS.get(self.arithmetic.activations or "", 0)
+        # Codes without their offset are twice as large as the weights.
+        quantizing = once * math.sqrt(quantizings) * (2 if self.arithmetic.offset_on_exact_input else 1)
+        return math.hypot(self.rounding_noise(roundings + int(further), depth), quantizing)
+
+    def _sum_in_parts(self, operand: Tensor, decoded: Tensor) -> Tensor:
+        parts = zip(*(matrix.chunk(self.arithmetic.partial_sums, 1) for matrix in (operand, decoded)), strict=True)
+        products: list[Tensor] = [left @ right.T for left, right in parts]
+        return reduce(lambda total, part: self.round(total) + self.round(part), products)
+
+    def _operand(self, values: Tensor) -> Tensor:
+        kind = self.arithmetic.activations
+        if not self.arithmetic.quantizes:
+            return values.to(DTYPES[kind]).float() if kind else values
+        width = values.shape[1]
+        group = min(self.arithmetic.group or width, width)
+        groups = torch.nn.functional.pad(values, (0, -width % group)).unflatten(1, (-1, group))
+        top = 127 if kind == "int8" else 448
+        scales = groups.abs().amax(2, keepdim=True) / top
+        units = (groups * torch.where(scales > 0, 1 / scales, 0)).clamp(-top, top)
+        codes = units.round() if kind == "int8" else units.to(torch.float8_e4m3fn).float()
+        scales = scales.to(DTYPES[self.arithmetic.activation_scales or "fp32"])
+        return torch.flatten(codes * scales, 1)[:, :width]

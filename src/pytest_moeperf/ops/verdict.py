@@ -1,0 +1,246 @@
+"""Output against reference. Every limit is a fixed multiple of the error of the kernel's emulated arithmetic."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import Arithmetic
+from ..core.errors import FailureKind, KernelFailure
+from ..core.row import L1Errors
+from ..core.units import show_error
+
+# Outputs are filled with this before a call. It is a NaN in every float type, and not one that arithmetic makes.
+UNWRITTEN = (0xD5, 0x7F)
+# A right kernel rounds in other places than the emulation, so it errs as much, but not alike. The worst of many tokens,
+# elements or columns strays further than a mean does. These reject every faulty kernel of the tests, and no real one.
+TOKEN_MULTIPLE = ELEMENT_MULTIPLE = COLUMN_MULTIPLE = 3.0
+OVERALL_MULTIPLE = SYSTEMATIC_MULTIPLE = 2.0
+# The largest of a row's errors is about this many times their root mean square.
+PEAK = 4.0
+# With fewer tokens than this, a column's mean error says no more than its elements do.
+COLUMN_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right output, and the output that the kernel's declared arithmetic gives."""
+
+    exact: Tensor
+    """float64 [rows, columns]"""
+    emulated: Tensor
+    size: Tensor
+    """Each row's root mean square, before its terms cancel."""
+    floor: float
+    """The relative error that rounding alone gives on average."""
+    experts: Tensor
+    """[rows, any]: the experts behind each row."""
+    calls: list[int]
+    """Rows in each call."""
+    unit: str = "token"
+    """What a row is called."""
+
+    def from_call(self, first: int) -> "Expected":
+        rows = slice(sum(self.calls[:first]), None)
+        parts = {name: getattr(self, name)[rows] for name in ("exact", "emulated", "size", "experts")}
+        return replace(self, calls=self.calls[first:], **parts)
+
+
+@dataclass
+class Verdict:
+    """Whether a kernel's output is right, which it is if there are no problems, and how far off it is."""
+
+    problems: list[str] = field(default_factory=list)
+    rel_error: float = 0.0
+    """Relative L2 error against the exact reference, with every token weighted alike."""
+    share_of_limit: float = 0.0
+    """The largest error, as a share of its limit."""
+    telling: bool = True
+    """The right output stands out from the limits, so that a kernel which computed nothing would have failed."""
+    l1_errors: L1Errors | None = None
+    quantization_error: float | None = None
+    """For a checkpoint, the relative L2 error that the format alone makes against the checkpoint's own weights."""
+    total_error: float | None = None
+    """For a checkpoint, the same with the kernel's error included."""
+
+    def enforce(self, arithmetic: Arithmetic | None) -> "Verdict":
+        if self.problems:
+            declared = f" (declared arithmetic: {arithmetic})" if arithmetic else ""
+            raise KernelFailure("\n  ".join([f"wrong result{declared}", *self.problems]), FailureKind.WRONG_RESULT)
+        return self
+
+
+@dataclass(frozen=True)
+class _Measure:
+    what: str
+    error: float
+    limit: float
+
+
+def judge(output: Tensor, expected: Expected) -> Verdict:
+    """Judge `output` against as many of the expected rows as it has."""
+    count = len(output)
+    exact, size = expected.exact[:count], expected.size[:count]
+    if not expected.emulated[expected.size.isfinite()].isfinite().all():
+        return Verdict(["these inputs overflow the declared arithmetic, so nothing can be judged"])
+    if problems := list(_impossible_values(output, exact, size, expected)):
+        return Verdict(problems, math.inf, math.inf)
+    rows = (size > 0).nonzero()[:, 0]
+    if not len(rows):
+        return Verdict(telling=not count or not size.isfinite().all())
+
+    # From here on every row has size 1, so a small token counts as much as a large one.
+    exact, size = exact[rows], size[rows, None]
+    error, emulated = (values[rows].double().sub_(exact).div_(size).float() for values in (output, expected.emulated))
+    reference = exact.div_(size).float()
+    noise = _noise(emulated, expected.floor)
+
+    measures = list(_measures(error, emulated, reference, noise, rows, expected))
+    problems = [
+        f"{m.what}: error {show_error(m.error)}, limit {show_error(m.limit)}" for m in measures if m.error > m.limit
+    ]
+    if problems:
+        problems.append(_concentration(error / noise[:, None], rows, expected))
+    share, telling = max(m.error / m.limit for m in measures), (_rms(reference, 1) > TOKEN_MULTIPLE * noise).any()
+    return Verdict(problems, float(error.norm() / reference.norm().clamp(min=1e-30)), share, bool(telling))
+
+
+def _noise(emulated_error: Tensor, floor: float) -> Tensor:
+    """One row's emulation can be lucky, so it is never credited with less than is typical."""
+    own = _rms(emulated_error, 1)
+    return own.clamp(min=max(float(own.nanmedian()), floor))
+
+
+def row_noise(expected: Expected) -> Tensor:
+    """The noise that `judge` finds in each row, as a share of the row's output. It is large where terms cancel."""
+    noise = _noise((expected.emulated - expected.exact) / expected.size[:, None], expected.floor)
+    return (noise * expected.size / _rms(expected.exact, 1)).nan_to_num(0)
+
+
+def judge_agreement(first: Tensor, second: Tensor, noise: Tensor) -> Verdict:
+    """Two outputs may be as far from each other as either may be from the exact one. Each row has its `noise`."""
+    first, second = first.double(), second.double()
+    size = torch.maximum(_rms(first, 1), _rms(second, 1))
+    difference = torch.where(size == 0, 0, _rms(first - second, 1) / size).nan_to_num(math.inf, math.inf)
+    limits = TOKEN_MULTIPLE * noise
+    share, row = (
+        value.item() for value in torch.where(difference == 0, 0, difference / limits).nan_to_num(math.inf).max(0)
+    )
+    worst, limit = (show_error(float(values[int(row)])) for values in (difference, limits))
+    return Verdict(
+        [f"token {row} differs by {worst}, limit {limit}"] if share > 1 else [], float(difference.mean()), share
+    )
+
+
+def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
+    actual, expected = (tensor.contiguous().view(torch.uint8) for tensor in (actual, expected))
+    if torch.equal(actual, expected):
+        return None
+    wrong = actual != expected
+    row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
+    unwritten = ", and they were never written" if _unwritten(actual[wrong]).all() else ""
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} bytes differ{unwritten}; the first is in row {row}, byte {column}: "
+        f"{int(actual[row, column]):#04x} for {int(expected[row, column]):#04x}"
+    )
+
+
+def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Expected) -> Iterator[str]:
+    finite = output.isfinite()
+    unwritten = _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
+    defined = size.isfinite()[:, None]
+    for what, wrong in (
+        ("were never written, or were added to instead of overwritten", unwritten & ~finite & defined),
+        ("are NaN or infinite", ~finite & ~unwritten & defined),
+        ("should be exactly zero", finite & (output != 0) & (size == 0)[:, None]),
+        ("are finite although the token's input holds a NaN", finite.all(1, keepdim=True) & ~defined & finite),
+    ):
+        if wrong.any():
+            rows, columns = wrong.any(1).nonzero()[:, 0], wrong.any(0).nonzero()[:, 0]
+            yield (
+                f"{int(wrong.sum())} of {exact.numel()} elements {what}: "
+                f"in {len(rows)} of {len(exact)} {expected.unit}s, "
+                f"first {_name_row(int(rows[0]), expected)}; columns {_ranges(columns)}"
+            )
+
+
+def _measures(
+    error: Tensor, emulated: Tensor, reference: Tensor, noise: Tensor, rows: Tensor, expected: Expected
+) -> Iterator[_Measure]:
+    count, width = error.shape
+    typical = float(noise.median())
+
+    tokens = _rms(error, 1)
+    worst = int((tokens / noise).argmax())
+    where = _name_row(int(rows[worst]), expected)
+    yield _Measure(f"worst {expected.unit}, {where}", float(tokens[worst]), TOKEN_MULTIPLE * float(noise[worst]))
+
+    if count >= COLUMN_TOKENS:
+        yield _Measure(f"all {expected.unit}s", float(_rms(tokens / noise, 0)) * typical, OVERALL_MULTIPLE * typical)
+
+    # Rounding grows with the element, so one far above its row's size is allowed more.
+    allowed = torch.maximum(emulated.abs().amax(1), PEAK * noise)[:, None] + expected.floor * reference.abs()
+    row, column = divmod(int((error.abs() / allowed).argmax()), width)
+    where = f"{_name_row(int(rows[row]), expected)}, column {column}"
+    limit = ELEMENT_MULTIPLE * float(allowed[row, column])
+    yield _Measure(f"worst element, {where}", abs(float(error[row, column])), limit)
+
+    error, emulated = error / noise[:, None], emulated / noise[:, None]
+    if count >= COLUMN_TOKENS:
+        allowed = torch.maximum(_rms(emulated, 0), _rms(reference, 0)).clamp(min=1) * (1 + 2 / math.sqrt(count))
+        column = int((_rms(error, 0) / allowed).argmax())
+        limit = COLUMN_MULTIPLE * float(allowed[column]) * typical
+        yield _Measure(f"worst column, {column}", float(_rms(error[:, column], 0)) * typical, limit)
+
+    # Chance moves a mean over independent tokens by at most 1 / sqrt(count) of the noise.
+    chance = 0.125 + 1.5 / math.sqrt(count)
+    for what, direction in (("gain", reference / _rms(reference.flatten(), 0)), ("bias", torch.ones(()))):
+        seen, natural = float((error * direction).mean()), float((emulated * direction).mean())
+        limit = SYSTEMATIC_MULTIPLE * (abs(natural) + chance) * typical
+        yield _Measure(f"systematic {what}, {'up' if seen > 0 else 'down'}wards", abs(seen) * typical, limit)
+
+
+def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
+    """Where the error is, given in units of each row's noise."""
+    tokens, columns = _rms(error, 1), _rms(error, 0)
+    wrong = tokens > OVERALL_MULTIPLE
+    places = []
+    if 0 < wrong.sum() < len(wrong):
+        places.append(f"{int(wrong.sum())} of {len(wrong)} {expected.unit}s ({_ranges(rows[wrong])})")
+        experts = expected.experts[rows]
+        suspects = experts[wrong].unique()
+        suspects = suspects[~torch.isin(suspects, experts[~wrong])]
+        if 0 < len(suspects) <= wrong.sum() / 2 and torch.isin(experts[wrong], suspects).any(1).all():
+            places.append(f"the {expected.unit}s of expert {_ranges(suspects)}")
+    standing_out = columns > max(float(columns.median()) * (2 + 5 / math.sqrt(len(tokens))), COLUMN_MULTIPLE)
+    # With few tokens, some columns of an output that is wrong throughout stand out by chance.
+    if standing_out.any() and columns.median() <= COLUMN_MULTIPLE:
+        places.append(f"columns {_ranges(standing_out.nonzero()[:, 0])}")
+    return (
+        f"concentrated in {'; '.join(places)}" if places else f"spread over all {expected.unit}s, experts and columns"
+    )
+
+
+def _name_row(row: int, expected: Expected) -> str:
+    experts = ", ".join(map(str, expected.experts[row].tolist()))
+    call = 0
+    while row >= expected.calls[call]:
+        row -= expected.calls[call]
+        call += 1
+    return f"{expected.unit} {row}{f' of call {call}' if len(expected.calls) > 1 else ''} (experts {experts})"
+
+
+def _ranges(indices: Tensor, most: int = 6) -> str:
+    runs = indices.tensor_split((indices.diff() != 1).nonzero()[:, 0] + 1)
+    shown = [f"{int(run[0])}-{int(run[-1])}" if len(run) > 1 else str(int(run[0])) for run in runs[:most]]
+    return ", ".join(shown) + (", ..." if len(runs) > most else "")
+
+
+def _unwritten(content: Tensor) -> Tensor:
+    return (content == UNWRITTEN[0]) | (content == UNWRITTEN[1])
+
+
+def _rms(values: Tensor, dim: int) -> Tensor:
+    return values.square().mean(dim).sqrt()

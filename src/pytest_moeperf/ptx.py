@@ -1,0 +1,13 @@
+"""The public face of the PTX emulator, for the adapter of a CUDA library: `from pytest_moeperf import ptx`."""
+
+from .core.errors import NotEmulated
+from .emulation.building import c_compiler, cached, content_of, output_of
+from .emulation.ptx.host_code import HostCode
+from .emulation.ptx.kernel import B200, H100, L40S, Card, PtxKernel
+from .emulation.ptx.nvcc import Compiler, nvcc
+from .emulation.ptx.program import LANES
+from .emulation.ptx.torch_card import callers_tensors, pretend
+
+__all__ = ["B200", "H100", "L40S", "LANES", "Card", "NotEmulated", "PtxKernel", "callers_tensors", "pretend"]
+# These are for a library that compiles its kernels, or launches them from compiled host code.
+__all__ += ["Compiler", "HostCode", "c_compiler", "cached", "content_of", "nvcc", "output_of"]

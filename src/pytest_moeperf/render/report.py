@@ -1,0 +1,82 @@
+"""One self-contained page about many saved runs, or a picture of its charts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import jinja2
+
+from ..core.errors import BadInput, one_of
+from ..core.files import replace_file
+from ..core.machine import allowed_cpus
+from ..core.signals import end_with_parent
+from ..core.text import grouped
+from ..core.units import show_error, show_time
+from ..runs.comparison import WEAK_EVIDENCE
+from ..runs.saved import Run
+from ..runs.timeline import changes, points_of, series_of
+from ..stats.intervals import THRESHOLD
+from .charts import CaseChart, Chart, render, workload_charts
+
+# Nobody reads further, and the page stays small.
+MOST_CHANGES = 200
+# Beyond this a picture is too tall for viewers to open.
+MOST_IN_A_PICTURE = 60
+
+
+def kind_of(output: Path) -> str:
+    return one_of("kind of output", output.suffix.lower(), (".html", ".htm", ".svg", ".png"))[1:]
+
+
+def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: float = THRESHOLD) -> None:
+    kind = kind_of(output)
+    if not runs:
+        raise BadInput("there are no saved runs; save one with --benchmark-autosave, or name the --storage")
+    points = points_of(runs)
+    series = series_of(points, keyword)
+    steps = changes(points, series, keyword, threshold)
+    if not series and not (steps and kind.startswith("htm")):
+        raise BadInput(f"no timed case's name contains {keyword!r}" if keyword else "these runs have no timed case")
+    workloads = list(workload_charts(series))
+    by_series = grouped(steps, lambda step: step.series)
+    charts: list[Chart] = [*(CaseChart.of(each, by_series.get(each, [])) for each in series), *workloads]
+    if kind in ("svg", "png"):
+        if len(charts) > MOST_IN_A_PICTURE:
+            raise BadInput(f"a picture holds {MOST_IN_A_PICTURE} charts, and there are {len(charts)}; choose with -k")
+        replace_file(output, render(charts, kind, titles=True))
+        return
+    try:
+        pool = ProcessPoolExecutor(min(len(allowed_cpus()), 8), get_context("fork"), initializer=end_with_parent)
+    except OSError as error:
+        raise BadInput(f"drawing the charts needs some room in /dev/shm: {error.strerror}") from error
+    with pool:
+        pictures = list(pool.map(inline_svg, charts))
+    page = render_page(
+        "report.html.j2",
+        points=points,
+        runs=runs,
+        series=series,
+        case_pictures=pictures[: len(series)],
+        workloads=list(zip(workloads, pictures[len(series) :], strict=True)),
+        steps=steps[:MOST_CHANGES],
+        more_steps=len(steps) - MOST_CHANGES,
+        tally=Counter(word for step in steps for word in (step.compared.verdict, step.compared.accuracy)),
+        machines=list(dict.fromkeys(each.machine for each in series)),
+        caveat="" if all(each.row.paired for run in runs for each in run.results) else WEAK_EVIDENCE.replace("`", ""),
+    )
+    replace_file(output, page.encode())
+
+
+def render_page(template: str, **values: object) -> str:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    environment.filters.update(time=show_time, error=show_error)
+    return environment.get_template(template).render(**values)
+
+
+def inline_svg(chart: Chart) -> str:
+    """matplotlib has escaped the text in it."""
+    picture = render([chart], "svg").decode()
+    start, end = picture.index("<metadata>"), picture.index("</metadata>") + len("</metadata>")
+    return picture[picture.index("<svg") : start] + picture[end:]

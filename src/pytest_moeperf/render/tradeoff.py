@@ -1,0 +1,39 @@
+"""The chart of speed against error, for choosing a kernel."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from ..core.text import printable
+from ..runs.candidates import Candidate
+from .charts import COLOURS
+
+# A logarithmic axis has no place for an error of zero.
+LEAST_ERROR = 1e-4
+
+
+@dataclass(frozen=True)
+class TradeoffChart:
+    candidates: Mapping[str, Candidate]
+    recommended: Candidate | None
+    title: str = "Speed against error"
+    height: float = 5
+
+    def draw(self, left: Axes, right: Axes) -> None:
+        for axes, phase in ((left, "Decode"), (right, "Prefill")):
+            for number, (name, each) in enumerate(self.candidates.items(), 1):
+                low, high = (each.decode_interval if axes is left else each.prefill_interval) or (0, 0)
+                rate, error, best = math.sqrt(low * high), 100 * max(each.error, LEAST_ERROR), each is self.recommended
+                colour = COLOURS[5] if best else COLOURS[0] if each.unbeaten else "#999999"
+                label, marker = printable(f"{number}: {name}") if each.unbeaten or best else None, "*" if best else "o"
+                axes.errorbar(error, rate, [[rate - low], [high - rate]], marker=marker, color=colour, label=label)
+                axes.annotate(str(number), (error, rate), (5, 0), textcoords="offset points", va="center", color=colour)
+            axes.set(title=phase, xscale="log", xlabel="error of format and kernel", ylabel="tokens/s, experts only")
+            axes.set_ylim(bottom=0)
+            axes.xaxis.set(
+                major_formatter=FuncFormatter(lambda value, _: f"{value:g}%"), minor_formatter=NullFormatter()
+            )
+        right.legend(loc="upper left", bbox_to_anchor=(1, 1), title="Unbeaten; numbers count the table's rows")

@@ -1,1 +1,0 @@
-"""Running cases against kernels, with no pytest in sight."""

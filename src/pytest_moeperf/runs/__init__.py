@@ -1,0 +1,1 @@
+"""Saved runs, and comparisons of them. None of this needs torch."""

@@ -1,0 +1,203 @@
+"""Comparing a base with a new side, case by case."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from ..core.arithmetic import FLOATS
+from ..core.errors import BadInput
+from ..core.outcome import Outcome
+from ..core.row import Row
+from ..core.text import grouped
+from ..stats.intervals import chained, from_repetitions
+from .losses import Unmatched, failures, unmatched_cases
+from .provenance import Machine, differences
+from .saved import Run, SavedResult, repeated_names, told_apart
+from .separate import Repeats, from_separate_runs
+
+# Inputs are the same bytes on both sides. Rounding in another order moves the error of one narrow token by about a
+# tenth, and the least further rounding step adds two fifths. The floor is float32's own noise.
+ACCURACY_FACTOR, ACCURACY_FLOOR = 1.25, 1e-6
+WEAK_EVIDENCE = (
+    "Separate runs are weak evidence, because a shared machine changes speed between them. "
+    "`moeperf ab` and `moeperf history` time the builds together, and resolve a few per cent."
+)
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One case. Its fields are the keys of the JSON and the columns of the CSV."""
+
+    case: str
+    verdict: Outcome
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    base_seconds: float | None = None
+    new_seconds: float | None = None
+    base_error: float | None = None
+    new_error: float | None = None
+    base_runs: int = 0
+    new_runs: int = 0
+    note: str = ""
+    paired: bool = False
+    """The sides took turns. The counts of runs are then counts of repetitions."""
+    base_arithmetic: str | None = None
+    new_arithmetic: str | None = None
+    coarser: bool = False
+    """The new side declares more rounding, and so is allowed a larger error."""
+    base_declared: str | None = None
+    new_declared: str | None = None
+    """The arithmetic of each side in brief, for tables."""
+    less_accurate: bool = False
+    """The sides are builds of one kernel, and its error clearly grew."""
+
+    @property
+    def accuracy(self) -> str:
+        before, after = self.base_error or 0, self.new_error or 0
+        return "less accurate" if error_grew(before, after) else "more accurate" if error_grew(after, before) else ""
+
+
+def error_grew(before: float, after: float) -> bool:
+    return after > before * ACCURACY_FACTOR + ACCURACY_FLOOR
+
+
+ComparedT = TypeVar("ComparedT", bound=Compared)
+
+
+@dataclass
+class Comparison:
+    base: str
+    new: str
+    threshold: float
+    cases: list[Compared] = field(default_factory=list)
+    unmatched: list[Unmatched] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    broken: bool = False
+    """Something failed for a reason other than the kernel."""
+
+
+def results_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[SavedResult]]:
+    """Each case's results, from the runs that had the same build of its kernel as the latest."""
+    found = grouped((each for run in sorted(runs, key=lambda run: run.saved) for each in run.results), lambda r: r.key)
+    return {key: [each for each in group if each.row.build == group[-1].row.build] for key, group in found.items()}
+
+
+def compare_results(
+    base: Sequence[SavedResult], new: Sequence[SavedResult], threshold: float, repeats: Repeats | None = None
+) -> Compared:
+    """Results that were measured together are compared repetition by repetition, and the others are then left out."""
+    remarks = differences(base[-1].row.build, new[-1].row.build)
+    if pairs := measured_together(base, new):
+        before, after = [row for _, row, _ in pairs], [row for _, _, row in pairs]
+        logs = [
+            [offset for (key, _, _), row in zip(pairs, side, strict=True) for offset in row.offsets(key)]
+            for side in (before, after)
+        ]
+        change, counts = from_repetitions(logs[0], logs[1], threshold, before[0].paired_risk or 0), [*map(len, logs)]
+        remarks += ["other programs took cores from the kernel"] if any(row.was_starved for row in after) else []
+    else:
+        before, after = ([result.row for result in side] for side in (base, new))
+        change, about_machine = from_separate_runs(base, new, threshold, repeats or Repeats())
+        remarks, counts = remarks + about_machine, [len(base), len(new)]
+    if coarser := _is_coarser(before[-1], after[-1]):
+        remarks.append(f"its declared arithmetic became coarser: {before[-1].arithmetic} -> {after[-1].arithmetic}")
+    if moved := [name for name in after[-1].left_out or () if name not in (before[-1].left_out or ())]:
+        remarks.append(f"only the new side's time is known to leave out preparing {', '.join(moved)}")
+    return Compared(
+        new[-1].name,
+        change.outcome,
+        change.ratio,
+        change.low,
+        change.high,
+        base_seconds=statistics.median(row.layer_seconds for row in before),
+        new_seconds=statistics.median(row.layer_seconds for row in after),
+        base_error=before[-1].rel_error,
+        new_error=after[-1].rel_error,
+        base_runs=counts[0],
+        new_runs=counts[1],
+        note="; ".join([*remarks, f"times are projected, x{after[0].scale}"] if after[0].projected else remarks),
+        paired=bool(pairs),
+        base_arithmetic=before[-1].arithmetic,
+        new_arithmetic=after[-1].arithmetic,
+        coarser=coarser,
+        base_declared=before[-1].cells().get("declared"),
+        new_declared=after[-1].cells().get("declared"),
+        less_accurate=before[-1].kernel == after[-1].kernel and error_grew(before[-1].rel_error, after[-1].rel_error),
+    )
+
+
+def _is_coarser(base: Row, new: Row) -> bool:
+    before, after = base.declared, new.declared
+    if before == after or not (before and after):
+        return False
+    # A saved run may hold a format that is not installed here, so the name has to tell.
+    return after.is_coarser_than(before, next((name for name in FLOATS if new.format.endswith(name)), "bf16"))
+
+
+def across(steps: Sequence[Compared], ends: ComparedT, threshold: float) -> ComparedT:
+    """The first build against the last. If only neighbours took turns, their steps are multiplied."""
+    if ends.paired or not all(step.paired for step in steps):
+        return ends
+    change = chained(((step.ratio or 1, step.high or 1) for step in steps), threshold)
+    return replace(ends, verdict=change.outcome, ratio=change.ratio, low=change.low, high=change.high, note="")
+
+
+def measured_together(base: Sequence[SavedResult], new: Sequence[SavedResult]) -> list[tuple[str, Row, Row]]:
+    """The rows that were measured together, each pair with the id that it shares."""
+    earlier = {key: each.row for each in base for key in each.row.paired or {} if each.row.paired_risk}
+    shared = ((key, earlier[key], each.row) for each in new for key in each.row.paired or {} if key in earlier)
+    return [
+        (key, first, second) for key, first, second in shared if len(first.offsets(key)) == len(second.offsets(key)) > 0
+    ]
+
+
+def check_hardware(runs: Sequence[Run], machine: Machine, override: str | None) -> list[str]:
+    """The differences from `machine`. They are refused, naming the `override` option, unless that is None."""
+    found = list(dict.fromkeys(line for run in runs for line in differences(run.machine, machine)))
+    if found and override:
+        raise BadInput(
+            "\n  ".join([f"the runs are from different hardware ({override} compares them anyway):", *found])
+        )
+    return found
+
+
+def compare_runs(
+    base: Sequence[Run], new: Sequence[Run], threshold: float, override: str | None, others: Iterable[Run] = ()
+) -> Comparison:
+    """The `others` are further runs, from which the machine's noise is learnt."""
+    result = Comparison(_side_name(base), _side_name(new), threshold)
+    if shared := {run.path.resolve() for run in base} & {run.path.resolve() for run in new}:
+        result.notes.append(f"{min(shared).name} is on both sides.")
+    if hardware := check_hardware([*base, *new], new[-1].machine, override):
+        result.notes.append(f"The hardware differs: {'; '.join(hardware)}.")
+    result.notes += [f"Run {run.label} is incomplete." for run in (*base, *new) if not run.status.complete]
+
+    repeated, others = repeated_names([*base, *new]), [run for run in others if run.machine == new[-1].machine]
+    base, new, others = (told_apart(runs, repeated) for runs in (base, new, others))
+    repeats = Repeats([*others, *base, *new])
+    before, after = results_by_key(base), results_by_key(new)
+    new_failed = failures(new)
+    result.cases += [Compared(name, Outcome.WRONG, note=message) for name, message in new_failed.items()]
+    matched = [key for key in after if key in before and key[0] not in new_failed]
+    result.cases += [compare_results(before[key], after[key], threshold, repeats) for key in matched]
+    fixed = [name for name, _ in after.keys() - before.keys() if name in failures(base) and name not in new_failed]
+    result.cases += [Compared(name, Outcome.FIXED, note="it was wrong in the base") for name in sorted(fixed)]
+    result.unmatched += (each for each in unmatched_cases(base, new) if each.case not in fixed)
+    result.notes += [
+        f"{each.name} failed in run {run.label}, and passed in a later one."
+        for run in new
+        for each in run.status.failed
+        if each.name not in new_failed
+    ]
+    if any(case.ratio and not case.paired for case in result.cases):
+        result.notes.append(WEAK_EVIDENCE)
+    return result
+
+
+def _side_name(runs: Sequence[Run]) -> str:
+    commit = runs[-1].commit
+    origin = f"{commit.id[:8]}{'+' if commit.dirty else ''} " if commit.time else ""
+    labels = f"{'run' if len(runs) == 1 else 'runs'} {', '.join(run.label for run in runs)}"
+    return f"{labels} ({about})" if (about := f"{origin}{commit.message or ''}".strip()) else labels

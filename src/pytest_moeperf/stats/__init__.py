@@ -1,0 +1,1 @@
+"""Intervals, ties, and the rules for when to stop measuring."""

@@ -1,0 +1,112 @@
+"""Stopping rules. Each is a value that says which jobs have yet to take turns with one another."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Protocol
+
+from ..core.outcome import Outcome
+from .evidence import LOOKS, Evidence
+from .intervals import LEAST_VALUES, THRESHOLD, is_open
+
+Group = tuple[int, ...]
+# This is the chance of any wrong interval in one command. Its cases and their looks share it.
+RISK = 0.05
+# In a series, steps that look like noise get only this share of the time. A real one needs the rest on a busy machine.
+NOISE_SHARE = 0.4
+# A step looks real if its estimate passes this share of the threshold, which leaves room for an unlucky start.
+LOOKS_REAL = 2 / 3
+# A case keeps this share of its time, however much the ones before it took. Most are settled within it.
+LEAST_SHARE = 1 / 3
+# A rival that is surely this far behind, which is twice what a lucky load can explain, is not measured again.
+CLEAR_LOSS = 0.1
+# More rivals would leave each too few repetitions to settle anything.
+MOST_RIVALS = 3
+
+
+class Rule(Protocol):
+    def wanted(self, evidence: Evidence) -> list[Group]:
+        """The pairs, or lone jobs, that need another repetition. The most urgent come first. None means stop."""
+
+
+@dataclass(frozen=True)
+class Once:
+    """Every job takes turns once with the first, or as many do as the time allows."""
+
+    seconds: float = math.inf
+
+    def wanted(self, evidence: Evidence) -> list[Group]:
+        if not evidence.running or (evidence.seconds and not evidence.has_time(self.seconds)):
+            return []
+        first, *others = evidence.running
+        linked = evidence.paths_from(first)
+        pairs: list[Group] = [(first, other) for other in others if other not in linked]
+        return pairs or ([] if evidence.shared(first) else [(first,)])
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Each job takes turns with the one before it, until their difference is clear or the time is up."""
+
+    threshold: float
+    seconds: float
+    cases: int = 1
+    """The number of cases that share the risk."""
+    overtime: float = 0
+    """Further seconds, for the steps that a gate could neither pass nor fail."""
+
+    def within(self, seconds_left: float, cases_left: int) -> "Steps":
+        """For the next of several cases. An open one gets what the earlier ones left, and borrows from the later."""
+        least = LEAST_SHARE * self.seconds
+        seconds = min(max(seconds_left / cases_left, least), self.seconds)
+        return replace(self, seconds=seconds, overtime=max(seconds_left - seconds - least * (cases_left - 1), 0))
+
+    @property
+    def risk(self) -> float:
+        """The end of the time is one more look."""
+        return RISK / self.cases / (len(LOOKS) + 1)
+
+    def wanted(self, evidence: Evidence) -> list[Group]:
+        steps: list[Group] = sorted(pairwise(evidence.running), key=lambda step: len(evidence.shared(*step)))
+        # Fewer repetitions give no interval at all, so these are made even if they overrun the time.
+        if short := [step for step in steps if len(evidence.shared(*step)) < LEAST_VALUES]:
+            return short
+        return [(base, new) for base, new in steps if self._wants_more(evidence, base, new, len(steps) == 1)]
+
+    def _wants_more(self, evidence: Evidence, base: int, new: int, alone: bool) -> bool:
+        change = evidence.change_over_repetitions(base, new, self.threshold, self.risk)
+        if is_open(change.outcome, change.high, self.threshold):
+            # A few repetitions give so wide an interval that even a threefold slowdown stays open.
+            count = len(evidence.shared(base, new))
+            return count < LOOKS[1] or (count < LOOKS[-1] and evidence.has_time(self.seconds + self.overtime))
+        looks_real = alone or abs(math.log(change.ratio)) > LOOKS_REAL * math.log1p(self.threshold)
+        has_time = evidence.has_time(self.seconds if looks_real else NOISE_SHARE * self.seconds)
+        return has_time and not self.is_settled(evidence, base, new)
+
+    def is_settled(self, evidence: Evidence, base: int, new: int) -> bool:
+        """It was clear at the last look, and still is. A pair may go on taking turns for its neighbours' sake."""
+        shared = evidence.shared(base, new)
+        if not (look := max((count for count in LOOKS if count <= len(shared)), default=0)):
+            return False
+        at_the_look = replace(evidence, repetitions=tuple(shared[:look]))
+        changes = (each.change(base, new, self.threshold, self.risk) for each in (at_the_look, evidence))
+        return look == LOOKS[-1] or all(change.outcome is not Outcome.UNCLEAR for change in changes)
+
+
+@dataclass(frozen=True)
+class Fastest:
+    """After `Once`, the leader takes turns with its closest rivals, until no lead can be luck or the time is up."""
+
+    seconds: float
+
+    @property
+    def steps(self) -> Steps:
+        """The rule by which each rival is held against the leader."""
+        return Steps(THRESHOLD, self.seconds, MOST_RIVALS)
+
+    def wanted(self, evidence: Evidence) -> list[Group]:
+        if not (order := evidence.fastest_first()) or not evidence.has_time(self.seconds):
+            return []
+        leader, rivals = order[0], order[1 : 1 + MOST_RIVALS]
+        close = (rival for rival in rivals if evidence.change(leader, rival, CLEAR_LOSS).tied)
+        return [(leader, rival) for rival in close if not self.steps.is_settled(evidence, leader, rival)]

@@ -1,0 +1,72 @@
+"""The files of code that a worker has loaded. They show whether two builds really differ."""
+
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib.metadata import distribution, packages_distributions
+from pathlib import Path
+
+import torch  # noqa: F401, since what it imports must count as loaded before any kernel
+
+SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
+PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+
+
+@dataclass(frozen=True)
+class LoadedCode:
+    files: frozenset[str]
+    """Every module and shared library."""
+    kernel: frozenset[str]
+    """Those that came with the kernel, and not with Python, torch or the system."""
+    named: frozenset[str]
+    """Those that the adapter gives as its library."""
+    published: frozenset[str]
+    """Those of the kernel's that were installed from an index of packages, and so are no build of the user's."""
+
+
+def _modules() -> dict[str, str]:
+    # `vars` keeps lazy modules from importing anything.
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {
+        name: os.path.realpath(file) for name, file in files.items() if isinstance(file, str) and Path(file).is_file()
+    }
+
+
+def _shared_libraries() -> set[str]:
+    fields = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
+    return {each[5] for each in fields if len(each) == 6 and "x" in each[1] and Path(each[5]).is_file()}
+
+
+_PACKAGES_AT_START = {name.partition(".")[0] for name in sys.modules} | sys.stdlib_module_names
+_LIBRARIES_AT_START = _shared_libraries()
+
+
+def loaded_code(required: str, library_files: tuple[str, ...]) -> LoadedCode:
+    modules, libraries = _modules(), _shared_libraries()
+    new = {file for name, file in modules.items() if name.partition(".")[0] not in _PACKAGES_AT_START}
+    standard = os.path.realpath(sysconfig.get_path("stdlib"))
+    packages = tuple(f"{Path(modules[name]).parent}/" for name in ("torch", "numpy") if name in modules)
+    new |= {file for file in libraries - _LIBRARIES_AT_START - {*modules.values()} if not file.startswith(packages)}
+    kernel = {file for file in new if _package_of(file) or not file.startswith((*SYSTEM_FOLDERS, standard))}
+    named = {*map(os.path.realpath, library_files), *([modules[required]] if required in modules else [])}
+    return LoadedCode(
+        *map(frozenset, ({*modules.values(), *libraries}, kernel | named, named, _published(kernel | named)))
+    )
+
+
+def _package_of(file: str) -> str | None:
+    """The top-level name of a file among the installed packages. Wheels keep their libraries in `name.libs`."""
+    parts = Path(file).parts
+    return next((parts[n + 1].partition(".")[0] for n, part in enumerate(parts) if part in PACKAGE_FOLDERS), None)
+
+
+def _published(files: set[str]) -> set[str]:
+    """pip writes direct_url.json for whatever it installs from a folder, a file or a repository."""
+    owners = packages_distributions() if (packages := {*map(_package_of, files)} - {None}) else {}
+    from_index = {
+        package
+        for package in packages
+        if any(distribution(owner).read_text("direct_url.json") is None for owner in owners.get(package or "", ()))
+    }
+    return {file for file in files if _package_of(file) in from_index}

@@ -1,0 +1,150 @@
+"""Real weights, from small checkpoints that the tests write."""
+
+import json
+
+import pytest
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from moe_blocks import error_against_block
+from tiny_checkpoints import (
+    GATE_UP,
+    LAYOUTS,
+    MATRICES,
+    SEEDED,
+    SHAPES,
+    WIDTH,
+    per_expert,
+    tiny_model,
+    weights_of,
+    write,
+)
+
+from pytest_moeperf.core.errors import BadInput
+from pytest_moeperf.models.files import ModelFiles
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "600KB"])
+@pytest.mark.parametrize(
+    ("family", "block", "fields"),
+    [
+        ("Mixtral", "mlp", {}),
+        ("GraniteMoe", "block_sparse_moe", {}),
+        ("Qwen3Moe", "mlp", {"moe_intermediate_size": 64, "norm_topk_prob": True}),
+    ],
+)
+def test_the_reference_and_the_router_give_what_transformers_gives(tmp_path, family, block, fields, shard_size):
+    model = tiny_model(family, **fields)
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    blocks = [getattr(layer, block) for layer in model.model.layers]
+    assert error_against_block(ModelFiles(tmp_path), 1, blocks[1]) < 1e-5
+    assert error_against_block(ModelFiles(tmp_path), 1, blocks[0]) > 0.5
+
+
+ROUTED = {"n_routed_experts": 8, "num_local_experts": 8, "moe_intermediate_size": 64, "n_group": 4, "topk_group": 2}
+FAMILIES = {
+    "Qwen3Moe": ("mlp", {"moe_intermediate_size": 64, "norm_topk_prob": False}),
+    "DeepseekV2": ("mlp", {**ROUTED, "topk_method": "group_limited_greedy", "routed_scaling_factor": 16.0}),
+    "DeepseekV3": ("mlp", {**ROUTED, "num_experts_per_tok": 3, "first_k_dense_replace": 1}),
+    "GptOss": ("mlp", {}),
+    "Llama4Text": ("feed_forward", {"num_experts_per_tok": 1, "intermediate_size_mlp": 64}),
+    "NemotronH": (
+        "mixer",
+        {**ROUTED, "layers_block_type": ["moe", "moe"], "moe_shared_expert_intermediate_size": 64},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_activation_and_router_give_what_transformers_gives(tmp_path, family):
+    name, fields = FAMILIES[family]
+    model = tiny_model(family, **fields)
+    block = getattr(model.model.layers[1], name)
+    for key, tensor in block.state_dict().items():
+        # Shared experts are no part of the layer. The others get biases, and weights that reach gpt-oss's clamp.
+        size = 0 if "shared" in key else 0.5 if "experts" in key else 0.1
+        tensor.copy_(torch.randn(tensor.shape, generator=SEEDED) * size)
+    model.save_pretrained(tmp_path)
+    assert error_against_block(ModelFiles(tmp_path), 1, block) < 1e-5
+
+
+def test_only_the_layers_own_shards_are_opened(tmp_path):
+    model = tiny_model("Mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="600KB")
+    shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    others = set(shards.values()) - {file for name, file in shards.items() if ".layers.1." in name}
+    assert others
+    for file in others:
+        (tmp_path / file).unlink()
+    assert error_against_block(ModelFiles(tmp_path), 1, model.model.layers[1].mlp) < 1e-5
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_matrices(tmp_path, layout, tp):
+    weights = weights_of(write(tmp_path, LAYOUTS[layout]), "bf16", tp)
+    assert torch.equal(weights.gate.data, MATRICES["gate"][:, : WIDTH // tp])
+    assert torch.equal(weights.up.data, MATRICES["up"][:, : WIDTH // tp])
+    assert torch.equal(weights.down.data, MATRICES["down"][:, :, : WIDTH // tp])
+
+
+@pytest.mark.parametrize("group", [32, 128])
+def test_compressed_tensors_int4_goes_in_unchanged(tmp_path, group):
+    codes = {name: torch.randint(-8, 8, shape, dtype=torch.int8, generator=SEEDED) for name, shape in SHAPES.items()}
+    packed = {name: torch.stack([pack_to_int32(expert, 4) for expert in each]) for name, each in codes.items()}
+    scales = {name: each[:, :, ::group].abs() for name, each in MATRICES.items()}
+    write(tmp_path, per_expert(packed, "weight_packed") | per_expert(scales, "weight_scale"))
+    as_int4, as_fp32 = weights_of(tmp_path, "int4"), weights_of(tmp_path, "fp32")
+    for name in SHAPES:
+        values = codes[name] * scales[name].float().repeat_interleave(group, 2)
+        assert torch.equal(getattr(as_int4, name).data, packed[name])
+        assert torch.equal(getattr(as_int4, name).decode(2), values[2])
+        assert torch.equal(getattr(as_fp32, name).data, values)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"down_proj.weight": GATE_UP}, "no tensor is named like an expert's"),
+        ({**LAYOUTS["fused"], "experts.down_proj_bias": GATE_UP[:, 0]}, "has no model.*experts.gate_up_proj.bias"),
+        (
+            {name: t.to(torch.float8_e4m3fn) for name, t in LAYOUTS["fused"].items()},
+            "gate_up_proj is F8_E4M3, but has no scales",
+        ),
+        ({name: t[:3] for name, t in LAYOUTS["fused"].items()}, r"is \[3, 512, 128\], but the config has an expert 3"),
+        ({name: t for name, t in LAYOUTS["per_expert"].items() if ".3.up" not in name}, "no model.*experts.3.up_proj"),
+        ({name: t / 0 for name, t in LAYOUTS["fused"].items()}, "NaN or infinity"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, tensors, cause):
+    with pytest.raises(BadInput, match=cause):
+        weights_of(write(tmp_path, tensors), "bf16")
+
+
+def test_a_cut_file_and_a_missing_layer_are_named(tmp_path):
+    file = write(tmp_path, LAYOUTS["fused"]) / "model.safetensors"
+    with pytest.raises(BadInput, match="layer 0 has no experts; those that do run from 3 to 3"):
+        weights_of(tmp_path, "bf16", layer=0)
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(BadInput, match=r"not downloaded whole: it ends before .*experts.gate_up_proj does"):
+        weights_of(tmp_path, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("zero_experts", "router", "cause"),
+    [
+        ([0, 1, 2, 3], 1, "experts of zeros"),
+        ([2, 3], 1, "experts of zeros"),
+        ([], 0, "all zeros"),
+        ([], torch.nan, "NaN"),
+    ],
+)
+def test_a_checkpoint_that_could_prove_nothing_is_refused(tmp_path, zero_experts, router, cause):
+    down = MATRICES["down"].index_fill(0, torch.tensor(zero_experts, dtype=torch.long), 0)
+    write(tmp_path, per_expert(MATRICES | {"down": down}) | {"gate.weight": MATRICES["up"][:, 0] * router})
+    with pytest.raises(BadInput, match=cause):
+        weights_of(tmp_path, "bf16")
+
+
+def test_one_dead_expert_is_no_damage(tmp_path):
+    write(tmp_path, per_expert(MATRICES | {"down": MATRICES["down"].index_fill(0, torch.tensor([3]), 0)}))
+    assert weights_of(tmp_path, "bf16").down.data.flatten(1).any(1).tolist() == [True, True, True, False]

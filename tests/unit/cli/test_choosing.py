@@ -1,0 +1,176 @@
+"""Choosing among kernels and settings: `tune` and `pick`, on made-up times."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from pytest_moeperf import KernelFailure
+from pytest_moeperf.cli.tune import Best, Tuning, tuning_text
+from pytest_moeperf.core.errors import BadInput
+from pytest_moeperf.core.outcome import Outcome
+from pytest_moeperf.kernels.registry import select
+from pytest_moeperf.kernels.tunables import parse_choices, with_settings
+from pytest_moeperf.plugin.sweep import Swept
+
+TINY = "experts=4,top_k=2,hidden=256,intermediate=256"
+TUNABLE = "tunable_kernels:Tunable"
+
+
+@pytest.fixture
+def command(moeperf, times, monkeypatch):
+    """A command's status, output and JSON, with made-up times."""
+    # Copies of a tiny layer would take most of the time, and change nothing here.
+    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
+
+    def call(name, *arguments):
+        code, out, said = moeperf(name, "--json=out.json", *arguments)
+        return code, out + said, json.loads(Path("out.json").read_text()) if Path("out.json").exists() else None
+
+    return call
+
+
+def titles(*texts):
+    return [spec.title for spec in with_settings(select([TUNABLE, "torch.int8"])[:2], parse_choices(texts))]
+
+
+def test_settings_are_every_combination_and_leave_other_kernels_be():
+    assert titles("pause=1, 3", "skips=work") == [
+        "mine.tunable@pause=1@skips=work",
+        "mine.tunable@pause=3@skips=work",
+        "torch.int8",
+    ]
+    assert titles("pause") == ["mine.tunable@pause=0", "mine.tunable@pause=20", "torch.int8"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("block=1", "no chosen kernel has a parameter 'block'; there is pause of mine.tunable"),
+        ("pause=long", "takes values like 0, 20, not 'long'"),
+        ("skips=all", "takes values like nothing, work, signs"),
+        ("pause=", "write NAME=VALUES"),
+        (f"pause={','.join(map(str, range(300)))}", "300 settings, and the most is 256"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_setting_is_named(text, cause):
+    with pytest.raises(BadInput, match=cause):
+        titles(text)
+
+
+def test_tune_gives_a_row_for_each_count_of_tokens_and_threads(command, times, monkeypatch):
+    monkeypatch.setattr("pytest_moeperf.cli.tune.summed_up", lambda _: Swept(Outcome.RIGHT))
+    seconds = {(1, 0): 1e-3, (1, 1): 1.01e-3, (1, 2): 2e-3, (8, 0): 9e-3, (8, 1): 4e-3}
+
+    def time_of(job):
+        found = seconds.get((job.case.tokens, job.spec.adapter.pause))
+        return found / job.spec.process.threads.count if found else KernelFailure("it broke")
+
+    times.of = time_of
+    code, _, found = command("tune", TUNABLE, f"--model={TINY}", "--param=pause=0,1,2", "--tokens=1,8", "--threads=1,2")
+    assert code == 0
+    assert [
+        (b["tokens"], b["threads"], b["setting"]["pause"], round(b["lead"][0], 2), b["tied"], round(b["scaling"], 1))
+        for b in found["best"]
+    ] == [(1, 1, 0, 1.01, True, 1), (1, 2, 0, 1.01, True, 2), (8, 1, 1, 2.25, False, 1), (8, 2, 1, 2.25, False, 2)]
+    assert found["wrong"] == {f"mine.tunable@pause=2@threads={count}": "it broke" for count in (1, 2)}
+
+
+def test_tune_fails_if_every_setting_is_wrong(command):
+    code, _, found = command("tune", f"{TUNABLE}@skips=work", f"--model={TINY}", "--tokens=1", "--threads=1")
+    assert (code, found["best"], len(found["wrong"])) == (1, [], 2)
+
+
+def test_a_kernel_with_nothing_to_tune_is_refused(moeperf):
+    assert "has nothing to tune" in moeperf("tune", "torch.int4")[2]
+
+
+def test_pick_never_recommends_what_is_wrong_or_excluded(command, times):
+    config = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 256, "intermediate_size": 256, "n_layers": 10}
+    Path("config.json").write_text(json.dumps(config | {"hidden_act": "silu", "<b>glu": 1}))
+    kernels = f"--kernel={TUNABLE}@skips=work,torch.int4,torch.int8,torch.expert,torch.cuda.expert"
+    times.of = lambda job: job.case.tokens**0.5 * {"int4": 1e-3, "int8": 2e-3, "bf16": 2.02e-3}[job.case.format]
+    options = ["--format=int4,int8,bf16", "--max-error=5%", "--prompt=16", "--threads=1", "-o=plot.html"]
+    code, out, found = command("pick", "config.json", kernels, *options)
+    rates = ("decode_tokens_per_s", "prefill_tokens_per_s")
+    assert [
+        (each["kernel"], each["verdict"], *(each[rate] and round(each[rate], -1) for rate in rates), each["tied"])
+        for each in found["candidates"][:4]
+    ] == [
+        ("torch.int4", "right", 100, 400, False),
+        ("torch.int8", "right", 50, 200, False),
+        ("torch.expert", "right", 50, 200, True),
+        ("mine.tunable@skips=work", "wrong", None, None, False),
+    ]
+    assert (code, found["recommended"]["kernel"]) == (0, "torch.int8")
+    assert found["recommended"]["model_bytes"] == 10 * 4 * 3 * (256 * 256 + 256 * 4)
+    assert max(map(len, out.splitlines())) <= 120
+    assert "Use torch.int8 on int8" in out
+    assert "<svg" in (page := Path("plot.html").read_text())
+    assert "&lt;b&gt;glu" in page
+    code, _, found = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB", "--prompt=16")
+    assert (code, found["recommended"], found["candidates"][0]["fits"]) == (2, None, False)
+
+
+@pytest.mark.parametrize(
+    ("limit", "model"),
+    [
+        ("experts", "experts=64,top_k=2,hidden=256,intermediate=256"),
+        ("width", "experts=4,top_k=2,hidden=256,intermediate=512"),
+    ],
+    ids=["experts", "width"],
+)
+def test_pick_passes_over_a_fast_kernel_that_is_right_only_on_small_layers(command, times, limit, model):
+    times.of = lambda job: 1e-3 if job.spec.name == "mine.limited" else 5e-3
+    kernels = f"--kernel=tunable_kernels:Limited@by={limit},torch.int4"
+    code, _, found = command("pick", model, kernels, "--prompt=64", "--threads=1")
+    assert (code, found["recommended"]["kernel"]) == (0, "torch.int4")
+    assert [(each["verdict"], each["kernel_error"]) for each in found["candidates"][1:]] == [("wrong", None)]
+
+
+def test_pick_drops_a_kernel_that_is_far_behind_one_like_it(command, times):
+    times.of = lambda job: 1e-3 if job.spec.name == "torch.int4" else 2e-3
+    found = command("pick", TINY, f"--kernel={TUNABLE}@pause=0,torch.int4", "--prompt=16", "--threads=1")[2]
+    assert [(each["verdict"], each["reason"]) for each in found["candidates"]] == [
+        ("right", None),
+        ("dropped", "far slower than torch.int4 on int4"),
+    ]
+
+
+def test_pick_leaves_out_a_kernel_that_fits_its_memory_only_alone(command):
+    _, out, found = command("pick", TINY, "--kernel=tunable_kernels:Greedy,torch.int4", "--prompt=16", "--threads=1")
+    assert [each["verdict"] for each in found["candidates"]] == ["right", "unmeasured"]
+    assert "as it does not fit in 4.00 GiB beside a rival: mine.greedy" in out
+
+
+def test_pick_keeps_the_threads_out_of_a_kernels_name(command):
+    kernel = "mine.tunable@skips=work"
+    code, _, found = command("pick", TINY, f"--kernel={TUNABLE}@skips=work", "--threads=1,2", "--prompt=16")
+    assert (code, {(each["kernel"], each["threads"]) for each in found["candidates"]}) == (
+        1,
+        {(kernel, 1), (kernel, 2)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["replay", "torch.int4", "--threads=1,2"], "one call takes one count"),
+        (["replay", "dumpz"], "there is no folder dumpz"),
+        (["pick", TINY, f"--json={__file__}/out.json"], "is a file"),
+    ],
+    ids=["threads", "dump", "json"],
+)
+def test_a_bad_argument_is_refused_before_any_work(command, arguments, cause):
+    code, said, _ = command(*arguments)
+    assert code == 2
+    assert cause in said
+
+
+def test_the_runner_up_is_shown_by_what_differs():
+    setting = {"m_block": 128, "group_min_len": 2}
+    best = Best(1, 1, setting, 1e-3, (9e-4, 1.1e-3), setting | {"group_min_len": 10}, (1.02, 0.85, 1.22), True, True)
+    row = "\n".join(tuning_text(Tuning("kernel", "layer", [best]))).splitlines()[3]
+    assert re.split(r"  +", row)[2:4] == ["m_block=128 group_min_len=2", "group_min_len=10"]

@@ -1,0 +1,57 @@
+"""Adapters for the emulated card. torch computes their layer, and a kernel in PTX moves its bytes to the output."""
+
+from importlib import import_module
+
+import torch
+from idle_kernels import Plain
+
+from pytest_moeperf import Needs
+from pytest_moeperf.emulation.ptx.kernel import H100, PtxKernel
+
+COPY = """.visible .entry copy(.param .u64 from, .param .u64 to) {
+    .reg .b32 %r<2>; .reg .b64 %rd<2>;
+    mov.u32 %r0, %ctaid.x;
+    ld.param.u64 %rd0, [from]; mad.wide.u32 %rd0, %r0, 4, %rd0; ld.global.b32 %r1, [%rd0];
+    ld.param.u64 %rd1, [to]; mad.wide.u32 %rd1, %r0, 4, %rd1; st.global.b32 [%rd1], %r1;
+}"""
+
+
+class Right(Plain):
+    name, hardware, emulated_card = "card.right", Needs("sm100"), H100
+    ptx, extra_blocks = COPY, 0
+
+    def bind(self, batch):
+        kernel = PtxKernel(self.ptx, H100)
+
+        def call():
+            tensors = {
+                "rows": self.layer(batch.x, batch.ids, batch.routing_weights).to(torch.bfloat16),
+                "out": batch.out,
+            }
+            addresses = [each.data_ptr().to_bytes(8, "little") for each in tensors.values()]
+            kernel.launch((batch.out.nbytes // 4 + self.extra_blocks, 1, 1), (1, 1, 1), 0, addresses, tensors)
+
+        return call
+
+
+class Overruns(Right):
+    name, extra_blocks = "card.overruns", 1
+
+
+class Novel(Right):
+    name, ptx = "card.novel", COPY.replace("mov.u32", "novel.u32")
+
+
+class Compiled(Right):
+    name, emulated_card = "card.compiled", None
+
+
+class Absent(Right):
+    name, requires = "card.absent", "no_such_library"
+
+    def use_emulator(self, card):
+        import_module(self.requires)
+
+
+class FallsBack(Right):
+    name, hardware = "card.falls_back", Needs("sm100", fallback=True)

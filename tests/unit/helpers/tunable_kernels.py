@@ -1,0 +1,56 @@
+"""A kernel with settings, of which some are slow on purpose, and some fast and wrong."""
+
+import time
+
+from pytest_moeperf.adapters.torch.layer import Int4, Int8
+from pytest_moeperf.core.memory import BUDGETS, PROCESSES, WORKER, Memory
+
+
+class Tunable(Int4):
+    name = "mine.tunable"
+    tunables = {"pause": (0, 20), "skips": ("nothing", "work", "signs")}  # noqa: RUF012
+    pause, skips = 20, "nothing"
+
+    def bind(self, batch):
+        right = super().bind(batch)
+
+        def call():
+            if self.skips == "work":
+                return batch.out.zero_()
+            # This one is right on every timed case, and never pauses.
+            if self.skips == "signs":
+                right()
+                return batch.out.neg_() if (batch.routing_weights < 0).any() else None
+            time.sleep((self.pause + 4) / 1000)
+            return right()
+
+        return call
+
+
+class Limited(Int4):
+    """It is right only on layers up to a size, and `pick` screens on smaller ones."""
+
+    name = "mine.limited"
+    tunables = {"by": ("experts", "width")}  # noqa: RUF012
+    by = "experts"
+
+    def load(self, weights):
+        super().load(weights)
+        self.too_large = weights.experts > 32 if self.by == "experts" else weights.intermediate > 256
+
+    def bind(self, batch):
+        return batch.out.zero_ if self.too_large else super().bind(batch)
+
+
+class Greedy(Int8):
+    """It is slow, and says that it needs nearly all of `pick`'s memory."""
+
+    name = "mine.greedy"
+
+    @classmethod
+    def memory(cls, case, weight_bytes):
+        return Memory(scratch=BUDGETS["standard"] - PROCESSES - WORKER, keeps_source=False)
+
+    def bind(self, batch):
+        right = super().bind(batch)
+        return lambda: (time.sleep(0.02), right())

@@ -1,0 +1,118 @@
+"""The memory plan. None of this allocates."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_moeperf import Case, Model
+from pytest_moeperf.core.units import GIB
+from pytest_moeperf.kernels.registry import select
+from pytest_moeperf.measure.admission import why_not_run
+from pytest_moeperf.measure.job import NO_KERNEL, Job
+from pytest_moeperf.measure.pick_cases import format_error, prompt_share
+from pytest_moeperf.measure.plan import Planner, faithful_plans
+from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.ops.inputs import draw_ids
+
+KIMI = Case(model=PRESETS["kimi-k2"])
+
+
+def plan(case, kernels, gibibytes, timed=True):
+    planner = Planner(select(kernels), (), gibibytes * GIB)
+    return planner, planner.jobs([case], with_kernel=True, timed=timed)
+
+
+@pytest.mark.parametrize(
+    ("preset", "tokens", "gibibytes", "experts", "top_k", "scale"),
+    [
+        ("kimi-k2", 1, 4, 8, 8, 1),
+        ("kimi-k2", 3, 8, 24, 8, 1),
+        ("kimi-k2", 16, 4, 16, 1, 8),
+        ("kimi-k2", 256, 8, 48, 1, 8),
+        ("qwen3-30b-a3b", 1, 1, 8, 8, 1),
+    ],
+)
+def test_ranked_kernels_get_the_same_stand_in_whichever_are_chosen(preset, tokens, gibibytes, experts, top_k, scale):
+    for kernels in ([], ["kt.AMXInt4_KGroup"], ["torch.expert"]):
+        _, jobs = plan(Case(model=PRESETS[preset], tokens=tokens), kernels, gibibytes)
+        assert {(job.case.experts, job.case.top_k, job.case.plan.scale) for job in jobs} == {(experts, top_k, scale)}
+
+
+def test_a_layer_with_no_faithful_plan_in_the_budget_skips_with_its_need():
+    planner, (job,) = plan(Case(model=KIMI.model, tokens=256, format="bf16"), ["torch.expert"], 4)
+    assert "GiB with 48 experts, and the budget is 4.00 GiB" in why_not_run(job, planner.budget).reason
+
+
+def test_many_threads_get_more_work_in_a_call():
+    job = Job(Case(model=PRESETS["qwen3-30b-a3b"], format="int4", tokens=128), NO_KERNEL)
+    assert [list(faithful_plans(job, threads))[-1].case.plan.scale for threads in (1, 64)] == [8, 4]
+
+
+@given(
+    preset=st.sampled_from(sorted(PRESETS)),
+    tokens=st.integers(1, 300),
+    routing=st.sampled_from(["uniform", "skewed", "same", "overloaded"]),
+)
+def test_a_stand_in_keeps_the_models_load(preset, tokens, routing):
+    case = Case(model=PRESETS[preset], format="int4", tokens=tokens, routing=routing)
+    model_loads = draw_ids(case, 0).unique(return_counts=True)[1]
+    for job in faithful_plans(Job(case, NO_KERNEL), threads=1):
+        small, ids = job.case, draw_ids(job.case, 0)
+        loads = ids.unique(return_counts=True)[1]
+        assert ids.shape == (tokens, case.top_k // small.plan.scale)
+        assert 0 <= ids.min() <= ids.max() < small.experts
+        assert (ids.sort(1).values.diff(dim=1) > 0).all()
+        assert abs(len(loads) - len(model_loads) / small.plan.scale) <= 0.5
+        assert loads.max() <= model_loads.max() + 1
+        assert (tokens > 4 * small.experts // small.top_k) == (tokens > 4 * case.experts // case.top_k)
+
+
+def test_the_standard_sweep_has_decode_a_small_batch_and_prefill(pytester, perf):
+    items, _ = pytester.inline_genitems(perf, "--import-mode=importlib", "--moe-kernel=kt.AMXInt8")
+    cases = [item.callspec.params["moe_case"].case for item in items]
+    assert [(case.tokens, case.tokens > 4 * case.experts // case.top_k) for case in cases] == [
+        (1, False),
+        (16, False),
+        (128, True),
+    ]
+
+
+def test_a_layer_that_fits_is_held_whole():
+    assert {job.case.experts for job in plan(KIMI, ["kt.AMXInt4_KGroup"], 40)[1]} == {384}
+    sixteen = Case(model=Model(16, 8, 7168, 2048))
+    assert [job.case.experts for job in plan(sixteen, ["kt.AMXInt4_KGroup"], 4, timed=False)[1]] == [16]
+
+
+def test_gathered_weights_count():
+    planner, jobs = plan(
+        Case(model=KIMI.model, tokens=64, format="bf16"), ["torch.bmm", "torch.expert"], 4, timed=False
+    )
+    bmm, loop = jobs
+    assert bmm.memory > 64 * 8 * 7168 * 2048 * 2
+    assert "raise --moe-memory" in why_not_run(bmm, planner.budget).reason
+    assert why_not_run(loop, planner.budget) is None
+
+
+@pytest.mark.parametrize("kernel", ["torch.int4", "torch.copy"])
+@pytest.mark.parametrize(("cache_mib", "layers"), [(32, 15), (300, 134), (1000, 256)])
+def test_layers_rotate_until_they_fill_the_cache_three_times(monkeypatch, kernel, cache_mib, layers):
+    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: cache_mib << 20)
+    op = "export" if kernel == "torch.copy" else "layer"
+    (job,) = plan(Case(op=op, model=Model(8, 2, 1024, 512), format="int4"), [kernel], 16)[1]
+    assert (job.weight_bytes, job.case.plan.layers) == (8 * 3 * 1024 * 512 * 9 // 16, layers)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_share_of_a_prompt_has_the_models_widths_and_load(name):
+    model, planner = PRESETS[name], Planner([], (), 4 * GIB)
+    share = planner.smallest_stand_in(Job(prompt_share(Case(model=model, format="int4", tokens=512)), NO_KERNEL)).case
+    assert replace(share.model, experts=model.experts, name=name) == model
+    assert share.tokens * share.top_k / share.experts == pytest.approx(512 * model.top_k / model.experts, rel=0.05)
+
+
+def test_each_bit_more_halves_a_formats_error():
+    q4, q5, q6, fp32 = (format_error(Model(8, 2, 256, 256), name) for name in ("q4_k", "q5_k", "q6_k", "fp32"))
+    assert (q4 / q5, q5 / q6) == pytest.approx((2, 2), rel=0.1)
+    assert fp32 < 1e-6

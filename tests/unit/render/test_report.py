@@ -1,0 +1,84 @@
+"""`moeperf report`, as a browser shows it."""
+
+import os
+import shutil
+import subprocess
+from unittest.mock import Mock
+from xml.etree import ElementTree
+
+import pytest
+from made_runs import RELEASED, make_run
+
+from pytest_moeperf.runs.saved import read_run
+from pytest_moeperf.runs.timeline import points_of
+
+HOSTILE = "<script>document.title='pwned'</script> $x^$ \x00"
+
+
+def test_the_page_opens_offline_with_what_changed_and_keeps_text_as_text(tmp_path, moeperf):
+    browser = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
+    for number, slow in enumerate([1e-3, 1e-3, 2e-3], 1):
+        make_run(
+            tmp_path, number, {"steady": 1e-3, HOSTILE: slow}, commit=str(number) * 40, message=HOSTILE, kernel=HOSTILE
+        )
+    assert moeperf("report")[0] == 0
+    page = tmp_path / "report.html"
+    assert "src=" not in page.read_text()
+    # Appended after the page is made, to learn what the browser laid out.
+    probe = "[...document.querySelectorAll('section > svg')].filter(s => s.getBoundingClientRect().height > 100).length"
+    page.write_text(page.read_text() + f"<script>document.title += ', ' + {probe} + ' charts'</script>")
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-quic", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    shown = subprocess.run([browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120)
+    assert "<title>moeperf report, 3 charts</title>" in shown.stdout
+    opening = shown.stdout.partition('id="cases"')[0]
+    assert "1 slower" in opening
+    assert "2222222 → 3333333 &lt;script&gt;" in opening
+    assert "steady" not in opening
+
+
+def test_pictures_of_every_operation(tmp_path, moeperf):
+    assert (
+        moeperf("report", str(RELEASED), "-o", "charts.svg")[0]
+        == moeperf("report", str(RELEASED), "-o", "c.png")[0]
+        == 0
+    )
+    texts = list(ElementTree.parse(tmp_path / "charts.svg").getroot().itertext())
+    assert (texts.count("Latency histograms"), sum(text.startswith("Roofline") for text in texts)) == (4, 4)
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_commits_come_in_gits_order_whenever_they_were_run(tmp_path, moeperf, commit):
+    commits = [commit(message) for message in ("one", "two", "three")]
+    paths = [make_run(tmp_path, number, {"case": 1}, commit=commits[n]) for number, n in enumerate([2, 0, 1, 0], 1)]
+    points = points_of([*map(read_run, paths)])
+    assert [(point.label, len(point.runs)) for point in points] == [
+        (c[:7], n) for c, n in zip(commits, [2, 1, 1], strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [([], "no saved runs"), (["-o", "a.pdf"], "choose from .html"), (["7"], "'7' is not")]
+)
+def test_bad_usage(moeperf, arguments, message):
+    code, _, err = moeperf("report", *arguments)
+    assert code == 2
+    assert message in err
+
+
+def test_a_change_across_unmeasured_commits_names_the_range(tmp_path, moeperf, commit):
+    first, _, last = (commit(message) for message in ("Start", "Slow down", "Edit the README"))
+    make_run(tmp_path, 1, {"case": 1}, commit=first)
+    make_run(tmp_path, 2, {"case": 3}, commit=last, message="Edit the README")
+    moeperf("report")
+    opening = (tmp_path / "report.html").read_text().partition('id="cases"')[0]
+    assert f"somewhere in {first[:7]}..{last[:7]}, which has 2 commits" in opening
+    assert "Edit the README" not in opening
+
+
+def test_a_full_dev_shm_is_named(tmp_path, moeperf, monkeypatch):
+    make_run(tmp_path, 1, {"case": 1})
+    monkeypatch.setattr("_multiprocessing.SemLock", Mock(side_effect=OSError(28, "No space left on device")))
+    code, _, said = moeperf("report")
+    assert (code, "/dev/shm" in said) == (2, True)

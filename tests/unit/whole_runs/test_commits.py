@@ -1,0 +1,186 @@
+"""`ab`, `history` and `bisect` in a real repository, whose commits each have a made-up time in a file."""
+
+import subprocess
+import sys
+
+import pytest
+from projects import BENCH, json_of, saved
+
+from pytest_moeperf import KernelFailure
+from pytest_moeperf.adapters.torch.layer import Int4
+
+CASE = "test_it[layer-torch.int4-int4-e4k2h256i128-t2]"
+
+
+@pytest.fixture
+def series(run_here, pytester, commit, times, monkeypatch):
+    """Makes commits with these times in milliseconds. A text is a failure, and None does not build."""
+    # Every side runs the installed kernel here, which the commands would otherwise refuse.
+    monkeypatch.setattr("pytest_moeperf.cli.sides.code_of", lambda *_: None)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
+    pytester.makepyfile(test_it=BENCH)
+    (pytester.path / ".gitignore").write_text("*\n!*.py\n!time\n")
+
+    def time_of(job):
+        text = (job.spec.process.folder / "time").read_text()
+        return float(text) / 1000 if text[0].isdigit() else KernelFailure(text)
+
+    def make(*milliseconds):
+        files = ((pytester.path / "time").write_text(str(each)) for each in milliseconds)
+        return [commit(f"Commit {number}") for number, _ in enumerate(files)]
+
+    times.of = time_of
+    return make
+
+
+@pytest.fixture
+def command(moeperf, pytester, monkeypatch):
+    # An environment with pip takes seconds to make, and these builds install nothing.
+    monkeypatch.setattr("venv.EnvBuilder._setup_pip", lambda *_: None)
+
+    def call(name, *arguments):
+        accuracy = [] if name == "history" else ["--no-accuracy"]
+        code, out, _ = moeperf(name, "--json=found.json", *accuracy, *arguments, "--", "--moe-kernel=torch.int4")
+        return code, out, json_of(pytester, "found.json")
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "code", "verdict"),
+    [(1, 1, 0, "same"), (1, 1.05, 1, "slower"), (2, 1, 0, "faster"), (1, "bad", 1, "wrong"), ("bad", 1, 0, "fixed")],
+)
+def test_ab_gives_its_verdict_and_compare_agrees(series, command, moeperf, pytester, base, new, code, verdict):
+    series(base, new)
+    status, _, found = command("ab", "HEAD~1", "HEAD")
+    assert (status, [(case["case"], case["verdict"]) for case in found["cases"]]) == (code, [(CASE, verdict)])
+    if "bad" in (base, new):
+        assert found["cases"][0]["note"] == f"the {'new' if new == 'bad' else 'base'} side is wrong: bad"
+        assert [run.results for run in saved(pytester)] == [[]]
+    else:
+        assert moeperf("compare", "1", "2", "--json=again.json")[0] == code
+        assert json_of(pytester, "again.json")["cases"] == found["cases"]
+
+
+def test_ab_finds_a_benchmark_behind_a_fixture_and_passes_over_other_tests(series, command, pytester):
+    pytester.makeconftest("import pytest\n@pytest.fixture\ndef timer(moe_benchmark): return moe_benchmark")
+    pytester.makepyfile(test_it=BENCH.replace("moe_benchmark", "timer"), test_other="import not_installed_moe_gpu")
+    pytester.makeini("[pytest]\naddopts = -x")
+    series(1, 2)
+    code, _, found = command("ab", "HEAD~1", "HEAD")
+    assert (code, found["broken"], [case["verdict"] for case in found["cases"]]) == (1, False, ["slower"])
+
+
+def test_benchmarks_under_a_broken_conftest_are_missed(series, command, pytester):
+    (pytester.mkdir("more") / "conftest.py").write_text("import not_installed")
+    (pytester.path / "more/test_more.py").write_text(BENCH)
+    series(1, 1)
+    code, out, _ = command("ab", "HEAD~1", "HEAD")
+    assert code == 2
+    assert "more could not be collected" in out
+
+
+def test_a_case_that_the_kernel_refuses_or_is_expected_to_fail_is_not_blamed(series, command, pytester, monkeypatch):
+    monkeypatch.setattr(Int4, "unsupported", lambda _, case: "too hard" if case.tokens == 3 else None)
+    refused = (
+        BENCH.replace("test_it", "test_refused").replace("tokens=2", "tokens=3").replace("moe_benchmark(", "1 / 0; (")
+    )
+    marked = BENCH.replace("def test_it", "@pytest.mark.xfail(strict=True)\ndef test_marked")
+    pytester.makepyfile(test_it=BENCH + refused + marked)
+    series(1, 1)
+    code, _, found = command("ab", "HEAD~1", "HEAD")
+    assert (code, [each["reason"] for each in found["unmatched"]]) == (
+        0,
+        ["too hard", "it is marked as expected to fail"],
+    )
+
+
+def test_bisect_blames_no_commit_for_a_failure_that_only_the_test_can_show(series, command, pytester):
+    failing = "    from pytest_moeperf import KernelFailure; raise KernelFailure('only here')"
+    pytester.makepyfile(test_it=BENCH + failing)
+    commits = series(1, 1, 1)
+    code, _, found = command("bisect", commits[0], "HEAD")
+    assert (code, found["verdict"], found["culprit"], found["suspects"]) == (1, "wrong", None, commits[1:])
+
+
+@pytest.mark.parametrize("name", ["ab", "history", "bisect"])
+@pytest.mark.parametrize("typo", ["(kernel)", "(moe_kernel"], ids=["in_its_body", "in_its_syntax"])
+def test_a_broken_test_beside_a_good_one_is_never_green(series, command, pytester, name, typo):
+    pytester.makepyfile(test_typo=BENCH.replace("test_it", "test_typo").replace("(moe_kernel)", typo))
+    series(1, 1)
+    code, out, _ = command(name, "HEAD~1", "HEAD", *["-o=trend.svg"] * (name == "history"))
+    assert code == 2
+    assert "test_typo" in out
+
+
+def test_history_marks_the_steps_and_bisect_reuses_its_builds(series, command, pytester):
+    commits = series(1, None, 1, 1.05, "bad", 1.05)
+    build = f"--build=echo >> {pytester.path / 'builds.log'}; ! grep -q None time"
+    code, out, found = command("history", f"{commits[0]}..HEAD", build, "-o", "trend.svg")
+    assert code == 1
+    assert [(commits.index(step["commit"]), step["previous"], step["verdict"]) for step in found["steps"]] == [
+        (2, commits[0], "same"),
+        (3, commits[2], "slower"),
+        (4, None, "wrong"),
+        (5, commits[3], "same"),
+    ]
+    assert f"the build of {commits[1][:8]} failed" in out
+    assert f" {found['steps'][1]['ratio'] - 1:+.1%}" in (pytester.path / "trend.svg").read_text()
+
+    code, _, found = command("bisect", commits[0], "HEAD", build)
+    assert (code, found["culprit"], round(found["step"]["ratio"], 2)) == (1, commits[3], 1.05)
+    assert len((pytester.path / "builds.log").read_text()) == 6 + (commits[1] in found["tested"])
+    assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1
+
+
+def test_history_shows_a_drift_that_no_one_commit_makes(series, command):
+    series(1, 1.02, 1.04, 1.06)
+    code, _, found = command("history", "HEAD~3..HEAD", "-o", "trend.svg")
+    assert (code, [(each["verdict"], round(each["ratio"], 2)) for each in found["drifts"]]) == (1, [("slower", 1.06)])
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "code", "verdict", "culprit", "suspects", "spread"),
+    [
+        ((1, 1, 1, 1, 1.2, 1.2), 1, "slower", 4, [], False),
+        ((1, 2, 4, 8), 1, "slower", None, [1, 2, 3], True),
+        ((1, 1, "bad", "bad"), 1, "wrong", 2, [], False),
+        ((1, None, "bad", "bad"), 1, "wrong", None, [1, 2], False),
+        ((1, 1, 1), 0, "same", None, [], False),
+    ],
+)
+def test_what_bisect_finds(series, command, milliseconds, code, verdict, culprit, suspects, spread):
+    commits = series(*milliseconds)
+    status, _, found = command("bisect", commits[0], "HEAD", "--build=! grep -q None time")
+    assert (status, found["verdict"], found["spread"]) == (code, verdict, spread)
+    assert (found["culprit"], found["suspects"]) == (culprit and commits[culprit], [commits[n] for n in suspects])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["history", "HEAD"], "a history takes 2 to 64 builds"),
+        (["history", "HEAD..HEAD~1"], "put the older commit first"),
+        (["history", "HEAD", "../nowhere/python"], "neither a Python interpreter nor a git ref"),
+        (["history", "HEAD~1..HEAD", "--moe-tokens=1"], "arguments for pytest go after --"),
+        (["history", "HEAD..nowhere"], "is not a range of two git refs"),
+        (["history", "HEAD~1..HEAD", "-o", "a.pdf"], "choose from .html"),
+        (["bisect", "HEAD", "HEAD~1"], "must be an ancestor"),
+        (["bisect", "HEAD", "nowhere"], "'nowhere' is not a git ref"),
+        (["ab", "HEAD", "nowhere"], "neither a Python interpreter nor a git ref"),
+        (["ab", "HEAD", "HEAD", "--build", "exit 3"], "the build of HEAD failed with status 3"),
+        (["ab", sys.executable, sys.executable, "--build", "make"], "--build is for git refs"),
+        (["ab", "HEAD", "HEAD", "--", "-n", "2"], "-n cannot be used with ab"),
+        (["ab", "HEAD", "HEAD", "--", "-o", "moe_in_process=true"], "moe_in_process cannot be used with ab"),
+        (["ab", "HEAD", "HEAD", "--", "-o", "moe_python=python"], "moe_python cannot be used with ab"),
+        (["ab", "HEAD", "HEAD", "--", "nowhere.py"], "not found: nowhere.py"),
+        (["ab", "HEAD", "HEAD", "--threshold", "3"], "such as 3%"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else value[:20],
+)
+def test_bad_usage(series, command, moeperf, arguments, message):
+    series(1, 1)
+    code, _, said = moeperf(*arguments)
+    assert code == 2
+    assert message in said
+    assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1

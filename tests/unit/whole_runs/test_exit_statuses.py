@@ -1,0 +1,220 @@
+"""Each kind of outcome, through pytest and every command. Kernels are really checked, and their times are made up."""
+
+from dataclasses import replace
+from itertools import cycle
+from unittest.mock import Mock
+
+import pytest
+from projects import BENCH, json_of, saved
+from scripted_kernel import FolderWorker, behaviour
+
+from pytest_moeperf.measure import pool
+from pytest_moeperf.ops.layer import Layer
+from pytest_moeperf.plugin import sweep
+
+KERNEL, TINY = "scripted_kernel:Scripted", "experts=4,top_k=2,hidden=256,intermediate=128"
+CHOICE = f"--moe-kernel={KERNEL}"
+ENTRIES = ("pytest", "gate", "compare", "ab", "history", "bisect", "pick", "tune", "replay")
+# What the base does, what the new side does, and the status of each of the entries. Those that compare nothing get
+# the new side alone. pytest's 4 is for a baseline that was never saved.
+TABLE = [
+    ("right", "right",         (0, 0, 0, 0, 0, 0, 0, 0, 0)),
+    ("right", "slower",        (0, 1, 1, 1, 1, 1, 0, 0, 0)),
+    ("right", "unclear",       (0, 2, 2, 2, 2, 2, 0, 0, 0)),
+    ("right", "less accurate", (0, 1, 1, 1, 1, 1, 0, 0, 0)),
+    ("right", "wrong",         (1, 1, 1, 1, 1, 1, 1, 1, 1)),
+    ("wrong", "wrong",         (1, 1, 1, 1, 1, 1, 1, 1, 1)),
+    ("wrong", "right",         (0, 0, 0, 0, 0, 0, 0, 0, 0)),
+    ("right", "refuses one",   (0, 1, 1, 1, 1, 1, 0, 0, 0)),
+    ("right", "refuses",       (2, 1, 2, 1, 1, 1, 2, 2, 2)),
+    ("right", "missing",       (2, 1, 2, 1, 1, 1, 2, 2, 2)),
+    ("missing", "missing",     (2, 4, 2, 2, 2, 2, 2, 2, 2)),
+    ("right", "unloadable",    (1, 1, 1, 1, 1, 1, 2, 2, 2)),
+    ("right", "stopped once",  (0, 0, 0, 0, 0, 0, 0, 0, 0)),
+    ("right", "stopped",       (2, 2, 2, 2, 2, 2, 2, 2, 2)),
+]  # fmt: skip
+
+
+@pytest.fixture
+def project(run_here, pytester, commit, times, monkeypatch):
+    """Makes a commit for each behaviour. pytest saves a run of the first."""
+    monkeypatch.setattr(pool, "Subprocess", lambda server, _: FolderWorker(server.process))
+    # Every side runs the installed adapter here. What they load is the subject of test_same_code.py.
+    monkeypatch.setattr("pytest_moeperf.cli.sides.code_of", lambda *_: None)
+    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
+    token_counts = [each for each in sweep._tests() if each[0].__name__ == "test_token_counts"]
+    monkeypatch.setattr(sweep, "_tests", lambda: token_counts)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
+    pytester.makepyfile(test_it=BENCH.replace("tokens=2", "tokens=[1, 3]"))
+    (pytester.path / ".gitignore").write_text("*\n!*.py\n!behaviour\n")
+    wild = cycle([0.2e-3, 1.15e-3, 6e-3])
+
+    def time_of(job):
+        does = behaviour(job.spec.process.folder)
+        if does == "unclear":
+            # One run has a wide interval anyway. Builds that take turns need times that jump about.
+            return next(wild) if job.spec.process.folder else 1.15e-3
+        return 2e-3 if does == "slower" else 1e-3
+
+    def make(*behaviours, save=False):
+        commits = []
+        for each in behaviours:
+            (pytester.path / "behaviour").write_text(each)
+            commits.append(commit(each))
+            if save and len(commits) == 1:
+                run_here(CHOICE, "--benchmark-json=base.json")
+        return commits
+
+    times.of = time_of
+    return make
+
+
+@pytest.fixture
+def status(run_here, moeperf):
+    def of(entry, *options):
+        sides = {"history": ["HEAD~1..HEAD", "-o=trend.svg"]}.get(entry, ["HEAD~1", "HEAD"])
+        if entry in ("pytest", "gate"):
+            prefixed = [option.replace("--", "--moe-") for option in options]
+            return run_here(CHOICE, *["--moe-compare=base.json"] * (entry == "gate"), *prefixed).ret
+        if entry == "compare":
+            run_here(CHOICE, "--benchmark-json=new.json")
+        arguments = {
+            "compare": ["base.json", "new.json"],
+            "pick": [TINY, f"--kernel={KERNEL}", "--prompt=16"],
+            "tune": [KERNEL, f"--model={TINY}", "--tokens=1", "--threads=1"],
+            "replay": [KERNEL, f"--model={TINY}"],
+        }.get(entry, [*sides, "--time=20", "--", CHOICE])
+        return moeperf(entry, "--json=found.json", *options, *arguments)[0]
+
+    return of
+
+
+@pytest.mark.parametrize(("base", "new", "expected"), TABLE, ids=[f"{base}-{new}" for base, new, _ in TABLE])
+def test_each_outcome_has_its_status_everywhere(project, status, pytester, monkeypatch, base, new, expected):
+    # `replay` has no worker, and so must get the error as one would report it.
+    monkeypatch.setattr(pool, "InProcess", FolderWorker)
+    project(base, new, save=True)
+    found = {}
+    for entry in ENTRIES:
+        (pytester.path / "once").unlink(missing_ok=True)
+        found[entry] = status(entry)
+    assert found == dict(zip(ENTRIES, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("new", "option"),
+    [("unclear", "--allow-unclear"), ("less accurate", "--allow-less-accurate"), ("refuses one", "--allow-lost")],
+)
+def test_an_option_allows_it_in_every_gate(project, status, new, option):
+    project("right", new, save=True)
+    assert {entry: status(entry, option) for entry in ENTRIES[1:6]} == dict.fromkeys(ENTRIES[1:6], 0)
+
+
+@pytest.mark.parametrize(
+    ("bad", "verdict"),
+    [("refuses one", "lost"), ("less accurate", "less_accurate"), ("less accurate at 65", "less_accurate")],
+)
+def test_bisect_finds_the_commit_of_each_kind(project, moeperf, pytester, bad, verdict):
+    commits = project("right", "right", bad, bad)
+    assert moeperf("bisect", commits[0], "HEAD", "--json=found.json", "--", CHOICE)[0] == 1
+    assert [json_of(pytester, "found.json")[key] for key in ("culprit", "verdict")] == [commits[2], verdict]
+
+
+@pytest.mark.parametrize("new", ["right", "unloadable"])
+def test_a_base_that_does_not_load_shows_nothing_of_the_new_side(project, status, new):
+    project("unloadable", new)
+    assert [*map(status, ("ab", "history", "bisect"))] == [2, 2, 2]
+
+
+def test_an_interrupted_comparison_keeps_its_repetitions(project, status, pytester, monkeypatch):
+    project("right", "slower")
+    monkeypatch.setattr("pytest_moeperf.stats.rules.Steps._wants_more", Mock(side_effect=KeyboardInterrupt))
+    assert status("ab") == 130
+    assert [(each["verdict"], each["new_runs"]) for each in json_of(pytester, "found.json")["cases"]] == [("slower", 3)]
+
+
+def test_bisect_steps_over_a_commit_that_the_machine_stops(project, moeperf, pytester):
+    commits = project("right", "stopped", "right", "wrong")
+    moeperf("bisect", commits[0], "HEAD", "--json=found.json", "--", CHOICE)
+    assert json_of(pytester, "found.json")["culprit"] == commits[3]
+
+
+@pytest.mark.parametrize(("new", "code"), [("one width", 0), ("one width, wrong at 65", 1)])
+def test_a_kernel_of_one_width_is_swept_at_that_width(project, moeperf, new, code):
+    project("one width", new)
+    assert moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE, f"--moe-model={TINY.replace('256', '640')}")[0] == code
+
+
+def test_a_sweep_that_checks_nothing_is_not_green(project, status, monkeypatch):
+    monkeypatch.setattr(sweep, "_tests", list)
+    project("right", "right")
+    assert [status("ab"), status("bisect"), status("tune"), status("ab", "--allow-unchecked")] == [2, 2, 2, 0]
+
+
+def test_pick_confirms_a_kernel_of_one_width_at_that_width(project, moeperf, monkeypatch):
+    project("one width")
+    arguments = ["pick", "experts=64,top_k=2,hidden=640,intermediate=128", f"--kernel={KERNEL}", "--prompt=16"]
+    assert moeperf(*arguments)[0] == 0
+    monkeypatch.setattr("scripted_kernel.Scripted.unsupported", lambda _, case: "too many" * (case.experts == 64))
+    code, out, _ = moeperf(*arguments)
+    assert code == 2
+    assert "with all the model's experts, too many" in out
+
+
+def test_a_named_kernel_must_run_even_if_another_does(project, run_here, moeperf):
+    project("missing", "missing")
+    both = f"{KERNEL},torch.int4"
+    assert run_here(f"--moe-kernel={both}").ret == 2
+    assert run_here(f"--moe-kernel={both}", "--moe-allow-unchecked").ret == 0
+    assert moeperf("ab", "HEAD~1", "HEAD", "--", f"--moe-kernel={both}")[0] == 2
+    assert moeperf("pick", TINY, f"--kernel={both}", "--prompt=16")[0] == 2
+
+
+def test_a_known_fault_excuses_only_its_kind_and_keeps_the_kernel_out_of_a_ranking(project, run_here, pytester):
+    pytester.makefile(
+        ".toml", faults='[[fault]]\nkernel = "mine.*"\nwhen = "False"\nsometimes = "True"\ndescription = "off"'
+    )
+    options = [f"{CHOICE},torch.int4,torch.int8", "--moe-faults=faults.toml", "-kt1"]
+    project("wrong")
+    run_here(*options).assert_outcomes(xfailed=1, passed=2)
+    project("breaks a rule")
+    run_here(*options).stdout.fnmatch_lines(['*its `kind` does not include "broken_rule"*', "*1 failed, 2 passed*"])
+    project("right")
+    run_here(*options, "--benchmark-json=run.json").stdout.fnmatch_lines(["mine.scripted: it is not ranked*"])
+    rows = [each["extra_info"] for each in json_of(pytester, "run.json")["benchmarks"]]
+    assert {row["kernel"] for row in rows if "speedup" in row} == {"torch.int4", "torch.int8"}
+
+
+def test_a_case_whose_right_output_is_zero_is_no_pass_and_has_no_time(project, run_here, pytester, monkeypatch):
+    drawn = Layer.batches
+    monkeypatch.setattr(Layer, "batches", lambda *given: [replace(each, x=0 * each.x) for each in drawn(*given)])
+    pytester.makepyfile(
+        test_check=BENCH.replace(", moe_benchmark", "").replace("moe_benchmark(moe_kernel)", "moe_kernel.check()")
+    )
+    project("wrong")
+    result = run_here(CHOICE, "--benchmark-json=run.json")
+    result.assert_outcomes(skipped=3)
+    assert (result.ret, (pytester.path / "run.json").exists()) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("entry", "finished"), [("pick", "mine.scripted@knob=0  int8"), ("tune", "Timed once at 1 token")]
+)
+def test_an_interrupted_choice_gives_what_was_finished(project, moeperf, pytester, monkeypatch, entry, finished):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    project("right")
+    monkeypatch.setattr("pytest_moeperf.stats.rules.Fastest.wanted", interrupt)
+    arguments = [TINY, f"--kernel={KERNEL}@knob=0"] if entry == "pick" else [KERNEL, f"--model={TINY}"]
+    code, out, _ = moeperf(entry, *arguments, "--json=found.json")
+    assert (code, json_of(pytester, "found.json")["interrupted"]) == (130, True)
+    assert finished in out
+
+
+def test_builds_take_turns_in_pairs_where_the_budget_holds_no_more(project, moeperf, pytester):
+    project("right", "right", "right", "right")
+    for budget, sizes in (("4GiB", [1, 1, 1, 1]), ("800MiB", [1, 2, 2, 1])):
+        line = ["HEAD~3..HEAD", "-o=trend.svg", "--", CHOICE, "-kt1", f"--moe-memory={budget}"]
+        assert moeperf("history", *line)[0] == 0
+        assert [len(run.results[0].row.paired) for run in saved(pytester)[-4:]] == sizes
