@@ -11,9 +11,12 @@ import psutil
 ENDING_SECONDS = 3
 
 
-def run_shell(command: str, folder: Path, variables: Mapping[str, str]) -> int:
-    """Returns its status. It prints to our standard error."""
-    shell = subprocess.Popen(command, shell=True, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=2)
+def run_shell(command: str, folder: Path, variables: Mapping[str, str], log: Path) -> int:
+    """Returns its status."""
+    with log.open("wb") as output:
+        shell = subprocess.Popen(
+            command, shell=True, cwd=folder, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
     try:
         return shell.wait()
     except BaseException:

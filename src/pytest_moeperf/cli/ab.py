@@ -5,9 +5,11 @@ import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..builds.git import commit_of
 from ..builds.sides import kernel_side, prepared
+from ..core.hardware import cpu_name
 from ..core.outcome import Outcome
 from ..measure.job import Job
 from ..measure.results import Result
@@ -36,14 +38,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     texts = [options.base, options.new]
-    are_kernels = all(KERNEL.fullmatch(text) and not commit_of(text) and not shutil.which(text) for text in texts)
+    if are_kernels := all(map(_is_kernel, texts)):
+        options.pytest_arguments.insert(0, f"--moe-kernel={options.new}")
+        for text in texts:
+            one_kernel(text)
     with building(options, [sys.executable] if are_kernels else texts) as (stack, pool):
         if are_kernels:
             # Two kernels are not two points in one kernel's history, so their runs are not saved.
-            (base, new), labels = [kernel_side(text) for text in texts if one_kernel(text)], []
-            options.pytest_arguments.insert(0, f"--moe-kernel={new.kernel}")
+            (base, new), labels = map(kernel_side, texts), []
         else:
-            base, new = (stack.enter_context(prepared(text, options.build)) for text in texts)
+            base, new = (stack.enter_context(prepared(text, options.build, options.cache)) for text in texts)
             labels = [f"ab-{role}" for role in ROLES]
         timed = run_benchmarks(options, [base, new], labels, pool)
         cases = [each for pair in timed.results if (each := _compared(*pair, options.threshold, are_kernels))]
@@ -53,10 +57,17 @@ def run(options: Namespace) -> int:
         except KeyboardInterrupt:
             timed.interrupt()
     saved = zip(ROLES, timed.saved, strict=False)
-    notes = [f"The {role} side is saved in {path}" for role, paths in saved for path in paths] + timed.notes
-    found = Comparison(base.name, new.name, options.threshold, cases, timed.found.unmatched, notes)
+    notes = [f"The {role} side is saved in {path}" for role, paths in saved for path in paths]
+    # A path on this machine means nothing in a pull request.
+    notes = timed.notes if options.format == "markdown" else notes + timed.notes
+    found = Comparison(base.name, new.name, options.threshold, cases, timed.found.unmatched, notes, cpu=cpu_name())
+    found.base_origin, found.new_origin = (timed.origins.get(side, "") for side in (base, new))
     status = print_comparison(found, timed.found.problems, options)
     return INTERRUPTED if timed.interrupted else status
+
+
+def _is_kernel(text: str) -> bool:
+    return bool(KERNEL.fullmatch(text)) and not (commit_of(text) or shutil.which(text) or Path(text).is_dir())
 
 
 def _compared(benchmark: Benchmark, results: Sequence[Result], threshold: float, are_kernels: bool) -> Compared | None:

@@ -9,7 +9,6 @@ from functools import cache, partial
 from ..builds import git
 from ..builds.search import search
 from ..builds.sides import Side, cached
-from ..core.machine import cache_folder
 from ..core.outcome import Ground, Outcome
 from ..core.text import printable
 from ..measure.job import Job
@@ -21,7 +20,7 @@ from ..runs.comparison import Compared, error_grew
 from ..runs.gate import decide
 from ..stats.rules import Once, Steps
 from .arguments import INTERRUPTED, print_result
-from .side_arguments import add_accuracy, add_cache, add_side_arguments, building
+from .side_arguments import add_accuracy, add_side_arguments, building
 from .side_sweeps import less_accurate, objection, swept
 from .sides import SidesRun, formats_on, run_benchmarks
 
@@ -57,7 +56,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name in ("good", "bad"):
         parser.add_argument(name, help="a git ref")
     add_side_arguments(parser, "GOOD BAD", 60, "commit")
-    add_cache(parser)
     add_accuracy(parser)
 
 
@@ -68,7 +66,7 @@ def run(options: Namespace) -> int:
     if good == bad or git.count_between(bad, good):
         raise git.unknown_ref("the good commit must be an ancestor of the bad one")
     with building(options, [good, bad]) as (_, pool):
-        build = cache(partial(cached, build=options.build, cache=options.cache or cache_folder()))
+        build = cache(partial(cached, command=options.build, cache=options.cache))
         ends = run_benchmarks(options, [build(good), build(bad)], [], pool)
         bisector = _Bisector(found := Bisection(good, bad), ends, build, options, pool)
         try:

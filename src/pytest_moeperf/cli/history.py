@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
+from ..builds.checkout import BuildFailed
 from ..builds.git import commits_in
-from ..builds.sides import BuildFailed, Side, prepared
+from ..builds.sides import Side, prepared
 from ..core.errors import BadInput
-from ..core.machine import cache_folder
 from ..core.outcome import MOVED, Outcome
 from ..core.text import counted, grouped, printable, text_table
 from ..core.units import show_time
@@ -22,7 +22,7 @@ from ..runs.losses import Unmatched
 from ..runs.saved import read_run
 from .arguments import INTERRUPTED, PICTURE, add_storage, checked, print_result
 from .outputs import output_file
-from .side_arguments import SIDE, add_cache, add_side_arguments, building
+from .side_arguments import SIDE, add_side_arguments, building
 from .sides import run_benchmarks
 
 # Each build of a history has a Python process of its own for as long as the command runs.
@@ -58,7 +58,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=checked(output_file), default="history.html", help=explanation)
     add_side_arguments(parser, "A..B | SIDE SIDE...", 360)
     add_storage(parser)
-    add_cache(parser)
 
 
 def run(options: Namespace) -> int:
@@ -71,7 +70,7 @@ def run(options: Namespace) -> int:
         sides, unbuilt = [], {}
         for place, spec in enumerate(specs):
             try:
-                sides.append(stack.enter_context(prepared(spec, options.build, options.cache or cache_folder())))
+                sides.append(stack.enter_context(prepared(spec, options.build, options.cache)))
             except BuildFailed as failure:
                 # The step over a commit in the middle covers what it changed. Nothing covers an end.
                 unbuilt[f"Left out: {failure}."] = Outcome.REFUSED if 0 < place < len(specs) - 1 else Outcome.UNCHECKED

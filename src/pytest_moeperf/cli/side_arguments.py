@@ -6,29 +6,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..builds.scratch import clear_abandoned
-from ..builds.sides import interpreter
+from ..builds.cache import remove_unused
+from ..builds.sides import ready_made
 from ..core.errors import BadInput
+from ..core.machine import cache_folder
 from ..measure.pool import WorkerPool
+from ..plugin.locating import locate_benchmarks
 from ..stats.intervals import THRESHOLD
 from .arguments import add_allowances, add_json, add_percent, add_time
 from .kernels import workers
 
-SIDE = "a git ref, a Python interpreter's path, or . for the working tree"
+SIDE = "a build folder, a git ref, . for the working tree, or a Python interpreter's path"
 
 
 def add_side_arguments(parser: ArgumentParser, sides: str, seconds: int, each: str = "case") -> None:
     parser.usage = f"%(prog)s {sides} [options] [-- pytest arguments]"
     add_percent(parser, "--threshold", THRESHOLD, "the change that counts")
     parser.add_argument("--build", metavar="COMMAND", help="run in a copy of each commit, such as 'pip install .'")
+    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="of the builds (default: ~/.cache/moeperf)")
     add_time(parser, seconds, f"the budget for each {each}")
     add_allowances(parser)
     add_json(parser)
-
-
-def add_cache(parser: ArgumentParser) -> None:
-    explanation = "of the builds (default: ~/.cache/moeperf)"
-    parser.add_argument("--cache", type=Path, metavar="FOLDER", help=explanation)
 
 
 def add_accuracy(parser: ArgumentParser) -> None:
@@ -37,12 +35,19 @@ def add_accuracy(parser: ArgumentParser) -> None:
 
 @contextmanager
 def building(options: Namespace, specs: Sequence[str]) -> Iterator[tuple[ExitStack, WorkerPool]]:
-    """Temporary builds go on the stack, and outlive the workers. Nothing is written beside the user's sources."""
-    if all(list(map(interpreter, specs))) and options.build:
-        raise BadInput("--build is for git refs, and the sides are all interpreters")
+    """Bad usage is refused here, before the first build. Builds go on the stack, and outlive the workers."""
+    ready = [*map(ready_made, specs)]
+    if all(ready) and options.build:
+        raise BadInput("--build is for git refs, and the sides are all folders or interpreters")
+    # Nothing is written beside the user's sources.
     sys.dont_write_bytecode = True
-    clear_abandoned()
+    # An adapter may come with its library, and the cases come from the latest.
+    sys.path += [str(side.build) for side in reversed(ready) if side and side.build]
+    options.cache = options.cache or cache_folder()
+    remove_unused(options.cache)
     with workers() as pool, ExitStack() as stack:
+        storage = [f"--benchmark-storage={options.storage}"] if getattr(options, "storage", None) else []
+        options.search = locate_benchmarks(options.command, [*storage, *options.pytest_arguments])
         try:
             yield stack, pool
         finally:

@@ -14,7 +14,7 @@ from ..core.outcome import Ground, Outcome, never_ran
 from ..measure.job import Job
 from ..measure.pool import WorkerPool
 from ..measure.results import Result, tried
-from ..measure.same_code import code_of, is_same, why_not_built
+from ..measure.same_code import code_of, is_same, origin_of, why_not_built
 from ..measure.sides import NOT_RIGHT, admitted_sides, on_side, refused, time_sides
 from ..plugin.finding import Benchmark, Found, find_benchmarks
 from ..runs.losses import Unmatched
@@ -30,6 +30,8 @@ class SidesRun:
     lost: dict[str, Job] = field(default_factory=dict)
     """By name, the cases that some side could run and a later one could not."""
     notes: list[str] = field(default_factory=list)
+    origins: dict[Side, str] = field(default_factory=dict)
+    """The commit and the code that each side turned out to run."""
     saved: list[list[Path]] = field(default_factory=list)
     """The files of each side that has a label."""
     interrupted: bool = False
@@ -41,8 +43,7 @@ class SidesRun:
 
 def run_benchmarks(options: Namespace, sides: Sequence[Side], labels: Sequence[str], pool: WorkerPool) -> SidesRun:
     """Each side with a label is saved as a run under that label. After Ctrl-C, what was finished is kept."""
-    storage = [f"--benchmark-storage={options.storage}"] if getattr(options, "storage", None) else []
-    found = find_benchmarks(options.command, [*storage, *options.pytest_arguments], sides)
+    found = find_benchmarks(options.search, sides, pool)
     run, attempts, count = SidesRun(found), list(found.skipped), len(found.benchmarks)
     runs = [SideJournal(found, side, label, side is sides[-1]) for side, label in zip(sides, labels, strict=False)]
     pool.progress.total, end = count, running_time() + options.time * count
@@ -99,6 +100,8 @@ def _results(
 def _is_one_binary(run: SidesRun, jobs: Mapping[Side, Job], pool: WorkerPool) -> bool:
     """Notes what the sides really load. It is true if that is always the same, although the commits differ."""
     codes = {side: code for side, job in jobs.items() if len(jobs) > 1 and (code := code_of(job, pool))}
+    for side, code in codes.items():
+        run.origins.setdefault(side, origin_of(side, code, pool.usable_library(jobs[side]).commit))
     blind = []
     for base, new in pairwise(codes):
         name, same = jobs[new].spec.name, is_same(codes[base], codes[new])

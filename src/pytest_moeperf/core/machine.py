@@ -2,13 +2,14 @@
 
 import math
 import os
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from .errors import BadInput
 from .units import MIB, parse_size
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -45,13 +46,18 @@ def parallel_runs() -> int:
 
 
 def cache_folder() -> Path:
-    """It is made if it is missing."""
-    try:
+    """It is made if it is missing. Where it cannot be, as without a home folder, it lasts as long as this process."""
+    with suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf").absolute()
         folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:
-        raise BadInput(f"there is no home folder for the cache ({error}); set XDG_CACHE_HOME to a folder") from error
-    return folder
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(_temporary_cache().name)
+
+
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="moeperf-")
 
 
 def available_memory() -> int:

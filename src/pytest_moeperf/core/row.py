@@ -148,6 +148,8 @@ class Row(Standing, MachineState, DeviceState, Workload):
     isa: str
     baseline: bool
     model: str
+    model_title: str | None = None
+    """Where `model` is only a shape, the name of the file, folder or repository that it was read from."""
     model_experts: int
     layers: int
     interop_threads: int
@@ -185,6 +187,15 @@ class Row(Standing, MachineState, DeviceState, Workload):
     @property
     def build(self) -> dict[str, str]:
         return {"version": self.kernel_version, "isa": self.isa}
+
+    @property
+    def model_name(self) -> str:
+        return self.model_title or self.model
+
+    @property
+    def is_bound_by_memory(self) -> bool:
+        """At the machine's peaks, moving its bytes takes longer than its operations do."""
+        return self.gb_per_s * self.peak_tflops >= self.tflops * self.peak_gb_per_s
 
     @property
     def projected(self) -> bool:

@@ -41,6 +41,10 @@ def show_size(size: float) -> str:
     return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.{0 if size >= MIB or not size else 2}f} MiB"
 
 
+def show_rate(per_second: float) -> str:
+    return f"{per_second:,.{0 if per_second > 100 else 1}f}"
+
+
 def show_time(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.2f} s"

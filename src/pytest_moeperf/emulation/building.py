@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from ..core.errors import BadInput, KernelFailure, NotEmulated
+from ..core.errors import KernelFailure, NotEmulated
 from ..core.hardware import cpu_flags
 from ..core.machine import cache_folder
 from ..core.row import digest
@@ -21,10 +21,7 @@ from ..core.row import digest
 def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
     """The file for this key. If there is none yet, `make` writes it, in a folder that is then thrown away."""
     stem, dot, suffix = name.partition(".")
-    try:
-        path = cache_folder() / "emulation" / f"{stem}-{digest(key):016x}{dot}{suffix}"
-    except BadInput as error:
-        raise NotEmulated(error) from error
+    path = cache_folder() / "emulation" / f"{stem}-{digest(key):016x}{dot}{suffix}"
     if os.access(path, os.R_OK):
         return path
     try:

@@ -96,6 +96,10 @@ class Kernel:
         """The library's version, which known faults are matched on. The default is that of the `requires` module."""
         return str(getattr(sys.modules.get(self.requires or type(self).__module__), "__version__", UNKNOWN))
 
+    def commit(self) -> str:
+        """The commit that the library says it was built from. It names a build folder in a comparison."""
+        return ""
+
     def build(self) -> str:
         """The widest instruction set that the library is using in this process."""
         if self.on_emulator and self.emulated_card:

@@ -33,6 +33,8 @@ class Process:
     library_environment: tuple[tuple[str, str], ...] = ()
     """The adapter's variables that go with emulated tiles."""
     folder: Path | None = None
+    build: Path | None = None
+    """A folder that is searched first for modules and shared libraries."""
     timeout: float = 300
     in_process: bool = False
     """There is no worker, and the kernel runs in this very process."""

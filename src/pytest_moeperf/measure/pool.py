@@ -176,7 +176,7 @@ class WorkerPool:
 
     def arithmetic(self, job: Job) -> Arithmetic:
         """Another build has its own copy of the adapter, which may declare something else."""
-        if job.spec.process.python == Process.python and job.spec.process.folder is None:
+        if (process := job.spec.process).python == Process.python and not (process.folder or process.build):
             return job.spec.adapter.arithmetic_for(job.case)
         if job not in self._declared:
             self._declared[job] = self.worker(job).call(Host.arithmetic, _address(job), job.case)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..builds.sides import Side, changed_files
 from ..core.errors import KernelFailure
+from ..core.row import digest
 from ..core.text import first_few
 from ..worker.host import Host
 from ..worker.loaded_code import LoadedCode
@@ -40,11 +41,21 @@ def is_same(base: LoadedCode, new: LoadedCode) -> bool:
     return all(sorted(map(fact, own[0])) == sorted(map(fact, own[1])) for fact in (_size, _content))
 
 
+def origin_of(side: Side, code: LoadedCode, reported_commit: str) -> str:
+    """For a reader. A commit does not tell two uncommitted edits apart, so the loaded files' content is named too."""
+    commit = side.commit.id[:8] + "-dirty" * side.commit.dirty if side.checkout else reported_commit
+    content = f"code {digest(sorted(_content(Path(file)) for file in code.named or code.kernel)) >> 32:08x}"
+    is_exact = side.checkout and not side.commit.dirty
+    return ", ".join(filter(None, [commit and f"commit {commit}", "" if is_exact or not code.kernel else content]))
+
+
 def why_not_built(sides: tuple[Side, Side], codes: tuple[LoadedCode, LoadedCode]) -> str | None:
     """Why timing these sides would not show what their commits changed."""
     same, loaded, shared = is_same(*codes), codes[0].files | codes[1].files, codes[0].kernel & codes[1].kernel
     roots = [side.checkout.worktree.resolve() for side in sides if side.checkout]
     for side, code in zip(sides, codes, strict=True):
+        if side.build and (reason := _why_not_from(side.build, code)):
+            return reason
         if not (checkout := side.checkout):
             continue
         built = {file for file in code.kernel if Path(file).is_relative_to(checkout.worktree.parent.resolve())}
@@ -56,6 +67,15 @@ def why_not_built(sides: tuple[Side, Side], codes: tuple[LoadedCode, LoadedCode]
                 if not any(str(root / name) in loaded for root in roots):
                     return f"{name} differs, but both sides load {min(stale)}, which was built from neither. {REMEDY}"
     return None
+
+
+def _why_not_from(folder: Path, code: LoadedCode) -> str | None:
+    """An adapter in the folder is not enough, if it names a library of the user's that lies elsewhere."""
+    outside = {file for file in code.kernel if not Path(file).is_relative_to(folder)}
+    if not (strays := outside & (code.named - code.published)) and outside != code.kernel:
+        return None
+    shown = first_few(sorted(strays or code.named or code.kernel)) or "only what is installed"
+    return f"it loads {shown}, and not a build in {folder}. Name the folder that holds the library or its package."
 
 
 def _suspects(code: LoadedCode, built: Collection[str], same: bool, environment: Path) -> frozenset[str]:

@@ -19,7 +19,7 @@ from ..stats.evidence import Evidence
 from ..stats.rules import Steps
 from .admission import Refusal
 from .checks import check
-from .job import Job, memory_together
+from .job import NO_KERNEL, Job, memory_together
 from .measurement import Measurement, admitted, measure
 from .pool import WorkerPool
 from .results import Result, Timing, classify
@@ -42,15 +42,20 @@ def on_side(spec: KernelSpec, side: Side) -> KernelSpec:
         rival = next((each for each in rivals if each.adapter.operation == spec.adapter.operation), rivals[0])
         spec = replace(rival, process=spec.process)
     if side.checkout is None:
-        return spec.with_process(python=side.python, folder=None, environment=())
+        return spec.with_process(python=side.python, folder=None, build=side.build, environment=())
     here = side.checkout.counterpart(Path.cwd())
     folder = here if here.is_dir() else side.checkout.worktree
-    return spec.with_process(python=side.python, folder=folder, environment=(("PYTHONPATH", ""),))
+    return spec.with_process(python=side.python, folder=folder, build=None, environment=(("PYTHONPATH", ""),))
+
+
+def start_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> None:
+    """The interpreters of all builds stay if they leave half of the memory for the kernels. Starting takes seconds."""
+    pool.most_servers = len(sides) if PROCESSES + SERVER * len(sides) <= _room(settings) / 2 else 2
+    for side in sides[-int(pool.most_servers) :] if job.spec is not NO_KERNEL else ():
+        pool.worker(Job(job.case, on_side(job.spec, side))).warm_up()
 
 
 def admitted_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> Measurement:
-    # The interpreters of all builds stay if they leave half of the memory for the kernels. Starting one takes seconds.
-    pool.most_servers = len(sides) if PROCESSES + SERVER * len(sides) <= _room(settings) / 2 else 2
     start = admitted([Job(job.case, on_side(job.spec, side)) for side in sides], settings, pool)
     if all(each.outcome is Outcome.KNOWN_FAULT for each in start.results):
         return refused(start, f"every side has a {start.results[-1].reason}", settings, pool)

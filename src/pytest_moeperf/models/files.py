@@ -41,6 +41,12 @@ class ModelFiles:
         last = re.sub(r".*/models--.*?--([^/]*)/snapshots/\w+$", r"\1", folder).rpartition("/")[2]
         return re.sub(r"[^a-z0-9.-]+", "_", last.lower())[:48]
 
+    @property
+    def title(self) -> str:
+        """A config that has a name of its own says more than its folder does."""
+        path = Path(self.location)
+        return path.stem if path.suffix == ".json" and path.stem not in ("config", "params") else self.name
+
     def config(self) -> Path:
         if isinstance(self.location, Path) and not self.location.is_dir() and self.location.suffix != ".safetensors":
             return self.location

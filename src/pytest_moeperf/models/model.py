@@ -33,6 +33,8 @@ class Router:
 class Facts:
     """What is known of the model around a layer. None of it changes what a kernel computes."""
 
+    title: str = ""
+    """The name of its file, folder or repository. It is for readers, and ids go by the shape."""
     moe_layers: int | None = None
     shared_experts: int = 0
     quantization: str | None = None
@@ -90,7 +92,6 @@ def rank_share(model: Model, tp: int, ep: int) -> Model:
         raise BadInput(f"{ep} expert-parallel ranks cannot share {model}'s {model.experts} experts")
     shares = [f"{kind}{ranks}" for kind, ranks in (("tp", tp), ("ep", ep)) if ranks > 1]
     name = "_".join([model.name, *shares]) if model.name else ""
-    experts = model.experts // ep
-    return replace(
-        model, experts=experts, top_k=min(model.top_k, experts), intermediate=model.intermediate // tp, name=name
-    )
+    facts = replace(model.facts, title="_".join([model.facts.title, *shares])) if model.facts.title else model.facts
+    experts, width = model.experts // ep, model.intermediate // tp
+    return replace(model, experts=experts, top_k=min(model.top_k, experts), intermediate=width, name=name, facts=facts)

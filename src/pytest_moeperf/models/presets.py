@@ -49,7 +49,8 @@ def parse_model(spec: str, folder: Path = Path(), layer: int | None = None) -> M
         return preset
     # Path would raise on a name that is too long.
     if "/" in spec or spec.endswith((".json", ".gguf")) or (spec and os.path.exists(folder / spec)):  # noqa: PTH110
-        return read_config(ModelFiles.at(spec, folder).config(), layer)
+        model = read_config((files := ModelFiles.at(spec, folder)).config(), layer)
+        return replace(model, facts=replace(model.facts, title=files.title))
     if "=" not in spec:
         raise BadInput(
             f"unknown model {spec!r}; give a preset ({', '.join(PRESETS)}), a config.json, a model's folder, "

@@ -10,6 +10,7 @@ import torch
 
 from ..core.arithmetic import Arithmetic
 from ..core.row import Detail, Row, digest
+from ..core.units import show_rate
 from ..formats import get_format
 from ..formats.base import Format
 from .case import Case, Parameters
@@ -131,8 +132,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def columns(self, row: Row) -> dict[str, str | None]:
         """Cells for the speed table, by heading. They may replace the usual ones, and None hides one."""
-        rate = row.number("tokens") / row.layer_seconds
-        return {"tokens/s": f"{rate:,.{0 if rate > 100 else 1}f}"}
+        return {"tokens/s": show_rate(row.number("tokens") / row.layer_seconds)}
 
     def normalized(self, case: Case) -> Case:
         """The case without the fields that mean nothing here, so that an option does not multiply equal tests."""

@@ -10,6 +10,7 @@ from .collector import ResultCollector
 from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
 from .items import is_ours
 from .old_json import clear_old_json
+from .suite_paths import with_suite_folders
 
 __all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_twin", "moe_weights"]
 
@@ -21,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
     if any(str(each).startswith("--moe-") for each in args):
         clear_old_json(early_config)
+    args[:] = with_suite_folders(args)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -70,7 +70,4 @@ class ResultCollector:
             counted = {text: each for text, each in self.problems.items() if each not in allowed(self._config)}
             write_summary(terminalreporter, read_records(self._attached), explained(counted, (), "--moe-"))
         elif exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any_given(self._config) and not found_ours:
-            terminalreporter.write_line(
-                "moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours, "
-                "or after an editable install the tests/correctness of its checkout"
-            )
+            terminalreporter.write_line("moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours")

@@ -1,7 +1,5 @@
 """Finding a project's benchmarks for a command. pytest runs their bodies, and `moe_benchmark` only notes the job."""
 
-import os
-import re
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,30 +8,22 @@ from pathlib import Path
 import pytest
 
 from ..builds.sides import Side
-from ..core.errors import BadInput, KernelFailure, by_machine
+from ..core.errors import KernelFailure, by_machine
 from ..core.outcome import Ground, Outcome
 from ..measure.job import NO_KERNEL, Job
+from ..measure.pool import WorkerPool
 from ..measure.results import admit
 from ..measure.settings import Settings
-from ..measure.sides import on_side
+from ..measure.sides import on_side, start_sides
 from ..runs.journal import Destination
 from ..runs.losses import Unmatched
 from ..runs.saved import Selection, case_name, qualified
 from .bridge import BenchmarkBridge, Described, Document, describe
-from .items import FOUND, file_of, is_timed, parameter_of, repeated_names
-from .options import flag
+from .items import FOUND, POOL, file_of, is_timed, parameter_of, repeated_names
+from .locating import Collector, Search
 from .record import record_of
 from .saving import selection_of
-from .session import session_of
-from .settings import SETTINGS, validate
-from .sweep import suite_folder
-
-CONFLICTS = ("moe_python", "moe_in_process", "moe_compare", "benchmark_disable", "benchmark_skip")
-# pytest's tally would read like a verdict, before anything has been checked.
-QUIET = ("-qq", "-p", "no:cacheprovider", "--benchmark-quiet", "-W", "ignore::pytest.PytestAssertRewriteWarning")
-PAST_ERRORS = ("--continue-on-collection-errors", "--maxfail=0")
-# Only a file that cannot be imported is searched for these, to tell a broken benchmark from a project's other tests.
-SIGNS_OF_A_BENCHMARK = re.compile(rb"\bmoe_(benchmark|cases)\b|\(moe_kernel\b")
+from .settings import SETTINGS
 
 
 @dataclass(frozen=True)
@@ -63,74 +53,45 @@ class Found:
     """For `never_ran`, the tests that no side could run."""
 
 
-def find_benchmarks(command: str, arguments: Sequence[str], sides: Sequence[Side]) -> Found:
-    """The project's own, or else the suite's. Any checks in a test's own body run on the latest side that can."""
-    finder = _Finder(command, sides)
-    status = pytest.main([*QUIET, *PAST_ERRORS, *arguments], plugins=[finder])
-    if finder.found and not (finder.has_benchmarks or finder.named_tests or finder.found.problems):
-        print("This project has no test that uses moe_benchmark, so the suite's benchmarks run.")
-        status = pytest.main([str(suite_folder("perf")), *QUIET, *finder.configuration, *arguments], plugins=[finder])
-    if status == pytest.ExitCode.INTERRUPTED:
-        raise KeyboardInterrupt
-    if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) or not finder.found:
-        raise BadInput("pytest refused its arguments or its configuration")
+def find_benchmarks(search: Search, sides: Sequence[Side], pool: WorkerPool) -> Found:
+    """Any checks in a test's own body run on the latest side that can."""
+    finder = _Finder(search, sides, pool)
+    finder.run()
+    assert finder.found is not None
     # pytest has taken the tests' import paths away again, and later workers need them.
     sys.path[:] = finder.import_paths
     return finder.found
 
 
-class _Finder:
-    def __init__(self, command: str, sides: Sequence[Side]) -> None:
-        self._command, self._sides = command, sides
-        self._collected: list[pytest.Item] = []
-        self._problems: dict[str, Outcome] = {}
+class _Finder(Collector):
+    def __init__(self, search: Search, sides: Sequence[Side], pool: WorkerPool) -> None:
+        super().__init__(search)
+        self._sides, self._pool = sides, pool
         self.found: Found | None = None
 
-    @property
-    def has_benchmarks(self) -> bool:
-        return bool(self._collected)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_configure(self, config: pytest.Config) -> None:
-        self._config, self._settings, config.stash[FOUND] = config, validate(config), {}
-        given = {flag(name): config.getoption(name) for name in CONFLICTS}
-        given |= {name: config.getini(name) for name in CONFLICTS if name.startswith("moe_")}
-        given |= {"--moe-emulate": self._settings.emulate, "-n": config.getoption("numprocesses", None)}
-        if conflict := next((name for name, value in given.items() if value), None):
-            raise pytest.UsageError(f"{conflict} cannot be used with {self._command}, which runs the kernels itself")
-        self.configuration = ["-c", str(config.inipath or os.devnull), f"--rootdir={config.rootpath}"]
-        self.named_tests = config.args_source == config.ArgsSource.ARGS
+    def pytest_sessionstart(self) -> None:
+        self._settings, self._config.stash[POOL] = self._config.stash[SETTINGS], self._pool
         # A known fault is the command's to judge, since it may be a fault of one side only.
         on_last_side = [on_side(spec, self._sides[-1]) for spec in self._settings.specs]
-        config.stash[SETTINGS] = replace(self._settings, specs=on_last_side, faults=[])
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """A project's other tests may need what is not installed here. A folder fails if its conftest.py does."""
-        if report.failed:
-            path = self._config.rootpath / report.fspath
-            files = [path] if path.is_file() else path.rglob("*.py")
-            if self.named_tests or any(SIGNS_OF_A_BENCHMARK.search(file.read_bytes()) for file in files):
-                self._problems[f"{report.nodeid} could not be collected, so cases may be missing."] = Outcome.BROKEN
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._collected += filter(is_timed, [item])
+        self._config.stash[SETTINGS] = replace(self._settings, specs=on_last_side, faults=[])
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = filter(is_timed, items)
-        self.import_paths, self._repeated = list(sys.path), repeated_names(self._collected)
+        self.import_paths, self._repeated = list(sys.path), repeated_names(self.collected)
         for checkout in filter(None, (side.checkout for side in self._sides)):
             # By now pytest has added the tests' own import paths.
             checkout.link_paths()
+        for job in map(parameter_of, items[:1]):
+            start_sides(job, self._sides, self._settings, self._pool)
         bridge = BenchmarkBridge(self._config)
         saving = (bridge.document(), bridge.runs_folder, bridge.take_over_saving(), selection_of(self._config, items))
-        self.found = Found(self._settings, *saving, problems=self._problems)
+        self.found = Found(self._settings, *saving, problems=self.problems)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         """The test gets the latest side that can run it, so that one broken build does not hide the others."""
-        job, pool, self._side = parameter_of(item), session_of(self._config).pool, self._sides[-1]
-        pool.most_servers = 1
+        job, pool, self._side = parameter_of(item), self._pool, self._sides[-1]
         for side in reversed(self._sides if job.spec is not NO_KERNEL else ()):
             there = Job(job.case, on_side(job.spec, side))
             if admit(there, self._config.stash[SETTINGS], pool).outcome is Outcome.UNMEASURED:

@@ -14,6 +14,8 @@ PROBLEMS = pytest.StashKey[dict[str, Outcome]]()
 """The reasons, other than failed tests, for which the run fails."""
 FOUND = pytest.StashKey[dict[pytest.Item, Any]]()
 """For a command that has pytest find its benchmarks, the job that each test asked to have timed."""
+POOL = pytest.StashKey[Any]()
+"""The workers of such a command, which outlive the run."""
 
 
 def is_ours(item: pytest.Item) -> bool:

@@ -23,7 +23,7 @@ from . import options
 from .bridge import install_clock
 from .failures import Examiner
 from .header import header
-from .items import FOUND, PROBLEMS, SESSION, is_ours, is_timed, parameter_of
+from .items import FOUND, POOL, PROBLEMS, SESSION, is_ours, is_timed, parameter_of
 from .old_json import clear_old_json
 from .parametrize import needless_skips
 from .record import note_checks, record_of
@@ -44,7 +44,7 @@ def session_of(config: pytest.Config) -> "Session":
 class Session:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self.config, self.settings = config, settings
-        self.pool = WorkerPool(ProgressLine(self._show_progress))
+        self.pool: WorkerPool = config.stash.get(POOL, None) or WorkerPool(ProgressLine(self._show_progress))
         self._only_finds = FOUND in config.stash
         """A command wants the benchmarks' jobs, and will time them itself."""
         self._examiner = Examiner(settings, self.pool, diagnoses=config.option.tbstyle != "no" and not self._only_finds)
@@ -86,7 +86,7 @@ class Session:
             self.config.add_cleanup(interrupt_when_told_to_end())
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
-        if self.config.option.collectonly or self.config.option.no_header:
+        if self.config.option.collectonly or self.config.option.no_header or self._only_finds:
             return []
         jobs = [parameter_of(item) for item in items if is_ours(item) and not item.get_closest_marker("skip")]
         lines = list(header(self.settings, self.pool, jobs)) if any(map(is_ours, items)) else []
@@ -231,7 +231,7 @@ class Session:
         self.config.stash[PROBLEMS].update(dict.fromkeys(failed, Outcome.UNMET))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for line in self.pool.retried:
+        for line in () if self._only_finds else self.pool.retried:
             terminalreporter.write_line(f"moeperf: {line}")
         for launcher, _, output in self.pool.launchers():
             if output:
@@ -239,7 +239,8 @@ class Session:
                 terminalreporter.write_line(output)
 
     def pytest_unconfigure(self) -> None:
-        self.pool.close()
+        if POOL not in self.config.stash:
+            self.pool.close()
 
     @property
     def _under_xdist(self) -> bool:

@@ -5,7 +5,6 @@ import runpy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -23,16 +22,11 @@ from ..measure.sweeps import Scope
 from ..models.model import Model
 from ..ops import operation_of
 from .parametrize import jobs_of
+from .suite_paths import suite_folder
 
 # Hypothesis would write into the user's folder, and its shrinking of a failure takes minutes.
 LEFT_OUT = "test_generated.py"
 Test = Callable[..., None]
-
-
-def suite_folder(name: str) -> Path:
-    """An editable installation has the suite in its checkout."""
-    package = Path(__file__).parents[1]
-    return package / "suite" / name if (package / "suite" / name).is_dir() else package.parents[1] / "tests" / name
 
 
 @dataclass(frozen=True)

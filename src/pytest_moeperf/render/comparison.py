@@ -5,17 +5,21 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, fields
 
 from tabulate import tabulate
 
 from ..core.outcome import Outcome
-from ..core.text import grouped, printable
-from ..core.units import show_error, show_time
+from ..core.text import counted, grouped, printable
+from ..core.units import show_error, show_rate, show_time
 from ..runs.comparison import Compared, Comparison
 
 HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "declared", "verdict")
+MARKDOWN_HEADERS = (
+    *("model", "kernel", "format", "test", "base tokens/s", "new tokens/s", "speed-up", "interval", "error", "verdict"),
+)
+MARKDOWN_LEGEND = " Tokens/s are those of one layer's experts, and not of the whole model."
 
 
 def cells(case: Compared) -> list[str]:
@@ -35,15 +39,58 @@ def cells(case: Compared) -> list[str]:
     ]
 
 
-def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> str:
+def _terminal_table(cases: Sequence[Compared]) -> str:
+    headings = ["repetitions" if name == "runs" and any(case.paired for case in cases) else name for name in HEADERS]
+    rows = [[*map(printable, cells(case))] for case in cases]
+    return tabulate(rows, headings, colalign=("left", *["right"] * 6, "left", "left"), disable_numparse=True)
+
+
+def _markdown_table(cases: Sequence[Compared]) -> str:
+    """It is for a pull request, whose readers know models and tokens/s, and expect larger to be better."""
+    alike, rows = Counter(map(_workload, cases)), []
+    for case in cases:
+        *names, test = _workload(case)
+        *_, errors, _, verdict = cells(case)
+        rates = [_rate(case.tokens, seconds) for seconds in (case.base_seconds, case.new_seconds)]
+        test = test if case.op and alike[_workload(case)] == 1 else case.case
+        rows.append([*map(_markdown_text, (*names, test)), *rates, *_speedup(case), errors.replace("->", "→"), verdict])
+    return tabulate(rows, MARKDOWN_HEADERS, "pipe", colalign=[*["left"] * 4, *["right"] * 5], disable_numparse=True)
+
+
+def _workload(case: Compared) -> tuple[str, ...]:
+    test = f"{case.op}, {counted(case.tokens, 'token')}" if case.tokens else case.op
+    return tuple(each or "-" for each in (case.model, case.kernel, case.format, test))
+
+
+def _rate(tokens: int | None, seconds: float | None) -> str:
+    """An operation without tokens gets its time."""
+    return "-" if not seconds else show_rate(tokens / seconds) if tokens else show_time(seconds)
+
+
+def _speedup(case: Compared) -> list[str]:
+    if not (case.ratio and case.low and case.high):
+        return ["-", "-"]
+    return [f"{1 / case.ratio:.3f}x", f"{1 / case.high:.3f} to {1 / case.low:.3f}"]
+
+
+def _setting(comparison: Comparison) -> Iterator[str]:
+    for role in ("base", "new"):
+        name, origin = getattr(comparison, role), getattr(comparison, f"{role}_origin")
+        yield f"{role}: {name} ({origin})" if origin else f"{role}: {name}"
+    threads = sorted({case.threads for case in comparison.cases if case.threads and not case.device})
+    if comparison.cpu:
+        yield ", ".join([f"CPU: {comparison.cpu}", *(counted(count, "thread") for count in threads)])
+    yield from dict.fromkeys(f"GPU: {case.device}" for case in comparison.cases if case.device)
+
+
+def _text(
+    comparison: Comparison, escape: Callable[[str], str], table: Callable[[Sequence[Compared]], str], legend: str = ""
+) -> str:
     cases = sorted(comparison.cases, key=lambda case: list(Outcome).index(case.verdict))
     counts = Counter(case.verdict for case in cases)
     tally = (
         ", ".join(f"{count} {verdict.replace('_', ' ')}" for verdict, count in counts.items()) or "nothing was compared"
     )
-    rows = [[*map(escape, cells(case))] for case in cases]
-    headings = ["repetitions" if name == "runs" and any(case.paired for case in cases) else name for name in HEADERS]
-    alignment = ("left", *["right"] * 6, "left", "left")
     by_note = grouped((case for case in cases if case.note), lambda case: case.note)
     # A remark about the machine is often the same for every case.
     remarks = [
@@ -54,10 +101,10 @@ def _text(comparison: Comparison, escape: Callable[[str], str], style: str) -> s
     remarks = list(dict.fromkeys(remarks))
     remarks += map(str, comparison.unmatched)
     blocks = [
-        f"- base: {escape(comparison.base)}\n- new: {escape(comparison.new)}",
-        tabulate(rows, headings, style, colalign=alignment, disable_numparse=True) if rows else "",
+        "\n".join(f"- {escape(line)}" for line in _setting(comparison)),
+        table(cases) if cases else "",
         "\n".join(f"- {escape(remark)}" for remark in remarks),
-        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.",
+        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}",
         *map(escape, comparison.notes),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -87,8 +134,8 @@ def _inert(value: object) -> object:
 
 
 FORMATS: dict[str, Callable[[Comparison], str]] = {
-    "terminal": lambda comparison: _text(comparison, printable, "simple"),
-    "markdown": lambda comparison: _text(comparison, _markdown_text, "pipe"),
+    "terminal": lambda comparison: _text(comparison, printable, _terminal_table),
+    "markdown": lambda comparison: _text(comparison, _markdown_text, _markdown_table, MARKDOWN_LEGEND),
     "csv": _csv,
     "json": lambda comparison: json.dumps(asdict(comparison), indent=2) + "\n",
 }

@@ -52,6 +52,14 @@ class Compared:
     """The arithmetic of each side in brief, for tables."""
     less_accurate: bool = False
     """The sides are builds of one kernel, and its error clearly grew."""
+    op: str | None = None
+    model: str | None = None
+    kernel: str | None = None
+    format: str | None = None
+    tokens: int | None = None
+    threads: int | None = None
+    device: str | None = None
+    """The workload, as the new side ran it."""
 
     @property
     def accuracy(self) -> str:
@@ -76,6 +84,10 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     broken: bool = False
     """Something failed for a reason other than the kernel."""
+    cpu: str = ""
+    base_origin: str = ""
+    new_origin: str = ""
+    """The commit and the code of each side, where its name does not give them."""
 
 
 def results_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[SavedResult]]:
@@ -125,6 +137,13 @@ def compare_results(
         base_declared=before[-1].cells().get("declared"),
         new_declared=after[-1].cells().get("declared"),
         less_accurate=before[-1].kernel == after[-1].kernel and error_grew(before[-1].rel_error, after[-1].rel_error),
+        op=after[-1].op,
+        model=after[-1].model_name,
+        kernel=after[-1].kernel,
+        format=after[-1].format,
+        tokens=int(after[-1].number("tokens")) or None,
+        threads=after[-1].threads,
+        device=after[-1].device,
     )
 
 
@@ -167,7 +186,7 @@ def compare_runs(
     base: Sequence[Run], new: Sequence[Run], threshold: float, override: str | None, others: Iterable[Run] = ()
 ) -> Comparison:
     """The `others` are further runs, from which the machine's noise is learnt."""
-    result = Comparison(_side_name(base), _side_name(new), threshold)
+    result = Comparison(_side_name(base), _side_name(new), threshold, cpu=str(new[-1].machine.get("cpu", "")))
     if shared := {run.path.resolve() for run in base} & {run.path.resolve() for run in new}:
         result.notes.append(f"{min(shared).name} is on both sides.")
     if hardware := check_hardware([*base, *new], new[-1].machine, override):

@@ -77,6 +77,10 @@ class ForkServer:
         # A library that compiles looks for tools such as ninja, which pip puts beside the interpreter.
         variables["PATH"] = os.pathsep.join([str(Path(process.python).parent), os.environ.get("PATH", os.defpath)])
         variables |= NO_TF32
+        if build := process.build:
+            paths = [str(build), *paths]
+            libraries = os.pathsep.join(filter(None, [str(build), os.environ.get("LD_LIBRARY_PATH")]))
+            variables |= {"MOEPERF_BUILD": str(build), "LD_LIBRARY_PATH": libraries}
         if process.emulated == "amx" and isinstance(library := amx.built(), Path):
             variables |= amx.environment(library) | dict(process.library_environment)
         with theirs:

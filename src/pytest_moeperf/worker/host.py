@@ -73,6 +73,7 @@ class Library:
     torch_version: str
     card: Card | None
     formats: tuple[str, ...]
+    commit: str = ""
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,8 @@ class Host:
             raise
         if lacking := kernel.why_missing():
             return f"{lacking}{remedy}"
-        return Library(str(kernel.version()), str(kernel.build()), str(torch.__version__), card, tuple(adapter.formats))
+        version, build, commit = (str(fact()) for fact in (kernel.version, kernel.build, kernel.commit))
+        return Library(version, build, str(torch.__version__), card, tuple(adapter.formats), commit)
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         return str(reason) if (reason := self._instance(address, case.tokens).unsupported(case)) else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from pytest_moeperf import (
     GGUF,
     LAYER_FEATURES,
+    UNKNOWN,
     Arithmetic,
     Call,
     Case,
@@ -65,6 +66,9 @@ class _Ggml(Kernel):
 
     def version(self) -> str:
         return str(self.ggml.version().decode())
+
+    def commit(self) -> str:
+        return str(self.ggml.commit().decode()).removeprefix(UNKNOWN)
 
     def build(self) -> str:
         return self.ggml.instruction_set()

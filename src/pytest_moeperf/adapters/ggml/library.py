@@ -16,6 +16,8 @@ from torch import Tensor
 
 FOLDER_VARIABLE = "MOEPERF_GGML"
 BASE = "libggml-base.so"
+# This is where llama.cpp's own instructions put a build.
+LLAMA_CPP = Path("build/bin")
 TYPE_IDS = {torch.float32: 0, torch.int32: 26}
 # ggml's names for what a build uses, widest first.
 INSTRUCTION_SETS = (
@@ -39,7 +41,7 @@ _Logger = CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 _P = c_void_p
 # The result of each function, and then its arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "version": (c_char_p,),
+    **dict.fromkeys(("version", "commit"), (c_char_p,)),
     "log_set": (None, _Logger, _P),
     "init": (_P, _Context),
     "free": (None, _P),
@@ -72,8 +74,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 def folder() -> Path:
-    """A relative path starts at the worker's folder, so each side of a comparison finds its own build."""
-    return Path(os.environ.get(FOLDER_VARIABLE) or Path(sys.prefix, "lib")).expanduser().absolute()
+    """A relative path starts at the worker's folder, so each commit of a comparison finds its own build."""
+    given = os.environ.get("MOEPERF_BUILD") or os.environ.get(FOLDER_VARIABLE)
+    places = (
+        [Path(given).expanduser() / each for each in ("", "bin")] if given else [Path(sys.prefix, "lib"), LLAMA_CPP]
+    )
+    return next((place for place in places if (place / BASE).exists()), places[0]).absolute()
 
 
 def _log(level: int, text: bytes, _: object) -> None:

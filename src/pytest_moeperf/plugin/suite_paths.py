@@ -1,0 +1,21 @@
+"""Where the suite's own tests lie. Every pytest run imports this."""
+
+import re
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def suite_folder(name: str) -> Path:
+    """An editable installation has the suite in its checkout."""
+    return PACKAGE / "suite" / name if (PACKAGE / "suite" / name).is_dir() else PACKAGE.parents[1] / "tests" / name
+
+
+def with_suite_folders(arguments: list[str]) -> list[str]:
+    """`--pyargs pytest_moeperf.suite` would find no tests in an editable installation."""
+    return [each for argument in arguments for each in [*map(str, _folders(argument))] or [argument]]
+
+
+def _folders(argument: str) -> list[Path]:
+    named = re.fullmatch(r"pytest_moeperf\.suite(?:\.(correctness|perf))?", str(argument))
+    return [*map(suite_folder, [named[1]] if named[1] else ["correctness", "perf"])] if named else []
