@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 
 from ..core.text import counted, printable
+from .checkout import BuildFailed
 from .git import bisection_order, oldest_first
-from .sides import BuildFailed
 
 
 def search(good: str, bad: str, is_bad: Callable[[str], bool | str]) -> Iterator[tuple[list[str], str, dict[str, str]]]:

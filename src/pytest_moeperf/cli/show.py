@@ -20,7 +20,7 @@ def run(options: Namespace) -> int:
     runs, lines = Storage(options.storage, warn).find(options.saved), []
     for saved in runs:
         lines.append(printable(f"{saved.path}{'' if saved.status.complete else ' (incomplete)'}"))
-        lines += speed_tables([result.row for result in saved.results], table_width(options.verbose))
+        lines += speed_tables([result.row for result in saved.results], table_width(), options.verbose)
         lines += [printable(f"wrong: {failure.message}") for failure in saved.status.failed]
     rows = [{**result.row.to_saved(), "seconds": result.row.seconds} for saved in runs for result in saved.results]
     failed = [{"case": each.name, "message": each.message} for saved in runs for each in saved.status.failed]

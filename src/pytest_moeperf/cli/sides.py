@@ -100,8 +100,8 @@ def _results(
 def _is_one_binary(run: SidesRun, jobs: Mapping[Side, Job], pool: WorkerPool) -> bool:
     """Notes what the sides really load. It is true if that is always the same, although the commits differ."""
     codes = {side: code for side, job in jobs.items() if len(jobs) > 1 and (code := code_of(job, pool))}
-    for side, code in codes.items():
-        run.origins.setdefault(side, origin_of(side, code, pool.usable_library(jobs[side]).commit))
+    for side, job in jobs.items():
+        run.origins.setdefault(side, origin_of(side, codes.get(side), pool.usable_library(job).commit))
     blind = []
     for base, new in pairwise(codes):
         name, same = jobs[new].spec.name, is_same(codes[base], codes[new])

@@ -1,7 +1,6 @@
 """Small pieces of wording and layout that several tables and messages share."""
 
 import shutil
-import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -44,8 +43,8 @@ def text_table(lines: Sequence[Sequence[object]], headings: Sequence[str], text_
     return "\n".join([heading, rule, *body])
 
 
-def table_width(unlimited: bool = False) -> int:
-    return sys.maxsize if unlimited else max(shutil.get_terminal_size().columns, WIDTH)
+def table_width() -> int:
+    return max(shutil.get_terminal_size().columns, WIDTH)
 
 
 def wrapped(text: str, width: int) -> str:

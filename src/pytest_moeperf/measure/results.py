@@ -30,8 +30,6 @@ class Result:
     refusal: Refusal | None = None
     faults: tuple[KnownFault, ...] = ()
     """The known faults that the case meets. If it is still to run, or was right, those that it only may meet."""
-    listed_faults: tuple[KnownFault, ...] = ()
-    """All the known faults of the kernel's version, whatever the case."""
     timing: Timing | None = None
 
     @property
@@ -59,8 +57,8 @@ def classify(job: Job, found: Check | Refusal | None, settings: Settings, pool: 
         return Result(job, Outcome.STOPPED, f"the machine stopped it: {headline(failure)}", found)
     if failure and failure.kind is FailureKind.UNUSABLE:
         return Result(job, Outcome.BROKEN, headline(failure), found)
-    listed, certain, possible = _known_faults(job, found, settings, pool)
-    result = Result(job, Outcome.RIGHT if found else Outcome.UNMEASURED, "", found, None, possible, listed)
+    certain, possible = _known_faults(job, found, settings, pool)
+    result = Result(job, Outcome.RIGHT if found else Outcome.UNMEASURED, "", found, None, possible)
     fitting = tuple(fault for fault in possible if failure and failure.kind in fault.kinds)
     if excuses := certain if found is None else tuple(fault for fault in fitting if fault in certain) or fitting:
         reason = f"known fault: {'; '.join(dict.fromkeys(fault.description for fault in excuses))}"
@@ -76,13 +74,13 @@ def tried(results: Iterable[Result]) -> Iterator[tuple[str, str | None]]:
 
 
 def _known_faults(job: Job, found: Check | None, settings: Settings, pool: WorkerPool) -> list[tuple[KnownFault, ...]]:
-    """Those of the kernel's version, those that are sure to show on the case, and those that may."""
+    """Those that are sure to show on the case, and those that may."""
     if not (named := [fault for fault in settings.faults if job.spec.name and fault.names(job.spec.name)]):
-        return [(), (), ()]
+        return [(), ()]
     library, pools = pool.usable_library(job), len(job.spec.process.threads.numa_nodes)
     listed = tuple(fault for fault in named if fault.covers(job.spec.name, library.version))
     certain = tuple(fault for fault in listed if fault.holds_for(job.case, library.build, pools))
     # A test that cuts its batch may meet a fault that its case does not have.
     cases = {job.case, *(replace(job.case, tokens=count) for count in (found.token_counts if found else ()))}
     possible = (f for f in listed if any(f.holds_for(case, library.build, pools, possible=True) for case in cases))
-    return [listed, certain, tuple(possible)]
+    return [certain, tuple(possible)]

@@ -41,12 +41,13 @@ def is_same(base: LoadedCode, new: LoadedCode) -> bool:
     return all(sorted(map(fact, own[0])) == sorted(map(fact, own[1])) for fact in (_size, _content))
 
 
-def origin_of(side: Side, code: LoadedCode, reported_commit: str) -> str:
+def origin_of(side: Side, code: LoadedCode | None, reported_commit: str) -> str:
     """For a reader. A commit does not tell two uncommitted edits apart, so the loaded files' content is named too."""
-    commit = side.commit.id[:8] + "-dirty" * side.commit.dirty if side.checkout else reported_commit
-    content = f"code {digest(sorted(_content(Path(file)) for file in code.named or code.kernel)) >> 32:08x}"
-    is_exact = side.checkout and not side.commit.dirty
-    return ", ".join(filter(None, [commit and f"commit {commit}", "" if is_exact or not code.kernel else content]))
+    if side.checkout and not side.commit.dirty:
+        return f"commit {side.commit.id[:8]}"
+    commit = f"{side.commit.id[:8]}-dirty" if side.checkout else reported_commit
+    contents = sorted(_content(Path(file)) for file in code.kernel) if code else []
+    return ", ".join([f"commit {commit}"] * bool(commit) + [f"code {digest(contents) >> 32:08x}"] * bool(contents))
 
 
 def why_not_built(sides: tuple[Side, Side], codes: tuple[LoadedCode, LoadedCode]) -> str | None:

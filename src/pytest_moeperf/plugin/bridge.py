@@ -22,11 +22,14 @@ from ..runs.saved import case_name, is_our_result
 
 # These are all the members that we use and that pytest-benchmark does not promise. A test holds the list.
 UNPROMISED = {
-    "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail", "columns"),
+    "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail", "columns", "quiet"),
     "fixture": ("name", "fullname", "param", "params", "skipped"),
     "result": ("as_dict",),
 }
 OPTIONS = ("disable_gc", "min_rounds", "max_time", "warmup")
+# These options of pytest-benchmark act on its table or need it, and have these defaults.
+TABLE_OPTIONS: dict[str, object] = {"columns": None, "sort": "min", "group_by": "group", "name": "normal"}
+TABLE_OPTIONS |= {"time_unit": None, "histogram": [], "compare": [], "verbose": False}
 Document = dict[str, Any]
 """A run in pytest-benchmark's form."""
 Described = dict[str, Any]
@@ -132,12 +135,14 @@ class BenchmarkBridge:
             del self._session.benchmarks[earlier:]
             raise
 
-    def narrow_table(self) -> None:
-        """pytest-benchmark's usual columns need over 250 characters beside our long names."""
-        if not self._config.option.benchmark_columns and all(
-            "workload" in each["extra_info"] for each in self._session.benchmarks
-        ):
-            self._session.columns = ["median", "iqr", "rounds"]
+    def fit_table(self) -> None:
+        """Our tables say all that pytest-benchmark's would, so that one appears only if an option asks for it."""
+        option = self._config.option
+        if all("workload" in each["extra_info"] for each in self._session.benchmarks):
+            # Its usual columns need over 250 characters beside our long names.
+            self._session.columns = option.benchmark_columns or ["median", "iqr", "rounds"]
+            asked = any(getattr(option, f"benchmark_{name}") != usual for name, usual in TABLE_OPTIONS.items())
+            self._session.quiet |= not asked
 
     def document(self) -> Document:
         """The run as pytest-benchmark would save it, with other plugins' hooks, but always with raw samples."""

@@ -29,7 +29,7 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
     threads = ", ".join([*map(str, fewer), counted(most, "thread")])
     setting = f"{scope.sweep} sweep, seed {scope.seed}, {threads}"
     yield f"{setting}, budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
-    yield f"{hardware.cpu_name()}; {_amx(settings)}; {_gpu(settings)}"
+    yield f"{hardware.cpu_name()}; {_amx(settings, jobs)}; {_gpu(settings)}"
     if "amx" in settings.emulated and (reason := amx.why_no_cpuid()):
         yield f"libraries that ask CPUID, such as torch, will not see the emulated tiles: {reason}"
     yield from (f"{glob} runs under {shlex.join(launcher)}" for glob, launcher in settings.launchers)
@@ -43,12 +43,15 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
     yield from dict.fromkeys(_library(pool, job) for job in libraries.values())
 
 
-def _amx(settings: Settings) -> str:
+def _amx(settings: Settings, jobs: Sequence[Job]) -> str:
     if not hardware.why_unusable("amx"):
         return "AMX, which needs no emulating" if "amx" in settings.emulate else "AMX"
     if "amx" in settings.emulate:
         return "no AMX, and it cannot be emulated" if isinstance(amx.built(), str) else "amx (emulated)"
-    return "no AMX" + ("" if "avx512f" not in hardware.cpu_flags() else " (--moe-emulate=amx checks tile code)")
+    tiled = {job.spec.adapter for job in jobs if job.needs and job.needs.marker == "amx"}
+    flags = [{"avx512f", *adapter.amx_cpu_flags} for adapter in tiled]
+    helps = flags and all(each <= hardware.cpu_flags() for each in flags)
+    return "no AMX (--moe-emulate=amx checks tile code)" if helps else "no AMX"
 
 
 def _gpu(settings: Settings) -> str:

@@ -17,8 +17,9 @@ from .items import FOUND, is_ours, is_timed, parameter_of
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    if FOUND in metafunc.config.stash and "moe_benchmark" not in metafunc.fixturenames:
-        # A command wants only benchmarks, and planning an accuracy suite takes seconds.
+    wanted = "moe_benchmark" if FOUND in metafunc.config.stash else "benchmark" * metafunc.config.option.benchmark_only
+    if wanted and wanted not in metafunc.fixturenames:
+        # Planning an accuracy suite takes seconds, and its skips would fill the screen.
         metafunc.parametrize("moe_case", [None], indirect=True)
         return
     try:

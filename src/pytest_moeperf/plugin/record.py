@@ -60,8 +60,6 @@ class Record(msgspec.Struct, omit_defaults=True):
     """For a test that judged its own case and no other."""
     faults: list[str] = []
     """The known faults that this case meets."""
-    listed_faults: list[str] = []
-    """All the known faults of this kernel's version."""
     timed: bool = False
     refused_timing: bool = False
     """It passed its check, and was skipped or failed because it could not be timed."""

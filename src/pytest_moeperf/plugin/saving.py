@@ -68,7 +68,7 @@ class RunSaver:
         gaps = self._gate.gaps(self._journal.status)
         self._journal.status.gate_failed |= bool(gaps)
         self._journal.write(self._bridge.document, last=True)
-        self._bridge.narrow_table()
+        self._bridge.fit_table()
         problems = session.config.stash[PROBLEMS]
         problems |= gaps | dict.fromkeys(self._journal.problems(), Outcome.BROKEN)
 

@@ -90,8 +90,8 @@ class Session:
             return []
         jobs = [parameter_of(item) for item in items if is_ours(item) and not item.get_closest_marker("skip")]
         lines = list(header(self.settings, self.pool, jobs)) if any(map(is_ours, items)) else []
-        if self._without_cases and not self._only_finds:
-            lines.append(f"these kernels, formats and sweep leave no case for {first_few(self._without_cases)}")
+        if self._without_cases and not lines:
+            lines.append(f"these kernels, formats and options leave no case for {first_few(self._without_cases)}")
         return [f"moeperf: {line}" for line in lines]
 
     @pytest.hookimpl(tryfirst=True)
@@ -118,7 +118,6 @@ class Session:
         if result.check and result.check.failure:
             raise result.check.failure
         self._result = result
-        record_of(item).listed_faults = [fault.description for fault in result.listed_faults]
         if result.outcome is Outcome.KNOWN_FAULT:
             record_of(item).faults = [fault.description for fault in result.faults]
         self.pool.release_for(job.case)

@@ -24,7 +24,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
         "emulated tile instructions": _tiles(records, width),
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
-        "speed": _speed(records, table_width(terminal.config.get_verbosity() > 0)),
+        "speed": _speed(records, width, terminal.config.get_verbosity() > 0),
         "against the baseline": _compared(records),
         "known faults": (wrapped(line, width) for line in _faults(records, terminal.config)),
         "skipped": (wrapped(line, width) for line in _skips(records, terminal.config.get_verbosity())),
@@ -120,12 +120,12 @@ def _patterns(records: list[Record]) -> Iterator[str]:
         )
 
 
-def _speed(records: list[Record], width: int) -> Iterator[str]:
+def _speed(records: list[Record], width: int, verbose: bool) -> Iterator[str]:
     if rows := [record.row for record in records if record.row]:
         # A project that uses only the hardware markers gets here too, and must not pay for torch.
         from ..render.speed_table import speed_tables
 
-        yield from speed_tables(rows, width)
+        yield from speed_tables(rows, width, verbose)
 
 
 def _compared(records: list[Record]) -> Iterator[str]:
@@ -141,18 +141,12 @@ def _faults(records: list[Record], config: pytest.Config) -> Iterator[str]:
     for fault in matched:
         group = [record for record in records if fault in record.faults]
         yield f"{len(group)} x {_kernels(group)}: {fault}"
-    own = []
     if listed(config, "moe_faults"):
         from .settings import settings_of
 
-        # The user's own entries count even if no kernel or version matches them, since that may be a typing mistake.
-        own = [fault.description for fault in settings_of(config).faults if not fault.built_in]
-    applicable = dict.fromkeys([*own, *(fault for record in records for fault in record.listed_faults)])
-    unmatched = [fault for fault in applicable if fault not in matched]
-    shown = unmatched if config.get_verbosity() > 0 else [fault for fault in unmatched if fault in own]
-    yield from (f"matched no test in this run: {fault}" for fault in shown)
-    if len(shown) < len(unmatched):
-        yield f"built-in entries that matched no test in this run: {len(unmatched) - len(shown)} (-v lists them)"
+        # A user's own entry that matches no kernel, version or case may be a typing mistake.
+        own = dict.fromkeys(fault.description for fault in settings_of(config).faults if not fault.built_in)
+        yield from (f"matched no test in this run: {fault}" for fault in own if fault not in matched)
 
 
 def _skips(records: list[Record], verbosity: int) -> Iterator[str]:

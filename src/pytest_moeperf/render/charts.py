@@ -25,8 +25,8 @@ from ..runs.timeline import Point, Series, Step
 # Okabe and Ito's palette, which people with the common kinds of colour blindness can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 MARKERS = "osD^vP"
-# More histograms than colours cannot be told apart.
-OVERLAID = 6
+# Each histogram has a row and a colour of its own, and the tallest bin fills this share of a row.
+HISTOGRAMS, ROW_FILL = 6, 0.9
 # A bin is then a few pixels wide, and a brief run still fills most of them.
 BINS = 48
 # These inches fit two panels and a legend across a laptop's screen.
@@ -49,7 +49,7 @@ class CaseChart:
     title: str
     edges: np.ndarray
     shares: list[tuple[int, str, np.ndarray]]
-    """For each overlaid commit: its place in the trend, its label, and the per cent of calls in each bin."""
+    """For each commit with a histogram: its place in the trend, its label, and the per cent of calls in each bin."""
     labels: list[str]
     quartiles: np.ndarray
     steps: list[tuple[int, float]]
@@ -58,12 +58,12 @@ class CaseChart:
 
     @classmethod
     def of(cls, series: Series, steps: Sequence[Step]) -> "CaseChart":
-        points, overlaid = list(series.results), _overlaid(series)
+        points, shown = list(series.results), _with_histograms(series)
         # A few very slow calls would squeeze all the rest into one bin. They are counted in the last.
-        ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in overlaid])
+        ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in shown])
         edges = np.geomspace(ends.min() / 1.02, ends.max() * 1.02, BINS + 1)
         shares = []
-        for point in overlaid:
+        for point in shown:
             counts, _ = np.histogram(series.samples(point).clip(max=edges[-1]), edges)
             message = f"{point.message[:24]}…" if len(point.message) > 24 else point.message
             label = f"{point.label} {message} ({show_time(series.median(point))})"
@@ -88,14 +88,18 @@ class CaseChart:
             colour = "#D55E00" if ratio > 1 else "#0072B2"
             right.axvline(place - 0.5, color=colour, linestyle=":", linewidth=1.2)
             right.annotate(f" {ratio - 1:+.1%}", (place - 0.5, 0.04), xycoords=("data", "axes fraction"), color=colour)
-        handles = []
-        for (place, _, share), colour, marker in zip(self.shares, cycle(COLOURS), cycle(MARKERS), strict=False):
-            left.stairs(share, self.edges, fill=True, facecolor=f"{colour}30", edgecolor=colour, linewidth=1.2)
+        handles, tallest = [], max(share.max() for *_, share in self.shares) / ROW_FILL
+        for row, ((place, _, share), colour, marker) in enumerate(zip(self.shares, COLOURS, MARKERS, strict=False)):
+            left.stairs(share / tallest - row, self.edges, baseline=-row, fill=True, color=colour, linewidth=0)
+            left.axhline(-row, color="#bbb", linewidth=0.6)
+            left.vlines(median[place], -row, ROW_FILL - row, color="#000", linewidth=1.2)
             handles += right.plot(place, median[place], marker, color=colour)
-        left.set(xscale="log", xlabel="latency", ylabel="calls (%)", title="Latency histograms")
+        rows = [shorten(self.labels[place], 10, placeholder="…") for place, *_ in self.shares]
+        left.set_yticks(ROW_FILL / 2 - np.arange(len(rows)), rows)
+        left.tick_params("y", length=0)
+        left.set(xscale="log", xlabel="latency", title="Latency histograms, with each median marked")
         left.xaxis.set_minor_locator(NullLocator())
         left.set_xticks(ticks := np.geomspace(self.edges[0], self.edges[-1], 5), [*map(show_time, ticks)])
-        left.locator_params("y", nbins=4)
         places = np.unique(np.linspace(0, len(median) - 1, 4).round().astype(int))
         right.set_xticks(places, [shorten(self.labels[place], 14, placeholder="…") for place in places])
         right.set(
@@ -194,13 +198,13 @@ def render(charts: Sequence[Chart], kind: str, titles: bool = False) -> bytes:
     return picture.getvalue()
 
 
-def _overlaid(series: Series) -> list[Point]:
+def _with_histograms(series: Series) -> list[Point]:
     """Both sides of the largest step, and the latest commits."""
     points = list(series.results)
     step = max(
         pairwise(points), key=lambda pair: abs(np.log(series.median(pair[1]) / series.median(pair[0]))), default=()
     )
-    return sorted(list(dict.fromkeys([*step, *reversed(points)]))[:OVERLAID], key=lambda point: point.index)
+    return sorted(list(dict.fromkeys([*step, *reversed(points)]))[:HISTOGRAMS], key=lambda point: point.index)
 
 
 def _on_roofline(row: Row) -> tuple[float, float]:

@@ -150,13 +150,22 @@ def test_a_table_has_speed_ups_and_ties_whether_or_not_it_fits_at_once(run_here,
     for budget in ("4GiB", "850MiB"):
         result = run_here(*kernels, f"--moe-memory={budget}", "--benchmark-json=run.json")
         table = [line.split() for line in result.outlines if line[:3] in ("1  ", "2  ", "3  ")]
-        assert [(line[1], *line[line.index("ms") + 1 :][:3]) for line in table] == [
-            ("torch.int4", "4.00x", "±5%", "-"),
-            ("torch.expert", "1.00x", "3", "250"),
-            ("torch.int8", "0.98x", "±5%", "2"),
+        assert [(*line[:2], *line[line.index("ms") + 1 :][:2]) for line in table] == [
+            ("1", "torch.int4", "4.00x", "±5%"),
+            ("2", "torch.expert", "1.00x", "250"),
+            ("2", "torch.int8", "0.98x", "±5%"),
         ]
     assert [line for line in result.outlines if len(line) > 120 and "run.json" not in line] == []
     assert set(moeperf("show", "run.json")[1].splitlines()[1:]) <= set(result.outlines)
+
+
+@pytest.mark.parametrize("asking", [[], ["--benchmark-columns=min"], ["--benchmark-sort=name"]], ids=str)
+def test_a_workload_has_one_table_unless_an_option_asks_for_pytest_benchmarks(run_here, pytester, times, asking):
+    pytester.makepyfile(BENCH + "def test_accuracy(moe_kernel): moe_kernel.check()")
+    result = run_here("--moe-kernel=torch.int4", "--benchmark-only", *asking)
+    result.assert_outcomes(passed=1)
+    assert ("Name (time in" in result.stdout.str()) == bool(asking)
+    assert "no case for" not in result.stdout.str()
 
 
 def test_a_stand_in_is_saved_as_it_ran_and_shown_as_projected(run_here, pytester, perf, saved_rows, times):
@@ -167,7 +176,7 @@ def test_a_stand_in_is_saved_as_it_ran_and_shown_as_projected(run_here, pytester
     assert (facts["experts"], facts["top_k"], facts["scale"], facts["stands_for"]) == (16, 1, 8, [128, 8])
     assert facts["layer_seconds"] == 8 * row["stats"]["median"]
     result.stdout.fnmatch_lines(
-        ["layer qwen3-30b-a3b: 16 of 128 experts at top 1*", "kernel * projected *", "Projected: 8 *"]
+        ["layer qwen3-30b-a3b: 16 of 128 experts at top 1*", "kernel * projected x8 *", "*A projected time is *"]
     )
 
 

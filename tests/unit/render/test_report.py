@@ -8,9 +8,11 @@ from xml.etree import ElementTree
 
 import pytest
 from made_runs import RELEASED, make_run
+from matplotlib.figure import Figure
 
+from pytest_moeperf.render.charts import CaseChart
 from pytest_moeperf.runs.saved import read_run
-from pytest_moeperf.runs.timeline import points_of
+from pytest_moeperf.runs.timeline import points_of, series_of
 
 HOSTILE = "<script>document.title='pwned'</script> $x^$ \x00"
 
@@ -45,8 +47,23 @@ def test_pictures_of_every_operation(tmp_path, moeperf):
         == 0
     )
     texts = list(ElementTree.parse(tmp_path / "charts.svg").getroot().itertext())
-    assert (texts.count("Latency histograms"), sum(text.startswith("Roofline") for text in texts)) == (4, 4)
+    assert (
+        texts.count("Latency histograms, with each median marked"),
+        sum(text.startswith("Roofline") for text in texts),
+    ) == (4, 4)
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_commit_has_a_row_of_its_own_with_its_median(tmp_path):
+    runs = [read_run(make_run(tmp_path, n, {"case": n * 1e-3}, commit=str(n) * 40)) for n in (1, 2, 3)]
+    (series,) = series_of(points_of(runs), "")
+    left, right = Figure().subplots(1, 2)
+    CaseChart.of(series, []).draw(left, right)
+    spans = [(each.get_data().baseline, each.get_data().values.max()) for each in left.patches]
+    assert [bottom for bottom, _ in spans] == [0, -1, -2]
+    assert all(bottom < top < bottom + 1 for bottom, top in spans)
+    assert [each.get_segments()[0][0, 0] for each in left.collections] == pytest.approx([1e-3, 2e-3, 3e-3])
+    assert [label.get_text() for label in left.get_yticklabels()] == ["1111111", "2222222", "3333333"]
 
 
 def test_commits_come_in_gits_order_whenever_they_were_run(tmp_path, moeperf, commit):

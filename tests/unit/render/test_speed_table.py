@@ -12,18 +12,46 @@ from pytest_moeperf.render.speed_table import speed_tables
     ("facts", "remark"),
     [
         ({"other_load": 0.9}, "The machine was busy: other programs used up to 0.9 of its cores."),
-        ({"left_out": ["ids"], "bind_seconds": 2e-3}, "its time leaves out preparing ids, which takes 2 ms in bind()"),
+        (
+            {"left_out": ["ids"], "bind_seconds": 2e-3},
+            "its time leaves out preparing ids, which takes up to 2 ms in bind()",
+        ),
         ({"controls_spread": 1.6}, "the time of fixed work varied by 1.6x"),
-        ({"other_load": 0.9, "starved": 0.5}, "torch.int4: other programs took its cores"),
+        ({"other_load": 0.9, "starved": 0.5}, "A time marked ! is too long"),
     ],
 )
 def test_what_spoils_a_time_is_named(facts, remark):
-    assert remark in "\n".join(speed_tables([replace(ROW, **facts)], 120))
+    rows = [replace(ROW, **facts, table=table) for table in "ab"]
+    assert "\n".join(speed_tables(rows, 500)).count(remark) == 1
     assert "busy" not in "\n".join(speed_tables([ROW], 120))
 
 
+@pytest.mark.parametrize(("tflops", "shown", "hidden"), [(0.01, "GB/s", "TFLOP/s"), (0.9, "TFLOP/s", "GB/s")])
+def test_the_throughput_is_the_one_that_bounds_the_workload(tflops, shown, hidden):
+    long_names = {"kernel": "onnxruntime.qmoe_int8@threads=64", "format": "fp8_channel", "isa": "avx512_bf16"}
+    row = replace(ROW, **long_names, gb_per_s=5, peak_gb_per_s=10, tflops=tflops, peak_tflops=1)
+    headings = [*speed_tables([row], 120)][2].splitlines()[0].split()
+    assert {"latency", "tokens/s", shown, "roofline", "error"} <= set(headings)
+    assert not {hidden, "declared"} & set(headings)
+    assert {hidden, "declared"} <= set([*speed_tables([row], 120, verbose=True)][2].split())
+
+
+@pytest.mark.parametrize(
+    ("at_nine", "machine", "is_cliff"), [(18e-3, 1, True), (9.5e-3, 1, False), (18e-3, 2, False), (40e-3, 2, True)]
+)
+def test_a_fall_of_tokens_per_second_is_named_unless_the_machine_explains_it(at_nine, machine, is_cliff):
+    rows = [
+        replace(ROW, details={"tokens": count}, table=str(count), layer_seconds=seconds, controls={"read": slowing})
+        for count, seconds, slowing in ((1, 2e-3, 1), (8, 8e-3, 1), (9, at_nine, machine), (64, 50e-3, 1))
+    ]
+    said = [line for line in speed_tables(rows, 500) if "tokens/s fall" in line]
+    assert [line.partition(": ")[2] for line in said] == is_cliff * [
+        f"tokens/s fall from 1,000 at 8 tokens to {9 / at_nine:.0f} at 9."
+    ]
+
+
 def test_the_footer_gives_one_peak_for_reading():
-    assert " ".join(speed_tables([ROW, replace(ROW, peak_gb_per_s=1)], 500)).count("for reading") == 1
+    assert " ".join(speed_tables([ROW, replace(ROW, peak_gb_per_s=1)], 500, True)).count("for reading") == 1
 
 
 @pytest.mark.parametrize(

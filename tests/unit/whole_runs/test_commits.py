@@ -1,5 +1,6 @@
 """`ab`, `history` and `bisect` in a real repository, whose commits each have a made-up time in a file."""
 
+import json
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from projects import BENCH, json_of, saved
 
 from pytest_moeperf import KernelFailure
 from pytest_moeperf.adapters.torch.layer import Int4
+from pytest_moeperf.core.hardware import cpu_name
 
 CASE = "test_it[layer-torch.int4-int4-e4k2h256i128-t2]"
 
@@ -69,6 +71,32 @@ def test_ab_finds_a_benchmark_behind_a_fixture_and_passes_over_other_tests(serie
     series(1, 2)
     code, _, found = command("ab", "HEAD~1", "HEAD")
     assert (code, found["broken"], [case["verdict"] for case in found["cases"]]) == (1, False, ["slower"])
+
+
+def test_another_projects_tests_and_settings_are_left_alone(series, moeperf, pytester):
+    (pytester.path / "test_it.py").unlink()
+    pytester.makepyfile(conftest="raise SystemExit", **{"tests/conftest": "import absent", "tests/test_a": "1 / 0"})
+    pytester.makeini("[pytest]\naddopts = --cov=theirs\npython_files = check_*.py\nmoe_sweep = quick")
+    model = pytester.mkdir("Granite-1B")
+    shape = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 256, "intermediate_size": 128}
+    (model / "config.json").write_text(json.dumps(shape))
+    base, new = series(1, 0.5)
+    case = ["--moe-kernel=torch.int4", "--moe-tokens=2", "--moe-model=Granite-1B", "--moe-layers=1", "--moe-threads=1"]
+    code, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--format=markdown", "--", *case)
+    assert code == 0
+    assert f"- CPU: {cpu_name()}, 1 thread" in out.replace("\\", "")
+    (line,) = [[cell.strip() for cell in each.split("|")[1:-1]] for each in out.splitlines() if "torch.int4" in each]
+    assert line[:4] + line[-1:] == ["granite-1b", "torch.int4", "int4", "layer, 2 tokens", "faster"]
+    assert [float(cell.replace(",", "").rstrip("x")) for cell in line[4:7]] == pytest.approx([2000, 4000, 2], rel=0.01)
+    assert f"base: HEAD\\~1 (commit {base[:8]})\n- new: HEAD (commit {new[:8]})" in out
+    assert str(pytester.path) not in out
+
+
+@pytest.mark.parametrize("mistake", ["--moe-format=int5", "--no-such-option", "-k nothing", "--moe-model=none.gguf"])
+def test_a_mistake_is_refused_before_the_first_build(series, moeperf, pytester, mistake):
+    series(1, 1)
+    assert moeperf("ab", "HEAD~1", "HEAD", f"--build=touch {pytester.path / 'built'}", "--", mistake)[0] == 2
+    assert not (pytester.path / "built").exists()
 
 
 def test_benchmarks_under_a_broken_conftest_are_missed(series, command, pytester):
@@ -161,13 +189,13 @@ def test_what_bisect_finds(series, command, milliseconds, code, verdict, culprit
     [
         (["history", "HEAD"], "a history takes 2 to 64 builds"),
         (["history", "HEAD..HEAD~1"], "put the older commit first"),
-        (["history", "HEAD", "../nowhere/python"], "neither a Python interpreter nor a git ref"),
+        (["history", "HEAD", "../nowhere/python"], "is not a folder, a Python interpreter or a git ref"),
         (["history", "HEAD~1..HEAD", "--moe-tokens=1"], "arguments for pytest go after --"),
         (["history", "HEAD..nowhere"], "is not a range of two git refs"),
         (["history", "HEAD~1..HEAD", "-o", "a.pdf"], "choose from .html"),
         (["bisect", "HEAD", "HEAD~1"], "must be an ancestor"),
         (["bisect", "HEAD", "nowhere"], "'nowhere' is not a git ref"),
-        (["ab", "HEAD", "nowhere"], "neither a Python interpreter nor a git ref"),
+        (["ab", "HEAD", "nowhere"], "is not a folder, a Python interpreter or a git ref"),
         (["ab", "HEAD", "HEAD", "--build", "exit 3"], "the build of HEAD failed with status 3"),
         (["ab", sys.executable, sys.executable, "--build", "make"], "--build is for git refs"),
         (["ab", "HEAD", "HEAD", "--", "-n", "2"], "-n cannot be used with ab"),

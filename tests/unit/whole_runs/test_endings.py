@@ -54,20 +54,20 @@ def test_a_closed_terminal_leaves_the_json_and_nothing_else(pytester, scratch):
     assert worktrees() == 1
 
 
-def test_a_kill_leaves_no_worktree_and_the_next_command_clears_the_rest(pytester, scratch):
-    build = f"git rev-parse HEAD && touch {pytester.path / 'building'}; sleep 600"
+def test_a_kill_leaves_no_worktree_and_the_next_command_builds_again(pytester, scratch):
+    build = f"git rev-parse HEAD && mkdir {pytester.path / 'building'} || exit 7; sleep 600"
     command = subprocess.Popen([*AB, "--build", build, "--", CHOICE], start_new_session=True)
     wait_for(pytester.path / "building")
     os.killpg(command.pid, signal.SIGKILL)
     command.wait()
     assert worktrees() == 1
-    assert subprocess.run([*AB, "--build=false"], check=False).returncode == 2
-    assert list(scratch.glob("moeperf-*")) == []
+    again = subprocess.run([*AB, "--build", build, "--", CHOICE], capture_output=True, text=True, check=False)
+    assert "failed with status 7" in again.stderr
 
 
 def test_sigterm_ends_the_compilers_of_a_build(pytester, scratch):
     build = f"setsid -w sh -c 'trap \"\" TERM; touch {pytester.path / 'building'}; sleep 600; true'; true"
-    command = psutil.Popen([*AB, "--build", build])
+    command = psutil.Popen([*AB, "--build", build, "--", CHOICE])
     wait_for(pytester.path / "building")
     compilers = command.children(recursive=True)
     command.terminate()
@@ -97,7 +97,7 @@ def test_without_a_home_folder_only_the_cache_is_missed(moeperf, commit, monkeyp
     monkeypatch.setattr(Path, "home", Mock(side_effect=RuntimeError("Could not determine home directory.")))
     commit("First"), commit("Second")
     assert [moeperf(*arguments)[0] for arguments in (["--version"], ["history", "--help"])] == [0, 0]
-    assert "no home folder" in moeperf("history", "HEAD~1..HEAD")[2]
+    assert "failed with status 3" in moeperf("ab", "HEAD~1", "HEAD", "--build=exit 3")[2]
 
 
 def test_a_limit_on_the_size_of_files_is_named(run, pytester):

@@ -1,5 +1,6 @@
 """`ab` goes by the code that its workers really load. These are real workers, with made-up times."""
 
+import re
 import shutil
 
 import pytest
@@ -53,6 +54,28 @@ def test_commits_that_differ_must_be_what_runs(
     assert moeperf(*line)[0] == code
     said = " ".join(json_of(pytester, "found.json")["notes"])
     assert ("acme.py, which was built from neither" if changed[0] == "csrc/acme.py" else "loads the same code") in said
+
+
+@pytest.mark.parametrize(
+    ("holders", "code", "said"),
+    [
+        (["old", "new"], 1, "the new side is wrong"),
+        (["old", "."], 2, "and not a build in"),
+        (["."], 2, "and not a build in"),
+    ],
+)
+def test_a_folder_is_a_side_if_the_library_comes_from_it(run, pytester, moeperf, holders, code, said):
+    for name in ("old", "new"):
+        pytester.mkdir(name)
+    for name in holders:
+        (pytester.path / name / "acme.py").write_text(f"GAIN = {2 if name == 'new' else 1}")
+    scaled = ADAPTER.format(requires="acme").replace(
+        "right())[1]", "right(), batch.out.mul_(__import__('acme').GAIN))[1]"
+    )
+    pytester.makepyfile(test_it=BENCH, mine=scaled)
+    status, out, _ = moeperf("ab", "old", "new", "--no-accuracy", "--", "--moe-kernel=mine:Mine")
+    assert (status, said in out) == (code, True)
+    assert re.search(r"base: old \(code \w{8}\)", out)
 
 
 def test_a_compiled_library_from_elsewhere_is_noticed_although_its_wrapper_changes(
