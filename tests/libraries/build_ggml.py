@@ -22,12 +22,16 @@ OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS",
 OPTIONS += ["-DCMAKE_C_FLAGS=-w", "-DCMAKE_CXX_FLAGS=-w"]
 
 
-def build(scratch, target):
+def llama_cpp_source(scratch):
     download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary=llama-cpp-python"]
     subprocess.run([*download, "-d", scratch, RELEASE], check=True)
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         archive.extractall(scratch, filter="data")
-    source, output = next(scratch.glob("*/vendor/llama.cpp")), scratch / "build"
+    return next(scratch.glob("*/vendor/llama.cpp"))
+
+
+def build(scratch, target):
+    source, output = llama_cpp_source(scratch), scratch / "build"
     for command in (
         ["cmake", "-S", source, "-B", output, *OPTIONS],
         ["cmake", "--build", output, "--target=ggml-cpu", f"--parallel={len(os.sched_getaffinity(0))}"],

@@ -69,7 +69,6 @@ def test_without_the_emulator_it_is_refused():
     [
         ({"CC": "no-such-cc"}, "it takes a C compiler, and no-such-cc was not found.*"),
         ({"CC": "false"}, "the C compiler false failed: status 1"),
-        ({"XDG_CACHE_HOME": os.devnull}, "it cannot be built in .*set XDG_CACHE_HOME.*"),
     ],
 )
 def test_what_stands_in_its_way_is_a_refusal_that_says_so(monkeypatch, tmp_path, variables, reason):
@@ -79,3 +78,9 @@ def test_what_stands_in_its_way_is_a_refusal_that_says_so(monkeypatch, tmp_path,
     for name, value in ({"XDG_CACHE_HOME": str(tmp_path)} | variables).items():
         monkeypatch.setenv(name, value)
     assert re.fullmatch(f"cannot emulate AMX: {reason}", refusal_of(job_for("tile_kernels:Right", CASE, ["amx"])))
+
+
+def test_it_is_built_even_where_no_cache_can_be_made(monkeypatch):
+    tile_emulator()
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert amx.built.__wrapped__().is_file()
