@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -43,7 +44,9 @@ def worktrees():
 
 def test_a_closed_terminal_leaves_the_json_and_nothing_else(pytester, scratch):
     ours, theirs = pty.openpty()
-    command = subprocess.Popen([*AB, "--", CHOICE], stdin=theirs, stdout=theirs, stderr=theirs)
+    # Under nohup the command would inherit that this signal is ignored.
+    heed = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    command = subprocess.Popen([*AB, "--", CHOICE], stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=heed)
     os.close(theirs)
     wait_for(pytester.path / "running")
     os.close(ours)
