@@ -1,7 +1,8 @@
 """A kernel's declared arithmetic, carried out in torch."""
 
 import math
-from functools import reduce
+from collections.abc import Iterable
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ROUNDING_RMS = 0.21
 # Relative error of quantizing normal activations once.
 _QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027}
+# A sweep has dozens of cases on each small layer, and decoding is half of the work. This many weights are kept decoded.
+_KEPT_WEIGHTS = 8 << 20
+_Held = list[tuple[Tensor, Tensor | None]]
 
 
 class Emulation:
@@ -45,8 +49,7 @@ class Emulation:
         inputs = emulated.chunk(slices, 1)
         operands = [self._operand(each) for each in inputs]
         exact_parts, emulated_parts = [], []
-        for rows in matrices.row_ranges():
-            held = matrices.format.loaded_in_slices(matrices.encoded_rows(expert, rows), slices)
+        for held in _decoded(matrices, expert, slices):
             weights = held[0][0] if slices == 1 else torch.cat([decoded for decoded, _ in held], 1)
             exact_parts.append(exact @ weights.double().T)
             by_slice = (
@@ -94,3 +97,19 @@ class Emulation:
         codes = units.round() if kind == "int8" else units.to(torch.float8_e4m3fn).float()
         scales = scales.to(DTYPES[self.arithmetic.activation_scales or "fp32"])
         return torch.flatten(codes * scales, 1)[:, :width]
+
+
+def _decoded(matrices: Matrices, expert: int, slices: int) -> Iterable[_Held]:
+    """An expert's matrix, a few rows at a time."""
+    encoded = (matrices.encoded_rows(expert, rows) for rows in matrices.row_ranges())
+    parts = (matrices.format.loaded_in_slices(each, slices) for each in encoded)
+    if len(matrices.data) * matrices.rows * matrices.columns > _KEPT_WEIGHTS:
+        return parts
+    if expert not in (kept := _kept(matrices, slices)):
+        kept[expert] = list(parts)
+    return kept[expert]
+
+
+@lru_cache(maxsize=3)
+def _kept(matrices: Matrices, slices: int) -> dict[int, list[_Held]]:
+    return {}

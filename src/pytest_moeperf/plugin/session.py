@@ -184,7 +184,8 @@ class Session:
             _skip(item, result.refusal)
         if result.outcome is Outcome.KNOWN_FAULT:
             record_of(item).faults = [fault.description for fault in result.faults]
-            pytest.xfail(result.reason)
+            # pytest would take a tenth of a second over a traceback that it never shows.
+            raise pytest.xfail.Exception(result.reason, pytrace=False) from None
         elif result.outcome is Outcome.WRONG and result.check and result.check.failure and result.faults:
             record_of(item).faults, kind = [], result.check.failure.kind
             self._advice = [f'A known fault is listed for this case, but its `kind` does not include "{kind}".']

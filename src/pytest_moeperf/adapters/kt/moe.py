@@ -31,6 +31,7 @@ class Kt(Kernel):
     kt_class: ClassVar[KtClass]
     requires = "kt_kernel"
     install = "pip install --no-deps kt-kernel==0.7.2 (x86-64 Linux only)"
+    preloads = ("gguf", "safetensors")
     amx_cpu_flags = ("avx512_bf16", "avx512_vnni", "avx512vbmi")
     amx_environment: ClassVar = {"KT_KERNEL_CPU_VARIANT": "amx"}
 
