@@ -18,12 +18,13 @@ from ..emulation.amx import CONFIGURING
 from ..kernels.base import UNKNOWN
 from ..ops import operation_of
 from ..ops.base import Reference
+from ..ops.expert_threads import is_small
 from ..ops.verdict import Verdict
 from ..worker.buffers import pack
 from ..worker.host import Host
 from ..worker.rotation import Ran
 from .job import Job
-from .own_threads import is_small, own_threads
+from .own_threads import own_threads
 from .pool import WorkerPool
 
 # A first call of a kernel that compiles, such as Marlin, was seen to take many minutes on a slow machine.

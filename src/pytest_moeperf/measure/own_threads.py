@@ -7,13 +7,7 @@ import torch
 
 from ..core.machine import default_threads, parallel_runs
 from ..ops import Case
-
-# Below this many weights in a matrix, starting torch's threads takes as long as the work.
-SMALL_MATRIX = 1 << 20
-
-
-def is_small(case: Case) -> bool:
-    return case.hidden * case.intermediate <= SMALL_MATRIX
+from ..ops.expert_threads import is_small
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from ..core.row import Detail, L1Errors
 from .base import Operation, Progress, Wrong
 from .case import PATTERNS, Case
 from .diagnosis import explain
+from .expert_threads import for_experts
 from .forward import Versions, expert_output
 from .inputs import draws_to_cover, routed_inputs, routing_details
 from .rounding import Emulation
@@ -74,10 +75,14 @@ class LayerReference(RowReference):
         exact = torch.zeros(self._x.shape, dtype=torch.float64)
         emulated = torch.zeros(self._x.shape)
         squares = torch.zeros(len(exact), dtype=torch.float64)
-        for expert, tokens, mix in self._by_expert():
+
+        def outputs(routed: tuple[int, Tensor, Tensor]) -> Versions:
+            expert, tokens, mix = routed
             x, project = self._x[tokens], partial(self._exact_and_emulated, emulation, expert)
             versions, mixes = (x.double(), x.float()), (mix, emulation.mix(mix))
-            down, kernel_down = expert_output(self._layer, versions, mixes, project, (_as_is, emulation.round))
+            return tokens, *expert_output(self._layer, versions, mixes, project, (_as_is, emulation.round))
+
+        for tokens, down, kernel_down in for_experts(self.case, outputs, self._by_expert()):
             exact.index_add_(0, tokens, down)
             emulation.add_rows(emulated, tokens, kernel_down)
             squares.index_add_(0, tokens, down.square().mean(1))

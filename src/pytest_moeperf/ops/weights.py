@@ -15,6 +15,7 @@ from ..formats.floats import normal
 from ..formats.matrices import Matrices
 from .base import Progress, format_of, generator
 from .case import PATTERNS, Case
+from .expert_threads import for_experts
 from .forward import LayerDescription
 
 # Patterns change their magnitude at int4's usual group, so that each scale differs from its neighbour.
@@ -94,12 +95,15 @@ def make_matrices(
     matrices = Matrices.allocate(format_of(case), case.experts, *shape)
     if case.description.biases:
         matrices = replace(matrices, bias=_biases(case, name, shape[0]))
-    for expert in range(case.experts if shape[0] else 0):
-        progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
-        for rows, encoded in zip(
-            matrices.row_ranges(), _encoded(case, name, matrices, expert, gains[expert] if gains else 1), strict=True
-        ):
+
+    def fill(expert: int) -> int:
+        parts = _encoded(case, name, matrices, expert, gains[expert] if gains else 1)
+        for rows, encoded in zip(matrices.row_ranges(), parts, strict=True):
             matrices.store(expert, rows, encoded)
+        return expert
+
+    for expert in for_experts(case, fill, range(case.experts if shape[0] else 0)):
+        progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
     return matrices
 
 

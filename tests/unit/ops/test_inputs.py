@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from pytest_moeperf import Arithmetic, Case, Model
+from pytest_moeperf.ops import expert_threads
 from pytest_moeperf.ops.case import PATTERNS
 from pytest_moeperf.ops.inputs import busiest_expert, draw_activations, draw_ids
 from pytest_moeperf.ops.layer import Layer
@@ -25,6 +26,17 @@ def test_a_case_always_gives_the_same_bytes():
     tensors = (weights.gate.data, weights.down.scales, batch.x, batch.ids)
     content = b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors)
     assert hashlib.sha256(content).hexdigest()[:16] == "967242823e453904"
+
+
+def test_experts_that_are_made_and_judged_side_by_side_give_the_same_bits(monkeypatch):
+    monkeypatch.setattr(expert_threads, "SMALL_MATRIX", 0)
+    monkeypatch.setattr(expert_threads, "parallel_runs", lambda: 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    found = []
+    for cores in (1, 3):
+        monkeypatch.setattr(expert_threads, "usable_cores", lambda cores=cores: cores)
+        found.append(LAYER.reference(CASE, weights_of(CASE), LAYER.batches(CASE), lambda _: None).first_exact())
+    assert torch.equal(*found)
 
 
 def test_the_seed_changes_everything_and_holding_fewer_experts_changes_none_of_them():

@@ -1,5 +1,6 @@
 """Driving one of kt-kernel's MoE classes, as a layer or to export an expert's weights."""
 
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -124,8 +125,14 @@ class Kt(Kernel):
 
 def _as_bf16(matrices: Matrices) -> Tensor:
     layer = torch.empty(len(matrices.data), matrices.rows, matrices.columns, dtype=torch.bfloat16)
-    for expert, matrix in enumerate(layer):
-        matrix.copy_(matrices.decode(expert, torch.bfloat16))
+
+    def fill(expert: int) -> None:
+        for rows in matrices.row_ranges():
+            layer[expert, rows] = matrices.format.decode(matrices.encoded_rows(expert, rows))
+
+    # This takes longer than the library's own loading, and its spare core is idle meanwhile.
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(fill, range(len(layer))))
     return layer
 
 
