@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..core.machine import cache_capacity
-from ..core.memory import PROCESSES
+from ..core.memory import BUDGETS, PROCESSES
 from ..core.text import grouped
 from ..formats import get_format
 from ..formats.base import Format
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
 from .admission import why_not_run
-from .job import NO_KERNEL, Job
+from .job import NO_KERNEL, Job, memory_together
 
 # A plan must suit every kernel in a table. This allows for bf16 weights, a copy of them, and staging while loading.
 RANKING_BYTES_PER_WEIGHT = 6
@@ -22,6 +22,9 @@ CACHE_FILLS, MAX_PLANNED_LAYERS = 3, 256
 KERNELS_AT_ONCE = 4
 # Scaling multiplies a call's fixed cost too, so a call must still read this many weights, in all and for each thread.
 MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 32 << 20, 2 << 20
+# Drawing, loading and judging this many weights takes about as long as timing them. A larger layer is not held whole
+# without need, unless it is a real one or the budget has been raised.
+QUICKLY_MADE_WEIGHTS = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Planner:
     threads: int = 1
     own_models: bool = False
     """The user chose the shapes, so none is changed."""
+    _fitting: dict[object, bool] = field(default_factory=dict, init=False, compare=False)
 
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
         """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
@@ -53,8 +57,8 @@ class Planner:
         may_shrink = operation.may_drop_experts and not job.case.fixed_size
         if may_shrink and not timed:
             job = self._fit_experts(job, lambda smaller: self.with_rotation(smaller, timed).memory)
-        elif may_shrink and not self._all_rivals_fit(job := Job(job.case.whole, job.spec)):
-            job = self._stand_in(job) if operation.takes_ids else self._fit_experts(job, _ranking_need)
+        elif may_shrink:
+            job = self._fit_for_timing(Job(job.case.whole, job.spec))
         return self.with_rotation(job, timed)
 
     def smallest_stand_in(self, job: Job) -> Job:
@@ -70,6 +74,17 @@ class Planner:
         if case.plan.layers:
             return job
         return job.planned(layers=1) if not timed or warm or job.device.is_card else self._fit_layers(job)
+
+    def _fit_for_timing(self, job: Job) -> Job:
+        """Every chosen kernel counts, since they may all be ranked together."""
+        case, operation = job.case, operation_of(job.case)
+        is_large = case.experts * _weights_per_expert(case) > QUICKLY_MADE_WEIGHTS
+        if is_large and operation.takes_ids and not (case.source or case.trace) and self.budget <= BUDGETS["standard"]:
+            unscaled = next(faithful_plans(job, self.threads))
+            return unscaled if self._fit_together(unscaled) else self._stand_in(job)
+        if all(rival.memory <= self.budget for rival in self._rivals(job)):
+            return job
+        return self._stand_in(job) if operation.takes_ids else self._fit_experts(job, _ranking_need)
 
     def _stand_in(self, job: Job) -> Job:
         """The choice depends on no kernel, so that all in a table do the same work. It may exceed the budget."""
@@ -97,11 +112,17 @@ class Planner:
         larger = (job.planned(layers=count) for count in range(wanted, 1, -1))
         return next((each for each in larger if each.memory <= self.budget), job.planned(layers=1))
 
-    def _all_rivals_fit(self, job: Job) -> bool:
-        """Whether the whole layer fits for every chosen kernel, since they may all be ranked together."""
+    def _fit_together(self, job: Job) -> bool:
+        """The answer is the same for every kernel and format, and there may be hundreds of those."""
+        if (key := (replace(job.case, format=""), job.spec is NO_KERNEL and job.case.format)) not in self._fitting:
+            self._fitting[key] = memory_together(self._rivals(job)) <= self.budget
+        return self._fitting[key]
+
+    def _rivals(self, job: Job) -> list[Job]:
+        """The job and those of all the other chosen kernels, with the smallest of batches."""
         smallest = replace(job.case.planned(draws=1), tokens=1)
-        rivals = [Job(smallest, job.spec), *self.unsized_jobs(replace(smallest, format=""), job.spec is not NO_KERNEL)]
-        return all(rival.memory <= self.budget for rival in rivals)
+        others = self.unsized_jobs(replace(smallest, format=""), job.spec is not NO_KERNEL)
+        return [*others] if job.spec in self.specs else [Job(smallest, job.spec), *others]
 
     def unsized_jobs(self, case: Case, with_kernel: bool) -> Iterator[Job]:
         if with_kernel:

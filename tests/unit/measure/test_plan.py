@@ -40,6 +40,22 @@ def test_ranked_kernels_get_the_same_stand_in_whichever_are_chosen(preset, token
         assert {(job.case.experts, job.case.top_k, job.case.plan.scale) for job in jobs} == {(experts, top_k, scale)}
 
 
+@pytest.mark.parametrize(
+    ("kernels", "tokens", "gibibytes", "experts", "scale"),
+    [
+        (["torch.int4"], 1, 4, 8, 1),
+        (["torch.int4"], 15, 4, 120, 1),
+        (["torch.int4"], 16, 4, 128, 1),
+        (["torch.int4", "torch.int8", "kt.AMXBF16"], 16, 4, 16, 8),
+        (["torch.int4", "torch.int8", "kt.AMXBF16"], 1, 5, 128, 1),
+    ],
+)
+def test_a_large_layer_is_projected_only_if_its_kernels_do_not_fit_together(kernels, tokens, gibibytes, experts, scale):
+    planner = Planner(select(kernels), ("int4", "int8", "bf16"), gibibytes * GIB)
+    jobs = planner.jobs([Case(model=PRESETS["qwen3-30b-a3b"], tokens=tokens)], with_kernel=True, timed=True)
+    assert {(job.case.experts, job.case.plan.scale) for job in jobs} == {(experts, scale)}
+
+
 def test_a_layer_with_no_faithful_plan_in_the_budget_skips_with_its_need():
     planner, (job,) = plan(Case(model=KIMI.model, tokens=256, format="bf16"), ["torch.expert"], 4)
     assert "GiB with 48 experts, and the budget is 4.00 GiB" in why_not_run(job, planner.budget).reason
