@@ -65,16 +65,18 @@ def test_a_broken_entry_point_is_named(broken_entry_point, pytester, correctness
     result.stderr.fnmatch_lines(["*the entry point mine*cannot import 'nowhere'*"])
 
 
-def test_the_list_has_a_table_for_each_library_despite_a_broken_one(broken_entry_point, moeperf, monkeypatch):
+def test_the_list_leads_with_what_runs_despite_a_broken_entry_point(broken_entry_point, moeperf, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     status, shown, _ = moeperf("list")
     assert status == 0
     assert "the entry point mine" in shown
     lines = [line for line in shown.splitlines() if line and "the entry point mine" not in line]
     assert max(map(len, lines)) <= 120
-    assert {line.split()[0] for line in lines if " kernels " in line} >= {"kt", "ggml", "onnxruntime", "torch"}
+    running, _, others = shown.partition("cannot run here")
+    assert lines[1].startswith("runs here")
+    assert ("torch.expert" in running, "torch.expert" in others) == (True, False)
+    assert ("flashinfer.nvfp4" in running, "flashinfer.nvfp4" in others) == (False, True)
     rows = {line.split()[0]: line for line in lines}
-    assert "runs: version" in rows["torch.expert"]
     assert "Its library: pip install 'flashinfer-python" in " ".join(shown.split())
     assert rows["int4"].split()[1:3] == ["4.5", "32"]
 

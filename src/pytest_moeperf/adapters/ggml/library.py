@@ -73,13 +73,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def folder() -> Path:
+def places() -> list[Path]:
     """A relative path starts at the worker's folder, so each commit of a comparison finds its own build."""
     given = os.environ.get("MOEPERF_BUILD") or os.environ.get(FOLDER_VARIABLE)
-    places = (
-        [Path(given).expanduser() / each for each in ("", "bin")] if given else [Path(sys.prefix, "lib"), LLAMA_CPP]
-    )
-    return next((place for place in places if (place / BASE).exists()), places[0]).absolute()
+    return [Path(given).expanduser() / each for each in ("", "bin")] if given else [Path(sys.prefix, "lib"), LLAMA_CPP]
+
+
+def folder() -> Path:
+    return next((place for place in places() if (place / BASE).exists()), places()[0]).absolute()
 
 
 def _log(level: int, text: bytes, _: object) -> None:
