@@ -32,9 +32,11 @@ def shell(tmp_path):
 
 
 def test_a_change_gets_its_table_at_the_first_attempt(shell, tmp_path):
-    assert (done := shell(BEFORE)).returncode == 0, done.stderr[-3000:]
+    done = shell(BEFORE)
+    assert done.returncode == 0, done.stderr[-3000:]
     source = tmp_path / "llama.cpp/ggml/src/ggml-cpu/repack.cpp"
-    assert (code := source.read_text()).count(LOOP) == 1
+    code = source.read_text()
+    assert code.count(LOOP) == 1
     source.write_text(code.replace(LOOP, f"for (int again = 0; again < 2; again++) {LOOP}"))
     commit = shell("git rev-parse --short=7 HEAD").stdout.strip()
 

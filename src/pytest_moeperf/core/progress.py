@@ -8,6 +8,8 @@ from .clock import running_time
 
 # A shorter wait needs no sign of life, and more lines would bury a log.
 QUIET_SECONDS = 10
+# A run that has gone on for long gets a line at least this often.
+MOST_QUIET_SECONDS = 60
 
 
 class ProgressLine:
@@ -29,7 +31,7 @@ class ProgressLine:
             self._estimate = now, (now - self._start) / self.done * (self.total - self.done)
 
     def __call__(self, doing: str) -> None:
-        if (now := running_time()) - self._last < QUIET_SECONDS:
+        if (now := running_time()) - self._last < max(QUIET_SECONDS, min(self._last - self._start, MOST_QUIET_SECONDS)):
             return
         self._last, state = now, f"{self.done} of {self.total} done"
         if self._estimate and (left := self._estimate[1] - (now - self._estimate[0])) > 0:

@@ -8,11 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from ..core.clock import running_time
 from ..core.errors import FailureKind, KernelFailure, by_machine
 from ..core.row import CROWDED, MachineState
 from ..stats.evidence import Repetition
+from ..stats.intervals import STEADY_MARGIN, from_rounds
 from ..stats.rules import Group
 from ..worker.host import Host, Turn
 from .audit import Audit
@@ -33,6 +37,8 @@ NO_WAKING_SECONDS = 0.03
 REPORT_SECONDS = 0.25
 # A repetition has at least this many audited calls, so that a rare fault can show, or as many as take this long.
 AUDITS, AUDIT_SECONDS = 12, 0.1
+# A repetition that may end early still takes this share of its time, and this many rounds.
+EARLIEST_SHARE, EARLIEST_ROUNDS = 1 / 4, 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Limits:
     disable_gc: bool = True
     patience: float = 0
     """The seconds that it may spend on rounds that it then throws away, because other programs took its cores."""
+    ends_early: bool = False
+    """It ends once further rounds would hardly narrow the intervals of its kernels."""
     most_jobs: float = math.inf
     """The kernels that may be loaded at once, even where more would fit."""
     per_loading: float = 0
@@ -130,6 +138,10 @@ class _Round:
     turns: dict[Timed, Turn]
     controls: dict[str, float]
 
+    @cached_property
+    def medians(self) -> dict[Timed, float]:
+        return {kernel: statistics.median(turn.samples) for kernel, turn in self.turns.items()}
+
     @property
     def crowded(self) -> bool:
         return statistics.fmean([turn.starved for turn in self.turns.values()] or [0]) > CROWDED
@@ -146,6 +158,9 @@ class _Tally:
         for kernel, turn in latest.turns.items():
             self.samples[kernel] += turn.samples
             self.seconds += turn.seconds
+
+    def medians(self, kernel: Timed) -> list[float]:
+        return [each.medians[kernel] for each in self.rounds]
 
 
 class WorkerSampler:
@@ -179,7 +194,7 @@ class WorkerSampler:
             for each in [] if self._stopped else self._running:
                 each.check = replace(each.check, failure=KernelFailure(str(failure), FailureKind.MACHINE))
         passed = {number: each for number, each in zip(group, self._group, strict=True) if each in self._running}
-        medians = {n: [statistics.median(one.turns[each].samples) for one in rounds] for n, each in passed.items()}
+        medians = {n: [one.medians[each] for one in rounds] for n, each in passed.items()}
         return Repetition(medians, running_time() - start)
 
     def _load_and_time(self) -> list[_Round]:
@@ -235,12 +250,20 @@ class WorkerSampler:
             self._pool.progress("waiting for a free core" if latest.crowded and kept is clear else "timing")
             if not latest.crowded:
                 clear.add(latest)
+                budget = 0 if self._is_tight(clear, budget) else budget
             if every.seconds - clear.seconds > patience:
                 kept = clear if self._will_do(clear, budget) else every
                 if kept is clear and every.seconds >= budget:
                     break
         self._pool.always_crowded = kept is every and every.seconds > 2 * clear.seconds
         return kept.rounds
+
+    def _is_tight(self, tally: _Tally, budget: float) -> bool:
+        long_enough = tally.seconds >= EARLIEST_SHARE * budget and len(tally.rounds) >= EARLIEST_ROUNDS
+        if not (self._limits.ends_early and long_enough and len(self._running) > 1):
+            return False
+        first, *others = np.log([tally.medians(each) for each in self._running])
+        return statistics.median(from_rounds((each - first).tolist(), 0).margin for each in others) < STEADY_MARGIN
 
     def _will_do(self, clear: _Tally, budget: float) -> bool:
         """A quarter of the time in clear rounds is worth more than all of it in crowded ones."""

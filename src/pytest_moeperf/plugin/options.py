@@ -102,3 +102,9 @@ def as_given(config: pytest.Config) -> list[str]:
     given = [f"{flag(name)}={value}" for name in repeatable for value in config.getoption(name) or ()]
     given += [f"{flag(name)}={value}" for name in SINGLE if (value := config.getoption(name)) is not None]
     return given + [flag(name) for name in SWITCHES if config.getoption(name)]
+
+
+def keeps_times(config: pytest.Config) -> bool:
+    """Whether the times are to be saved, drawn, or compared with saved ones."""
+    names = ("save", "autosave", "json", "compare", "histogram")
+    return bool(value_of(config, "moe_compare")) or any(config.getoption(f"benchmark_{name}") for name in names)

@@ -32,7 +32,6 @@ from .settings import settings_of
 from .tables import TableTimer
 
 SHARED_CORES = "xdist's workers share cores, so their times would mean nothing; run benchmarks without -n"
-WANTS_TIMES = ("save", "autosave", "json", "compare", "histogram")
 
 
 def session_of(config: pytest.Config) -> "Session":
@@ -170,8 +169,7 @@ class Session:
             self._saver.add(item, self._timing)
         elif is_timed(item) and self._untimed and not self._disabled:
             record_of(item).refused_timing = True
-            wanted = (self.config.getoption(f"benchmark_{name}") for name in WANTS_TIMES)
-            if options.value_of(self.config, "moe_compare") or any(wanted):
+            if options.keeps_times(self.config):
                 pytest.fail(f"not timed: {self._untimed}", pytrace=False)
             _skip(item, Refusal(Ground.UNAVAILABLE, f"checked, but not timed: {self._untimed}"))
 
@@ -186,7 +184,7 @@ class Session:
             record_of(item).faults = [fault.description for fault in result.faults]
             # pytest would take a tenth of a second over a traceback that it never shows.
             raise pytest.xfail.Exception(result.reason, pytrace=False) from None
-        elif result.outcome is Outcome.WRONG and result.check and result.check.failure and result.faults:
+        if result.outcome is Outcome.WRONG and result.check and result.check.failure and result.faults:
             record_of(item).faults, kind = [], result.check.failure.kind
             self._advice = [f'A known fault is listed for this case, but its `kind` does not include "{kind}".']
         elif not failure and expected.outcome is Outcome.KNOWN_FAULT and not self.config.option.runxfail:

@@ -17,13 +17,16 @@ from ..measure.pool import WorkerPool
 from ..measure.results import Result
 from ..measure.settings import Settings
 from ..measure.timing import Limits
-from ..stats.rules import Once
+from ..stats.rules import Ranking
 from .bridge import benchmark_option
 from .items import parameter_of
+from .options import keeps_times
 from .requirements import missing_hardware
 
 # A table may wait this many times --benchmark-max-time for other programs to leave its cores. Longer spells are rare.
 PATIENCE, MOST_PATIENCE_SECONDS = 20, 30
+# A table with ties may take this many times --benchmark-max-time in all. That suits two or three kernels.
+TIE_BREAKING = 15
 
 
 class TableTimer:
@@ -53,7 +56,8 @@ class TableTimer:
         settings, pool, process = self._settings, self._pool, jobs[0].spec.process
         controls = pool.control_worker(process if process.in_process else settings.process)
         watch = None if jobs[0].device.is_card else MachineWatch(controls)
-        return measure(admitted(jobs, settings, pool), Once(), limits, settings, pool, watch).ranked()
+        rule = Ranking(TIE_BREAKING * limits.max_time)
+        return measure(admitted(jobs, settings, pool), rule, limits, settings, pool, watch).ranked()
 
     def _take_rivals(self, item: pytest.Item, job: Job) -> list[pytest.Item]:
         """The later tests that are sure to want a time. One that times another job, or inside pytest, has none."""
@@ -82,5 +86,7 @@ def _limits(item: pytest.Item) -> Limits:
         warmup_iterations=benchmark_option(item, "warmup_iterations") if benchmark_option(item, "warmup") else 0,
         disable_gc=benchmark_option(item, "disable_gc"),
         patience=min(PATIENCE * max_time, MOST_PATIENCE_SECONDS),
+        # A saved run is compared by its own samples, and not through the kernels that took turns with it.
+        ends_early=not (keeps_times(item.config) or benchmark_option(item, "precision")),
         alarms=(pytest.fail.Exception,),
     )

@@ -57,7 +57,7 @@ class Evidence:
         if len(shared) >= LOOKS[0]:
             return self.change_over_repetitions(base, new, threshold, risk)
         rounds = np.concatenate([np.log(each.turns[new]) - np.log(each.turns[base]) for each in shared])
-        return from_rounds(rounds.tolist(), threshold)
+        return from_rounds(rounds.tolist(), threshold, len(shared))
 
     def change_over_repetitions(self, base: int, new: int, threshold: float, risk: float) -> Change:
         before, after = ([each.offsets[job] for each in self.shared(base, new)] for job in (base, new))

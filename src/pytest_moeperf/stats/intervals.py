@@ -19,6 +19,8 @@ LEAST_VALUES = 3
 TRIMMED = 0.2
 # Two loads of one kernel were seen to differ by up to this much, which the rounds of one load cannot show.
 LOAD_MARGIN = 0.045
+# In an interval this narrow the loads count for more than the rounds, so only fresh processes can narrow it much.
+STEADY_MARGIN = math.sqrt(2) * LOAD_MARGIN
 # This stands for an interval that says nothing, since JSON has no infinity.
 WIDEST_MARGIN = math.log(10)
 
@@ -64,10 +66,10 @@ def from_repetitions(base: Sequence[float], new: Sequence[float], threshold: flo
     return change_within(estimate, estimate - margin, estimate + margin, threshold)
 
 
-def from_rounds(log_ratios: Sequence[float], threshold: float) -> Change:
+def from_rounds(log_ratios: Sequence[float], threshold: float, loads: int = 1) -> Change:
     """For two kernels that took turns in too few processes to show how those differ."""
     estimate, margin = _trimmed_mean(log_ratios, TABLE_RISK)
-    margin = math.hypot(margin, LOAD_MARGIN)
+    margin = math.hypot(margin, LOAD_MARGIN / math.sqrt(loads))
     return change_within(estimate, estimate - margin, estimate + margin, threshold)
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ..core.outcome import Outcome
 from .evidence import LOOKS, Evidence
-from .intervals import LEAST_VALUES, THRESHOLD, is_open
+from .intervals import LEAST_VALUES, STEADY_MARGIN, THRESHOLD, is_open
 
 Group = tuple[int, ...]
 # This is the chance of any wrong interval in one command. Its cases and their looks share it.
@@ -42,6 +42,24 @@ class Once:
         linked = evidence.paths_from(first)
         pairs: list[Group] = [(first, other) for other in others if other not in linked]
         return pairs or ([] if evidence.shared(first) else [(first,)])
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """As `Once`. While there is time, neighbours that tie on a steady machine then take turns again, with the first."""
+
+    seconds: float
+
+    def wanted(self, evidence: Evidence) -> list[Group]:
+        if (pairs := Once().wanted(evidence)) or not evidence.has_time(self.seconds):
+            return pairs
+        ties = (pair for pair in pairwise(evidence.fastest_first()) if self._wants_more(evidence, *pair))
+        return [each for pair in ties for each in (pair, (evidence.running[0], pair[0]))]
+
+    def _wants_more(self, evidence: Evidence, faster: int, slower: int) -> bool:
+        count, change = len(evidence.shared(faster, slower)), evidence.change(faster, slower)
+        # Stopping at the first interval that looks clear would part equal kernels too often.
+        return (change.tied and change.margin < STEADY_MARGIN) if count == 1 else 1 < count < LOOKS[1]
 
 
 @dataclass(frozen=True)

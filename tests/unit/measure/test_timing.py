@@ -1,6 +1,7 @@
 """The sampler on real kernels, and what its results mean."""
 
 import os
+import random
 import threading
 from contextlib import closing
 from dataclasses import fields, replace
@@ -57,6 +58,18 @@ def test_crowded_rounds_are_made_again_while_patience_lasts(monkeypatch, patienc
     (result,) = measured(["torch.int4"], Once(), Limits(max_time=10, min_rounds=5, patience=patience)).results
     assert result.timing.row.starved == starved
     assert result.timing.samples == [9.0 if starved else 1.0] * 10
+
+
+@pytest.mark.parametrize(("ends_early", "noise", "rounds"), [(True, 0, 25), (True, 0.5, 100), (False, 0, 100)])
+def test_rounds_end_early_only_where_they_are_steady(monkeypatch, ends_early, noise, rounds):
+    real, rng = Host.sample, random.Random(0)
+
+    def sample(*arguments):
+        return replace(real(*arguments), samples=[rng.lognormvariate(0, noise)], seconds=1, starved=0)
+
+    monkeypatch.setattr(Host, "sample", sample)
+    results = measured(["torch.int4", "torch.int8"], Once(), Limits(max_time=100, ends_early=ends_early)).results
+    assert [len(each.timing.samples) for each in results] == [rounds] * 2
 
 
 @pytest.mark.parametrize("change", [{"stands_for": [64, 8]}, {"launcher": "numactl"}, {"numa_nodes": [0, 1]}])

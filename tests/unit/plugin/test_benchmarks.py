@@ -148,7 +148,7 @@ def test_a_table_has_speed_ups_and_ties_whether_or_not_it_fits_at_once(run_here,
     times.of = lambda job: {"torch.int4": 2e-3, "torch.int8": 8.2e-3}.get(job.spec.name, 8e-3)
     kernels = ["--moe-kernel=torch.int4,torch.int8,torch.expert", "--moe-format=int4,int8,bf16", "-q"]
     for budget in ("4GiB", "850MiB"):
-        result = run_here(*kernels, f"--moe-memory={budget}", "--benchmark-json=run.json")
+        result = run_here(*kernels, "--benchmark-max-time=0.1", f"--moe-memory={budget}", "--benchmark-json=run.json")
         table = [line.split() for line in result.outlines if line[:3] in ("1  ", "2  ", "3  ")]
         assert [(*line[:2], *line[line.index("ms") + 1 :][:2]) for line in table] == [
             ("1", "torch.int4", "4.00x", "±5%"),
@@ -157,6 +157,8 @@ def test_a_table_has_speed_ups_and_ties_whether_or_not_it_fits_at_once(run_here,
         ]
     assert [line for line in result.outlines if len(line) > 120 and "run.json" not in line] == []
     assert set(moeperf("show", "run.json")[1].splitlines()[1:]) <= set(result.outlines)
+    # With the usual time, the tie is measured again and broken.
+    run_here(*kernels).stdout.fnmatch_lines(["2  torch.expert *", "3  torch.int8 *0.9[78]x ±[123]%*"])
 
 
 @pytest.mark.parametrize("asking", [[], ["--benchmark-columns=min"], ["--benchmark-sort=name"]], ids=str)

@@ -8,7 +8,7 @@ from fake_timing import FakeSampler
 
 from pytest_moeperf.core.errors import Interrupted
 from pytest_moeperf.stats.evidence import Evidence
-from pytest_moeperf.stats.rules import Fastest, Once, Steps
+from pytest_moeperf.stats.rules import Fastest, Once, Ranking, Steps
 from pytest_moeperf.stats.scheduler import schedule
 
 
@@ -33,6 +33,26 @@ def test_a_table_is_the_same_however_many_fit_at_once(room, groups):
     sampler = FakeSampler([1, 0.5, 2, 0.51, 1.2], room, noise=0.002)
     assert table(scheduled(Once(), sampler)) == [(1, 0.5, [3]), (3, 0.5, [1]), (0, 1, []), (4, 1.2, []), (2, 2, [])]
     assert sampler.groups == groups
+
+
+def test_a_small_gain_is_shown_by_timing_only_the_tied_jobs_again():
+    sampler = FakeSampler([2, 1, 0.97, 0.5], noise=0.002)
+    assert table(scheduled(Once(), FakeSampler(sampler.times, noise=0.002)))[1:3] == [(2, 0.5, [1]), (1, 0.5, [2])]
+    assert not any(ties for _, _, ties in table(scheduled(Ranking(100), sampler)))
+    assert {*sampler.groups[1:]} == {(0, 1, 2)}
+
+
+@pytest.mark.parametrize("noise", [0.002, 0.012])
+def test_equal_jobs_stay_tied_and_their_interval_follows_the_spread_of_their_loads(noise):
+    changes = [scheduled(Ranking(100), FakeSampler([1, 1], noise=noise, seed=seed)).change(0, 1) for seed in range(100)]
+    assert sum(not change.tied for change in changes) <= 4
+    # The rounds of one load add 0.002 of their own.
+    assert noise < sorted(change.margin for change in changes)[50] < 3 * (noise + 0.002)
+
+
+def test_a_tie_is_left_alone_when_the_time_is_up():
+    scheduled(Ranking(3), sampler := FakeSampler([1, 1]))
+    assert sampler.groups == [(0, 1)]
 
 
 def test_a_lone_job_is_timed_once():
