@@ -46,7 +46,7 @@ class Once:
 
 @dataclass(frozen=True)
 class Ranking:
-    """As `Once`. While there is time, neighbours that tie on a steady machine then take turns again, with the first."""
+    """As `Once`. While there is time, close neighbours on a steady machine then take turns again, with the first."""
 
     seconds: float
 
@@ -57,7 +57,7 @@ class Ranking:
         return [each for pair in ties for each in (pair, (evidence.running[0], pair[0]))]
 
     def _wants_more(self, evidence: Evidence, faster: int, slower: int) -> bool:
-        count, change = len(evidence.shared(faster, slower)), evidence.change(faster, slower)
+        count, change = len(evidence.shared(faster, slower)), evidence.change(faster, slower, THRESHOLD)
         # Stopping at the first interval that looks clear would part equal kernels too often.
         return (change.tied and change.margin < STEADY_MARGIN) if count == 1 else 1 < count < LOOKS[1]
 
