@@ -14,6 +14,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 # Below this many weights in a matrix, starting threads takes as long as the work.
 SMALL_MATRIX = 1 << 20
+# Each expert at work takes some tens of MiB, and the memory plan has room for this many.
+MOST_AT_ONCE = 4
 
 
 def is_small(case: Case) -> bool:
@@ -21,12 +23,18 @@ def is_small(case: Case) -> bool:
 
 
 def for_experts(case: Case, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, on the cores that torch's own threads leave. Only a few results wait at a time, so Ctrl-C is quick."""
-    count, remaining = usable_cores() // parallel_runs() // torch.get_num_threads(), iter(items)
+    """`map`, with torch's threads shared out among several items. Few results wait at a time, so Ctrl-C is quick."""
+    count, remaining = min(usable_cores() // parallel_runs(), MOST_AT_ONCE), iter(items)
     # A checkpoint's reader is not made for threads.
     if count < 2 or is_small(case) or case.source:
         yield from map(work, remaining)
         return
-    with ThreadPoolExecutor(count) as threads:
-        while some := list(islice(remaining, count)):
-            yield from threads.map(work, some)
+    before = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(
+            count, initializer=torch.set_num_threads, initargs=(max(before // count, 1),)
+        ) as threads:
+            while some := list(islice(remaining, count)):
+                yield from threads.map(work, some)
+    finally:
+        torch.set_num_threads(before)
