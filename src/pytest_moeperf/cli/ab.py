@@ -5,6 +5,7 @@ import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..builds.git import commit_of
@@ -14,6 +15,7 @@ from ..core.outcome import Outcome
 from ..measure.job import Job
 from ..measure.results import Result
 from ..measure.sides import NOT_RIGHT, compare_timings
+from ..ops import operation_of
 from ..plugin.finding import Benchmark
 from ..runs.comparison import Compared, Comparison
 from .arguments import INTERRUPTED, add_storage
@@ -79,14 +81,17 @@ def _compared(benchmark: Benchmark, results: Sequence[Result], threshold: float,
         if each.outcome in NOT_RIGHT or (are_kernels and each.possible_fault)
     }
     if "new" in faults or (faults and are_kernels):
-        return Compared(benchmark.name, Outcome.WRONG, note="; ".join(faults.values()))
+        return _untimed(benchmark, Outcome.WRONG, "; ".join(faults.values()))
     if base.timing and new.timing:
         return compare_timings(benchmark.name, base.timing, new.timing, threshold)
-    return (
-        Compared(benchmark.name, Outcome.FIXED, note=faults["base"])
-        if faults and new.outcome is Outcome.RIGHT
-        else None
-    )
+    return _untimed(benchmark, Outcome.FIXED, faults["base"]) if faults and new.outcome is Outcome.RIGHT else None
+
+
+def _untimed(benchmark: Benchmark, verdict: Outcome, note: str) -> Compared:
+    case, model = benchmark.job.case, benchmark.job.case.model
+    named = Compared(benchmark.name, verdict, note=note, op=case.op, kernel=benchmark.job.spec.title)
+    tokens = case.tokens if operation_of(case).takes_ids else None
+    return replace(named, model=model.name or model.facts.title or str(model), format=case.format, tokens=tokens)
 
 
 def _to_sweep(timed: SidesRun) -> list[Job]:

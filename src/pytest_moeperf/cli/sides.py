@@ -19,6 +19,7 @@ from ..measure.sides import NOT_RIGHT, admitted_sides, on_side, refused, time_si
 from ..plugin.finding import Benchmark, Found, find_benchmarks
 from ..runs.losses import Unmatched
 from ..stats.rules import Steps
+from .arguments import warn
 from .side_saving import SideJournal
 
 
@@ -109,6 +110,8 @@ def _is_one_binary(run: SidesRun, jobs: Mapping[Side, Job], pool: WorkerPool) ->
             run.found.problems[f"{name}: {reason}"] = Outcome.UNCHECKED
         elif same and (note := f"{new.name} loads the same code for {name} as {base.name}.") not in run.notes:
             run.notes.append(note)
+            if new.build:
+                warn(f"{note} Has it been built since your last edit?")
         blind.append(bool(reason) and same)
     return bool(blind) and all(blind)
 
@@ -120,6 +123,8 @@ def _note_gaps(run: SidesRun, benchmark: Benchmark, results: Mapping[Side, Resul
     for side, each in results.items():
         if each.outcome is Outcome.STOPPED or (each.refusal and each.refusal.ground is Ground.BUSY):
             found.problems[f"{name} was not judged on {side.name}: {each.reason}"] = Outcome.STOPPED
+        elif could_run and side.build and each.refusal and each.refusal.ground is Ground.UNAVAILABLE:
+            found.problems[f"{side.name} does not seem to hold a build: {each.reason}"] = Outcome.UNCHECKED
         elif each.refusal and (could_run or len(found.unmatched) == earlier):
             found.unmatched.append(Unmatched(name, f"on {side.name}: {each.reason}", could_run))
             run.lost |= {name: benchmark.job} if could_run else {}
