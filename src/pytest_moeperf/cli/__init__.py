@@ -15,7 +15,6 @@ from ..core.outcome import COULD_NOT_TELL
 from ..core.signals import interrupt_when_told_to_end
 from .arguments import INTERRUPTED
 from .outputs import old_results, write_json
-from .remembered import remembered
 
 COMMANDS = {
     "pick": "Find the kernel, format and thread count that should run a model here.",
@@ -33,16 +32,11 @@ COMMANDS = {
 }
 WITH_PYTEST_ARGUMENTS = ("ab", "history", "bisect")
 WITHOUT_JSON_FILE = ("list", "model", "report")
-REMEMBERED = ("list", "model")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    given = sys.argv[1:] if arguments is None else arguments
-    return remembered(given, lambda: _run(given)) if given and given[0] in REMEMBERED else _run(given)
-
-
-def _run(given: Sequence[str]) -> int:
-    options, undo = argparse.Namespace(), interrupt_when_told_to_end()
+    given, options = sys.argv[1:] if arguments is None else arguments, argparse.Namespace()
+    undo = interrupt_when_told_to_end()
     try:
         stale = [] if {*WITHOUT_JSON_FILE} & {*given[:1]} else old_results(given)
         options = _parse(given, stale)

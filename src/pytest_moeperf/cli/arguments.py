@@ -35,6 +35,11 @@ def count_from(low: int, high: int) -> Callable[[str], int]:
     return checked(lambda text: parse_whole_number(text, low, high))
 
 
+def add_kernels(parser: ArgumentParser) -> None:
+    explanation = "a name, a glob or module:Class; repeatable (default: all)"
+    parser.add_argument("--kernel", "--moe-kernel", action="append", default=[], help=explanation)
+
+
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", type=checked(output_file), metavar="FILE", help="also write the JSON here")
 

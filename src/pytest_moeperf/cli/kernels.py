@@ -17,11 +17,6 @@ from ..ops.case import DEFAULT_OPERATION
 from .arguments import warn
 
 
-def add_kernels(parser: ArgumentParser) -> None:
-    explanation = "a name, a glob or module:Class; repeatable (default: all)"
-    parser.add_argument("--kernel", "--moe-kernel", action="append", default=[], help=explanation)
-
-
 def add_format_and_threads(parser: ArgumentParser, threads: str = "such as 8 or 1,2,4") -> None:
     parser.add_argument("--format", default="", help="of the weights, or for pick several with commas")
     parser.add_argument("--threads", metavar="COUNTS", help=f"{threads} (default: usable cores minus one)")

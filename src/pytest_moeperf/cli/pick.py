@@ -36,13 +36,14 @@ from .arguments import (
     MODEL,
     add_allowances,
     add_json,
+    add_kernels,
     add_percent,
     add_time,
     checked,
     count_from,
     print_result,
 )
-from .kernels import add_format_and_threads, add_kernels, chosen_kernels, split_choices, with_threads, workers
+from .kernels import add_format_and_threads, chosen_kernels, split_choices, with_threads, workers
 from .outputs import output_file
 
 # The screen has only to tell far from near, so a few calls will do.

@@ -1,19 +1,18 @@
 """Printing a command's last answer again, if nothing that it rests on has changed. Importing torch takes seconds."""
 
 import hashlib
-import io
 import json
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..core.files import replace_file
 from ..core.machine import cache_folder, usable_cores
-from ..core.outcome import PASSED
 from ..core.text import table_width
 
 # Hardware and drivers change only across a restart. Installing a system library or a driver rewrites the second file.
@@ -22,38 +21,34 @@ BOOT_ID, SYSTEM_LIBRARIES = Path("/proc/sys/kernel/random/boot_id"), "/etc/ld.so
 PASSING_VARIABLES = ("_", "OLDPWD", "SHLVL")
 
 
-def remembered(arguments: Sequence[str], command: Callable[[], int]) -> int:
-    """Only the last answer of each command is kept, so the cache does not grow."""
+def remembered(command: str, question: object, answer: Callable[[], tuple[str, bool]]) -> str:
+    """`answer` also says whether its text will last. Only the last of each command is kept."""
     variables = sorted(item for item in os.environ.items() if item[0] not in PASSING_VARIABLES)
     boot = BOOT_ID.read_text() if BOOT_ID.exists() else ""
-    setting = (sys.executable, Path.cwd(), [*arguments], variables, boot, usable_cores(), table_width())
-    key, file = hashlib.sha256(ascii(setting).encode()).hexdigest(), cache_folder() / f"{arguments[0]}.json"
+    setting = (question, sys.executable, Path.cwd(), variables, boot, usable_cores(), table_width())
+    key, file = hashlib.sha256(ascii(setting).encode()).hexdigest(), cache_folder() / f"{command}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         kept = json.loads(file.read_text())
         if kept["key"] == key and all(_stamp(path) == stamp for path, stamp in kept["stamps"]):
-            print(kept["answer"], end="")
-            return PASSED
-    answer = io.StringIO()
-    try:
-        with redirect_stdout(answer):
-            status = command()
-    finally:
-        print(answer.getvalue(), end="")
-    if status == PASSED:
-        stamps = [(path, _stamp(path)) for path in {*map(str, _sources(arguments))}]
+            return str(kept["text"])
+    start = time.time_ns()
+    text, lasts = answer()
+    stamps = [(path, _stamp(path)) for path in {*map(str, _sources())}]
+    # What changed meanwhile may have been looked at too early.
+    if lasts and all(stamp <= start for _, stamp in stamps):
         with suppress(OSError):
-            replace_file(file, json.dumps({"key": key, "stamps": stamps, "answer": answer.getvalue()}).encode())
-    return status
+            replace_file(file, json.dumps({"key": key, "stamps": stamps, "text": text}).encode())
+    return text
 
 
-def _stamp(path: str) -> int | None:
+def _stamp(path: str) -> int:
     with suppress(OSError, ValueError):
         return Path(path).stat().st_ctime_ns
-    return None
+    return 0
 
 
-def _sources(arguments: Sequence[str]) -> Iterator[Path | str]:
-    """The files that were read, and the folders in which a library, a compiler or a model would appear."""
+def _sources() -> Iterator[Path | str]:
+    """The files that were read, and the folders in which a library or a compiler would appear."""
     from ..adapters.ggml.library import places
     from ..kernels.registry import registered
 
@@ -64,7 +59,7 @@ def _sources(arguments: Sequence[str]) -> Iterator[Path | str]:
     yield from (SYSTEM_LIBRARIES, *sys.path, *os.get_exec_path())
     libraries = filter(None, (find_spec(top) for spec in registered() if (top := spec.adapter.requires.split(".")[0])))
     folders = [*places(), *(Path(each.origin).parent for each in libraries if each.origin)]
-    named = [*arguments[1:], *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+    named = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     for path in (*folders, *map(Path, filter(None, named))):
         yield path
         with suppress(OSError, ValueError):

@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
 from pytest_moeperf.cli.remembered import remembered
 
+# The clock of files moves only every few milliseconds.
+TICK = 0.05
 CONFIG = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 256, "moe_intermediate_size": 128}
 
 
@@ -20,32 +23,48 @@ def place(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.syspath_prepend(tmp_path / "packages")
     monkeypatch.setenv("MOEPERF_GGML", str(tmp_path / "ggml"))
+    # A parallel test may compile a module, which would count as a change of its folder.
+    monkeypatch.setattr(sys, "path", [sys.path[0], *(path for path in sys.path if "lib" in path)])
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     return tmp_path
 
 
 CHANGES = {
     "a package is installed": lambda place, _: (place / "packages/acme").mkdir(),
     "ggml is built": lambda place, _: (place / "ggml/libggml-base.so").touch(),
-    "the config is edited": lambda place, _: (place / "model/config.json").write_text("{}"),
     "a variable is set": lambda _, monkeypatch: monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7"),
     "the answer is damaged": lambda place, _: (place / "cache/moeperf/model.json").write_text("[1"),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_gets_a_new_answer(place, monkeypatch, capsys, change):
-    # A parallel test may compile a module, which would count as a change of its folder.
-    monkeypatch.setattr(sys, "path", [sys.path[0], *(path for path in sys.path if "lib" in path)])
-    answers = iter("abc")
-    for turn in range(3):
-        if turn == 2:
-            change(place, monkeypatch)
-        assert remembered(["model", "../model"], lambda: print(next(answers)) or 0) == 0
-    assert capsys.readouterr().out.split() == ["a", "a", "b"]
+def test_a_change_gets_a_new_answer(place, monkeypatch, change):
+    assert [asked("a"), asked("b")] == ["a", "a"]
+    time.sleep(TICK)
+    change(place, monkeypatch)
+    assert asked("c") == "c"
 
 
-def test_a_failure_is_not_kept(place):
-    assert [remembered(["model", "x"], lambda status=status: status) for status in (2, 1)] == [2, 1]
+def asked(text, lasts=True, meanwhile=lambda: None):
+    def answer():
+        meanwhile()
+        return text, lasts
+
+    return remembered("model", "the question", answer)
+
+
+def test_an_answer_is_not_kept_if_a_library_failed_or_a_build_ended_meanwhile(place):
+    def build():
+        time.sleep(TICK)
+        (place / "ggml/libggml-base.so").touch()
+
+    assert [asked("a", lasts=False), asked("b", meanwhile=build), asked("c"), asked("d")] == ["a", "b", "c", "c"]
+
+
+def test_an_edited_config_is_read_again(place, moeperf):
+    for experts in (8, 16):
+        (place / "model/config.json").write_text(json.dumps(CONFIG | {"num_experts": experts}))
+        assert json.loads(moeperf("model", str(place / "model"), "--json")[1])["experts"] == experts
 
 
 def test_a_second_call_needs_no_torch_and_an_edited_adapter_is_read_again(place):
