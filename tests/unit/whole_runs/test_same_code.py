@@ -62,7 +62,7 @@ def test_commits_that_differ_must_be_what_runs(
         (["old", "new"], 1, "the new side is wrong"),
         (["old", "."], 2, "and not a build in"),
         (["."], 2, "and not a build in"),
-        (["old"], 2, "new does not seem to hold a build"),
+        (["old"], 2, "and not a build in"),
     ],
 )
 def test_a_folder_is_a_side_if_the_library_comes_from_it(run, pytester, moeperf, holders, code, said):
@@ -76,7 +76,7 @@ def test_a_folder_is_a_side_if_the_library_comes_from_it(run, pytester, moeperf,
     pytester.makepyfile(test_it=BENCH, mine=scaled)
     status, out, _ = moeperf("ab", "old", "new", "--no-accuracy", "--", "--moe-kernel=mine:Mine")
     assert (status, said in out) == (code, True)
-    assert holders == ["old"] or re.search(r"base: old \(code \w{8}\)", out)
+    assert re.search(r"base: old \(code \w{8}\)", out)
 
 
 def test_a_compiled_library_from_elsewhere_is_noticed_although_its_wrapper_changes(

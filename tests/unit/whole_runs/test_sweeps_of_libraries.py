@@ -96,3 +96,10 @@ def test_ab_takes_ggml_from_the_build_folder_of_each_commit(pytester, commit, mo
     one_build = ab(installed)
     assert one_build.returncode == 2
     assert "would run the same code" in one_build.stdout + one_build.stderr
+
+
+@pytest.mark.skipif(not (folder() / BASE).exists(), reason="needs a build of ggml")
+def test_a_folder_without_ggml_is_a_mistake_and_no_lost_case(pytester):
+    case = ["--moe-kernel=ggml.mul_mat_id", "--moe-format=q4_0", "--moe-sweep=quick", "--moe-tokens=1", "-k", "layer"]
+    done = pytester.run(sys.executable, "-m", "pytest_moeperf", "ab", folder(), pytester.mkdir("src"), "--", *case)
+    assert (done.ret, "src does not seem to hold a build" in done.stdout.str()) == (2, True)
