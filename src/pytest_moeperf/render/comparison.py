@@ -112,7 +112,7 @@ def _text(
 
 def _markdown_text(text: str) -> str:
     # A zero-width space keeps a forge from mentioning people and linking issues.
-    return re.sub(r"([@#])", "\\1\u200b", re.sub(r"([\\`*_\[\]<>|~&$!])", r"\\\1", printable(text)))
+    return re.sub(r"([@#])(?! )", "\\1\u200b", re.sub(r"([\\`*_\[\]<>|~&$!])", r"\\\1", printable(text)))
 
 
 def _csv(comparison: Comparison) -> str:

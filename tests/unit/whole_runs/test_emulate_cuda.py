@@ -3,7 +3,7 @@
 import pytest
 from checking import run_inline
 
-from pytest_moeperf.core.hardware import cpu_flags, why_unusable
+from pytest_moeperf.core.hardware import why_unusable
 
 pytestmark = pytest.mark.skipif(not why_unusable("sm100"), reason="this machine has the card, so nothing is emulated")
 TESTS = """
@@ -56,5 +56,5 @@ def test_without_the_option_only_a_kernel_that_falls_back_is_emulated(run_on):
     result.assert_outcomes(passed=1, skipped=2)
     result.stdout.fnmatch_lines(["layer * card.falls_back * sm_90 (emulated) *"])
     result.stdout.fnmatch_lines(["2 x card.right: needs sm100: *; --moe-emulate=cuda checks it without a GPU"])
-    could_emulate_tiles = bool(why_unusable("amx")) and "avx512f" in cpu_flags()
-    assert ("no AMX (--moe-emulate=amx" in result.stdout.str()) == could_emulate_tiles
+    # None of these kernels has tile code.
+    assert "--moe-emulate=amx" not in result.stdout.str()
