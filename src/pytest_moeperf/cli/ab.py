@@ -5,7 +5,6 @@ import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ..builds.git import commit_of
@@ -88,10 +87,17 @@ def _compared(benchmark: Benchmark, results: Sequence[Result], threshold: float,
 
 
 def _untimed(benchmark: Benchmark, verdict: Outcome, note: str) -> Compared:
-    case, model = benchmark.job.case, benchmark.job.case.model
-    named = Compared(benchmark.name, verdict, note=note, op=case.op, kernel=benchmark.job.spec.title)
-    tokens = case.tokens if operation_of(case).takes_ids else None
-    return replace(named, model=model.name or model.facts.title or str(model), format=case.format, tokens=tokens)
+    case = benchmark.job.case
+    return Compared(
+        benchmark.name,
+        verdict,
+        note=note,
+        op=case.op,
+        model=case.model.title or str(case.model),
+        kernel=benchmark.job.spec.title,
+        format=case.format,
+        tokens=case.tokens if operation_of(case).takes_ids else None,
+    )
 
 
 def _to_sweep(timed: SidesRun) -> list[Job]:

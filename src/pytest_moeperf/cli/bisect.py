@@ -4,7 +4,7 @@ import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from ..builds import git
 from ..builds.search import search
@@ -92,7 +92,7 @@ class _Bisector:
     options: Namespace
     pool: WorkerPool
 
-    @property
+    @cached_property
     def changes(self) -> list[tuple[Compared, Result]]:
         """For each case that both ends ran, how they compare, and the good end's result."""
         return [

@@ -1,6 +1,5 @@
 """Printing a command's last answer again, if nothing that it rests on has changed. Importing torch takes seconds."""
 
-import hashlib
 import json
 import os
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from ..core.files import replace_file
 from ..core.machine import cache_folder, usable_cores
+from ..core.row import digest
 from ..core.text import table_width
 
 # Hardware and drivers change only across a restart. Installing a system library or a driver rewrites the second file.
@@ -26,7 +26,7 @@ def remembered(command: str, question: object, answer: Callable[[], tuple[str, b
     variables = sorted(item for item in os.environ.items() if item[0] not in PASSING_VARIABLES)
     boot = BOOT_ID.read_text() if BOOT_ID.exists() else ""
     setting = (question, sys.executable, Path.cwd(), variables, boot, usable_cores(), table_width())
-    key, file = hashlib.sha256(ascii(setting).encode()).hexdigest(), cache_folder() / f"{command}.json"
+    key, file = digest(*setting), cache_folder() / f"{command}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         kept = json.loads(file.read_text())
         if kept["key"] == key and all(_stamp(path) == stamp for path, stamp in kept["stamps"]):

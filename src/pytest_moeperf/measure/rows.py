@@ -76,7 +76,7 @@ def make_row(
         declared=pool.arithmetic(job),
         baseline=job.spec.adapter.baseline == case.format,
         model=str(case.model),
-        model_title=None if case.model.name else case.model.facts.title or None,
+        model_title=case.model.title,
         model_experts=case.model.experts,
         layers=case.plan.layers,
         interop_threads=threads.interop,

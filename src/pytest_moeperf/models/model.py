@@ -80,6 +80,11 @@ class Model:
                 f"To run the shape alone, with SiLU, give the model as {shape}"
             )
 
+    @property
+    def title(self) -> str | None:
+        """What readers know it by, if it has no name and its ids give only the shape."""
+        return None if self.name else self.facts.title or None
+
     def __str__(self) -> str:
         return self.name or f"e{self.experts}k{self.top_k}h{self.hidden}i{self.intermediate}"
 

@@ -197,11 +197,11 @@ def compare_runs(
     base, new, others = (told_apart(runs, repeated) for runs in (base, new, others))
     repeats = Repeats([*others, *base, *new])
     before, after = results_by_key(base), results_by_key(new)
-    new_failed = failures(new)
+    base_failed, new_failed = failures(base), failures(new)
     result.cases += [Compared(name, Outcome.WRONG, note=message) for name, message in new_failed.items()]
     matched = [key for key in after if key in before and key[0] not in new_failed]
     result.cases += [compare_results(before[key], after[key], threshold, repeats) for key in matched]
-    fixed = [name for name, _ in after.keys() - before.keys() if name in failures(base) and name not in new_failed]
+    fixed = [name for name, _ in after.keys() - before.keys() if name in base_failed and name not in new_failed]
     result.cases += [Compared(name, Outcome.FIXED, note="it was wrong in the base") for name in sorted(fixed)]
     result.unmatched += (each for each in unmatched_cases(base, new) if each.case not in fixed)
     result.notes += [

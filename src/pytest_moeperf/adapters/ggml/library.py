@@ -80,7 +80,8 @@ def places() -> list[Path]:
 
 
 def folder() -> Path:
-    return next((place for place in places() if (place / BASE).exists()), places()[0]).absolute()
+    searched = places()
+    return next((place for place in searched if (place / BASE).exists()), searched[0]).absolute()
 
 
 def _log(level: int, text: bytes, _: object) -> None:
