@@ -78,6 +78,7 @@ def test_marlins_layer_aligns_its_slots_in_the_timed_call(pytester, saved_rows):
 
 
 @pytest.mark.skipif(not (folder() / BASE).exists(), reason="needs a build of ggml")
+@pytest.mark.usefixtures("run")
 def test_ab_takes_ggml_from_the_build_folder_of_each_commit(pytester, commit, monkeypatch):
     installed = folder()
     for message in ("First", "Second"):
@@ -99,6 +100,7 @@ def test_ab_takes_ggml_from_the_build_folder_of_each_commit(pytester, commit, mo
 
 
 @pytest.mark.skipif(not (folder() / BASE).exists(), reason="needs a build of ggml")
+@pytest.mark.usefixtures("run")
 def test_a_folder_without_ggml_is_a_mistake_and_no_lost_case(pytester):
     case = ["--moe-kernel=ggml.mul_mat_id", "--moe-format=q4_0", "--moe-sweep=quick", "--moe-tokens=1", "-k", "layer"]
     done = pytester.run(sys.executable, "-m", "pytest_moeperf", "ab", folder(), pytester.mkdir("src"), "--", *case)
