@@ -51,7 +51,9 @@ def _markdown_table(cases: Sequence[Compared]) -> str:
     for case in cases:
         *names, test = _workload(case)
         *_, errors, _, verdict = cells(case)
-        rates = [_rate(case.tokens, seconds) for seconds in (case.base_seconds, case.new_seconds)]
+        # The ratio of sides that took turns is free of the machine's drift, and the quotient of their medians is not.
+        new = case.base_seconds * case.ratio if case.paired and case.base_seconds and case.ratio else case.new_seconds
+        rates = [_rate(case.tokens, seconds) for seconds in (case.base_seconds, new)]
         test = test if case.op and alike[_workload(case)] == 1 else case.case
         rows.append([*map(_markdown_text, (*names, test)), *rates, *_speedup(case), errors.replace("->", "→"), verdict])
     return tabulate(rows, MARKDOWN_HEADERS, "pipe", colalign=[*["left"] * 4, *["right"] * 5], disable_numparse=True)
