@@ -34,6 +34,10 @@ class Kernel:
     """What it can be given besides the plain cases. FEATURES has the names, and the manual explains them."""
     input_dtypes: ClassVar[Mapping[str, torch.dtype]] = {}
     """The dtypes in which it wants the tensors of a batch, such as {"ids": torch.int32}."""
+    alignment: ClassVar[int] = 64
+    """The bytes that it needs each tensor to start on a multiple of. torch's allocator gives this many."""
+    padding: ClassVar[int] = 0
+    """The bytes that its library says it may read past the end of a tensor."""
     arithmetic: ClassVar[Arithmetic] = Arithmetic()
     hardware: ClassVar[Needs | None] = None
     cpu_flags: ClassVar[tuple[str, ...]] = ()

@@ -16,6 +16,8 @@ class Threads:
     count: int = 1
     interop: int = 1
     numa_nodes: tuple[int, ...] = (0,)
+    share_a_core: bool = False
+    """There are too few free cores, so the threads take turns on one."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Process:
     """How a kernel's worker is started."""
 
     threads: Threads = Threads()
+    usual_threads: Threads | None = None
+    """Where a case has threads of its own, those of the options. Their fork server serves it too."""
     python: str = sys.executable
     launcher: tuple[str, ...] = ()
     """A command to put in front of the interpreter."""

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from ..core.errors import BadInput, whole_number
+from ..ops.case import MAX_THREADS
 from .spec import KernelSpec, Threads
 
 # More settings would take hours to check, and no machine has more threads.
-MAX_SETTINGS, MAX_THREADS = 256, 4096
+MAX_SETTINGS = 256
 Choices = Mapping[str, Sequence[str]]
 """By name, the values as they were typed. No values stands for all that the adapter declares."""
 

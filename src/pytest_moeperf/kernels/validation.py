@@ -61,6 +61,9 @@ def _validate_values(adapter: type[Kernel]) -> None:
         one_of("format", weight_format, FORMATS)
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)
+    if adapter.alignment not in (1 << power for power in range(13)):
+        raise BadInput(f"alignment must be a power of two up to 4096, not {adapter.alignment!r}")
+    whole_number("padding", adapter.padding, 0, 1 << 20)
     for name, dtype in adapter.input_dtypes.items():
         if dtype not in (allowed := _INPUT_DTYPES[one_of("name in input_dtypes", name, _INPUT_DTYPES)]):
             raise BadInput(f"input_dtypes takes {' or '.join(map(str, allowed))} for {name}, not {dtype!r}")

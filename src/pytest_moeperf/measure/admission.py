@@ -17,11 +17,14 @@ from ..ops import Case, operation_of
 from ..ops.case import PATTERNS
 from ..ops.forward import describe_layer
 from ..ops.rounding import DTYPE_NAMES
+from ..worker.fences import are_watched
 from .job import NO_KERNEL, Job
 from .pool import WorkerPool
 
 # An interpreter takes a few seconds over this many blocks.
 MAX_INTERPRETED_WORK = 1000
+# An emulator takes up to a tenth of a second over the smallest call.
+MAX_EMULATED_SOAK = 100
 EMULATED = "{} is emulated, so a time would mean nothing"
 
 
@@ -57,6 +60,8 @@ def _why_inapplicable(job: Job) -> str | None:
         return f"it does not declare a group of {case.group}"
     if case.weights not in (*weight_format.styles, *PATTERNS):
         return f"{case.format} cannot express {case.weights} weights"
+    if (case.threads or case.fence != "none") and (not has_kernel or job.is_for_a_card):
+        return "threads and fences are for kernels on the CPU"
     if case.layout != "dense" and not operation_of(case).takes_ids:
         return f"{case.op} has only the dense layout"
     if case.activations == "very_large" and _holds_fp16(job):
@@ -114,6 +119,12 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
         yield Refusal(Ground.UNSUPPORTED, reason)
     if adapter.interpreted() and _work(job.case) > MAX_INTERPRETED_WORK:
         yield Refusal(Ground.UNSUPPORTED, "it runs under an interpreter here, for which this case is too large")
+    if job.case.threads not in (0, job.spec.process.threads.count):
+        yield Refusal(Ground.UNSUPPORTED, f"in pytest's own process it needs --moe-threads={job.case.threads}")
+    if job.case.fence != "none" and not are_watched():
+        yield Refusal(Ground.UNSUPPORTED, "this system does not say which pages were read")
+    if job.case.soak > MAX_EMULATED_SOAK and (hardware or adapter.interpreted()):
+        yield Refusal(Ground.UNSUPPORTED, "it is emulated here, which is too slow for a soak")
     if job.memory > budget:
         need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
         yield Refusal(_memory_ground(job), f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
@@ -140,6 +151,8 @@ def why_not_timed(job: Job, pool: WorkerPool) -> Refusal | None:
     """Why a job that runs would give a time that means nothing."""
     if job.spec.adapter.interpreted():
         return Refusal(Ground.NO_HARDWARE, "it runs under an interpreter, so a time would mean nothing")
+    if job.spec.process.threads.share_a_core:
+        return Refusal(Ground.NO_HARDWARE, "its threads share one core here, so a time would mean nothing")
     return Refusal(Ground.NO_HARDWARE, EMULATED.format(hardware.upper())) if (hardware := pool.emulated(job)) else None
 
 

@@ -26,6 +26,7 @@ from ..worker.rotation import Ran
 from .job import Job
 from .own_threads import own_threads
 from .pool import WorkerPool
+from .soak import soaked
 
 # A first call of a kernel that compiles, such as Marlin, was seen to take many minutes on a slow machine.
 COMPILE_SECONDS = 1800
@@ -195,7 +196,25 @@ class _Calls:
                     continue
             self._verdicts.append(reference.judge(outputs, self._arithmetic))
             self._verdicts[-1].enforce(self._arithmetic if self._operation.computes else None)
+        if self._job.case.soak:
+            self._soak(reference)
         self.check_the_rest()
+
+    def _soak(self, reference: Reference) -> None:
+        """Each new output takes the place of its batch's, since a verdict on all the batches is the surer one."""
+        calls, arithmetic = self._job.case.soak, self._arithmetic if self._operation.computes else None
+        for call, draw, output in soaked(self._pool.worker(self._job), calls, patience_with(self._job)):
+            if not arithmetic:
+                verdict = reference.judge([output], self._arithmetic, draw)
+            elif draw >= len(self._kept) or _same_bits(output, self._kept[draw]):
+                continue
+            else:
+                self._kept[draw] = output
+                verdict = reference.judge(self._kept, arithmetic)
+            if verdict.problems:
+                verdict.problems.insert(0, f"its first calls were right, and then came call {call + 1:,} of {calls:,}")
+                self._verdicts.append(verdict)
+                verdict.enforce(arithmetic)
 
     def bound_outputs(self, see: See | None = None) -> Iterator[Any]:
         bind(self._job, self._pool, self._batches)

@@ -74,6 +74,11 @@ class Job:
         return device_for(None if self.spec.process.emulated == "cuda" else self.needs or self.spec.adapter.hardware)
 
     @property
+    def is_for_a_card(self) -> bool:
+        """On a real one or on the emulator."""
+        return device_for(self.needs or self.spec.adapter.hardware).is_card
+
+    @property
     def takes_the_card(self) -> bool:
         """No other worker can use the card meanwhile."""
         return self.device.is_card and gpu_is_exclusive()
@@ -93,7 +98,7 @@ class Job:
         if self.device.is_card:
             return Memory(scratch=self.device.overhead).total(weights, 1) + operation.working_bytes(case)
         kernel = self.kernel_memory
-        other_layers = (weights + kernel.copy) * (case.neighbour + case.reloaded)
+        other_layers = (weights + kernel.copy) * (case.neighbour + case.reloaded + (case.fence != "none"))
         batches = operation.working_bytes(case) + operation.buffer_bytes(case)
         return kernel.total(weights, max(case.plan.layers, 1)) + other_layers + batches
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..core.machine import cache_capacity
+from ..core.machine import cache_capacity, default_threads, parallel_runs
 from ..core.memory import BUDGETS, PROCESSES
 from ..core.text import grouped
 from ..formats import get_format
@@ -139,12 +139,18 @@ class Planner:
 
 
 def _with_pools(job: Job) -> Job:
+    case, process = job.case, job.spec.process
     if job.spec is NO_KERNEL:
         return job
-    threads = job.spec.process.threads
-    if count := job.case.sub_pools:
-        threads = replace(threads, count=count, numa_nodes=threads.numa_nodes[:1] * count)
-    return Job(job.case.planned(pools=len(threads.numa_nodes)), job.spec.with_process(threads=threads))
+    # Many libraries can start their threads only once in a process.
+    if case.sub_pools or (case.threads and not process.in_process):
+        nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.usual_threads or process.threads
+        crowded = case.threads > default_threads() // parallel_runs()
+        threads = replace(usual, count=case.threads or case.sub_pools, numa_nodes=nodes, share_a_core=crowded)
+        process = replace(process, threads=threads, usual_threads=usual)
+    elif process.usual_threads:
+        process = replace(process, threads=process.usual_threads, usual_threads=None)
+    return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))
 
 
 def _widened_for_format(job: Job) -> Job:

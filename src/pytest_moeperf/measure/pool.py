@@ -18,6 +18,7 @@ from ..core.progress import ProgressLine
 from ..core.units import MIB
 from ..kernels.spec import Process
 from ..ops import Case
+from ..ops.base import USUAL_MAX_TOKENS
 from ..worker.devices.base import Peak
 from ..worker.fork_server import ForkServer
 from ..worker.host import Host, KernelAddress, Library
@@ -32,8 +33,6 @@ LEAK_LIMIT = 192 * MIB
 SPIN_SECONDS = 0.1
 # A cold import can take longer than the time that is allowed for a kernel.
 IMPORT_SECONDS = 300
-# Kernels are loaded for at least this many tokens, so that one load serves a sweep of token counts.
-USUAL_MAX_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class WorkerPool:
 
     def worker(self, job: Job) -> Worker:
         worker = self._worker(job.spec.process, _library_of(job), job.replica, job.spec.adapter.preloads)
-        self._make_room_for(job.spec.process)
+        self._make_room_for(_usual(job.spec.process))
         if job.takes_the_card and worker is not self._on_card:
             if self._on_card:
                 self._stop(self._on_card)
@@ -84,7 +83,7 @@ class WorkerPool:
     def _make_room_for(self, process: Process) -> None:
         *others, _ = self._recent = [*(each for each in self._recent if each != process), process]
         for other in others:
-            workers = [worker for key, worker in self._workers.items() if key[0] == other]
+            workers = [worker for key, worker in self._workers.items() if _usual(key[0]) == other]
             if len(self._recent) > self.most_servers and not set(workers) & set(self._together):
                 self._recent.remove(other)
                 for worker in workers:
@@ -108,10 +107,10 @@ class WorkerPool:
 
     def _worker(self, process: Process, library: str, replica: int, preloads: tuple[str, ...] = ()) -> Worker:
         if (key := (process, library, replica)) not in self._workers:
-            if process not in self._servers:
-                self._servers[process] = ForkServer(process)
-            server = self._servers[process]
-            self._workers[key] = InProcess(process) if process.in_process else Subprocess(server, preloads)
+            if (usual := _usual(process)) not in self._servers:
+                self._servers[usual] = ForkServer(usual)
+            server = self._servers[usual]
+            self._workers[key] = InProcess(process) if process.in_process else Subprocess(process, server, preloads)
         return self._workers[key]
 
     def with_replicas(self, jobs: Sequence[Job]) -> list[Job]:
@@ -191,7 +190,16 @@ class WorkerPool:
     def load_in_steps(self, job: Job, tokens: int = 0) -> Iterator[None]:
         """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""
         worker, case, max_tokens = self.worker(job), job.case, max(job.case.tokens, tokens, USUAL_MAX_TOKENS)
-        how = (job.spec, job.device, case.plan.layers, case.neighbour, case.reloaded, max_tokens)
+        how = (
+            job.spec,
+            job.device,
+            case.plan.layers,
+            case.neighbour,
+            case.reloaded,
+            case.fence,
+            case.dirty,
+            max_tokens,
+        )
         if self._loaded.get(worker) == _Loaded(worker.pid, case.weights_key, how):
             return
         for other in [worker, *self._loaded.keys() - self._together]:
@@ -259,6 +267,10 @@ class WorkerPool:
             worker.close()
         for server in self._servers.values():
             server.close()
+
+
+def _usual(process: Process) -> Process:
+    return replace(process, threads=process.usual_threads, usual_threads=None) if process.usual_threads else process
 
 
 def _library_of(job: Job) -> str:

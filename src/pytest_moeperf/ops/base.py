@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..core.units import show_rate
 from ..formats import get_format
 from ..formats.base import Format
 from .case import Case, Parameters
-from .changes import Change, Changes, Mantissas, Order, Signs
+from .changes import Change, Changes, Mantissas, Order, Signs, bits_of
 from .verdict import Verdict
 
 
@@ -26,6 +26,8 @@ class Weights(Protocol):
 WeightsT = TypeVar("WeightsT", bound=Weights)
 BatchT = TypeVar("BatchT")
 Progress = Callable[[str], None]
+# Kernels are loaded for at least this many tokens, so that one load serves a sweep of token counts.
+USUAL_MAX_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,19 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         """How each input gets new contents between timed calls."""
         kinds: dict[str, type[Change]] = {self.operand: Signs, "ids": Order, "routing_weights": Mantissas}
         return {name: [kind(getattr(batch, name))] for name, kind in kinds.items() if hasattr(batch, name)}
+
+    def nan_batch(self, case: Case) -> BatchT | None:
+        """A batch that reaches every place in which the case's own batches could find something left over."""
+        if not self.computes:
+            return None
+        tokens = max(case.tokens, min(2 * case.tokens + 64, USUAL_MAX_TOKENS))
+        plain = replace(case, tokens=tokens, routing="uniform", source=None, trace=None)
+        (batch,) = self.batches(plain.planned(draws=1, stand_in=False))
+        for name, tensor in vars(batch).items():
+            # All bits set is NaN in every float format.
+            if name.startswith(self.operand) and tensor is not None:
+                bits_of(tensor)[...] = ~np.zeros((), f"u{tensor.itemsize}")
+        return batch
 
     def without_padding(self, batch: BatchT) -> BatchT:
         """A batch with the same right output, which is cheaper to copy."""

@@ -13,11 +13,13 @@ Mixing = Literal["softmax", "signed", "uneven"]
 Activations = Literal["normal", "small", "magnitudes", "large", "very_large", "outliers", "sparse", "flat", "nan"]
 Layout = Literal["dense", "sliced", "transposed", "unaligned"]
 Cache = Literal["cold", "warm"]
+Fence = Literal["none", "end", "start"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
 DEFAULT_OPERATION = "layer"
 # These are far above any real use. They turn a typing mistake into a message, before anything is allocated.
 MAX_TOKENS, MAX_DRAWS, MAX_LAYERS, MAX_SEED = 1 << 20, 1 << 16, 1 << 10, (1 << 63) - 1
+MAX_THREADS = 4096
 PLAN_KEYWORDS = ("draws", "layers")
 WHOLE_ROW = -1
 # The counts are odd and the widths unequal, so that a kernel cannot confuse two indices and go unnoticed.
@@ -102,6 +104,14 @@ class Case:
     """A layer with other weights at the same addresses was loaded, run and dropped before this one."""
     sub_pools: int = 0
     """The kernel gets this many sub-pools of threads on one NUMA node, whatever the options say."""
+    threads: int = 0
+    """The kernel gets this many threads, whatever the options say and however few cores there are."""
+    fence: Fence = "none"
+    """At this end, each input, output and weight lies against memory that the kernel must not even read."""
+    dirty: bool = False
+    """A larger batch of NaN runs before every call, and fresh memory is full of NaN."""
+    soak: int = 0
+    """After the batches are judged, their calls are made this often in all, and judged again. Memory must not grow."""
     fixed_size: bool = False
     """The case is about its very size, so it is never made smaller, and no other model or token count replaces it."""
     seed: int = 0
@@ -219,7 +229,8 @@ class Case:
             others = {word: True for other, word in self.other_words if other == op}
             words |= self.parameters.variations() if op == self.op else others
         words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour, "reloaded": self.reloaded}
-        words[f"pools{self.sub_pools}"] = self.sub_pools
+        words |= {f"pools{self.sub_pools}": self.sub_pools, f"threads{self.threads}": self.threads}
+        words |= {f"fenced_{self.fence}": self.fence != "none", "dirty": self.dirty, f"soak{self.soak}": self.soak}
         return _words(words)
 
     def planned(self, **changes: Any) -> "Case":
@@ -247,8 +258,11 @@ class Case:
         one_of("cache state", self.cache, get_args(Cache))
         whole_number("group", self.group, WHOLE_ROW, 1 << 20)
         whole_number("sub_pools", self.sub_pools, 0, 64)
+        one_of("fence", self.fence, get_args(Fence))
+        whole_number("threads", self.threads, self.sub_pools if self.threads else 0, MAX_THREADS)
+        whole_number("soak", self.soak, 0, 1 << 30)
         whole_number("tokens", self.tokens, 0, MAX_TOKENS)
-        for name in ("expert_map", "neighbour", "reloaded", "fixed_size"):
+        for name in ("expert_map", "neighbour", "reloaded", "dirty", "fixed_size"):
             true_or_false(name, getattr(self, name))
 
 

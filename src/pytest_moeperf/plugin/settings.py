@@ -24,14 +24,14 @@ from ..core.units import parse_percent, parse_seconds, parse_size
 from ..formats import FORMATS
 from ..kernels.registry import names_by_choice, select
 from ..kernels.spec import Process, Threads
-from ..kernels.tunables import MAX_THREADS, on_threads, parse_choices, thread_counts, with_settings
+from ..kernels.tunables import on_threads, parse_choices, thread_counts, with_settings
 from ..measure.faults import BUILT_IN, read_faults
 from ..measure.settings import Settings
 from ..measure.sweeps import SWEEPS, Scope
 from ..models.files import ModelFiles, Source, Trace
 from ..models.model import MAX_RANKS, Model, rank_share
 from ..models.presets import parse_model
-from ..ops.case import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_TOKENS, Cache, Routing
+from ..ops.case import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_THREADS, MAX_TOKENS, Cache, Routing
 from .options import flag, listed, value_of
 
 T = TypeVar("T")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE, POISON
+from .fences import Fence, Fenced
 from .guards import poison
 from .trees import map_tensors, named_tensors
 
@@ -64,27 +65,26 @@ def _is_output(path: str) -> bool:
 
 
 class Guarded:
-    """A tensor between two bands of known bytes."""
+    """A tensor between two bands of known bytes, and maybe between fences too."""
 
-    def __init__(self, span: Tensor, layout: Layout, memory: Tensor) -> None:
-        self._is_output, self._layout = span.is_meta, layout
+    def __init__(self, span: Tensor, layout: Layout, memory: Tensor, start: int, fenced: Fenced | None = None) -> None:
+        self._is_output, self._layout, self._fenced = span.is_meta, layout, fenced
         self._fill = OUTPUT_BAND if self._is_output else POISON
-        start, band = MAX_BAND + layout.skew * span.itemsize, min(max(2 * span.nbytes // PAGE, 1) * PAGE, MAX_BAND)
-        whole = memory[start - band : start + span.nbytes + band].fill_(self._fill)
-        self._bands, self._bytes = {"before": whole[:band], "past the end of": whole[-band:]}, whole[band:-band]
+        band, end = min(max(2 * span.nbytes // PAGE, 1) * PAGE, MAX_BAND), start + span.nbytes
+        memory[max(start - band, 0) : end + band].fill_(self._fill)
+        self._bands = {"before": memory[max(start - band, 0) : start], "past the end of": memory[end : end + band]}
+        self._bytes = memory[start:end]
         self.tensor = self._bytes.view(span.dtype).as_strided(layout.shape, layout.strides)
         if not self._is_output:
             self._bytes.view(span.dtype).copy_(span)
             self._original = self._bytes.clone()
 
-    @staticmethod
-    def room_for(span: Tensor) -> int:
-        return span.nbytes + 2 * MAX_BAND + 8 * MOST_ALIGNMENT
-
     def damage(self) -> str | None:
         for side, band in self._bands.items():
             if count := int((band != self._fill).sum()):
                 return f"wrote {count} bytes {side}"
+        if self._fenced and (trespass := self._fenced.trespass()):
+            return trespass
         if not self._is_output:
             return None if torch.equal(self._bytes, self._original) else "changed its input"
         if self._layout.extent > self.tensor.numel():
@@ -118,8 +118,8 @@ class HeldBatch:
 class Buffers:
     """The memory of the batches. As in serving, new batches come to the addresses that the previous ones had."""
 
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, device: str, fence: Fence) -> None:
+        self._device, self._fence = device, fence
         self._memory: dict[tuple[int, str], Tensor] = {}
 
     def hold(self, batches: list[Packed], dtypes: Mapping[str, torch.dtype]) -> list[HeldBatch]:
@@ -136,18 +136,23 @@ class Buffers:
         def guard(path: str, span: Tensor) -> Tensor:
             if id(span) not in shared:
                 cast = _cast(path, span, dtypes.get(path.removeprefix("batch."), span.dtype))
-                shared[id(span)] = Guarded(cast, packed.layouts[path], self._room((place, path), cast))
+                shared[id(span)] = self._guarded((place, path), cast, packed.layouts[path])
             guards[path] = shared[id(span)]
             return guards[path].tensor
 
         batch = map_tensors(packed.spans, guard, "batch")
         return HeldBatch(batch, guards, getattr(packed.spans.out, "dtype", None) if "out" in dtypes else None)
 
-    def _room(self, key: tuple[int, str], span: Tensor) -> Tensor:
-        if len(self._memory.get(key, ())) < (size := Guarded.room_for(span)):
+    def _guarded(self, key: tuple[int, str], span: Tensor, layout: Layout) -> Guarded:
+        skew = layout.skew * span.itemsize
+        if self._fence.side != "none":
+            fenced = Fenced(self._fence, span.nbytes, skew)
+            return Guarded(span, layout, fenced.memory, fenced.start, fenced)
+        if len(self._memory.get(key, ())) < (size := span.nbytes + 2 * MAX_BAND + 8 * MOST_ALIGNMENT + PAGE):
             self._memory.pop(key, None)
             self._memory[key] = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return self._memory[key]
+        memory = self._memory[key]
+        return Guarded(span, layout, memory, MAX_BAND + -memory.data_ptr() % self._fence.alignment + skew)
 
 
 def _cast(path: str, span: Tensor, dtype: torch.dtype) -> Tensor:

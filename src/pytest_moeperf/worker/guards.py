@@ -1,5 +1,6 @@
 """Catching a kernel that writes where it should not, or hands back something other than its output."""
 
+import ctypes
 import math
 import zlib
 from typing import Any
@@ -12,7 +13,11 @@ from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE
 from ..ops.changes import bits_of
 from ..ops.verdict import UNWRITTEN
-from .trees import named_tensors
+from .fences import Fence, Fenced
+from .trees import map_tensors, named_tensors
+
+# This is from malloc.h.
+M_PERTURB = -6
 
 
 def poison(tensor: Tensor) -> None:
@@ -23,6 +28,14 @@ def poison(tensor: Tensor) -> None:
     pairs = len(content) // 2 * 2
     content[:pairs].view(torch.int16).fill_(int.from_bytes(UNWRITTEN, "little"))
     content[pairs:].fill_(UNWRITTEN[0])
+
+
+def poison_new_memory(on: bool) -> None:
+    """From now on, malloc and torch.empty give NaN, or no longer do."""
+    # malloc fills a block with the complement of this number's lowest byte, and 0 turns that off.
+    ctypes.CDLL(None).mallopt(M_PERTURB, 0x100 if on else 0)
+    # The public function also imports torch's compiler, which takes seconds.
+    torch._C._set_deterministic_algorithms(on, warn_only=True)
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -46,14 +59,26 @@ def checksum(output: object) -> int:
 class WeightWatch:
     """Weights are too large to copy, so each page of them, and of their guard bands, is summed."""
 
-    def __init__(self, weights: object) -> None:
-        self._tensors = named_tensors(weights, "weights")
+    def __init__(self, weights: Any, fence: Fence) -> None:
+        """With a fence, the weights to load are copies."""
+        tensors = named_tensors(weights, "weights") if fence.side != "none" else {}
+        self._fenced = {path: Fenced(fence, tensor.nbytes) for path, tensor in tensors.items()}
+        self.weights = map_tensors(weights, self._placed, "weights") if self._fenced else weights
+        self._tensors = named_tensors(self.weights, "weights")
+        self.note_contents()
+
+    def note_contents(self) -> None:
         self._sums = {path: _page_sums(tensor) for path, tensor in self._tensors.items()}
 
     def check(self) -> None:
         for path, tensor in self._tensors.items():
             if not torch.equal(_page_sums(tensor), self._sums[path]):
                 raise KernelFailure(f"the kernel changed {path} or wrote beside it; work on a copy")
+        if found := [f"{what} {path}" for path, fenced in self._fenced.items() if (what := fenced.trespass())]:
+            raise KernelFailure(f"the kernel {', and '.join(found)}")
+
+    def _placed(self, path: str, tensor: Tensor) -> Tensor:
+        return self._fenced[path].holding(tensor)
 
 
 def _page_sums(tensor: Tensor) -> Tensor:

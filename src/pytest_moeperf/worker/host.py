@@ -7,6 +7,7 @@ import statistics
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,20 +23,23 @@ from ..core.machine import allowed_cpus, core_seconds
 from ..core.row import DeviceState
 from ..emulation import amx
 from ..emulation.ptx.kernel import orders
-from ..kernels.base import Kernel
+from ..kernels.base import Call, Kernel
 from ..kernels.spec import KernelSpec, Threads
-from ..ops import Case
+from ..ops import Case, operation_of
 from ..ops.base import Weights, format_of
-from .buffers import Buffers, HeldBatch, Packed
+from .buffers import Buffers, HeldBatch, Packed, pack
 from .controls import Controls
 from .dependence import Dependence, dependence_of
 from .devices import DEVICES
 from .devices.base import Card, Device, Peak
-from .guards import WeightWatch
+from .fences import Fence
+from .guards import WeightWatch, poison_new_memory
 from .loaded_code import LoadedCode, loaded_code
 from .placement import placed
-from .rotation import Ran, Rotation
+from .rotation import Ran, Rotation, bound
 from .sampler import AuditPlan, Findings, Sampler
+from .soak import Soak, Stage
+from .time_sharing import TimeSharing
 from .trees import map_tensors, named_tensors
 
 # These are from linux/prctl.h.
@@ -98,7 +102,10 @@ class Host:
     _sampler: Sampler
     _replacement: Weights | None
     """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
+    _soak: Soak
     _controls: Controls | None = None
+    _is_dirty = False
+    time_sharing: TimeSharing | None = None
 
     def __init__(self, threads: Threads, emulated: str = "") -> None:
         self._threads, self._emulated, self._device = threads, emulated, DEVICES["cpu"]()
@@ -111,11 +118,16 @@ class Host:
             request_amx_permission()
         # A compiler that a kernel starts must see the real CPU, or what it caches would crash in later runs too.
         os.environ.pop(amx.CPUID_SWITCH, None)
+        os.environ["OMP_NUM_THREADS"] = str(self._threads.count)
         torch.set_num_threads(self._threads.count)
         torch.set_num_interop_threads(self._threads.interop)
+        if self._threads.share_a_core:
+            self.time_sharing = TimeSharing(self._threads.numa_nodes[0])
 
     def allow_debuggers(self) -> None:
         """Many systems let only a parent attach, and the debugger will be a child of pytest's."""
+        # A debugger would stop at each of the timer's signals.
+        self.time_sharing = None
         ctypes.CDLL(None).prctl(*map(ctypes.c_long, (PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0)))
 
     def repeat(self, seconds: float) -> int:
@@ -170,8 +182,12 @@ class Host:
             # To get oneDNN's tile code the emulator claims AVX512-FP16, which the CPU may lack.
             torch.backends.mkldnn.enabled = format_of(case).activation_dtype != torch.float16  # type: ignore[assignment]
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
-        self._watch, self._sources = WeightWatch(first), [first]
-        self._kernels = [self._loaded(first, max_tokens)]
+        adapter = address.resolve()
+        fence = Fence(case.fence, adapter.alignment, adapter.padding)
+        self._watch, self._buffers = WeightWatch(first, fence), Buffers(self._device.name, fence)
+        self._sources = [self._watch.weights]
+        self._set_dirty(case.dirty)
+        self._kernels = [self._loaded(self._sources[0], max_tokens)]
         if case.neighbour:
             self._neighbours_source = weights.rolled()
             self._neighbour = self._loaded(self._neighbours_source, max_tokens)
@@ -194,6 +210,9 @@ class Host:
 
     def run(self, layer: int, draw: int) -> Ran:
         return self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
+
+    def soak(self, calls: int) -> Stage:
+        return self._soak.stage(calls)
 
     def dependence(self) -> Dependence:
         return dependence_of(self._rotation)
@@ -257,20 +276,32 @@ class Host:
     def unload(self) -> None:
         self._kernels, self._sources = [], []
         self._neighbour = self._neighbours_source = self._watch = self._replacement = None
-        self._buffers = Buffers(self._device.name)
+        self._buffers = Buffers(self._device.name, Fence())
+        self._set_dirty(False)
         self._unbind()
 
+    def _set_dirty(self, dirty: bool) -> None:
+        if dirty != self._is_dirty:
+            poison_new_memory(dirty)
+        self._is_dirty = dirty
+
     def _unbind(self) -> None:
-        for name in ("_rotation", "_sampler"):
+        for name in ("_rotation", "_sampler", "_soak"):
             vars(self).pop(name, None)
         self._device.reset()
 
     def _rotate(self, case: Case, batches: list[HeldBatch]) -> None:
         orders.seed(case.seed)
         if self._replacement:
-            Rotation(case, self._kernels, None, batches, self._device).warm_up()
+            Rotation(case, self._kernels, [], batches, self._device).warm_up()
             self._reload(self._replacement)
-        self._rotation = Rotation(case, self._kernels, self._neighbour, batches, self._device)
+        # Each list has a call for each batch.
+        earlier = [[bound(self._neighbour, held.batch) for held in batches]] if self._neighbour else []
+        if case.dirty and (batch := operation_of(case).nan_batch(case)):
+            (held,) = Buffers(self._device.name, Fence()).hold(pack([batch]), self._kernels[0].input_dtypes)
+            earlier += ([partial(_holding, bound(kernel, held.batch), held)] * len(batches) for kernel in self._kernels)
+        self._rotation = Rotation(case, self._kernels, earlier, batches, self._device)
+        self._soak = Soak(self._rotation, case.seed, self.time_sharing)
 
     def _reload(self, weights: Weights) -> None:
         """Drop the layers that have run, and load new ones from the same tensors, with other contents."""
@@ -279,7 +310,8 @@ class Host:
         for source in self._sources:
             for old, new in zip(*(named_tensors(each, "").values() for each in (source, weights)), strict=True):
                 old.copy_(new)
-        self._watch = WeightWatch(self._sources[0])
+        assert self._watch is not None
+        self._watch.note_contents()
         self._kernels = [self._loaded(source, max_tokens) for source in self._sources]
 
     def _instance(self, address: KernelAddress, max_tokens: int) -> Kernel:
@@ -295,6 +327,11 @@ class Host:
         kernel = self._instance(self._address, max_tokens)
         kernel.load(weights)
         return kernel
+
+
+def _holding(call: Call, _batch: HeldBatch) -> object:
+    """A call may keep only the addresses of its batch."""
+    return call()
 
 
 def _can_load(shared_library: str) -> bool:

@@ -90,8 +90,8 @@ class Worker(ABC):
 class Subprocess(Worker):
     """Starts a process when it is asked something, and forgets one that has died."""
 
-    def __init__(self, server: ForkServer, preloads: tuple[str, ...] = ()) -> None:
-        super().__init__(server.process)
+    def __init__(self, process: Process, server: ForkServer, preloads: tuple[str, ...] = ()) -> None:
+        super().__init__(process)
         self._server, self._log, self._preloads = server, Log(), preloads
         self._supervised = False
         self._channel: Channel | None = None

@@ -31,12 +31,12 @@ class Rotation:
     """The calls go over the copies first, and then over the batches. A place is the number of a call."""
 
     def __init__(
-        self, case: Case, kernels: Sequence[Kernel], neighbour: Kernel | None, batches: list[HeldBatch], device: Device
+        self, case: Case, kernels: Sequence[Kernel], earlier: list[list[Call]], batches: list[HeldBatch], device: Device
     ) -> None:
+        """Each list in `earlier` has a call for each batch, which is made before a checked call on that batch."""
         self.case, self.operation, self.batches, self.device = case, operation_of(case), batches, device
-        self._kernels, self._returned = kernels, False
-        self.calls = [_bound(kernel, held.batch) for held in batches for kernel in kernels]
-        self._neighbour_calls = [_bound(neighbour, held.batch) for held in batches if neighbour]
+        self._kernels, self._earlier, self._returned = kernels, earlier, False
+        self.calls = [bound(kernel, held.batch) for held in batches for kernel in kernels]
 
     def draw_of(self, place: int) -> int:
         return place // len(self._kernels)
@@ -44,7 +44,7 @@ class Rotation:
     def bind_again(self, place: int) -> float:
         """Returns the seconds that it took."""
         start = perf_counter()
-        call = _bound(self._kernels[place % len(self._kernels)], self.batches[self.draw_of(place)].batch)
+        call = bound(self._kernels[place % len(self._kernels)], self.batches[self.draw_of(place)].batch)
         seconds = perf_counter() - start
         self.calls[place] = call
         return seconds
@@ -57,9 +57,7 @@ class Rotation:
     def run(self, layer: int, draw: int, count_tiles: Callable[[], Counter[str]] = Counter) -> Ran:
         """Make one call. It fails if the call touched anything else."""
         held, place = self.batches[draw], draw * len(self._kernels) + layer
-        if self._neighbour_calls:
-            self._neighbour_calls[draw]()
-        held.poison_outputs()
+        self._prepare(draw)
         call, results = self.calls[place], []
         # An adapter that watches a call to learn its instruction set watches this one.
         case, before = replace(self.case, tokens=self.operation.token_count(self.case, held.batch)), count_tiles()
@@ -78,6 +76,18 @@ class Rotation:
         held.check()
         return Ran(self.kept(place, self.output(place, result)), str(isa), tiles)
 
+    def repeat(self, place: int) -> Any:
+        """Make a call that `run` has made before, without its slow checks. Returns the output, where it lies."""
+        self._prepare(self.draw_of(place))
+        result = self.calls[place]()
+        self.device.synchronize()
+        return self.output(place, result)
+
+    def _prepare(self, draw: int) -> None:
+        for calls in self._earlier:
+            calls[draw]()
+        self.batches[draw].poison_outputs()
+
     def output(self, place: int, result: object) -> Any:
         """The part that is judged, where it lies. `result` is what the call returned."""
         batch = self.batches[self.draw_of(place)].batch
@@ -89,7 +99,7 @@ class Rotation:
         return map_tensors(output, lambda _, tensor: tensor.detach().to("cpu", dtype or tensor.dtype, copy=True))
 
 
-def _bound(kernel: Kernel, batch: Any) -> Call:
+def bound(kernel: Kernel, batch: Any) -> Call:
     call: object = kernel.bind(batch)
     if not callable(call):
         raise KernelFailure(f"bind() must return the call to make, such as `lambda: ...`, not a {type(call).__name__}")

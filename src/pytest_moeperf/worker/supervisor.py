@@ -12,7 +12,7 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import wait
@@ -112,7 +112,11 @@ def _serve(control: socket.socket, endpoint: socket.socket) -> None:
         host = Host(*channel.receive())
         host.prepare_process()
         while True:
-            channel.send(answer(host, *channel.receive()))
+            request = channel.receive()
+            with host.time_sharing or nullcontext():
+                reply = answer(host, *request)
+            channel.send(reply)
+            del request, reply
 
 
 def answer(

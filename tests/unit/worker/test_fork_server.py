@@ -17,7 +17,7 @@ from pytest_moeperf.worker.process import Subprocess
 
 
 def version_of(spec, server):
-    with closing(Subprocess(server, spec.adapter.preloads)) as worker:
+    with closing(Subprocess(server.process, server, spec.adapter.preloads)) as worker:
         return worker.call(Host.library, KernelAddress.of(spec, DEVICES["cpu"])).version
 
 
