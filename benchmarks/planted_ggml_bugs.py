@@ -2,17 +2,32 @@
 
 A model wrote the bugs without reading our suite, and they were committed before any checker ran. Each is built into
 FOLDER/NUMBER, and FOLDER/none has no bug. Builds are kept, so delete a bug's folder after changing it.
+
+`--checker backend-ops` runs `test-backend-ops test -b CPU` on the cases of OPERATORS that match CASES. Those are the
+ones in our formats and one more, less nine large ones that take most of the time. The program compares the CPU backend,
+on half of the CPUs, with the same library on 4 threads and without its tiled product. It never repacks weights. Its
+inputs are random, so its count can vary. TEST_ARG_HARDWARE_CONCURRENCY sets how many CPUs it assumes.
+
+`--checker ours` runs the accuracy suite on ggml's kernels, up to the first failure. Unknown arguments go to pytest.
 """
 
 import argparse
+import os
+import re
 import runpy
 import shutil
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[1]
 RECIPE = runpy.run_path(str(ROOT / "tests/libraries/build_ggml.py"))
 PROGRAM = "test-backend-ops"
+OPERATORS = "MUL_MAT_ID.*,ADD_ID,SWIGLU,SWIGLU_OAI"
+CASES = "^type(_a)?=(q4_0|q8_0|q4_K|q5_K|q6_K|iq4_xs|mxfp4),(?!.*(n=65536|m=2880|m=768))|^type=f32,|n_embd="
+# No other case gives the tiled product so many tokens for one expert, so this one is kept despite its format.
+CASES += "|^type_a=iq2_xxs,.*n=8192"
 # A place is a file, and the texts between which a snippet must occur once.
 PLAIN = ("ggml-cpu.c", "#define MMID_MATRIX_ROW", "static void ggml_compute_forward(")
 PLAN = ("ggml-cpu.c", "// matrix_row_counts\n", "case GGML_OP_OUT_PROD")
@@ -99,10 +114,49 @@ def build(folder, name):
     partial.rename(folder / name)
 
 
+def backend_ops(built, _):
+    command = [built / PROGRAM, "test", "-b", "CPU", "-o", OPERATORS, "-p", CASES]
+    # Without the variable, a failed assertion starts a debugger.
+    variables = os.environ | {"GGML_NO_BACKTRACE": "1"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+    if done.returncode < 0:
+        return "caught", f"signal {-done.returncode}"
+    count = re.search(r"\d+/\d+ tests passed", done.stdout)[0]
+    return "caught" if done.returncode else "missed", count
+
+
+def ours(built, arguments):
+    command = [sys.executable, "-m", "pytest", "tests/correctness", "--moe-kernel=ggml.*", "-x", "-q", "--tb=no"]
+    # MOEPERF_BUILD would come before MOEPERF_GGML.
+    variables = os.environ | {"MOEPERF_GGML": str(built), "MOEPERF_BUILD": ""}
+    done = subprocess.run([*command, *arguments], cwd=ROOT, env=variables, capture_output=True, text=True)
+    if done.returncode and (failure := re.search(r"^FAILED (.*?)(?: - .*)?$", done.stdout, re.MULTILINE)):
+        return "caught", failure[1]
+    last = (done.stdout.strip() or done.stderr.strip()).rpartition("\n")[2]
+    return "missed" if not done.returncode and "passed" in last else "INVALID", last
+
+
+CHECKERS = {"backend-ops": backend_ops, "ours": ours}
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
-    options = parser.parse_args()
-    for name in NAMES:
+    parser.add_argument("--checker", choices=CHECKERS, help="without one, the bugs are only built")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=list(NAMES), help="such as none,01,17")
+    options, arguments = parser.parse_known_args()
+    if unknown := set(options.only) - set(NAMES):
+        parser.error(f"there is no bug {min(unknown)}")
+    for name in ("none", *options.only):
         if not (options.folder / name).exists():
             build(options.folder, name)
+    if options.checker:
+        caught = 0
+        print("| Build | Bug | Outcome | Seconds | Detail |\n|---|---|---|--:|---|")
+        for name in options.only:
+            start = time.monotonic()
+            outcome, detail = CHECKERS[options.checker](options.folder / name, arguments)
+            if name == "none":
+                outcome = "passes" if outcome == "missed" else "FAILS"
+            caught += outcome == "caught"
+            print(f"| {name} | {NAMES[name]} | {outcome} | {time.monotonic() - start:.0f} | {detail} |", flush=True)
+        print(f"\n{options.checker} caught {caught} of {len(set(options.only) - {'none'})}")
