@@ -42,7 +42,7 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
         for step in (32, 64, 128, 256):
             steps = (step, step * moe_case.plan.pools)
             hidden, intermediate = (-(-32 * w // s) * s for w, s in zip(widths, steps, strict=True))
-            shape = {"experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate}
+            shape = {"experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate, "ep": 1}
             model = replace(moe_case.model, name="", **shape)
             if kernel := moe_kernel.on(replace(moe_case.whole, model=model, draws=0, source=None, **fields)):
                 try:

@@ -8,6 +8,7 @@ from pytest_moeperf import Model
 
 cases = pytest.mark.moe_cases
 DECODE_AND_PREFILL = [1, 48]
+CUT = [Model(4, 2, 256, 192), Model(4, 2, 320, 128)]
 
 
 @cases(tokens=[1, 2, "decode_limit", "first_prefill", 65])
@@ -63,6 +64,20 @@ def test_codes(moe_kernel):
 @cases(expert_map=True, tokens=24)
 @cases(sweep="standard", expert_map=True, tokens=1)
 def test_expert_map(moe_kernel):
+    moe_kernel.check()
+
+
+@cases(sweep="standard", model=[Model(4, 3, 128, 128, ep=3), Model(2, 4, 128, 128, ep=4)], tokens=[1, 24])
+@cases(sweep="standard", model=Model(4, 2, 128, 128, ep=2), tokens=24, expert_map=True)
+@cases(sweep="standard", op="routed_gemm", model=Model(4, 3, 128, 128, ep=3), tokens=[1, 24], multiply=True)
+def test_expert_parallelism(moe_kernel):
+    """The ids are those of the whole model, most of them another rank's, and this rank is not the first."""
+    moe_kernel.check()
+
+
+@cases(sweep="standard", op=["layer", "routed_gemm"], format="fp8_block", model=CUT, tokens=[1, 24])
+def test_slices_that_cut_a_block(moe_kernel):
+    """A width of 1536 on 8 tensor-parallel ranks is a block and a half of FP8 scales."""
     moe_kernel.check()
 
 

@@ -23,7 +23,7 @@ def test_same_buffers_with_new_contents(moe_kernel, moe_case, moe_batch):
     """Each check has the addresses of the one before it, and one input changes at a time."""
     moe_kernel.check(moe_batch)
     for tensor, new in (
-        (moe_batch.ids, (moe_batch.ids + 1) % moe_case.experts),
+        (moe_batch.ids, (moe_batch.ids + 1) % moe_case.all_experts),
         (moe_batch.x, moe_batch.x.flip(1)),
         (moe_batch.routing_weights, moe_batch.routing_weights / 2),
     ):

@@ -20,6 +20,21 @@ def test_blocks_and_options(moe_kernel):
     moe_kernel.check()
 
 
+@cases(sweep="standard", tokens=[2, 3, 9, 10, 33, 65])
+@cases(sweep="standard", routing="same", tokens=[4, 16, 17, 31, 33, 65, 129])
+@cases(sweep="standard", routing="overloaded", tokens=260)
+@cases(sweep="standard", routing=["skewed", "skipped", "repeated"], tokens=[1, 48], multiply=True)
+@cases(sweep="full", routing=["uniform", "same"], tokens=[*range(3, 35), 63, 64, 127, 128, 255, 256, 257, 1025])
+def test_token_counts_and_loads(moe_kernel):
+    """As for a layer. With `same`, two experts get every token."""
+    moe_kernel.check()
+
+
+@cases(sweep="standard", model=[Model(4, 2, 256, 352), Model(4, 2, 416, 40), Model(3, 2, 264, 145)], tokens=[1, 40])
+def test_ragged_widths(moe_kernel):
+    moe_kernel.check()
+
+
 @cases(tokens=21, group=[32, 64, 128, -1], format=["int4", "int4_fp16", "int8_k", "int8_k_fp16"])
 @cases(sweep="standard", tokens=21, format=["int4", "int8_k_fp16", "fp8_channel"], weights="signed_scales")
 @cases(sweep="standard", tokens=21, format=ONE_OF_EACH_KIND, weights="zero_scales")

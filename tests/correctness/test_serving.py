@@ -11,19 +11,20 @@ cases = partial(pytest.mark.moe_cases, sweep="standard")
 # A fault in one call of 1,000 escapes this many calls three times in 100.
 CALLS = 3500
 TINY = Model(4, 2, 128, 128)
+soaks = partial(cases, soak=CALLS, threads=3, draws=4, fixed_size=True)
 
 
-@cases(op=["layer", "routed_gemm"], model=TINY, tokens=[1, 10], routing="same", draws=4, threads=3, soak=CALLS)
-@cases(op="grouped_gemm", model=Model(2, 1, 128, 128), tokens=[1, 10], capacity=16, draws=4, threads=3, soak=CALLS)
-@cases(op="export", model=Model(2, 2, 128, 128), threads=3, soak=CALLS // 5)
-@cases(sweep="full", tokens=[1, 48], draws=4, threads=[2, 8], soak=CALLS)
-@cases(sweep="full", op="export", model=Model(2, 2, 128, 256), ranks=2, threads=3, soak=CALLS)
+@soaks(op=["layer", "routed_gemm"], model=TINY, tokens=[1, 10], routing="same")
+@soaks(op="grouped_gemm", model=Model(2, 1, 128, 128), tokens=[1, 10], capacity=16)
+@soaks(op="export", model=Model(2, 2, 128, 128), soak=CALLS // 5)
+@soaks(sweep="full", tokens=[1, 48], threads=[2, 8])
+@soaks(sweep="full", op="export", model=Model(2, 2, 128, 256), ranks=2)
 def test_soak(moe_kernel):
     """Rare races and leaks. Every call is judged."""
     moe_kernel.check()
 
 
-@cases(op=["layer", "routed_gemm"], model=TINY, tokens=200, soak=24)
+@cases(op=["layer", "routed_gemm"], model=TINY, tokens=200, soak=24, fixed_size=True)
 def test_sizes_in_any_order(moe_kernel, moe_case, moe_batch):
     """All the calls are bound first, as a server captures its graphs. Scratch that grows must not leave them behind."""
 

@@ -73,6 +73,10 @@ class Format(ABC):
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return sum(n * k * dtype.itemsize for (n, k), dtype in self.layout(rows, columns))
 
+    def cuts_a_block(self, rows: int, columns: int) -> bool:
+        """Whether the last block of scales is short. A kernel must declare that it takes those."""
+        return False
+
     def why_unsupported(self, rows: int, columns: int) -> str | None:
         """Why a matrix of this shape cannot be stored."""
         for width, step in ((columns, max(self.group, self.values_per_element)), (rows, self.row_group)):

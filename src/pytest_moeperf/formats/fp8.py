@@ -49,8 +49,40 @@ class Fp8Channel(ScaledFormat):
 
 
 class Fp8Block(Fp8Channel):
+    """A tensor-parallel slice may end within a block, whose codes are then those of a whole one, cut short."""
+
     name = "fp8_block"
     row_group = 128
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return -(-rows // self.row_group), -(-columns // (self.group or columns))
+
+    def cuts_a_block(self, rows: int, columns: int) -> bool:
+        return self._whole_blocks(rows, columns) != (rows, columns)
+
+    def why_unsupported(self, rows: int, columns: int) -> str | None:
+        return None
+
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
+        whole = super().draw(*self._whole_blocks(rows, columns), rms, style, rng)
+        return whole._replace(data=whole.data[:rows, :columns])
+
+    def quantize(self, values: Tensor) -> EncodedRows:
+        whole = super().quantize(self._padded(values))
+        return whole._replace(data=whole.data[: len(values), : values.shape[1]])
+
+    def decode(self, encoded: EncodedRows) -> Tensor:
+        (rows, columns), padded = encoded.data.shape, self._padded(encoded.data.view(torch.uint8))
+        return super().decode(encoded._replace(data=padded))[:rows, :columns].contiguous()
+
+    def _whole_blocks(self, rows: int, columns: int) -> tuple[int, int]:
+        down, across = self.scale_shape(rows, columns)
+        return down * self.row_group, across * (self.group or columns)
+
+    def _padded(self, values: Tensor) -> Tensor:
+        (rows, columns), (more_rows, more_columns) = values.shape, self._whole_blocks(*values.shape)
+        gaps = (0, more_columns - columns, 0, more_rows - rows)
+        return torch.nn.functional.pad(values, gaps) if any(gaps) else values
 
 
 class Mxfp8(Fp8Channel):

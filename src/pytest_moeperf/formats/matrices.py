@@ -53,7 +53,7 @@ class Matrices:
 
         def view(tensor: Tensor, step: int) -> Tensor:
             matrix = tensor[expert].T if self.format.transposed else tensor[expert]
-            return matrix[rows.start // step : rows.stop // step]
+            return matrix[rows.start // step : -(-rows.stop // step)]
 
         per_group = (
             view(tensor, self.format.row_group) for tensor in (self.scales, self.offsets) if tensor is not None

@@ -15,7 +15,11 @@ from ..ops.forward import LAYER_FEATURES
 
 Call = Callable[[], object]
 UNKNOWN = "unknown"
-FEATURES = ("expert_map", "skipped_ids", "strided_inputs", "unaligned_inputs", "sub_pools", *LAYER_FEATURES)
+FEATURES = (
+    *("expert_map", "skipped_ids", "expert_parallel", "strided_inputs", "unaligned_inputs", "sub_pools"),
+    *("short_blocks", *LAYER_FEATURES),
+)
+SKIPPED_IDS = ("either", "negative", "count")
 
 
 class Kernel:
@@ -34,6 +38,8 @@ class Kernel:
     """What it can be given besides the plain cases. FEATURES has the names, and the manual explains them."""
     input_dtypes: ClassVar[Mapping[str, torch.dtype]] = {}
     """The dtypes in which it wants the tensors of a batch, such as {"ids": torch.int32}."""
+    skipped_id: ClassVar[str] = "either"
+    """The id that its library says it skips: `negative` for -1, `count` for the number of experts, or `either`."""
     alignment: ClassVar[int] = 64
     """The bytes that it needs each tensor to start on a multiple of. torch's allocator gives this many."""
     padding: ClassVar[int] = 0

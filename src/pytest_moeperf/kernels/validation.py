@@ -14,7 +14,7 @@ from ..core.hardware import Needs
 from ..core.memory import Memory
 from ..formats import FORMATS
 from ..ops.case import OPERATIONS, Case
-from .base import FEATURES, Kernel
+from .base import FEATURES, SKIPPED_IDS, Kernel
 
 _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
 _TUPLES = ("formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries")
@@ -61,6 +61,7 @@ def _validate_values(adapter: type[Kernel]) -> None:
         one_of("format", weight_format, FORMATS)
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)
+    one_of("skipped_id", adapter.skipped_id, SKIPPED_IDS)
     if adapter.alignment not in (1 << power for power in range(13)):
         raise BadInput(f"alignment must be a power of two up to 4096, not {adapter.alignment!r}")
     whole_number("padding", adapter.padding, 0, 1 << 20)

@@ -113,7 +113,9 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
     for flag in adapter.cpu_flags:
         if flag not in cpu_flags():
             yield Refusal(Ground.NO_HARDWARE, f"needs a CPU with {flag}")
-    if lacking := [name for name in job.case.description.features if name not in adapter.features]:
+    needed = [*job.case.description.features, *["short_blocks"] * operation_of(job.case).cuts_a_block(job.case)]
+    needed += ["expert_parallel"] * (job.case.ep > 1 and "skipped_ids" not in adapter.features)
+    if lacking := [name for name in needed if name not in adapter.features]:
         yield Refusal(Ground.UNSUPPORTED, f"its adapter does not declare {' or '.join(lacking)} among its features")
     if reason := operation_of(job.case).why_unsupported(job.case):
         yield Refusal(Ground.UNSUPPORTED, reason)

@@ -48,6 +48,8 @@ class Check:
     """The emulated tile instructions of its calls, by kind."""
     token_counts: frozenset[int] = frozenset()
     """The sizes of the batches, which a test may have cut from the case's own."""
+    busiest: int = 0
+    """The most rows that one expert got in a call."""
     batches: Sequence[Any] = ()
     """After a failure, what the kernel was given."""
     outputs: Sequence[Any] = ()
@@ -178,6 +180,7 @@ class _Calls:
             isas=frozenset(self._isas),
             tiles=tuple(self._tiles.items()),
             token_counts=frozenset(self._operation.token_count(self._job.case, batch) for batch in self._batches),
+            busiest=max(self._operation.busiest(self._job.case, batch) for batch in self._batches),
         )
         if failure is None:
             return found

@@ -29,6 +29,8 @@ def cause_of(failed: Check, pool: WorkerPool) -> str | None:
     job = failed.job.planned(layers=1)
 
     def probe(batches: Sequence[Any]) -> list[Any]:
+        if job.spec.process.threads.share_a_core:
+            raise KernelFailure("thousands of probes would take minutes on threads that share a core")
         outputs, found = run(job, pool, batches)
         if found.failure:
             raise found.failure

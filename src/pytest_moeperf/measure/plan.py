@@ -97,7 +97,7 @@ class Planner:
     def _fit_experts(self, job: Job, need: Callable[[Job], int]) -> Job:
         """Keep the most experts that fit, in multiples of top_k, but never fewer than top_k."""
         top_k, experts = job.case.top_k, job.case.model.experts
-        if need(job) <= self.budget or top_k == experts:
+        if need(job) <= self.budget or top_k >= experts:
             return job
         smaller = (job.planned(resident_experts=count) for count in reversed(range(top_k, experts, top_k)))
         return next((each for each in smaller if need(each) <= self.budget), job.planned(resident_experts=top_k))
@@ -176,14 +176,14 @@ def _widened_for_pools(job: Job) -> Job:
 def faithful_plans(job: Job, threads: int) -> Iterator[Job]:
     """The plans that keep each expert's load, from the unscaled one to the smallest."""
     case, model = job.case, job.case.model
-    if case.routing in ("skipped", "repeated"):
+    if case.routing in ("skipped", "repeated") or model.top_k > model.experts:
         # A stand-in keeps only the loads, and these kinds of routing are about the ids themselves.
         yield job
         return
     least = max(MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD * threads)
     for scale in range(1, model.top_k + 1):
         top_k, experts = model.top_k // scale, math.ceil(model.experts / scale)
-        reached = min(experts, top_k * (1 if case.routing == "same" else max(case.tokens, 1)))
+        reached = min(experts, top_k * (1 if case.routing == "same" else max(case.tokens, 1)) // case.ep)
         if model.top_k % scale or (scale > 1 and reached * _weights_per_expert(case) < least):
             continue
         # Kernels choose their method by the mean load, tokens * top_k / experts, so that must stay the same too.

@@ -190,16 +190,9 @@ class WorkerPool:
     def load_in_steps(self, job: Job, tokens: int = 0) -> Iterator[None]:
         """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""
         worker, case, max_tokens = self.worker(job), job.case, max(job.case.tokens, tokens, USUAL_MAX_TOKENS)
-        how = (
-            job.spec,
-            job.device,
-            case.plan.layers,
-            case.neighbour,
-            case.reloaded,
-            case.fence,
-            case.dirty,
-            max_tokens,
-        )
+        translates = "skipped_ids" in case.features and job.spec.adapter.skipped_id != "either"
+        conditions = (case.neighbour, case.reloaded, case.fence, case.dirty, translates)
+        how = (job.spec, job.device, case.plan.layers, max_tokens, conditions)
         if self._loaded.get(worker) == _Loaded(worker.pid, case.weights_key, how):
             return
         for other in [worker, *self._loaded.keys() - self._together]:

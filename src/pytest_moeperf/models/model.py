@@ -62,6 +62,8 @@ class Model:
     biases: bool = field(default=False, kw_only=True)
     weights_on_input: bool = field(default=False, kw_only=True)
     """Routing weights scale an expert's input, and not its output."""
+    ep: int = field(default=1, kw_only=True)
+    """The ranks of expert parallelism. Each holds `experts`, and a token chooses among those of them all."""
     facts: Facts = field(default=Facts(), kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -71,8 +73,8 @@ class Model:
             size_up_to(name, getattr(self, name), MAX_LIMIT)
         for name in ("biases", "weights_on_input"):
             true_or_false(name, getattr(self, name))
-        if self.top_k > self.experts:
-            raise BadInput(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
+        if self.top_k > self.experts * whole_number("ep", self.ep, 1, MAX_RANKS):
+            raise BadInput(f"top_k ({self.top_k}) cannot exceed experts ({self.experts * self.ep})")
         if self.activation not in ACTIVATION_SETTINGS:
             shape = ",".join(f"{name}={getattr(self, name)}" for name in LIMITS)
             raise BadInput(
@@ -86,7 +88,8 @@ class Model:
         return None if self.name else self.facts.title or None
 
     def __str__(self) -> str:
-        return self.name or f"e{self.experts}k{self.top_k}h{self.hidden}i{self.intermediate}"
+        ranks = f"_ep{self.ep}" if self.ep > 1 else ""
+        return self.name or f"e{self.experts}k{self.top_k}h{self.hidden}i{self.intermediate}{ranks}"
 
 
 def rank_share(model: Model, tp: int, ep: int) -> Model:
@@ -99,4 +102,4 @@ def rank_share(model: Model, tp: int, ep: int) -> Model:
     name = "_".join([model.name, *shares]) if model.name else ""
     facts = replace(model.facts, title="_".join([model.facts.title, *shares])) if model.facts.title else model.facts
     experts, width = model.experts // ep, model.intermediate // tp
-    return replace(model, experts=experts, top_k=min(model.top_k, experts), intermediate=width, name=name, facts=facts)
+    return replace(model, experts=experts, ep=model.ep * ep, intermediate=width, name=name, facts=facts)

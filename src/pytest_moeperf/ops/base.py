@@ -104,7 +104,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def cost(self, case: Case, batches: Sequence[Any]) -> Cost:
         """An operation whose batches have no `ids` must give its own."""
-        served = [batch.ids[(batch.ids >= 0) & (batch.ids < case.experts)] for batch in batches]
+        served = [batch.ids[among(batch.ids, case.own_experts)] for batch in batches]
         distinct = sum(len(ids.unique()) for ids in served) / len(batches)
         slots = sum(map(len, served)) / len(batches)
         return Cost(
@@ -142,9 +142,16 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def why_unsupported(self, case: Case) -> str | None:
         """Why the case cannot be built."""
-        if case.routing == "repeated" and case.top_k < 2:
+        if case.routing == "repeated" and min(case.top_k, case.experts) < 2:
             return "repeated routing needs a top_k of 2 or more"
         return next(filter(None, (format_of(case).why_unsupported(*shape) for shape in self.matrix_shapes(case))), None)
+
+    def cuts_a_block(self, case: Case) -> bool:
+        return any(format_of(case).cuts_a_block(*shape) for shape in self.matrix_shapes(case))
+
+    def busiest(self, case: Case, batch: Any) -> int:
+        """The most rows that one expert gets in this batch."""
+        return int(batch.ids[among(batch.ids, case.own_experts)].bincount(minlength=1).max()) if self.takes_ids else 0
 
     def token_count(self, case: Case, batch: Any) -> int:
         """A test may cut a batch, or make a longer one than its case has."""
@@ -181,7 +188,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
 
     def experts_reached(self, case: Case) -> int:
         """At most how many experts the batches use between them."""
-        return case.plan.draws * case.top_k * (1 if case.routing == "same" else case.tokens)
+        return case.plan.draws * -(-case.top_k * (1 if case.routing == "same" else case.tokens) // case.ep)
 
     def expert_bytes(self, case: Case) -> int:
         return sum(format_of(case).matrix_bytes(*shape) for shape in self.matrix_shapes(case))
@@ -193,6 +200,10 @@ def operation_of(case: Case) -> Operation[Any, Any]:
 
 def format_of(case: Case) -> Format:
     return get_format(case.format, case.group)
+
+
+def among(ids: torch.Tensor, experts: range) -> torch.Tensor:
+    return (ids >= experts.start) & (ids < experts.stop)
 
 
 def generator(case: Case, *purpose: object) -> np.random.Generator:

@@ -164,6 +164,25 @@ class Case:
         return self.model.top_k // self.plan.scale
 
     @property
+    def ep(self) -> int:
+        """The ranks of expert parallelism. They matter only to an operation that takes ids."""
+        return self.model.ep if OPERATIONS[self.op].takes_ids else 1
+
+    @property
+    def all_experts(self) -> int:
+        """The experts that an id can name, on this rank or on another."""
+        return self.experts * self.ep
+
+    @property
+    def first_expert(self) -> int:
+        """The id of this rank's first expert. The rank is the middle one, since rank 0 hides a wrong offset."""
+        return self.ep // 2 * self.experts
+
+    @property
+    def own_experts(self) -> range:
+        return range(self.first_expert, self.first_expert + self.experts)
+
+    @property
     def whole(self) -> "Case":
         """The case with all the model's experts."""
         return self.planned(resident_experts=0, stand_in=False, scale=1)
@@ -205,7 +224,7 @@ class Case:
     @property
     def weights_key(self) -> tuple[object, ...]:
         """This is equal for two cases exactly when one set of loaded weights serves both."""
-        layer = (self.experts, self.top_k, self.hidden, self.intermediate, self.description)
+        layer = (self.experts, self.ep, self.top_k, self.hidden, self.intermediate, self.description)
         return (self.op, *layer, self.format, self.group, self.weights, self.expert_map, self.seed, self.source)
 
     @property

@@ -91,6 +91,8 @@ class Export(Operation[LayerWeights, ExportBatch]):
         if case.intermediate % self.ranks:
             return f"{self.ranks} ranks cannot share an intermediate width of {case.intermediate}"
         share = case.intermediate // self.ranks
+        if format_of(case).cuts_a_block(share, case.hidden):
+            return f"a rank's share of {share} x {case.hidden} would cut a block of scales"
         why_not = format_of(case).why_unsupported
         return why_not(share, case.hidden) or why_not(case.hidden, share)
 

@@ -123,6 +123,9 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
             reach=int(rows.any(0).sum()) * self.expert_bytes(case),
         )
 
+    def busiest(self, case: Case, batch: GroupedBatch) -> int:
+        return int(batch.masked_m.max())
+
     def experts_reached(self, case: Case) -> int:
         return int(np.count_nonzero(draw_rows(case, 0)))
 

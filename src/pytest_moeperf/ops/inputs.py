@@ -1,6 +1,7 @@
 """Seeded routing, routing weights and activations. Each kind is there to expose a kind of fault."""
 
 import math
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..checkpoints.layer import real_layer
 from ..checkpoints.traces import Recorded, recorded_layer
 from ..core.row import Detail
 from ..formats.base import RUN
-from .base import format_of, generator
+from .base import among, format_of, generator
 from .case import Case
 from .stand_in import stand_in_ids
 
@@ -22,7 +23,11 @@ MAX_PLANNED_DRAWS = 64
 def routed_inputs(case: Case, draw: int) -> list[Tensor]:
     """Activations, ids and routing weights, which lie in memory as a framework may leave them."""
     x = draw_activations(case, case.tokens, format_of(case).activation_dtype, draw)
-    return [_in_layout(each, case.layout) for each in (x, draw_ids(case, draw), draw_routing_weights(case, draw))]
+    ids = draw_ids(case, draw)
+    if case.activations == "nan":
+        # A token with a NaN and no expert may rightly give either NaN or zero.
+        x = torch.where(among(ids, case.own_experts).any(1, keepdim=True), x, x.nan_to_num(0))
+    return [_in_layout(each, case.layout) for each in (x, ids, draw_routing_weights(case, draw))]
 
 
 def _in_layout(tensor: Tensor, layout: str) -> Tensor:
@@ -40,6 +45,8 @@ def _in_layout(tensor: Tensor, layout: str) -> Tensor:
 
 def draw_ids(case: Case, draw: int) -> Tensor:
     """int64 [tokens, top_k]"""
+    if case.ep > 1:
+        return _ids_on_a_rank(case, draw)
     if case.plan.stand_in:
         rng = generator(case, "stand-in", case.experts, case.top_k, case.tokens, draw)
         ids = stand_in_ids(draw_ids(case.whole, draw).numpy(), case.experts, case.plan.scale, rng)
@@ -67,12 +74,29 @@ def draw_ids(case: Case, draw: int) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
 
 
+def _ids_on_a_rank(case: Case, draw: int) -> Tensor:
+    """Each call has the rank's mean share of the slots, so that the median call stands for all. It is at least one."""
+    model, rng = case.model, generator(case, "rank", case.all_experts, case.top_k, case.tokens, draw)
+    alone = replace(case, model=replace(model, ep=1, top_k=min(model.top_k, model.experts)), source=None)
+    own = draw_ids(alone, draw).numpy()
+    foreign = rng.random((case.tokens, case.all_experts - case.experts)).argsort(1)
+    foreign += case.experts * (foreign >= case.first_expert)
+    ids = foreign[:, np.arange(case.top_k) % foreign.shape[1]]
+    # Where the other ranks have too few experts to fill a token, its last slots are this rank's in any case.
+    order = rng.random(own.shape) - (np.arange(own.shape[1]) >= own.shape[1] + foreign.shape[1] - case.top_k)
+    kept = order.flatten().argsort().argsort().reshape(own.shape) < max(round(ids.size / case.ep), 1)
+    own = np.where((own < 0) | (own == case.experts), np.where(own < 0, -1, case.all_experts), own + case.first_expert)
+    np.copyto(ids[:, case.top_k - own.shape[1] :], own, where=kept)
+    return torch.from_numpy(np.ascontiguousarray(rng.permuted(ids, axis=1), np.int64))
+
+
 def uses_router(case: Case) -> bool:
-    return bool(case.source and case.source.has_router) and (case.routing, case.activations) == ("uniform", "normal")
+    is_plain = (case.routing, case.activations, case.ep) == ("uniform", "normal", 1)
+    return is_plain and bool(case.source and case.source.has_router)
 
 
 def routing_details(case: Case) -> dict[str, Detail]:
-    sizes: dict[str, Detail] = {"top_k": case.top_k, "tokens": case.tokens}
+    sizes: dict[str, Detail] = {"top_k": case.top_k, "tokens": case.tokens} | ({"ep": case.ep} if case.ep > 1 else {})
     if case.trace and case.is_traced:
         return sizes | {"routing": "trace", "trace": case.trace.fingerprint}
     return sizes | {"routing": "router" if uses_router(case) else case.routing}
@@ -105,13 +129,13 @@ def _among_resident(ids: Tensor, experts: int) -> Tensor:
 def draws_to_cover(case: Case) -> int:
     """Enough routing draws to reach most experts."""
     per_draw = case.top_k * (1 if case.routing == "same" else max(case.tokens, 1))
-    return min(math.ceil(3 * case.experts / per_draw), MAX_PLANNED_DRAWS)
+    return min(math.ceil(3 * case.experts / max(per_draw / case.ep, 1)), MAX_PLANNED_DRAWS)
 
 
 def busiest_expert(case: Case) -> int:
     """The most tokens that one expert gets in any of the case's calls."""
     drawn = (draw_ids(case, draw) for draw in range(case.plan.draws))
-    return max(int(ids[(ids >= 0) & (ids < case.experts)].bincount(minlength=1).max()) for ids in drawn)
+    return max(int(ids[among(ids, case.own_experts)].bincount(minlength=1).max()) for ids in drawn)
 
 
 def draw_routing_weights(case: Case, draw: int) -> Tensor:

@@ -121,10 +121,10 @@ class LayerReference(RowReference):
     def _by_expert(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each used expert's place in the weights, its tokens, and their routing weights as a column."""
         for slot in self._ids.unique().tolist():
-            if 0 <= slot < self.weights.experts:
-                self.progress(f"computing the reference, expert {slot + 1} of {self.weights.experts}")
+            if (place := self.weights.place_of(slot)) >= 0:
+                self.progress(f"computing the reference, expert {slot + 1} of {len(self.weights.expert_map)}")
                 tokens, places = (self._ids == slot).nonzero(as_tuple=True)
-                yield int(self.weights.expert_map[slot]), tokens, self._routing_weights[tokens, places, None]
+                yield place, tokens, self._routing_weights[tokens, places, None]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.errors import one_of, true_or_false
 from ..core.row import Detail
-from .base import Operation, Progress
+from .base import Operation, Progress, among
 from .case import Case
 from .changes import Changes
 from .inputs import draws_to_cover, routed_inputs, routing_details
@@ -41,6 +41,12 @@ class RoutedBatch:
     multiply: bool
     reduce: Reduction
     """How a kernel that splits K should add the parts: `atomic`, `fp32` or `plain`."""
+    experts: range = range(1 << 31)
+    """The ids of the kernel's own experts, in order. It may leave anything in the rows of other slots."""
+
+    @property
+    def served(self) -> Tensor:
+        return among(self.ids.flatten(), self.experts)
 
 
 def production_block(tokens: int, top_k: int, experts: int) -> int:
@@ -57,13 +63,16 @@ class RoutedReference(RowReference):
         x, top_k = torch.cat([batch.x for batch in self.batches]), self.batches[0].ids.shape[1]
         ids = torch.cat([batch.ids for batch in self.batches]).flatten()
         mix = torch.cat([b.routing_weights if b.multiply else torch.ones(b.ids.shape) for b in self.batches]).flatten()
+        served = torch.cat([batch.served for batch in self.batches]).nonzero()[:, 0]
+        ids, mix = ids[served], mix[served]
         exact = torch.zeros(len(ids), matrices.rows, dtype=torch.float64)
         emulated = torch.zeros_like(exact, dtype=x.dtype)
         for expert in ids.unique().tolist():
             self.progress(f"computing the reference, expert {expert + 1}")
             slots = (ids == expert).nonzero()[:, 0]
-            rows = x[slots // top_k]
-            product, kernel_product = emulation.products(rows.double(), rows.float(), matrices, expert)
+            rows = x[served[slots] // top_k]
+            place = expert - self.case.first_expert
+            product, kernel_product = emulation.products(rows.double(), rows.float(), matrices, place)
             exact[slots] = product * mix[slots, None]
             emulated[slots] = (kernel_product * emulation.round(emulation.mix(mix[slots, None]))).to(x.dtype)
         return Expected(
@@ -73,7 +82,7 @@ class RoutedReference(RowReference):
             # With `multiply`, the routing weight and the scaled product are rounded too.
             floor=emulation.rounding_noise(3 if self.batches[0].multiply else 1, matrices.columns),
             experts=ids[:, None],
-            calls=[batch.ids.numel() for batch in self.batches],
+            calls=[int(batch.served.sum()) for batch in self.batches],
             unit="slot",
         )
 
@@ -102,18 +111,16 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
             f"{self.reduce}_reduce": self.reduce != "atomic",
         }
 
-    def why_unsupported(self, case: Case) -> str | None:
-        if case.routing == "skipped":
-            return "routed_gemm has an output for every slot, so it has no ids to skip"
-        return super().why_unsupported(case)
-
     def weights(self, case: Case, progress: Progress) -> GemmWeights:
         return GemmWeights(make_matrices(case, "up", self.matrix_shapes(case)[0], progress))
 
     def batches(self, case: Case) -> list[RoutedBatch]:
         drawn = (routed_inputs(case, draw) for draw in range(case.plan.draws))
         shape, settings = (case.tokens * case.top_k, case.intermediate), (self._block(case), self.multiply, self.reduce)
-        return [RoutedBatch(x, ids, mix, x.new_empty(shape), *settings) for x, ids, mix in drawn]
+        return [RoutedBatch(x, ids, mix, x.new_empty(shape), *settings, case.own_experts) for x, ids, mix in drawn]
+
+    def judged_part(self, batch: RoutedBatch, output: Tensor) -> Tensor:
+        return output if (served := batch.served).all() else output[served]
 
     def changes(self, batch: RoutedBatch) -> Changes:
         return {
@@ -134,4 +141,4 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
         return routing_details(case) | {"block": self._block(case)}
 
     def _block(self, case: Case) -> int:
-        return self.block or production_block(case.tokens, case.top_k, case.experts)
+        return self.block or production_block(case.tokens, case.top_k, case.all_experts)

@@ -163,6 +163,7 @@ def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Ex
                 f"{int(wrong.sum())} of {exact.numel()} elements {what}: "
                 f"in {len(rows)} of {len(exact)} {expected.unit}s, "
                 f"first {_name_row(int(rows[0]), expected)}; columns {_ranges(columns)}"
+                + "".join(f"; {place}" for place in _crowded(rows, expected))
             )
 
 
@@ -214,6 +215,7 @@ def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
         suspects = suspects[~torch.isin(suspects, experts[~wrong])]
         if 0 < len(suspects) <= wrong.sum() / 2 and torch.isin(experts[wrong], suspects).any(1).all():
             places.append(f"the {expected.unit}s of expert {_ranges(suspects)}")
+        places += _crowded(rows[wrong], expected)
     standing_out = columns > max(float(columns.median()) * (2 + 5 / math.sqrt(len(tokens))), COLUMN_MULTIPLE)
     # With few tokens, some columns of an output that is wrong throughout stand out by chance.
     if standing_out.any() and columns.median() <= COLUMN_MULTIPLE:
@@ -221,6 +223,18 @@ def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
     return (
         f"concentrated in {'; '.join(places)}" if places else f"spread over all {expected.unit}s, experts and columns"
     )
+
+
+def _crowded(wrong: Tensor, expected: Expected) -> Iterator[str]:
+    """Kernels cut an expert's rows into chunks, so a fault may need an expert with more than some number."""
+    by_call = (
+        experts.unique(return_inverse=True, return_counts=True) for experts in expected.experts.split(expected.calls)
+    )
+    loads = torch.cat([counts[places].amax(1) for _, places, counts in by_call if len(counts)])
+    least = 1 << max(int(loads[wrong].min()) - 1, 1).bit_length() - 1
+    # A few wrong rows would all lie in the busier experts by chance.
+    if least > 1 and float((loads > least).float().mean()) ** len(wrong) < 0.01:
+        yield f"only experts with over {least} tokens"
 
 
 def _name_row(row: int, expected: Expected) -> str:

@@ -39,9 +39,15 @@ class LayerWeights:
     down: Matrices
     top_k: int
     expert_map: Tensor = field(repr=False)
-    """int64 [experts]. An id of p means the matrices stored at expert_map[p]."""
+    """int64 [experts of all ranks]. An id of p means the matrices stored at expert_map[p], or -1 if elsewhere."""
     layer: LayerDescription = field(default_factory=LayerDescription)
     """If it is ungated, `gate` has no rows."""
+    first_expert: int = 0
+    """Under expert parallelism, the id of this rank's first expert."""
+
+    def place_of(self, expert: int) -> int:
+        """Where the matrices for this id are stored, or -1 if it is to be skipped."""
+        return int(self.expert_map[expert]) if 0 <= expert < len(self.expert_map) else -1
 
     @property
     def experts(self) -> int:
@@ -85,7 +91,9 @@ def layer_weights(case: Case, progress: Progress) -> LayerWeights:
         # One cycle through all experts: none stays in place, and the map is not its own inverse.
         cycle = torch.from_numpy(generator(case, "map", case.experts).permutation(case.experts))
         expert_map[cycle] = cycle.roll(1)
-    return LayerWeights(gate, up, down, case.top_k, expert_map, case.description)
+    others = (case.first_expert, case.all_experts - case.own_experts.stop)
+    expert_map = torch.nn.functional.pad(expert_map, others, value=-1)
+    return LayerWeights(gate, up, down, case.top_k, expert_map, case.description, case.first_expert)
 
 
 def make_matrices(

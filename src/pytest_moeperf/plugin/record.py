@@ -29,6 +29,9 @@ class Shape(msgspec.Struct, array_like=True):
     intermediate: int
     tokens: int
     variations: list[str]
+    threads: int = 1
+    busiest: int = 0
+    """The most rows that one expert got in a call."""
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -91,12 +94,13 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     record.tiles = dict(sum((Counter(dict(each.tiles)) for each in checks), Counter[str]()))
     record.arithmetics = sorted({each.arithmetic.brief for each in checks if each.arithmetic and each.verdicts})
     verdicts = [verdict for each in checks for verdict in each.verdicts]
-    failed = [each.job.case for each in checks if each.batches]
+    failed = [each for each in checks if each.batches][-1:]
     sizes = {count for each in checks if each.job == job for count in each.token_counts}
     if failed or (sizes == {job.case.tokens} and verdicts):
-        case = failed[-1] if failed else job.case
+        shown = failed[0].job if failed else job
+        case, busiest = shown.case, max(each.busiest for each in failed or checks)
         counts = (case.experts, case.top_k, case.hidden, case.intermediate, case.tokens)
-        record.shape = Shape(case.format, *counts, case.variations)
+        record.shape = Shape(case.format, *counts, case.variations, shown.spec.process.threads.count, busiest)
     if verdicts:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
         record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)

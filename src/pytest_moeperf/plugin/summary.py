@@ -84,7 +84,8 @@ def _causes(records: list[Record]) -> Iterator[str]:
             yield from (f"{kernel}: {cause}" for cause in dict.fromkeys(record.cause for record in wrong) if cause)
             passing = [record.shape for record in group if record.shape and record.outcome == "passed"]
             if traits := common_traits([record.shape for record in wrong if record.shape], passing):
-                yield f"{kernel}: in all its failing {op} cases, and in none that passed, {traits}"
+                others = f"only {traits.passing} of the {len(passing)}" if traits.passing else "none"
+                yield f"{kernel}: in all its failing {op} cases, and in {others} that passed, {traits.words}"
 
 
 def _tiles(records: list[Record], width: int) -> Iterator[str]:

@@ -2,24 +2,39 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 from .record import Shape
 
 # One failing case has everything in common with itself.
 LEAST_CASES = 2
+# A trait that more of the passing cases have than this says little.
+MOST_PASSING = 1 / 3
+WORDS = {"dirty": "a batch of NaN came before", "skipped": "some ids are skipped", "mapped": "there is an expert map"}
 
 
-def common_traits(failing: Sequence[Shape], passing: Sequence[Shape]) -> str | None:
-    """One trait, or else two together, that all the failing cases have and no passing one has."""
+class Traits(NamedTuple):
+    words: str
+    passing: int
+    """The passing cases that have them too."""
+
+
+def common_traits(failing: Sequence[Shape], passing: Sequence[Shape]) -> Traits | None:
+    """One trait, or else two together, that all the failing cases have and the fewest passing ones."""
     if len(failing) < LEAST_CASES or not passing:
         return None
-    wrong, right = ([[*_traits(shape)] for shape in shapes] for shapes in (failing, passing))
+    wrong, right = ([dict.fromkeys(_traits(shape)) for shape in shapes] for shapes in (failing, passing))
     shared = [trait for trait in wrong[0] if all(trait in each for each in wrong)]
-    for count in (1, 2):
-        for chosen in combinations(shared, count):
-            if not any(all(trait in each for trait in chosen) for each in right):
-                return ", and ".join(chosen)
-    return None
+    singles, pairs = (
+        [
+            Traits(", and ".join(chosen), sum(all(trait in each for trait in chosen) for each in right))
+            for chosen in combinations(shared, count)
+        ]
+        for count in (1, 2)
+    )
+    # Some second trait always rules out a few more cases, so a pair is named only if it rules out all.
+    best = min([*singles, *(pair for pair in pairs if not pair.passing)], key=lambda each: each.passing, default=None)
+    return best if best and best.passing <= MOST_PASSING * len(right) else None
 
 
 def _traits(shape: Shape) -> Iterator[str]:
@@ -28,10 +43,15 @@ def _traits(shape: Shape) -> Iterator[str]:
         if (step := 2 * (width & -width)) <= 256:
             yield f"{name} is {step // 2} mod {step}"
         yield from (f"{name} is no multiple of {step}" for step in (32, 64, 128, 256) if width % step)
-    yield from (f"they are {word} cases" for word in shape.variations)
+    yield from (f"there are {count} threads or more" for count in range(shape.threads, 1, -1))
+    yield from (WORDS.get(word, f"they are {word} cases") for word in shape.variations)
     yield "there is one token" if shape.tokens == 1 else "there is more than one token"
+    yield from (f"an expert has over {count} tokens" for count in _powers_under(shape.busiest))
     yield f"tokens are {'over' if shape.tokens > 4 * shape.experts // shape.top_k else 'at most'} 4 * experts / top_k"
     for name in ("tokens", "experts", "top_k", "hidden", "intermediate"):
-        powers = range(max(getattr(shape, name) - 1, 1).bit_length() - 1, 0, -1)
-        yield from (f"{name} is over {1 << power}" for power in powers)
+        yield from (f"{name} is over {count}" for count in _powers_under(getattr(shape, name)))
     yield f"the format is {shape.format}"
+
+
+def _powers_under(count: int) -> list[int]:
+    return [1 << power for power in range(max(count - 1, 1).bit_length() - 1, 0, -1)]

@@ -61,7 +61,7 @@ def _keeps_a_summary(rotation: Rotation, parts: list[Change], plain: Tensor) -> 
     rotation.bind_again(0)
     try:
         for part in parts:
-            part.transform(rotation.case.experts)
+            part.transform(rotation.case.all_experts)
         try:
             late = _output(rotation)
         except (LookupError, RuntimeError, ValueError):

@@ -24,6 +24,7 @@ from ..core.row import DeviceState
 from ..emulation import amx
 from ..emulation.ptx.kernel import orders
 from ..kernels.base import Call, Kernel
+from ..kernels.local_ids import with_local_ids
 from ..kernels.spec import KernelSpec, Threads
 from ..ops import Case, operation_of
 from ..ops.base import Weights, format_of
@@ -150,7 +151,7 @@ class Host:
             return card
         required, remedy = adapter.requires, f"; get it with: {adapter.install}" if adapter.install else ""
         try:
-            kernel = self._instance(address, 0)
+            kernel = self._instance(adapter, address.device, 0)
             if required:
                 import_module(required)
         except NotEmulated as error:
@@ -169,20 +170,21 @@ class Host:
         return Library(version, build, str(torch.__version__), card, tuple(adapter.formats), commit)
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
-        return str(reason) if (reason := self._instance(address, case.tokens).unsupported(case)) else None
+        kernel = self._instance(address.resolve(), address.device, case.tokens)
+        return str(reason) if (reason := kernel.unsupported(case)) else None
 
     def arithmetic(self, address: KernelAddress, case: Case) -> Arithmetic:
         return address.resolve().arithmetic_for(case)
 
     def load(self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int) -> None:
         """Load the first copy of the layer, and its neighbour if it has one."""
-        self._device, self._address = DEVICES[address.device](), address
+        self._device = DEVICES[address.device]()
         self.unload()
         if self._emulated == "amx":
             # To get oneDNN's tile code the emulator claims AVX512-FP16, which the CPU may lack.
             torch.backends.mkldnn.enabled = format_of(case).activation_dtype != torch.float16  # type: ignore[assignment]
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
-        adapter = address.resolve()
+        self._adapter = adapter = with_local_ids(address.resolve(), case)
         fence = Fence(case.fence, adapter.alignment, adapter.padding)
         self._watch, self._buffers = WeightWatch(first, fence), Buffers(self._device.name, fence)
         self._sources = [self._watch.weights]
@@ -314,9 +316,9 @@ class Host:
         self._watch.note_contents()
         self._kernels = [self._loaded(source, max_tokens) for source in self._sources]
 
-    def _instance(self, address: KernelAddress, max_tokens: int) -> Kernel:
-        kernel = address.resolve()()
-        kernel.device, kernel.max_tokens = address.device, max_tokens
+    def _instance(self, adapter: type[Kernel], device: str, max_tokens: int) -> Kernel:
+        kernel = adapter()
+        kernel.device, kernel.max_tokens = device, max_tokens
         kernel.threads, kernel.numa_nodes = self._threads.count, self._threads.numa_nodes
         if self._emulated == "cuda" and kernel.emulated_card:
             kernel.on_emulator = True
@@ -324,7 +326,7 @@ class Host:
         return kernel
 
     def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:
-        kernel = self._instance(self._address, max_tokens)
+        kernel = self._instance(self._adapter, self._device.name, max_tokens)
         kernel.load(weights)
         return kernel
 

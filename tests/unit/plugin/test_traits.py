@@ -6,8 +6,8 @@ from pytest_moeperf.plugin.record import Shape
 from pytest_moeperf.plugin.traits import common_traits
 
 
-def shape(intermediate=256, tokens=8, variations=()):
-    return Shape("int4", 8, 2, 256, intermediate, tokens, [*variations])
+def shape(intermediate=256, tokens=8, variations=(), **rest):
+    return Shape("int4", 8, 2, 256, intermediate, tokens, [*variations], **rest)
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,15 @@ def shape(intermediate=256, tokens=8, variations=()):
         ([shape(tokens=130), shape(tokens=999)], [shape(tokens=128)], "tokens is over 128"),
         ([shape(), shape(tokens=9)], [shape()], None),
         ([shape(352)], [shape()], None),
+        ([shape(threads=31), shape(threads=3)], [shape(), shape(threads=2)], "there are 3 threads or more"),
+        ([shape(variations=["dirty"])] * 2, [shape()], "a batch of NaN came before"),
+        ([shape(busiest=17), shape(busiest=40)], [shape(busiest=16)], "an expert has over 16 tokens"),
     ],
 )
 def test_what_failing_cases_have_in_common(failing, passing, said):
-    assert common_traits(failing, passing) == said
+    assert common_traits(failing, passing) == (said and (said, 0))
+
+
+def test_a_trait_that_few_passing_cases_have_is_named_with_their_count():
+    failing, passing = [shape(busiest=17), shape(busiest=40)], [shape(busiest=32), shape(), shape()]
+    assert common_traits(failing, passing) == ("an expert has over 16 tokens", 1)

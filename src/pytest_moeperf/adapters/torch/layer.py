@@ -63,7 +63,7 @@ class _Layer(TorchKernel):
 class _Loop(_Layer):
     """Sorts the tokens by expert, and runs the experts one by one."""
 
-    features = (*_Layer.features, "skipped_ids")
+    features = (*_Layer.features, "skipped_ids", "expert_parallel")
 
     def product(self, values: Tensor, name: str, place: int) -> Tensor:
         raise NotImplementedError
@@ -76,7 +76,7 @@ class _Loop(_Layer):
 
     def loop(self, batch: LayerBatch, expert: Callable[[int, Tensor, Tensor], Tensor]) -> Call:
         """`expert` takes an expert's place in the weights, the numbers of its tokens, and their routing weights."""
-        places = dict(enumerate(self.weights.expert_map.tolist()))
+        places = {expert_id: place for expert_id, place in enumerate(self.weights.expert_map.tolist()) if place >= 0}
         top_k = self.weights.top_k
         total = torch.empty_like(batch.out, dtype=torch.float32)
 

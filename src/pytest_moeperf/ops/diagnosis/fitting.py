@@ -30,7 +30,7 @@ LEFT_OVER, NOISE_MULTIPLE = 0.1, 1.8
 
 
 def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float) -> str | None:
-    if max(weights.hidden, weights.intermediate) > WIDEST or weights.layer.weights_on_input:
+    if max(weights.hidden, weights.intermediate) > WIDEST or weights.layer.weights_on_input or weights.first_expert:
         return None
     whole = PlainLayer(weights, weights.layer, lambda name, place: getattr(weights, name).decode(place))
     if (expert := _worst_expert(whole, wrong, calls.of_tokens(slice(4096)), noise)) is None:

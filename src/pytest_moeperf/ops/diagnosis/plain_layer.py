@@ -49,9 +49,8 @@ class PlainLayer:
     def output(self, calls: Calls) -> Tensor:
         total, mix = torch.zeros_like(calls.x), self.mixed(calls.mix)
         for expert in calls.ids.unique().tolist():
-            if 0 <= expert < self.weights.experts:
+            if (place := self.weights.place_of(expert)) >= 0:
                 tokens, slots = (calls.ids == expert).nonzero(as_tuple=True)
-                place = int(self.weights.expert_map[expert])
                 total = total.index_add(0, tokens, self.expert(place, calls.x[tokens], mix[tokens, slots, None]))
         return total
 
