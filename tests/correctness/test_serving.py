@@ -39,6 +39,7 @@ def test_sizes_in_any_order(moe_kernel, moe_case, moe_batch):
 @cases(dirty=True, tokens=[1, 21], model=[Model(4, 2, 416, 352), Model(3, 2, 264, 144)])
 @cases(dirty=True, op="routed_gemm", tokens=[1, 21], model=[Model(5, 2, 384, 256), Model(5, 2, 416, 40)])
 @cases(dirty=True, op="grouped_gemm", tokens=21, model=Model(3, 1, 160, 136), capacity=64, routing="skipped")
+@cases(dirty=True, op=["layer", "routed_gemm"], tokens=[1, 21], model=Model(4, 2, 128, 128, ep=3))
 @cases(dirty=True, op="export", model=Model(3, 2, 384, 512), ranks=2)
 def test_after_nan(moe_kernel):
     """Padding and skipped slots are often multiplied by zero, which does not remove a NaN that was left there."""
@@ -53,6 +54,7 @@ EDGES = [Model(2, 2, 384, 256), Model(2, 2, 416, 352), Model(2, 2, 264, 144)]
 @cases(fence="start", op=["layer", "routed_gemm"], model=EDGES[:2], tokens=[1, 21], draws=1)
 @cases(fence=["end", "start"], model=EDGES[0], tokens=24, routing="skipped")
 @cases(fence=["end", "start"], op="grouped_gemm", model=Model(3, 1, 160, 136), capacity=24, rows=[(24, 5, 24)])
+@cases(fence=["end", "start"], model=Model(2, 2, 128, 128, ep=3), tokens=24)
 @cases(fence=["end", "start"], op="export", model=Model(3, 2, 384, 512), ranks=2)
 def test_reads_out_of_bounds(moe_kernel):
     """A read whose value is dropped changes no result, and crashes a server whose tensor ends with its mapping."""
