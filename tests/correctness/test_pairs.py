@@ -19,7 +19,8 @@ FEATURES = {
     "layer": [
         *({name: True} for name in ("expert_map", "biases", "weights_on_input")),
         *({"activation": name} for name in ("gelu", "gelu_tanh", "relu2", "ungated_gelu")),
-        *({"activation": name, "limit": 7} for name in ("clamped_silu", "silu_then_clamp", "swiglu_oai", "soft_caps")),
+        *({"activation": name, "limit": 7} for name in ("clamped_silu", "silu_then_clamp", "swiglu_oai")),
+        {"activation": "soft_caps", "limit": 4, "up_limit": 25},
         # Some libraries take these only together.
         {"activation": "swiglu_oai", "limit": 7, "biases": True},
         *FOR_BOTH,
@@ -28,6 +29,7 @@ FEATURES = {
 
 
 @pytest.mark.moe_cases(sweep="standard", op=[*FEATURES], model=SMALL, tokens=[1, 21], fixed_size=True)
+@pytest.mark.moe_cases(sweep="full", op=[*FEATURES], model=SMALL, tokens=[2, 65], fixed_size=True)
 def test_features_together(moe_kernel, moe_case):
     def kernel_with(features):
         model = {name: value for name, value in features.items() if hasattr(SMALL, name)}
@@ -35,7 +37,9 @@ def test_features_together(moe_kernel, moe_case):
         draws = 4 if moe_case.tokens == 1 else 1
         return moe_kernel.on(replace(moe_case, model=replace(moe_case.model, **model), draws=draws, **fields))
 
-    taken = [features for features in FEATURES[moe_case.op] if kernel_with(features)]
+    # The activations are many, so they are left out at one token.
+    offered = [each for each in FEATURES[moe_case.op] if "activation" not in each or moe_case.tokens > 1]
+    taken = [*filter(kernel_with, offered)]
     pairs = (one | other for one, other in combinations(taken, 2) if one.keys().isdisjoint(other))
     errors = [kernel.check() for kernel in map(kernel_with, pairs) if kernel]
     if not errors:
