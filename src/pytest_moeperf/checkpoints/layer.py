@@ -87,7 +87,7 @@ class RealLayer:
         """In the format of `matrices`. The stored codes go in unchanged wherever it can hold them."""
         wanted = matrices.format
         for stored, values in self._parts(name, matrices, expert):
-            yield stored.codes(wanted, matrices.columns) if stored.fits(wanted) else wanted.quantize(values)
+            yield stored.codes(wanted, matrices.columns) if stored.fits(wanted) else wanted.quantize_real(values)
 
     def treatment(self, wanted: Format) -> str:
         """What was done to the stored weights to get them into this format."""

@@ -49,6 +49,10 @@ class Format(ABC):
     @abstractmethod
     def quantize(self, values: Tensor) -> EncodedRows: ...
 
+    def quantize_real(self, values: Tensor) -> EncodedRows:
+        """As the format's own tools quantize a model. `quantize` may not follow them, since cases keep their bytes."""
+        return self.quantize(values)
+
     @abstractmethod
     def decode(self, encoded: EncodedRows) -> Tensor:
         """The weights that these rows stand for, in float32."""
