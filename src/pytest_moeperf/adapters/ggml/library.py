@@ -3,8 +3,8 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from itertools import count, takewhile
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from pytest_moeperf import UNKNOWN
 
 FOLDER_VARIABLE = "MOEPERF_GGML"
 BASE = "libggml-base.so"
@@ -24,6 +26,7 @@ INSTRUCTION_SETS = (
     *("AVX512_BF16", "AVX512_VNNI", "AVX512", "AVX_VNNI", "AVX2", "AVX", "SSSE3", "SSE3"),
     *("SVE", "MATMUL_INT8", "DOTPROD", "NEON"),
 )
+FORMER_NAMES = {"CPU_REPACK": "CPU_AARCH64"}
 LOG_WARNING = 3
 # No release's parameters for a pool of threads take more bytes than this.
 POOL_PARAMETER_BYTES = 1 << 14
@@ -52,7 +55,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mul_mat_id", "add_id"), (_P, _P, _P, _P, _P)),
     **dict.fromkeys(("mul", "add", "repeat", "swiglu_split", "geglu_split", "geglu_erf_split"), (_P, _P, _P, _P)),
     "swiglu_oai": (_P, _P, _P, _P, c_float, c_float),
-    **dict.fromkeys(("relu", "sqr", "gelu_erf", "silu", "sigmoid", "tanh"), (_P, _P, _P)),
+    **dict.fromkeys(("relu", "sqr", "gelu_erf", "silu", "silu_inplace", "sigmoid", "tanh"), (_P, _P, _P)),
     "clamp": (_P, _P, _P, c_float, c_float),
     "scale": (_P, _P, _P, c_float),
     "get_data": (_P, _P),
@@ -96,7 +99,11 @@ class Ggml:
     def __init__(self, threads: int) -> None:
         base = ctypes.CDLL(str(folder() / BASE), ctypes.RTLD_GLOBAL)
         for name, (result, *arguments) in _SIGNATURES.items():
-            setattr(self, name, CFUNCTYPE(result, *arguments)((f"ggml_{name}", base)))
+            # What an old build lacks fails only the cases that use it.
+            with suppress(AttributeError):
+                setattr(self, name, CFUNCTYPE(result, *arguments)((f"ggml_{name}", base)))
+        for name, stand_in in self._stand_ins().items():
+            vars(self).setdefault(name, stand_in)
         self._logger = _Logger(_log)
         self.log_set(self._logger, None)
         self.file, self._registry = _cpu_backend()
@@ -107,8 +114,15 @@ class Ggml:
         self._anywhere = self.backend_cpu_buffer_from_ptr(4096, 1 << 62)
 
     def __getattr__(self, name: str) -> Any:
-        # This tells type checkers that the attributes are made at run time.
-        raise AttributeError(name)
+        raise AttributeError(f"this build of ggml has no ggml_{name}")
+
+    def _stand_ins(self) -> dict[str, Callable[..., object]]:
+        """For builds from before July 2025. llama.cpp then took two steps for the activation."""
+        return {
+            "version": UNKNOWN.encode,
+            "commit": UNKNOWN.encode,
+            "swiglu_split": lambda context, gate, up: self.mul(context, self.silu_inplace(context, gate), up),
+        }
 
     def instruction_set(self) -> str:
         listed = self._procedure("ggml_backend_get_features", POINTER(_Feature), _P)(self._registry)
@@ -118,7 +132,8 @@ class Ggml:
     def extra_buffer_type(self, name: str) -> int | None:
         listed = self._procedure("ggml_backend_dev_get_extra_bufts", POINTER(_P), _P)(self.device)
         kinds = takewhile(bool, (listed[place] for place in count()))
-        return next((kind for kind in kinds if self.backend_buft_name(kind).decode() == name), None)
+        names = (name, FORMER_NAMES.get(name))
+        return next((kind for kind in kinds if self.backend_buft_name(kind).decode() in names), None)
 
     @contextmanager
     def context(self, tensors: int, keep: list[object]) -> Iterator[int]:

@@ -36,6 +36,28 @@ layer (float[T, {hidden}] x, int64[T, {top_k}] ids, float[T, {top_k}] routing_we
     {steps}
 }}
 """
+# The table of routing weights serves as the logits too, since every other entry lies far below them.
+FROM_ROUTING_WEIGHTS = """
+    mix = ScatterElements <axis = 1> (unchosen, ids, routing_weights)
+    out = com.microsoft.{operator} (x, mix, {weights}, "", "", "", "", "", "", mix)
+"""
+# A softmax of logarithms gives the routing weights back, but for their sum.
+FROM_LOGITS = """
+    least = Constant <value_float = 1e-30> ()
+    positive = Max (routing_weights, least)
+    logarithms = Log (positive)
+    logits = ScatterElements <axis = 1> (unchosen, ids, logarithms)
+    mean = com.microsoft.{operator} (x, logits, {weights})
+    last = Constant <value_ints = [1]> ()
+    total = ReduceSum (routing_weights, last)
+    out = Mul (mean, total)
+"""
+
+
+def _release() -> tuple[int, ...]:
+    import onnxruntime
+
+    return tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
 @cache
@@ -73,9 +95,10 @@ class _OnnxRuntime(Kernel):
     input_dtypes: ClassVar = {"x": torch.float32, "out": torch.float32}
     features = ("clamped_silu", "swiglu_oai", "biases")
     arithmetic = Arithmetic(intermediates="fp32")
+    oldest: ClassVar[tuple[int, int]] = (1, 23)
 
     def why_missing(self) -> str | None:
-        if [*map(int, self.version().split(".")[:2])] < [1, 32]:
+        if _release() < self.oldest:
             return f"onnxruntime {self.version()} is too old"
         return None if find_spec("onnx") else "onnx, which builds the graph, is not installed"
 
@@ -83,7 +106,12 @@ class _OnnxRuntime(Kernel):
         return next((name for flag, name in INSTRUCTION_SETS.items() if flag in cpu_flags()), super().build())
 
     def unsupported(self, case: Case) -> str | None:
+        if case.mixing == "signed" and not self.takes_routing_weights():
+            return "its routing weights come from a softmax, so none is negative"
         return "it takes logits, which cannot choose an expert twice" if case.routing == "repeated" else None
+
+    def takes_routing_weights(self) -> bool:
+        return False
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
@@ -139,6 +167,9 @@ class Qmoe(_OnnxRuntime):
     groups = (32, 64, 128)
     accuracy_level: ClassVar[int] = 0
 
+    def takes_routing_weights(self) -> bool:
+        return _release() >= (1, 25)
+
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         # 8-bit weights in blocks have no fp32 kernel, at any level.
@@ -151,18 +182,14 @@ class Qmoe(_OnnxRuntime):
         tensors, first, second = _biases(inward, weights.down)
         tensors["fc1"], tensors["fc1_scales"] = _codes_and_scales(inward)
         tensors["fc2"], tensors["fc2_scales"] = _codes_and_scales(weights.down)
-        weight_format = weights.gate.format
-        options = f"k = {weights.top_k}, {_swiglu(weights.layer)}, normalize_routing_weights = 0"
-        options += f", accuracy_level = {self.accuracy_level}"
+        weight_format, direct = weights.gate.format, self.takes_routing_weights()
+        options = f"k = {weights.top_k}, {_swiglu(weights.layer)}, normalize_routing_weights = {int(not direct)}"
+        options += f", accuracy_level = {self.accuracy_level}" if self.accuracy_level else ""
         options += f", expert_weight_bits = {4 if weight_format.name == 'int4' else 8}"
         options += f", block_size = {weight_format.group}" if weight_format.group else ""
-        # The table of routing weights serves as the logits too, since every other entry lies far below them.
-        steps = f"""
-            mix = ScatterElements <axis = 1> (unchosen, ids, routing_weights)
-            out = com.microsoft.QMoE <{options}>
-                (x, mix, fc1, fc1_scales, {first}, fc2, fc2_scales, {second}, {'"", ' * 6} mix)
-        """
-        return steps, tensors
+        steps = FROM_ROUTING_WEIGHTS if direct else FROM_LOGITS
+        inputs = f"fc1, fc1_scales, {first}, fc2, fc2_scales, {second}"
+        return steps.format(operator=f"QMoE <{options}>", weights=inputs), tensors
 
 
 class QmoeInt8(Qmoe):
@@ -171,6 +198,7 @@ class QmoeInt8(Qmoe):
     name = "onnxruntime.qmoe_int8"
     formats = ("int4",)
     accuracy_level = 4
+    oldest = (1, 31)
 
 
 def _codes_and_scales(matrices: Matrices) -> tuple[Tensor, Tensor]:
@@ -185,26 +213,11 @@ class Moe(_OnnxRuntime):
     name = "onnxruntime.moe"
     formats = ("fp32",)
 
-    def unsupported(self, case: Case) -> str | None:
-        if case.mixing == "signed":
-            return "its routing weights come from a softmax, so none is negative"
-        return super().unsupported(case)
-
     def steps(self, weights: LayerWeights) -> tuple[str, dict[str, Tensor]]:
         inward = gate_and_up(weights, interleaved=True)
         biases, first, second = _biases(inward, weights.down)
-        # A softmax of logarithms gives the routing weights back, but for their sum.
-        steps = f"""
-            least = Constant <value_float = 1e-30> ()
-            positive = Max (routing_weights, least)
-            logarithms = Log (positive)
-            logits = ScatterElements <axis = 1> (unchosen, ids, logarithms)
-            mean = com.microsoft.MoE <k = {weights.top_k}, {_swiglu(weights.layer)}, normalize_routing_weights = 1>
-                (x, logits, fc1, {first}, fc2{f", {second}" if biases else ""})
-            last = Constant <value_ints = [1]> ()
-            total = ReduceSum (routing_weights, last)
-            out = Mul (mean, total)
-        """
+        operator = f"MoE <k = {weights.top_k}, {_swiglu(weights.layer)}, normalize_routing_weights = 1>"
+        steps = FROM_LOGITS.format(operator=operator, weights=f"fc1, {first}, fc2{f', {second}' if biases else ''}")
         return steps, {"fc1": inward.data, "fc2": weights.down.data, **biases}
 
 
