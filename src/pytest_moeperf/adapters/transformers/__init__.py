@@ -5,6 +5,7 @@ from types import ModuleType, SimpleNamespace
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from pytest_moeperf import Arithmetic, Call, Case, LayerBatch, LayerWeights, Memory, TorchKernel, gate_and_up
 
@@ -30,7 +31,7 @@ class _Experts(TorchKernel):
     preloads = ("transformers.models.qwen3_moe.modeling_qwen3_moe",)
     install = "pip install 'transformers>=5'"
     formats = ("bf16",)
-    features = (*list(FAMILIES)[1:], "biases")
+    features = (*list(FAMILIES)[1:], "biases", "skipped_ids")
     implementation: ClassVar[str]
 
     def why_missing(self) -> str | None:
@@ -46,6 +47,8 @@ class _Experts(TorchKernel):
         layer = case.description
         if layer.biases != (layer.activation == "swiglu_oai"):
             return "its experts have biases and swiglu_oai only together, as in gpt-oss"
+        if layer.activation == "soft_caps" and not (layer.limit and layer.up_limit):
+            return "it needs both soft caps"
         try:
             _module(family := FAMILIES[layer.activation][0])
         except ModuleNotFoundError:
@@ -87,7 +90,21 @@ class _Experts(TorchKernel):
         self.experts.load_state_dict(tensors, assign=True)
 
     def bind(self, batch: LayerBatch) -> Call:
-        return lambda: self.experts(batch.x, batch.ids, batch.routing_weights)
+        experts, past_end = self.experts, int(self.experts.num_experts)
+
+        def skipped() -> Tensor:
+            return batch.ids.lt(0) | batch.ids.ge(past_end)
+
+        # As under its expert parallelism, another rank's expert gets the id past the end, and the weight 0.
+        def on_one_rank() -> object:
+            absent, experts._is_expert_parallel = skipped(), True
+            output = experts(
+                batch.x, batch.ids.masked_fill(absent, past_end), batch.routing_weights.masked_fill(absent, 0)
+            )
+            experts._is_expert_parallel = False
+            return output
+
+        return on_one_rank if skipped().any() else lambda: experts(batch.x, batch.ids, batch.routing_weights)
 
 
 KERNELS = [
