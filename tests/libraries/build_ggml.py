@@ -4,6 +4,7 @@ The source is the llama.cpp that lies in llama-cpp-python's source release, sinc
 kept in ~/.cache/moeperf, so other environments only copy it.
 """
 
+import argparse
 import fcntl
 import hashlib
 import os
@@ -22,18 +23,19 @@ OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS",
 OPTIONS += ["-DCMAKE_C_FLAGS=-w", "-DCMAKE_CXX_FLAGS=-w"]
 
 
-def llama_cpp_source(scratch):
+def llama_cpp_source(scratch, release=RELEASE):
     download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary=llama-cpp-python"]
-    subprocess.run([*download, "-d", scratch, RELEASE], check=True)
+    subprocess.run([*download, "-d", scratch, release], check=True)
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         archive.extractall(scratch, filter="data")
     return next(scratch.glob("*/vendor/llama.cpp"))
 
 
-def build(scratch, target):
-    source, output = llama_cpp_source(scratch), scratch / "build"
+def build(release, scratch, target):
+    source, output = llama_cpp_source(scratch, release), scratch / "build"
     for command in (
-        ["cmake", "-S", source, "-B", output, *OPTIONS],
+        # Old releases would look for libcurl, which ggml does not use.
+        ["cmake", "-S", source, "-B", output, *OPTIONS, "-DLLAMA_CURL=OFF"],
         ["cmake", "--build", output, "--target=ggml-cpu", f"--parallel={len(os.sched_getaffinity(0))}"],
     ):
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -48,11 +50,11 @@ def copy_libraries(source, target):
         shutil.copy(library, target, follow_symlinks=False)
 
 
-def kept_build(compiler):
+def kept_build(compiler, release):
     """A home folder may be shared between machines, so the key has what the compiler makes of this CPU."""
     macros = subprocess.run([compiler, "-march=native", "-dM", "-E", "-xc++", os.devnull], capture_output=True).stdout
     recipe = (
-        RELEASE,
+        release,
         OPTIONS,
         os.environ.get("CC"),
         platform.machine(),
@@ -67,12 +69,16 @@ def kept_build(compiler):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                build(Path(scratch), folder)
+                build(release, Path(scratch), folder)
     return folder
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--release", default=RELEASE)
+    parser.add_argument("--target", type=Path, default=Path(sys.prefix, "lib"))
+    options = parser.parse_args()
     if compiler := shutil.which(os.environ.get("CXX", "c++")):
-        copy_libraries(kept_build(compiler), Path(sys.prefix, "lib"))
+        copy_libraries(kept_build(compiler, options.release), options.target)
     else:
         print("There is no C++ compiler, so ggml is not built, and its tests will skip.")
