@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.adapters.shared.marlin import Marlin, partial_sums
-from pytest_moeperf.adapters.shared.marlin_layout import align_blocks, pack_codes, unpack_codes
+from pytest_moeperf.adapters.shared.marlin_layout import align_blocks, align_with_skipped, pack_codes, unpack_codes
 from pytest_moeperf.adapters.torch import MarlinLayoutLayer
 from pytest_moeperf.adapters.torch.layouts import marlin_gemm
 from pytest_moeperf.core.arithmetic import MAX_PARTIAL_SUMS
@@ -42,6 +42,11 @@ def test_alignment_pads_each_busy_expert_to_whole_blocks(ids, block):
     assert {tensor.dtype for tensor in aligned} == {torch.int32}
     assert (aligned[0][: len(slots)].tolist(), aligned[1][: len(owners)].tolist()) == (slots, owners)
     assert aligned[2].tolist() == [len(slots)]
+
+
+def test_skipped_slots_get_the_first_blocks():
+    slots, owners, length = align_with_skipped(torch.tensor([[1, -1], [-1, -1]]), 2, 2)
+    assert (slots[:6].tolist(), owners[:3].tolist(), length.tolist()) == ([1, 2, 3, 4, 0, 4], [-1, -1, 1], [6])
 
 
 def test_production_takes_the_first_block_that_is_not_filled():

@@ -12,6 +12,7 @@ from torch import Tensor
 from pytest_moeperf import (
     GGUF,
     LAYER_FEATURES,
+    RARER_GGUF,
     UNKNOWN,
     Arithmetic,
     Call,
@@ -24,20 +25,26 @@ from pytest_moeperf import (
     Memory,
     RoutedBatch,
     bind_dense,
+    formats_of,
+    ggml_build,
 )
 
 from .activations import activation_steps
-from .library import BASE, FOLDER_VARIABLE, Ggml, cpu_backends, folder, shared_ggml
+from .library import BASE, Ggml, cpu_backends, folder, shared_ggml
 
-FORMATS = {each.name: each for each in GGUF}
+FORMATS = {each.name: each for each in (*GGUF, *RARER_GGUF)}
 REPACKED = ("q4_0", "q4_k", "gguf_mxfp4", *(("q8_0", "q5_k", "q6_k") if platform.machine() == "aarch64" else ()))
 
 
-def gguf_arithmetic(weight_format: str) -> Arithmetic:
+def gguf_arithmetic(case: Case) -> Arithmetic:
     """Activations get blocks as long as the weights' own: Q8_0 with its fp16 scale, or Q8_K with an fp32 one."""
-    block = FORMATS[weight_format].block
+    used = [FORMATS[each.name] for each in formats_of(case)]
+    # In a mix, each kind of rounding is declared at its coarsest.
     return Arithmetic(
-        activations="int8", group=block, activation_scales="fp16" if block == 32 else None, intermediates="fp32"
+        activations="int8",
+        group=max(each.block for each in used),
+        activation_scales="fp16" if any(each.block == 32 for each in used) else None,
+        intermediates="fp32",
     )
 
 
@@ -48,11 +55,17 @@ def _scratch(purpose: str, *shape: int) -> Tensor:
 
 
 class _Ggml(Kernel):
-    formats = tuple(FORMATS)
+    formats = tuple(each.name for each in GGUF)
+    mixed_formats = tuple(FORMATS)
+    features: ClassVar[tuple[str, ...]] = ("skipped_ids",)
+    skipped_id = "negative"
     input_dtypes: ClassVar = {"x": torch.float32, "ids": torch.int32, "out": torch.float32}
-    install = f"build llama.cpp, and set {FOLDER_VARIABLE} to its build/bin"
+    install = f"build llama.cpp, and set {ggml_build.FOLDER_VARIABLE} to its build/bin"
     buffer_type: ClassVar[str] = ""
     """ggml's name for the memory in which it rearranges weights. Without one, it reads ours, as from a mapped file."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []
 
     @property
     def ggml(self) -> Ggml:
@@ -74,19 +87,21 @@ class _Ggml(Kernel):
         return self.ggml.instruction_set()
 
     def unsupported(self, case: Case) -> str | None:
+        if ("skipped_ids" in case.features or case.ep > 1) and self.version().startswith("0."):
+            return f"ggml {self.version()} is not known to skip ids of -1; 1.0.0 is"
         if not self.buffer_type:
             return None
         if not self.ggml.extra_buffer_type(self.buffer_type):
             return f"this build of ggml has no {self.buffer_type}"
         inward, down = (case.intermediate, case.hidden), (case.hidden, case.intermediate)
-        for rows, columns in (inward, down) if case.op == "layer" else (inward,):
-            if not self._can_rearrange(FORMATS[case.format].type_id, min(case.experts, 2), rows, columns):
-                return f"ggml's {self.build()} build does not repack {case.format} weights of this shape"
+        shapes = zip(formats_of(case), (inward, inward, down if case.op == "layer" else inward), strict=True)
+        if not any(self._can_rearrange(each.name, min(case.experts, 2), *shape) for each, shape in shapes):
+            return f"ggml's {self.build()} build does not repack {case.format} weights of this shape"
         return None
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
-        return gguf_arithmetic(case.format)
+        return gguf_arithmetic(case)
 
     @classmethod
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
@@ -94,20 +109,19 @@ class _Ggml(Kernel):
         scratch = case.tokens * case.top_k * (10 * (case.hidden + case.intermediate) + 8 * case.experts)
         return Memory(copy=weight_bytes if cls.buffer_type else 0, scratch=scratch, keeps_source=not cls.buffer_type)
 
-    def load_matrices(self, *parts: Matrices) -> list[int]:
-        ggml = self.ggml
-        self._kept: list[object] = []
-        with ggml.context(len(parts), self._kept) as context:
-            tensors = [
-                ggml.new_tensor_3d(context, FORMATS[each.format.name].type_id, each.columns, each.rows, len(each.data))
-                for each in parts
-            ]
-            if not self.buffer_type:
-                return [ggml.placed(tensor, each.data) for tensor, each in zip(tensors, parts, strict=True)]
+    def load_matrices(self, matrices: Matrices) -> int:
+        """As in llama.cpp, a matrix that cannot be rearranged is used as it is."""
+        ggml, name, (experts, rows) = self.ggml, matrices.format.name, (len(matrices.data), matrices.rows)
+        rearranges = self.buffer_type and self._can_rearrange(name, min(experts, 2), rows, matrices.columns)
+        with ggml.context(1, self._kept) as context:
+            tensor = int(ggml.new_tensor_3d(context, FORMATS[name].type_id, matrices.columns, rows, experts))
+            if not rearranges:
+                # The suite gives each layer a source of its own only if the kernel keeps all of it.
+                self._kept.append(data := matrices.data.clone() if self.buffer_type else matrices.data)
+                return ggml.placed(tensor, data)
             weakref.finalize(self, ggml.backend_buffer_free, self._allocate(context))
-        for tensor, each in zip(tensors, parts, strict=True):
-            ggml.backend_tensor_set(tensor, each.data.data_ptr(), 0, each.data.nbytes)
-        return tensors
+        ggml.backend_tensor_set(tensor, matrices.data.data_ptr(), 0, matrices.data.nbytes)
+        return tensor
 
     def bind(self, batch: Any) -> Call:
         return bind_dense(batch, self._graph_call)
@@ -142,12 +156,12 @@ class _Ggml(Kernel):
             raise MemoryError("ggml could not allocate the weights")
         return int(buffer)
 
-    def _can_rearrange(self, type_id: int, experts: int, rows: int, columns: int) -> bool:
+    def _can_rearrange(self, name: str, experts: int, rows: int, columns: int) -> bool:
         """ggml answers only for a product whose weights are allocated, and crashes on those that it would refuse."""
         ggml = self.ggml
         kept: list[object] = []
         with ggml.context(4, kept) as context:
-            weights = ggml.new_tensor_3d(context, type_id, columns, rows, experts)
+            weights = ggml.new_tensor_3d(context, FORMATS[name].type_id, columns, rows, experts)
             buffer = self._allocate(context)
             inputs = (torch.empty(1, 1, columns), torch.empty(1, 1, 1, dtype=torch.int32))
             product = ggml.mul_mat_id(context, weights, *(ggml.wrapped(context, each) for each in inputs))
@@ -157,12 +171,12 @@ class _Ggml(Kernel):
 
 
 class _Layer(_Ggml):
-    features = LAYER_FEATURES
+    features = (*_Ggml.features, *LAYER_FEATURES)
 
     def load(self, weights: LayerWeights) -> None:
         self.intermediate, self.layer = weights.intermediate, weights.layer
         parts = {name: each for name in ("gate", "up", "down") if (each := getattr(weights, name)).rows}
-        self.matrices = dict(zip(parts, self.load_matrices(*parts.values()), strict=True))
+        self.matrices = {name: self.load_matrices(each) for name, each in parts.items()}
         self.biases = {name: each.bias.float()[None] for name, each in parts.items() if each.bias is not None}
 
     def result(self, context: int, batch: LayerBatch, scratch: Callable[..., Tensor]) -> int:
@@ -196,7 +210,7 @@ class _Product(_Ggml):
     operation = "routed_gemm"
 
     def load(self, weights: GemmWeights) -> None:
-        (self.matrices,) = self.load_matrices(weights.matrices)
+        self.matrices = self.load_matrices(weights.matrices)
 
     def result(self, context: int, batch: RoutedBatch, scratch: Callable[..., Tensor]) -> int:
         ggml, wrapped = self.ggml, partial(self.ggml.wrapped, context)

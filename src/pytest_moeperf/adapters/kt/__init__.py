@@ -9,12 +9,13 @@ from .moe import CLAMPING_FORMATS, CLAMPS, Kt, KtExport, KtLayer
 
 def _kernel(kt_class: KtClass, base: type[Kt]) -> object:
     amx = kt_class.name.startswith("AMX")
+    extras = (*CLAMPS * (kt_class.format in CLAMPING_FORMATS), *("short_blocks",) * kt_class.short_blocks)
     return base, {
         "kt_class": kt_class,
         "name": f"kt.{kt_class.name}",
         "formats": (kt_class.format,),
         "groups": kt_class.groups,
-        "features": (*base.features, *(CLAMPS if base is KtLayer and kt_class.format in CLAMPING_FORMATS else ())),
+        "features": (*base.features, *(extras if base is KtLayer else ())),
         "hardware": Needs("amx", fallback="avx512bw") if amx else None,
         "cpu_flags": () if amx else ("avx2", "avx_vnni") if "VNNI" in kt_class.name else ("avx2",),
     }

@@ -23,6 +23,8 @@ class KtClass:
     exports: bool = False
     zero_point: bool = False
     per_channel: bool = False
+    short_blocks: bool = False
+    """In one pool, its layer takes widths that end within a block of scales."""
 
     def arithmetic(self, group: int, pools: int) -> Arithmetic:
         if self.int8 is None:
@@ -49,7 +51,7 @@ CLASSES = [
     KtClass("AMXFP4_KGroup", "mxfp4", 4, None, 32, (64,), exports=True),
     KtClass("AMXMXFP8_KGroup", "mxfp8", 8, None, 32, exports=True),
     KtClass("AVX2BF16", "bf16", 16, exports=True),
-    KtClass("AVX2FP8", "fp8_block", 8, exports=True),
+    KtClass("AVX2FP8", "fp8_block", 8, exports=True, short_blocks=True),
     KtClass("AVX2RawInt4", "int4", 4, groups=(64, 128), exports=True),
     KtClass("AVX2GPTQInt4", "gptq", 4, groups=(32, 64)),
     KtClass("AVX2MXFP4", "mxfp4", 4, groups=(64,), exports=True),

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pytest_moeperf import Arithmetic, Case, LayerWeights, Memory
+from pytest_moeperf import GGUF, Arithmetic, Case, LayerWeights, Memory
 
 from ..ggml import FORMATS, gguf_arithmetic
 from .moe import CLAMPS, KtLayer
@@ -13,7 +13,8 @@ BF16_TYPE_ID = 30
 
 class Llamafile(KtLayer):
     name = "kt.llamafile"
-    formats = tuple(FORMATS)
+    formats = tuple(each.name for each in GGUF)
+    mixed_formats = tuple(FORMATS)
     features = (*KtLayer.features, *CLAMPS)
     cpu_flags = ("avx2",)
     tunables: ClassVar = {"m_block": (16, 32, 64, 128), "group_min_len": (2, 10, 32)}
@@ -33,7 +34,7 @@ class Llamafile(KtLayer):
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
-        return gguf_arithmetic(case.format)
+        return gguf_arithmetic(case)
 
     @classmethod
     def pool_width(cls, case: Case) -> int:

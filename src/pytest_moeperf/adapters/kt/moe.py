@@ -51,7 +51,7 @@ class Kt(Kernel):
         if case.description.features and not hasattr(extension().moe.MOEConfig, "swiglu_alpha"):
             return f"kt-kernel {self.version()} has only plain SiLU"
         weight_format, pools = format_of(case), len(self.numa_nodes)
-        step = max(self.kt_class.multiple, weight_format.group)
+        step = 1 if "short_blocks" in self.features and pools == 1 else max(self.kt_class.multiple, weight_format.group)
         if case.hidden % step or case.intermediate % (step * pools):
             return f"it needs widths in multiples of {step}" + (f" in each of {pools} sub-pools" if pools > 1 else "")
         return why_unsafe(self.numa_nodes)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pytest_moeperf import ptx
 
-from ..shared.emulated import aligned_by_torch, emulate_triton
+from ..shared.emulated import emulate_triton
+from ..shared.marlin_layout import align_with_skipped
 from .imports import module_if_there, provide_sgl_kernel
 
 BUILDING = "sglang.kernels.jit.utils.compile"
@@ -38,7 +39,8 @@ def stand_in_for_cuda_steps(module: Any, configs: Any) -> None:
     """For the modules of the Triton layer and of its configs."""
     configs.get_device_name = lambda: ptx.L40S.name
     # Off a GPU it would borrow the CUDA kernels of a vLLM that lies beside it, instead of using torch and Triton.
-    module.moe_align_block_size, module._has_vllm_ops = aligned_by_torch, False
+    module._has_vllm_ops = False
+    module.moe_align_block_size = lambda ids, block, experts: align_with_skipped(ids, experts, block)
     # At top 1 the output is written directly. Only its branch for no GPU then sums an unwritten buffer over it.
     add_up = module.moe_sum_reduce_triton
     module.moe_sum_reduce_triton = lambda slots, *rest: add_up(slots, *rest) if slots.shape[1] > 1 else None

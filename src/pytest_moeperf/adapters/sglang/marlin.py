@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_moeperf import Call, Case, LayerBatch, Needs, ptx
+from pytest_moeperf import Call, Case, LayerBatch, LayerWeights, Needs, ptx
 
 from ..shared.marlin import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer
 from .emulated import emulate_sglang
@@ -79,13 +79,13 @@ class _Aot(Marlin):
 
 
 class JitGemm(_Jit, MarlinGemm):
-    pass
+    features = ("skipped_ids",)
 
 
 class JitLayer(_Jit, MarlinLayer):
     """SGLang's own function for the layer, with the alignment, the activation and the reduction that serving has."""
 
-    features = ("expert_map", *list(ACTIVATIONS)[1:], "weights_on_input")
+    features = ("expert_map", "skipped_ids", "expert_parallel", *list(ACTIVATIONS)[1:], "biases", "weights_on_input")
 
     def why_missing(self) -> str | None:
         provide_sgl_kernel(may_be_real=not self.on_emulator)
@@ -94,6 +94,17 @@ class JitLayer(_Jit, MarlinLayer):
         except ModuleNotFoundError as error:
             return f"SGLang's Marlin layer needs {error.name}"
         return None if is_known else f"the Marlin layer of sglang {self.version()} takes other arguments"
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.description.biases and case.description.weights_on_input:
+            return "it refuses biases together with routing weights on the input"
+        return super().unsupported(case)
+
+    def load(self, weights: LayerWeights) -> None:
+        super().load(weights)
+        # The experts are packed in the order of their ids. An id of -1 reaches the entry that is added at the end.
+        is_own = torch.nn.functional.pad(weights.expert_map >= 0, (0, 1))
+        self.local_ids = (is_own.cumsum(0) * is_own - 1).to(self.device, torch.int32)
 
     def bind(self, batch: LayerBatch) -> Call:
         layer, inward, down = self.layer, self.gate_up, self.down
@@ -105,10 +116,16 @@ class JitLayer(_Jit, MarlinLayer):
             "gemm1_alpha": gate,
             "clamp_limit": limit or (math.inf if layer.activation == "swiglu_oai" else None),
             "apply_router_weight_on_input": layer.weights_on_input,
+            "w1_bias": inward.bias,
+            "w2_bias": down.bias,
         }
         # Of the router's scores, it looks only at how many there are.
-        tensors = (inward.codes, down.codes, inward.scales, down.scales, batch.ids, batch.routing_weights, batch.ids)
-        return partial(marlin_layer(), batch.x, *tensors, workspace=self.workspace, num_bits=down.bits, **settings)
+        tensors = (inward.codes, down.codes, inward.scales, down.scales, batch.ids, batch.routing_weights)
+        run = partial(marlin_layer(), batch.x, *tensors, workspace=self.workspace, num_bits=down.bits, **settings)
+        if (experts := len(self.local_ids) - 1) == len(down.codes):
+            return partial(run, batch.ids)
+        # SGLang's dispatcher translates the ids. The map only tells the layer that it is one rank of several.
+        return lambda: run(self.local_ids[batch.ids], global_num_experts=experts, expert_map=self.local_ids[:-1])
 
 
 class AotGemm(_Aot, MarlinGemm):

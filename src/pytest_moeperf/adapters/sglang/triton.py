@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pytest_moeperf import LayerDescription, RoutedBatch
+from pytest_moeperf import Case, LayerDescription, RoutedBatch
 
 from ..shared.triton import Triton, TritonGemm, TritonLayer
 from .emulated import stand_in_for_cuda_steps
@@ -58,7 +58,12 @@ class Gemm(_Sglang, TritonGemm):
 
 
 class Layer(_Sglang, TritonLayer):
-    features = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+    features = ("skipped_ids", "short_blocks", *list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.format == "fp8_block" and case.description.gated and case.intermediate % 128:
+            return "gate and up are one matrix, so gate must end with a whole block of scales"
+        return super().unsupported(case)
 
     def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
         return {

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from pytest_moeperf import ptx
 
-from .marlin_layout import align_blocks
-
 
 @cache
 def emulate_triton(card: ptx.Card) -> None:
@@ -28,11 +26,6 @@ def emulate_triton(card: ptx.Card) -> None:
     answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
     driver.set_active(SimpleNamespace(**{name: lambda *_, answer=answer: answer for name, answer in answers.items()}))
     CompiledKernel._init_handles = load
-
-
-def aligned_by_torch(ids: Tensor, block: int, experts: int, *_: object, **__: object) -> tuple[Tensor, Tensor, Tensor]:
-    """Both libraries align the slots in a CUDA kernel, which may ship compiled."""
-    return align_blocks(ids, experts, block)
 
 
 class _Launcher:

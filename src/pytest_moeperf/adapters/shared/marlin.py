@@ -26,7 +26,7 @@ from pytest_moeperf import (
     production_block,
 )
 
-from .marlin_layout import align_blocks, code_bits, empty_blocks, repack
+from .marlin_layout import align_blocks, align_with_skipped, code_bits, empty_blocks, permute_scales, repack
 
 # The ids of SGLang's scalar types uint4b8 and uint8b128.
 TYPE_IDS = {4: 1125899907892224, 8: 1125899923621888}
@@ -60,11 +60,13 @@ class _Packed:
     codes: Tensor
     scales: Tensor
     bits: int
+    bias: Tensor | None
 
 
 class Marlin(Kernel):
     formats: ClassVar[tuple[str, ...]] = ("int4", "int4_fp16", "int8_k", "int8_k_fp16")
     groups: ClassVar[tuple[int, ...]] = (32, 64, 128, WHOLE_ROW)
+    skipped_id = "negative"
 
     def gemm(self) -> Callable[..., object]:
         raise NotImplementedError
@@ -104,14 +106,17 @@ class Marlin(Kernel):
             parts = [repack(matrices, place) for matrices in stacked]
             codes[expert], scales[expert] = (torch.cat(each, 1) for each in zip(*parts, strict=True))
         self.workspace = torch.zeros(MOST_THREAD_BLOCKS, dtype=torch.int32, device=self.device)
-        return _Packed(codes, scales, bits)
+        biases = [matrices.bias[list(places)] for matrices in stacked if matrices.bias is not None]
+        # Biases are ordered like the scales of a whole row.
+        bias = permute_scales(torch.cat(biases, 1).view(1, -1)).view(-1, n).to(self.device) if biases else None
+        return _Packed(codes, scales, bits, bias)
 
     def product(
         self, a: Tensor, packed: _Packed, c: Tensor, blocks: Sequence[Tensor], mix: Tensor, block: int, **how: Any
     ) -> Call:
-        """`how` holds top_k, multiply and reduce."""
+        """`how` holds top_k, multiply and reduce, and `skips` if a block's expert may be -1."""
         tensors = (a, c, packed.codes, None, packed.scales, None, None, None, None, self.workspace, *blocks, mix)
-        routing = (block, how["top_k"], how["multiply"], False)
+        routing = (block, how["top_k"], how["multiply"], how.get("skips", False))
         shape = (self.weight_type(packed.bits), len(a), c.shape[1], a.shape[1])
         flags = (True, how["reduce"] == "atomic", how["reduce"] == "fp32", False)
         return partial(self.gemm(), *tensors, *routing, *shape, *flags)
@@ -124,8 +129,9 @@ class MarlinGemm(Marlin):
         self.packed = self.pack([weights.matrices], range(weights.experts))
 
     def bind(self, batch: RoutedBatch) -> Call:
-        blocks = align_blocks(batch.ids, len(self.packed.codes), batch.block)
-        how = {"top_k": batch.ids.shape[1], "multiply": batch.multiply, "reduce": batch.reduce}
+        skips = bool((batch.ids < 0).any())
+        blocks = (align_with_skipped if skips else align_blocks)(batch.ids, len(self.packed.codes), batch.block)
+        how = {"top_k": batch.ids.shape[1], "multiply": batch.multiply, "reduce": batch.reduce, "skips": skips}
         return self.product(batch.x, self.packed, batch.out, blocks, batch.routing_weights, batch.block, **how)
 
 
@@ -138,7 +144,7 @@ class MarlinLayer(Marlin):
     input_dtypes: ClassVar = {"ids": torch.int32}
 
     def load(self, weights: LayerWeights) -> None:
-        places = weights.expert_map.tolist()
+        places = weights.expert_map[weights.expert_map >= 0].tolist()
         self.layer, inward = weights.layer, [each for each in (weights.gate, weights.up) if each.rows]
         self.gate_up, self.down = self.pack(inward, places), self.pack([weights.down], places)
 

@@ -62,6 +62,12 @@ def align_blocks(ids: Tensor, experts: int, block: int) -> tuple[Tensor, Tensor,
     return sorted_slots, owners.clamp_(max=experts - 1), ends[-1:].int()
 
 
+def align_with_skipped(ids: Tensor, experts: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Slots with an id of -1 come first, in blocks whose expert is -1."""
+    slots, owners, length = align_blocks(ids + 1, experts + 1, block)
+    return slots, owners - 1, length
+
+
 def empty_blocks(ids: Tensor, experts: int, block: int) -> list[Tensor]:
     """Room for the three results of `align_blocks`, and then the scratch that SGLang's kernel for that job needs."""
     most = -(-(ids.numel() + min(experts + 1, ids.numel()) * (block - 1)) // block)

@@ -25,13 +25,14 @@ from pytest_moeperf import (
     Memory,
     Needs,
     RoutedBatch,
+    format_of,
     gate_and_up,
     ptx,
 )
 
 from .emulated import emulate_triton
 from .gpt_oss import why_not_interleaved
-from .marlin_layout import align_blocks
+from .marlin_layout import align_blocks, align_with_skipped
 
 # These fill in the sides that a tuning leaves unset. Each is the smallest value that is tried.
 USUAL_BLOCKS = (16, 64, 64)
@@ -56,7 +57,7 @@ class Stacked:
 
     @property
     def block_shape(self) -> list[int] | None:
-        return [self.group if self.is_fp8 else 0, self.group] if self.group else None
+        return [128 if self.is_fp8 else 0, self.group] if self.group else None
 
     @property
     def flags(self) -> Mapping[str, object]:
@@ -66,7 +67,9 @@ class Stacked:
 
 class Triton(Kernel):
     formats: ClassVar[tuple[str, ...]] = ("fp16", "bf16", "fp8_block", "int4")
+    groups = (64, 128)
     input_dtypes: ClassVar = {"ids": torch.int32}
+    skipped_id = "negative"
     hardware = Needs("cuda", fallback=True)
     # It is the newest card for which Triton multiplies with `mma`, and the first that has e4m3.
     emulated_card = ptx.L40S
@@ -89,7 +92,7 @@ class Triton(Kernel):
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         if case.format == "fp8_block":
-            return Arithmetic(activations="fp8", group=128)
+            return Arithmetic(activations="fp8", group=format_of(case).group)
         return Arithmetic(weights="bf16" if case.format == "int4" else None)
 
     @classmethod
@@ -144,6 +147,7 @@ class Triton(Kernel):
 
 class TritonGemm(Triton):
     operation = "routed_gemm"
+    features = ("skipped_ids", "short_blocks")
     name_of_dtypes: ClassVar[str]
     """The library's function that names a product's dtypes, by which its configs are filed."""
     layer_only_keys: ClassVar[tuple[str, ...]] = ()
@@ -159,7 +163,8 @@ class TritonGemm(Triton):
         import triton.language as tl
 
         config = self._chosen_config(batch.x, batch.ids.shape[1])
-        blocks = align_blocks(batch.ids, len(self.matrices.codes), config["BLOCK_SIZE_M"])
+        align = align_with_skipped if (batch.ids < 0).any() else align_blocks
+        blocks = align(batch.ids, len(self.matrices.codes), config["BLOCK_SIZE_M"])
         dtype = tl.bfloat16 if batch.x.dtype == torch.bfloat16 else tl.float16
         return lambda: self.product(batch, blocks, config, dtype)
 

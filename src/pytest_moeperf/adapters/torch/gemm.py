@@ -58,11 +58,12 @@ class Routed(_Bf16):
     """The slots are sorted outside the timed call, as Marlin's are."""
 
     operation = "routed_gemm"
-    features = ANY_LAYOUT
+    features = (*ANY_LAYOUT, "skipped_ids", "expert_parallel")
 
     def bind(self, batch: RoutedBatch) -> Call:
-        by_expert, slots = batch.ids.flatten().sort()
-        experts = torch.arange(len(self.matrices), device=self.device)
+        served = batch.served.nonzero()[:, 0]
+        by_expert, order = batch.ids.flatten()[served].sort()
+        slots, experts = served[order], torch.arange(len(self.matrices), device=self.device) + batch.experts.start
         ends = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
         tokens, mix = slots // batch.ids.shape[1], batch.routing_weights.reshape(-1, 1)[slots].to(batch.out.dtype)
 

@@ -46,6 +46,8 @@ def marlin_gemm(
     blocks = sorted_token_ids[: int(num_tokens_post_padded)].view(-1, block).long()
     experts, counts = expert_ids[: len(blocks)].unique_consecutive(return_counts=True)
     for expert, padded in zip(experts.tolist(), blocks.split(counts.tolist()), strict=True):
+        if is_ep and expert == -1:
+            continue
         slots, scales = padded[padded < size_m * top_k], permute_scales(b_scales[expert])
         matrix = unpack_codes(b_q_weight[expert], bits).to(a.dtype).sub_(1 << (bits - 1))
         matrix.view(len(scales), size_k // len(scales), size_n).mul_(scales[:, None])
@@ -88,7 +90,7 @@ class _Marlin(Marlin, TorchKernel):
 
 
 class MarlinLayoutGemm(_Marlin, MarlinGemm):
-    pass
+    features = ("skipped_ids",)
 
 
 class MarlinLayoutLayer(_Marlin, MarlinLayer):

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from pytest_moeperf import LayerDescription, ptx
 
-from ..shared.emulated import aligned_by_torch
+from ..shared.marlin_layout import align_blocks
+
+
+def _aligned(ids: Tensor, block: int, experts: int, expert_map: Tensor | None, **_: object) -> tuple[Tensor, ...]:
+    """The layer asks for the slots of other ranks to be left out. Here they come last, past the padded length."""
+    if expert_map is None:
+        return align_blocks(ids, experts, block)
+    slots, owners, _length = align_blocks(expert_map[ids] % (experts + 1), experts + 1, block)
+    return slots, owners, ((owners < experts).sum() * block).int()[None]
 
 
 def stand_in_for_cuda_steps(module: Any, activations: Mapping[str, str]) -> None:
@@ -21,5 +29,5 @@ def stand_in_for_cuda_steps(module: Any, activations: Mapping[str, str]) -> None
         out.copy_(layer.activate(halves[0], halves[-1]))
 
     module.get_device_name_as_file_name = lambda: ptx.L40S.name.replace(" ", "_")
-    module.moe_align_block_size, module.apply_moe_activation = aligned_by_torch, activate
+    module.moe_align_block_size, module.apply_moe_activation = _aligned, activate
     module.ops = SimpleNamespace(moe_sum=lambda slots, out: torch.sum(slots, 1, out=out))

@@ -6,9 +6,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from pytest_moeperf import MAX_PARTIAL_SUMS, Arithmetic, Case, LayerDescription, RoutedBatch, why_unusable
+from pytest_moeperf import MAX_PARTIAL_SUMS, Arithmetic, Case, LayerDescription, LayerWeights, RoutedBatch, why_unusable
 
 from ..shared.gpt_oss import why_not_gpt_oss
 from ..shared.triton import Triton, TritonGemm, TritonLayer
@@ -45,6 +46,11 @@ class _Vllm(Triton):
 class Gemm(_Vllm, TritonGemm):
     name_of_dtypes = "_get_config_dtype_str"
 
+    def unsupported(self, case: Case) -> str | None:
+        if case.format == "fp8_block" and case.hidden % (case.group or 128):
+            return "it quantizes activations only in whole groups"
+        return super().unsupported(case)
+
     def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
         library, matrices, x, x_scales = self.library(), self.matrices, batch.x.contiguous(), None
         tensors = (matrices.codes, batch.out.unflatten(0, batch.ids.shape))
@@ -59,7 +65,7 @@ class Gemm(_Vllm, TritonGemm):
 
 
 class Layer(_Vllm, TritonLayer):
-    features = (*list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+    features = ("expert_map", "expert_parallel", *list(ACTIVATIONS)[1:], "biases", "weights_on_input")
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
@@ -70,6 +76,12 @@ class Layer(_Vllm, TritonLayer):
 
     def unsupported(self, case: Case) -> str | None:
         return why_not_gpt_oss(case) or super().unsupported(case)
+
+    def load(self, weights: LayerWeights) -> None:
+        super().load(weights)
+        # A server on one rank gives no map. With one, the layer takes a slower path.
+        if not torch.equal(places := weights.expert_map, torch.arange(weights.experts)):
+            self.arguments |= {"global_num_experts": len(places), "expert_map": places.to(self.device, torch.int32)}
 
     def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
         return {"activation": ACTIVATIONS[layer.activation], "w1_bias": self.inward.bias, "w2_bias": self.down.bias}
