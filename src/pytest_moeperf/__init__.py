@@ -12,14 +12,14 @@ _NAMES = {
     "core.hardware": ("Needs", "cpu_flags", "why_unusable"),
     "core.machine": ("cores_of",),
     "core.memory": ("Memory",),
-    "formats.gguf": ("GGUF",),
+    "formats.gguf": ("GGUF", "RARER_GGUF"),
     "formats.matrices": ("Matrices",),
     "kernels.base": ("Call", "Kernel", "UNKNOWN"),
     "kernels.stacking": ("gate_and_up",),
     "kernels.staging": ("bind_dense",),
     "kernels.torch_base": ("TorchKernel",),
     "models.model": ("Model",),
-    "ops.base": ("format_of",),
+    "ops.base": ("format_of", "formats_of"),
     "ops.case": ("Case", "WHOLE_ROW"),
     "ops.export": ("ExportBatch",),
     "ops.forward": ("LAYER_FEATURES", "LayerDescription"),
@@ -29,7 +29,7 @@ _NAMES = {
     "ops.weights": ("GemmWeights", "LayerWeights"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
-_MODULES = {"nibbles": "formats.nibbles", "ptx": "ptx"}
+_MODULES = {"nibbles": "formats.nibbles", "ggml_build": "formats.ggml_build", "ptx": "ptx"}
 __all__ = sorted(_HOMES | _MODULES)
 
 

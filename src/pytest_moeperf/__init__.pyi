@@ -7,8 +7,10 @@ from .core.hardware import cpu_flags as cpu_flags
 from .core.hardware import why_unusable as why_unusable
 from .core.machine import cores_of as cores_of
 from .core.memory import Memory as Memory
+from .formats import ggml_build as ggml_build
 from .formats import nibbles as nibbles
 from .formats.gguf import GGUF as GGUF
+from .formats.gguf import RARER_GGUF as RARER_GGUF
 from .formats.matrices import Matrices as Matrices
 from .kernels.base import UNKNOWN as UNKNOWN
 from .kernels.base import Call as Call
@@ -18,6 +20,7 @@ from .kernels.staging import bind_dense as bind_dense
 from .kernels.torch_base import TorchKernel as TorchKernel
 from .models.model import Model as Model
 from .ops.base import format_of as format_of
+from .ops.base import formats_of as formats_of
 from .ops.case import WHOLE_ROW as WHOLE_ROW
 from .ops.case import Case as Case
 from .ops.export import ExportBatch as ExportBatch

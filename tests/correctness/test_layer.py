@@ -61,6 +61,13 @@ def test_codes(moe_kernel):
     moe_kernel.check()
 
 
+@cases(sweep="standard", format="mixed", model=Model(4, 2, 512, 256), tokens=[1, 24])
+@cases(sweep="standard", format=["q4_k+q4_k+q6_k", "q3_k+q3_k+q4_k", "q4_0+q4_0+q8_0"], tokens=DECODE_AND_PREFILL)
+def test_mixed_formats(moe_kernel):
+    """Gate, up and down each have a format of their own, as in most GGUF files."""
+    moe_kernel.check()
+
+
 @cases(expert_map=True, tokens=24)
 @cases(sweep="standard", expert_map=True, tokens=1)
 def test_expert_map(moe_kernel):

@@ -188,7 +188,11 @@ class _Bisector:
     def _has_lost(self, job: Job, side: Side) -> bool | str:
         formats = formats_on(job, side, self.pool)
         # A format that the checkout has dropped cannot be run, so the side's own list has to tell.
-        if formats and any(job.case.format not in each for each in (formats, job.spec.adapter.formats)):
+        is_listed, is_taken = (
+            job.case.format in job.spec.adapter.formats,
+            job.spec.adapter.takes_format(job.case.format),
+        )
+        if formats and is_listed == is_taken and not (is_listed and job.case.format in formats):
             return job.case.format not in formats
         result = self._timed_alone(job, side)
         if result.refusal and result.refusal.ground is not Ground.BUSY:

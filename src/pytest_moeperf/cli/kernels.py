@@ -9,6 +9,7 @@ from pathlib import Path
 from ..core import machine
 from ..core.errors import BadInput, one_of
 from ..core.progress import ProgressBar
+from ..formats import mix_of, parts_of
 from ..kernels.registry import select
 from ..kernels.spec import KernelSpec, Threads
 from ..kernels.tunables import on_threads, thread_counts
@@ -40,7 +41,9 @@ def one_kernel(choice: str, op: str = DEFAULT_OPERATION) -> KernelSpec:
 
 
 def one_format(spec: KernelSpec, options: Namespace) -> str:
-    return one_of(f"format of {spec.name}", options.format or spec.adapter.formats[0], spec.adapter.formats)
+    name = options.format or spec.adapter.formats[0]
+    is_taken = spec.adapter.takes_format(name)
+    return mix_of(parts_of(name)) if is_taken else one_of(f"format of {spec.name}", name, spec.adapter.formats)
 
 
 def with_threads(specs: Sequence[KernelSpec], options: Namespace) -> list[KernelSpec]:

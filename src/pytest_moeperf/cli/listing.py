@@ -43,7 +43,7 @@ def _tables(statuses: Mapping[KernelSpec, tuple[Outcome, str]]) -> Iterator[str]
     yield tabulate([(name, hardware.why_unusable(name) or "usable") for name in HARDWARE], ["hardware", "here"])
     formats = []
     for name, each in FORMATS.items():
-        takers = {spec.name for spec in running if name in spec.adapter.formats}
+        takers = {spec.name for spec in running if spec.adapter.takes_format(name)}
         formats.append((name, f"{8 * each.matrix_bytes(4096, 4096) / 4096**2:.3g}", each.group or "-", len(takers)))
     yield tabulate(formats, ["format", "bits per weight", "usual group", "kernels here"], disable_numparse=True)
 

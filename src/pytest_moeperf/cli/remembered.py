@@ -49,7 +49,7 @@ def _stamp(path: str) -> int:
 
 def _sources() -> Iterator[Path | str]:
     """The files that were read, and the folders in which a library or a compiler would appear."""
-    from ..adapters.ggml.library import places
+    from ..formats.ggml_build import places
     from ..kernels.registry import registered
 
     # Installing a package changes its folder on the path, so only edited modules need a stamp of their own.

@@ -1,19 +1,21 @@
 """llama.cpp's block formats. A block holds its own scales, so `data` is just bytes: uint8 [N, bytes in a row].
 
 The `gguf` package decodes them, so the reference owes nothing to a library under test. It cannot quantize most of
-them, so we do: by plain rounding, without llama.cpp's search for better scales.
+them. Real weights get ggml's quantizer, which searches for good scales. Patterns, whose bytes must be the same on every
+machine, and real weights where there is no ggml, get plain rounding.
 """
 
 import math
-from abc import abstractmethod
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.errors import BadInput
 from .base import RUN, EncodedRows, Format, draw_scales, random_bytes
 from .fp4 import Mxfp4
+from .ggml_build import FOLDER_VARIABLE, quantizer
 from .nibbles import unpack
 
 
@@ -32,10 +34,21 @@ class Gguf(Format):
     """Root mean square of the weights of random bytes, when the block's scale is 1."""
     extremes: ClassVar[tuple[float, float]]
     """The values of the least and the greatest code."""
+    needs_importance: ClassVar[bool] = False
 
-    @abstractmethod
     def quantize_blocks(self, values: Tensor) -> list[Tensor]:
         """From [blocks, weights], the fields of each block in order."""
+        raise BadInput(self.why_not_quantized() or self.name)
+
+    def quantize_real(self, values: Tensor) -> EncodedRows:
+        if not (quantize := quantizer()):
+            return self.quantize(values)
+        (rows, columns), values = values.shape, values.float().contiguous()
+        data = torch.empty(self.layout(rows, columns)[0][0], dtype=torch.uint8)
+        # Without an importance for each column, it refuses the smallest types.
+        even = torch.ones(columns) if self.needs_importance else torch.empty(0)
+        quantize(self.type_id, values.data_ptr(), data.data_ptr(), 0, rows, columns, even.data_ptr() or None)
+        return EncodedRows(data)
 
     def scale_bytes(self, scales: Tensor) -> Tensor:
         return _half(scales).view(torch.uint8)
@@ -47,9 +60,12 @@ class Gguf(Format):
             runs = torch.from_numpy(rng.choice(np.array(self.extremes, np.float32), (count, self.block // RUN)))
             values = runs.repeat_interleave(RUN, 1) * scales / max(map(abs, self.extremes))
             return self.quantize(values.view(rows, columns))
-        blocks, stored = random_bytes(count, self.block_bytes, rng), self.scale_bytes(scales / self.unit_rms)
-        blocks[:, self.scale_at : self.scale_at + stored.shape[1]] = stored
+        self.put_scales(blocks := random_bytes(count, self.block_bytes, rng), scales / self.unit_rms)
         return EncodedRows(blocks.view(rows, -1))
+
+    def put_scales(self, blocks: Tensor, scales: Tensor) -> None:
+        stored = self.scale_bytes(scales)
+        blocks[:, self.scale_at : self.scale_at + stored.shape[1]] = stored
 
     def quantize(self, values: Tensor) -> EncodedRows:
         fields = self.quantize_blocks(values.float().reshape(-1, self.block))
@@ -165,6 +181,38 @@ class Iq4Xs(Gguf):
         return [scale, _packed((steps + 32) >> 4, 2, 1), _packed(steps + 32, 4, 1), _packed(codes, 4, 16)]
 
 
+class _Rarer(Gguf):
+    """Only ggml quantizes these."""
+
+    styles: ClassVar[tuple[str, ...]] = ("drawn", "zero_scales", "signed_scales")
+    centre: ClassVar[float] = 0
+    """For a block with a second scale, the multiple of the first that makes the mean weight zero."""
+
+    def scale_bytes(self, scales: Tensor) -> Tensor:
+        return super().scale_bytes(torch.cat([scales, scales * self.centre], 1) if self.centre else scales)
+
+    def quantize(self, values: Tensor) -> EncodedRows:
+        return self.quantize_real(values) if quantizer() else super().quantize(values)
+
+    def why_not_quantized(self) -> str | None:
+        return None if quantizer() else f"only ggml quantizes {self.name}; name a build of it in {FOLDER_VARIABLE}"
+
+
+class Iq1M(_Rarer):
+    name, type_id, block_bytes, unit_rms = "iq1_m", 29, 56, 7.19
+
+    def put_scales(self, blocks: Tensor, scales: Tensor) -> None:
+        """The scale is spread over the top nibbles of the last four 16-bit words."""
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | unpack(self.scale_bytes(scales)) << 4
+
+
+def _rarer(name: str, type_id: int, block: int, block_bytes: int, unit_rms: float, **more: float) -> Gguf:
+    facts = {"name": name, "type_id": type_id, "block": block, "block_bytes": block_bytes, "unit_rms": unit_rms}
+    # Pickle finds a class by its name in this module.
+    kind = globals()[name] = type(name, (_Rarer,), {"__module__": __name__, **facts, **more})
+    return cast(Gguf, kind())
+
+
 def decode_blocks(data: Tensor, type_id: int) -> Tensor:
     # Workers import this module, and their interpreter need not have the package.
     import gguf
@@ -200,3 +248,19 @@ def _packed(codes: Tensor, bits: int, run: int) -> Tensor:
 
 
 GGUF = (Q4_0(), Q8_0(), Q4_K(), Q5_K(), Q6_K(), Iq4Xs(), GgufMxfp4())
+# llama.cpp falls back on the types with blocks of 32 where a width is no multiple of 256.
+RARER_GGUF = (
+    _rarer("q2_k", 10, 256, 84, 13.9, scale_at=80, centre=1.5),
+    _rarer("q3_k", 11, 256, 110, 43.4, scale_at=108),
+    _rarer("q4_1", 3, 32, 20, 4.61, centre=-7.5),
+    _rarer("q5_0", 6, 32, 22, 9.25),
+    _rarer("q5_1", 7, 32, 24, 9.24, centre=-15.5),
+    _rarer("iq4_nl", 20, 32, 18, 67.5),
+    _rarer("iq3_s", 21, 256, 110, 140),
+    _rarer("iq3_xxs", 18, 256, 98, 142),
+    _rarer("iq2_s", 22, 256, 82, 56.5),
+    _rarer("iq2_xs", 17, 256, 74, 55.8, needs_importance=True),
+    _rarer("iq2_xxs", 16, 256, 66, 53.1, needs_importance=True),
+    _rarer("iq1_s", 19, 256, 50, 7.21, needs_importance=True),
+    Iq1M(),
+)

@@ -32,6 +32,8 @@ class Kernel:
     """The name has the form `library.kernel`."""
     operation: ClassVar[str] = DEFAULT_OPERATION
     formats: ClassVar[tuple[str, ...]]
+    mixed_formats: ClassVar[tuple[str, ...]] = ()
+    """Formats of which gate, up and down may each have their own. One that `formats` lacks is swept only in mixes."""
     groups: ClassVar[tuple[int, ...]] = ()
     """Group sizes that it takes besides each format's usual one."""
     features: ClassVar[tuple[str, ...]] = ()
@@ -119,6 +121,13 @@ class Kernel:
     def isa(self, case: Case, call: Call) -> str:
         """The instruction set that this call runs on."""
         return self.build()
+
+    @classmethod
+    def takes_format(cls, name: str) -> bool:
+        parts = set(name.split("+"))
+        return name in cls.formats or (
+            parts <= set(cls.mixed_formats) and (len(parts) == 1 or cls.operation == DEFAULT_OPERATION)
+        )
 
     @classmethod
     def hardware_for(cls, case: Case) -> Needs | None:

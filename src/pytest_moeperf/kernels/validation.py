@@ -17,7 +17,7 @@ from ..ops.case import OPERATIONS, Case
 from .base import FEATURES, SKIPPED_IDS, Kernel
 
 _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
-_TUPLES = ("formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries")
+_TUPLES = ("formats", "mixed_formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries")
 # The type of each member, or of what a method returns, and how to write one.
 _TYPES: dict[str, tuple[Any, str]] = {
     "input_dtypes": (Mapping, 'a dict, such as {"ids": torch.int32}'),
@@ -57,7 +57,7 @@ def validate(adapter: type[Kernel]) -> None:
 
 def _validate_values(adapter: type[Kernel]) -> None:
     one_of("operation", adapter.operation, OPERATIONS)
-    for weight_format in adapter.formats:
+    for weight_format in (*adapter.formats, *adapter.mixed_formats):
         one_of("format", weight_format, FORMATS)
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)

@@ -14,6 +14,7 @@ from ..emulation import amx
 from ..formats import get_format
 from ..kernels.base import Kernel
 from ..ops import Case, operation_of
+from ..ops.base import formats_of
 from ..ops.case import PATTERNS
 from ..ops.forward import describe_layer
 from ..ops.rounding import DTYPE_NAMES
@@ -50,7 +51,7 @@ def why_not_run(job: Job, budget: int | None = None, pool: WorkerPool | None = N
 def _why_inapplicable(job: Job) -> str | None:
     case, adapter, weight_format = job.case, job.spec.adapter, get_format(job.case.format)
     has_kernel = job.spec is not NO_KERNEL
-    if has_kernel and (adapter.operation != case.op or case.format not in adapter.formats):
+    if has_kernel and (adapter.operation != case.op or not adapter.takes_format(case.format)):
         return f"it is no {case.op} kernel for {case.format} weights"
     if undeclared := case.features - set(adapter.features):
         return f"it does not declare {min(undeclared)}"
@@ -58,7 +59,7 @@ def _why_inapplicable(job: Job) -> str | None:
         return f"{case.format} weights have no groups"
     if has_kernel and case.group not in (0, weight_format.group, *adapter.groups):
         return f"it does not declare a group of {case.group}"
-    if case.weights not in (*weight_format.styles, *PATTERNS):
+    if any(case.weights not in (*each.styles, *PATTERNS) for each in formats_of(case)):
         return f"{case.format} cannot express {case.weights} weights"
     if (case.threads or case.fence != "none") and (not has_kernel or job.is_for_a_card):
         return "threads and fences are for kernels on the CPU"
@@ -70,8 +71,9 @@ def _why_inapplicable(job: Job) -> str | None:
     if has_fp16_scales and operation_of(case).products > 1:
         return "fp16 cannot scale what such weights make of the activations"
     if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
-        return "the case is about made-up weights, or about a single product, so a checkpoint cannot serve it"
-    if case.source and not operation_of(case).activates and not describe_layer(case.model).gated:
+        return "the case is about made-up weights, or about a routed product, so a checkpoint cannot serve it"
+    takes_a_gate = not operation_of(case).activates and len(operation_of(case).matrix_shapes(case)) > 1
+    if case.source and takes_a_gate and not describe_layer(case.model).gated:
         return f"{case.op} needs a gate, and this checkpoint has none"
     return None
 

@@ -137,7 +137,7 @@ def _checked(key: str, condition: str) -> str:
     if constant := next(_always_true(tree.body), None):
         raise BadInput(f"in {key}, {ast.unparse(constant)} is always true; join whole comparisons with `and` or `or`")
     names = [name for name in marker_fields() if name != "model"]
-    names += ["seed", "experts", "top_k", "hidden", "intermediate", "build", "pools", "busiest", *FUNCTIONS]
+    names += ["seed", "experts", "top_k", "hidden", "intermediate", "ep", "build", "pools", "busiest", *FUNCTIONS]
     names += vars(LayerDescription())
     if unknown := [node.id for node in nodes if isinstance(node, ast.Name) and node.id not in names]:
         raise BadInput(f"unknown name {unknown[0]!r} in {key}; the names are {', '.join(names)}")

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..checkpoints.layer import real_layer
 from ..core.machine import cache_capacity, default_threads, parallel_runs
 from ..core.memory import BUDGETS, PROCESSES
 from ..core.text import grouped
-from ..formats import get_format
+from ..formats import get_format, mix_of
 from ..formats.base import Format
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
@@ -25,6 +26,8 @@ MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 32 << 20, 2 << 20
 # Drawing, loading and judging this many weights takes about as long as timing them. A larger layer is not held whole
 # without need, unless it is a real one or the budget has been raised.
 QUICKLY_MADE_WEIGHTS = 128 << 20
+# In a marker, this format stands for some mixes of those that the kernel takes.
+MIXED = "mixed"
 
 
 @dataclass(frozen=True)
@@ -124,18 +127,30 @@ class Planner:
         others = self.unsized_jobs(replace(smallest, format=""), job.spec is not NO_KERNEL)
         return [*others] if job.spec in self.specs else [Job(smallest, job.spec), *others]
 
+    def _offered(self, spec: KernelSpec, case: Case) -> list[str]:
+        if case.format == MIXED:
+            mixes = _mixes(spec.adapter.mixed_formats)
+            return [mix for mix in mixes if not self.formats or {mix, mix.partition("+")[0]} & {*self.formats}]
+        stored = [real_layer(case.source).stored_format] if case.source else []
+        names = [case.format] if case.format else dict.fromkeys([*spec.adapter.formats, *self.formats, *stored])
+        return [name for name in names if spec.adapter.takes_format(name) and name in (self.formats or [name])]
+
     def unsized_jobs(self, case: Case, with_kernel: bool) -> Iterator[Job]:
         if with_kernel:
-            offers = [(s, name) for s in self.specs for name in s.adapter.formats]
+            offers = [(spec, name) for spec in self.specs for name in self._offered(spec, case)]
         else:
             names = [case.format] if case.format else self.formats or [operation_of(case).default_format]
-            offers = [(NO_KERNEL, name) for name in names]
-        chosen = {name for _, name in offers if case.format in ("", name) and name in (self.formats or [name])}
-        in_format = {name: replace(case, format=name) for name in chosen}
+            offers = [(NO_KERNEL, name) for name in names if name in (self.formats or [name])]
+        in_format = {name: replace(case, format=name) for _, name in offers}
         for spec, name in offers:
-            if name in chosen and not why_not_run(job := Job(in_format[name], spec)):
+            if not why_not_run(job := Job(in_format[name], spec)):
                 # A format's usual group is left out of the id.
                 yield Job(replace(job.case, group=0), spec) if case.group == get_format(name).group != 0 else job
+
+
+def _mixes(names: Sequence[str]) -> list[str]:
+    """Each format is gate, up and down once."""
+    return [mix_of([names[(first + step) % len(names)] for step in range(3)]) for first in range(len(names))]
 
 
 def _with_pools(job: Job) -> Job:

@@ -8,7 +8,7 @@ from ..checkpoints.layer import real_layer
 from ..core.machine import cache_capacity
 from ..core.row import DeviceState, MachineState, Row, Workload
 from ..ops import operation_of
-from ..ops.base import format_of
+from ..ops.base import format_of, formats_of
 from ..ops.rounding import DTYPE_NAMES
 from ..worker.devices.base import Peak
 from .checks import Check
@@ -91,7 +91,7 @@ def make_row(
         gb_per_s=cost.bytes / seconds / 1e9,
         tflops=cost.flops / seconds / 1e12,
         rel_error=verdict.rel_error,
-        weights_from=real_layer(case.source).treatment(format_of(case)) if case.source else None,
+        weights_from=real_layer(case.source).treatment(*formats_of(case)) if case.source else None,
         quantization_error=verdict.quantization_error,
         total_error=verdict.total_error,
         roofline_share=max(cost.bytes / peaks.bytes_per_second, compute_seconds) / seconds,

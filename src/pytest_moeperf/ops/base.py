@@ -11,9 +11,9 @@ import torch
 from ..core.arithmetic import Arithmetic
 from ..core.row import Detail, Row, digest
 from ..core.units import show_rate
-from ..formats import get_format
+from ..formats import MATRICES, get_format
 from ..formats.base import Format
-from .case import Case, Parameters
+from .case import PATTERNS, Case, Parameters
 from .changes import Change, Changes, Mantissas, Order, Signs, bits_of
 from .verdict import Verdict
 
@@ -144,10 +144,12 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         """Why the case cannot be built."""
         if case.routing == "repeated" and min(case.top_k, case.experts) < 2:
             return "repeated routing needs a top_k of 2 or more"
-        return next(filter(None, (format_of(case).why_unsupported(*shape) for shape in self.matrix_shapes(case))), None)
+        reasons = [each.why_unsupported(*shape) for each, shape in self._matrices(case)]
+        reasons += [each.why_not_quantized() for each in formats_of(case) if case.weights in PATTERNS]
+        return next(filter(None, reasons), None)
 
     def cuts_a_block(self, case: Case) -> bool:
-        return any(format_of(case).cuts_a_block(*shape) for shape in self.matrix_shapes(case))
+        return any(each.cuts_a_block(*shape) for each, shape in self._matrices(case))
 
     def busiest(self, case: Case, batch: Any) -> int:
         """The most rows that one expert gets in this batch."""
@@ -191,15 +193,24 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         return case.plan.draws * -(-case.top_k * (1 if case.routing == "same" else case.tokens) // case.ep)
 
     def expert_bytes(self, case: Case) -> int:
-        return sum(format_of(case).matrix_bytes(*shape) for shape in self.matrix_shapes(case))
+        return sum(each.matrix_bytes(*shape) for each, shape in self._matrices(case))
+
+    def _matrices(self, case: Case) -> Iterable[tuple[Format, tuple[int, int]]]:
+        """An ungated layer lacks the first."""
+        return zip(reversed(formats_of(case)), reversed(self.matrix_shapes(case)), strict=False)
 
 
 def operation_of(case: Case) -> Operation[Any, Any]:
     return cast(Operation[Any, Any], case.parameters)
 
 
-def format_of(case: Case) -> Format:
-    return get_format(case.format, case.group)
+def format_of(case: Case, matrix: str = "up") -> Format:
+    return get_format(case.format, case.group, matrix)
+
+
+def formats_of(case: Case) -> list[Format]:
+    """Those of gate, up and down."""
+    return [format_of(case, matrix) for matrix in MATRICES]
 
 
 def among(ids: torch.Tensor, experts: range) -> torch.Tensor:

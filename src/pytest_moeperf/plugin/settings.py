@@ -21,7 +21,7 @@ from ..core.errors import BadInput, one_of, parse_whole_number
 from ..core.markers import HARDWARE
 from ..core.memory import BUDGETS
 from ..core.units import parse_percent, parse_seconds, parse_size
-from ..formats import FORMATS
+from ..formats import mix_of, parts_of
 from ..kernels.registry import names_by_choice, select
 from ..kernels.spec import Process, Threads
 from ..kernels.tunables import on_threads, parse_choices, thread_counts, with_settings
@@ -81,7 +81,7 @@ class _Options:
 
 def _parse(options: _Options) -> Settings:
     scope, config = _scope(options), options.config
-    formats = options.each("moe_format", lambda text: one_of("format", text, FORMATS))
+    formats = options.each("moe_format", lambda text: mix_of(parts_of(text)))
     choices = options.each("moe_kernel", str)
     if any(":" in choice for choice in choices):
         sys.path.append(str(config.invocation_params.dir))
@@ -89,7 +89,7 @@ def _parse(options: _Options) -> Settings:
         specs = select(choices)
     with options.blaming("moe_param"):
         specs = with_settings(specs, parse_choices(listed(config, "moe_param", commas=False)))
-    if formats and not any(name in spec.adapter.formats for name in formats for spec in specs):
+    if formats and not any(spec.adapter.takes_format(name) for name in formats for spec in specs):
         raise BadInput(f"none of the chosen kernels takes {' or '.join(formats)} weights")
     names = list(dict.fromkeys(spec.name for spec in specs))
     options.each("moe_require", lambda text: _known(text, [*HARDWARE, *names]))

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from pytest_moeperf.formats import FORMATS, get_format, nibbles
 from pytest_moeperf.formats.base import EncodedRows
+from pytest_moeperf.formats.gguf import RARER_GGUF
 from pytest_moeperf.formats.matrices import Matrices
 
 seeds = st.integers(0, 2**32)
 # NVFP4 takes a global scale too, and has tests of its own.
-SELF_CONTAINED = [name for name in FORMATS if name != "nvfp4"]
+SELF_CONTAINED = [name for name in FORMATS if name != "nvfp4" and FORMATS[name] not in RARER_GGUF]
 every_format = pytest.mark.parametrize("name", SELF_CONTAINED)
 # The largest error of quantizing, as a share of the largest weight.
 WORST_ERROR = {"int4": 0.51 / 7, "gptq": 0.51 / 7, "int8": 0.51 / 127, "mxfp4": 1 / 3, "fp16": 2**-11, "fp32": 0}

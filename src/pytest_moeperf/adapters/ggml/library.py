@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -14,12 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_moeperf import UNKNOWN
+from pytest_moeperf import UNKNOWN, ggml_build
 
-FOLDER_VARIABLE = "MOEPERF_GGML"
-BASE = "libggml-base.so"
-# This is where llama.cpp's own instructions put a build.
-LLAMA_CPP = Path("build/bin")
+BASE, folder = ggml_build.BASE, ggml_build.folder
 TYPE_IDS = {torch.float32: 0, torch.int32: 26}
 # ggml's names for what a build uses, widest first.
 INSTRUCTION_SETS = (
@@ -74,17 +70,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, _P, _P),
 }
-
-
-def places() -> list[Path]:
-    """A relative path starts at the worker's folder, so each commit of a comparison finds its own build."""
-    given = os.environ.get("MOEPERF_BUILD") or os.environ.get(FOLDER_VARIABLE)
-    return [Path(given).expanduser() / each for each in ("", "bin")] if given else [Path(sys.prefix, "lib"), LLAMA_CPP]
-
-
-def folder() -> Path:
-    searched = places()
-    return next((place for place in searched if (place / BASE).exists()), searched[0]).absolute()
 
 
 def _log(level: int, text: bytes, _: object) -> None:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pytest_moeperf import GGUF, Arithmetic, Case, LayerWeights, Memory
 
-from ..ggml import FORMATS, gguf_arithmetic
+from ..ggml import gguf_arithmetic
 from .moe import CLAMPS, KtLayer
 from .pool import extension, why_unsafe
 
@@ -14,7 +14,8 @@ BF16_TYPE_ID = 30
 class Llamafile(KtLayer):
     name = "kt.llamafile"
     formats = tuple(each.name for each in GGUF)
-    mixed_formats = tuple(FORMATS)
+    # It has no product for the other types. It aborts on them in decode, and gives zeros in prefill.
+    mixed_formats = (*formats, "q2_k", "q3_k", "q5_0", "iq1_s")
     features = (*KtLayer.features, *CLAMPS)
     cpu_flags = ("avx2",)
     tunables: ClassVar = {"m_block": (16, 32, 64, 128), "group_min_len": (2, 10, 32)}
