@@ -1,21 +1,26 @@
 """How safetensors checkpoints spell one matrix. To add a spelling, add a function and its suffix."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..core.errors import BadInput
 from ..formats import nibbles
-from .stored import E2m1, Floats, Scaled, Stored, int4
+from .reader import refuse_unknown
+from .stored import SYMMETRIC_ZERO, E2m1, Floats, Scaled, Stored, int4, rescaled
 from .tensors import Tensors
 
-READS = "it must be bf16, fp16, fp32, fp8 or int8 with scales, MXFP4, or 4-bit GPTQ, AWQ or compressed-tensors"
+READS = "it must be bf16, fp16, fp32, fp8 or int8 with scales, MXFP4, NVFP4, or 4-bit GPTQ, AWQ or compressed-tensors"
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # From the lowest up, the nibbles of an AWQ word hold columns 0, 2, 4, 6, 1, 3, 5, 7. These are the nibbles by column.
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-SCALES = (".weight_scale_inv", ".weight_scale", "_scale_inv", "_scale", ".scale")
+SCALES = (".weight_scale_inv", ".weight_scale", "_scale_inv", "_scale", "_weight_scale", ".scale")
+GLOBAL_SCALES = (".weight_scale_2", "_weight_scale_2", ".weight_global_scale")
+ZEROS = ".weight_zero_point"
+BYTES = (torch.int8, torch.uint8)
+POWERS = (torch.uint8, torch.float8_e8m0fnu)
 # This is the side of DeepSeek's FP8 blocks, which other checkpoints have taken over.
 USUAL_BLOCK = 128
 
@@ -32,6 +37,10 @@ class Spelling:
     columns: int
     zero_offset: int
     """What GPTQ's stored zeros lack."""
+    transposed: bool = False
+    """The codes and their blocks of scales have K as the outer dimension."""
+    used: set[str] = field(default_factory=set)
+    """The suffixes that have been read."""
 
     def name(self, suffix: str) -> str:
         return self.stem.replace("{}", str(self.expert)) + suffix
@@ -42,6 +51,7 @@ class Spelling:
     def read(self, suffix: str, *shape: int | None, dtypes: tuple[torch.dtype, ...] = ()) -> Tensor:
         """None in the shape stands for any size."""
         tensor = self.tensors.read(self.name(suffix), None if "{}" in self.stem else self.expert)
+        self.used.add(suffix)
         if dtypes and tensor.dtype not in dtypes:
             raise BadInput(f"{self.name(suffix)} is {self.tensors[self.name(suffix)].get_dtype()}; {READS}")
         if shape and (
@@ -52,6 +62,21 @@ class Spelling:
                 f"{self.name(suffix)} is {[*tensor.shape]} for an expert, but the config makes it [{wanted}]"
             )
         return tensor
+
+    def codes(self, suffix: str, width: int, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        if self.transposed:
+            return self.read(suffix, width, self.rows, dtypes=dtypes).T
+        return self.read(suffix, self.rows, width, dtypes=dtypes)
+
+    def scales(self, codes: str, dtypes: tuple[torch.dtype, ...]) -> tuple[str, Tensor]:
+        """The suffix and the two-dimensional values of the scales that go with these codes."""
+        if not (found := next(filter(self.has, SCALES), None)):
+            raise BadInput(f"{self.name(codes)} is {self.tensors[self.name(codes)].get_dtype()}, but has no scales")
+        scales = self.read(found, dtypes=dtypes)
+        scales = _powers(scales) if scales.dtype in POWERS else scales
+        if scales.dim() < 2 or scales.shape == (self.rows, 1):
+            return found, scales.reshape(-1, 1)
+        return found, scales.flatten(1).T if self.transposed else scales.flatten(1)
 
     def group(self, suffix: str, groups: int, width: int) -> int:
         """The size of the groups into which so many scales cut a width. Only blocks of 128 may leave a short one."""
@@ -64,16 +89,35 @@ class Spelling:
 
 def _plain(matrix: Spelling, suffix: str) -> Stored:
     rows, columns = matrix.rows, matrix.columns
-    data = matrix.read(suffix, rows, columns, dtypes=(*FLOATS, torch.float8_e4m3fn, torch.int8))
+    if (stored := matrix.read(suffix)).dtype in BYTES and stored.numel() * 2 == rows * columns:
+        return _packed_fp4(matrix, suffix)
+    data = matrix.codes(suffix, columns, (*FLOATS, torch.float8_e4m3fn, torch.int8))
     if data.dtype in FLOATS:
         return Floats(data)
-    if not (found := next(filter(matrix.has, SCALES), None)):
-        raise BadInput(f"{matrix.name(suffix)} is {matrix.tensors[matrix.name(suffix)].get_dtype()}, but has no scales")
-    scales = matrix.read(found, dtypes=(*FLOATS, torch.uint8, torch.float8_e8m0fnu))
-    scales = _powers(scales) if scales.element_size() == 1 else scales.float()
-    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales.flatten(1)
+    # Symmetric files may store zero points that say nothing.
+    if matrix.has(ZEROS) and matrix.read(ZEROS).float().any():
+        refuse_unknown([matrix.name(ZEROS)])
+    found, scales = matrix.scales(suffix, (*FLOATS, *POWERS))
     row_group, group = matrix.group(found, len(scales), rows), matrix.group(found, scales.shape[1], columns)
-    return Scaled(data, scales.repeat_interleave(row_group, 0)[:rows], group, row_group)
+    return Scaled(data, scales.float().repeat_interleave(row_group, 0)[:rows], group, row_group)
+
+
+def _packed_fp4(matrix: Spelling, suffix: str) -> Stored:
+    """With powers of two for scales it is MXFP4, as in DeepSeek-V4. With e4m3 it is NVFP4."""
+    data = matrix.codes(suffix, matrix.columns // 2, BYTES).view(torch.uint8)
+    found, scales = matrix.scales(suffix, (*POWERS, torch.float8_e4m3fn))
+    group = 16 if scales.dtype == torch.float8_e4m3fn else 32
+    if [*scales.shape] != (wanted := [matrix.rows, matrix.columns // group]):
+        raise BadInput(f"{matrix.name(found)} is {[*scales.shape]} for an expert, but FP4 makes it {wanted}")
+    if group == 32:
+        return E2m1(data, scales, group)
+    if not (outer := next(filter(matrix.has, GLOBAL_SCALES), None)):
+        raise BadInput(f"{matrix.name(suffix)} is NVFP4, but has neither weight_scale_2 nor weight_global_scale")
+    factors = matrix.read(outer, dtypes=FLOATS).float()
+    if factors.numel() not in (1, 2) or not (factors.isfinite() & (factors > 0)).all():
+        raise BadInput(f"{matrix.name(outer)} must be a positive number for each matrix")
+    # compressed-tensors divides by its global scale, where ModelOpt multiplies.
+    return rescaled(E2m1(data, scales, group), 1 / factors if outer == ".weight_global_scale" else factors)
 
 
 def _mxfp4(matrix: Spelling, suffix: str) -> Stored:
@@ -83,11 +127,13 @@ def _mxfp4(matrix: Spelling, suffix: str) -> Stored:
 
 
 def _compressed_tensors(matrix: Spelling, suffix: str) -> Stored:
+    if matrix.read(suffix).dtype == torch.uint8:
+        return _packed_fp4(matrix, suffix)
     rows, columns, words = matrix.rows, matrix.columns, (torch.int32,)
     data = matrix.read(suffix, rows, columns // 8, dtypes=words)
     scales, zeros = matrix.read(".weight_scale", rows, None, dtypes=FLOATS), None
-    if matrix.has(".weight_zero_point"):
-        packed = matrix.read(".weight_zero_point", -(-rows // 8), scales.shape[1], dtypes=words)
+    if matrix.has(ZEROS):
+        packed = matrix.read(ZEROS, -(-rows // 8), scales.shape[1], dtypes=words)
         zeros = nibbles.unpack(packed.T).T[:rows]
     group = matrix.group(".weight_scale", scales.shape[1], columns)
     return int4(data, scales, zeros, _groups(matrix, ".weight_g_idx", scales), group)
@@ -102,7 +148,10 @@ def _gptq_or_awq(matrix: Spelling, suffix: str) -> Stored:
         codes, zeros = (each.unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for each in (codes, zeros))
         data = nibbles.pack(codes.T).view(torch.int32)
     else:
-        data, zeros = matrix.read(suffix, columns // 8, rows, dtypes=words).T, (zeros + matrix.zero_offset) & 15
+        data = matrix.read(suffix, columns // 8, rows, dtypes=words).T
+        # Equal zeros mean a symmetric matrix, and tools write either 7 or 8 for it, whichever version they name.
+        is_symmetric = (zeros == SYMMETRIC_ZERO).all() or (zeros == SYMMETRIC_ZERO - 1).all()
+        zeros = torch.full_like(zeros, SYMMETRIC_ZERO) if is_symmetric else (zeros + matrix.zero_offset) & 15
     group = matrix.group(".scales", scales.shape[1], columns)
     return int4(data, scales, zeros.T, _groups(matrix, ".g_idx", scales), group)
 

@@ -1,5 +1,6 @@
 """A layer of a GGUF file."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +8,17 @@ import torch
 from torch import Tensor
 
 from ..core.errors import BadInput
+from ..formats import nibbles
 from ..models.gguf_file import EXPERTS, read_gguf
 from ..models.model import Model
-from .reader import Reader, matrix_shape, own_rows
-from .stored import Blocks, Floats, Stored
+from .reader import Reader, RouterTensors, matrix_shape, own_rows, refuse_unknown
+from .stored import Blocks, E2m1, Floats, Stored, rescaled
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Arctic's `ffn_norm_exps` comes before the layer, and so is no part of it.
+OF_EXPERTS = re.compile(r"ffn_(?!norm_)\w+_exps?\b|ffn_\w*post_exp")
+# An input's scale is for kernels that quantize activations, and leaves the weights as they are.
+PARTS = ("weight", "bias", "scale", "input_scale")
 
 
 class GgufReader(Reader):
@@ -22,12 +28,19 @@ class GgufReader(Reader):
             raise BadInput("no tensor is named like the experts', such as blk.0.ffn_down_exps.weight")
         self.choose(layers, layer)
         self._fused = f"blk.{self.layer}.ffn_gate_up_exps.weight" in self._tensors
+        known = {self._name(matrix, part) for matrix in ("gate", "up", "down") for part in PARTS}
+        own = (name for name in self._tensors if name.startswith(f"blk.{self.layer}.") and OF_EXPERTS.search(name))
+        refuse_unknown(set(own) - known)
 
     def has(self, matrix: str, bias: bool = False) -> bool:
         return self._name(matrix, "bias" if bias else "weight") in self._tensors
 
     def stored(self, matrix: str, expert: int, model: Model) -> Stored:
         stored = self._read(self._name(matrix), (model.experts, *matrix_shape(matrix, model, self._fused)), expert)
+        if self._tensors[self._name(matrix)].type_name == "NVFP4":
+            stored = _nvfp4(stored.data)
+        if (scales := self._name(matrix, "scale")) in self._tensors:
+            stored = rescaled(stored, self._read(scales, (model.experts,)).decode()[0, expert])
         return stored.of_rows(own_rows(matrix, model, self._fused))
 
     def bias(self, matrix: str, expert: int, model: Model) -> Tensor:
@@ -41,14 +54,16 @@ class GgufReader(Reader):
         name = self._name("down")
         return self._read(name, self._tensors[name].shape, 0).data[:8]
 
-    def router(self, model: Model) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+    def router(self, model: Model) -> RouterTensors | None:
         def read(name: str, *shape: int) -> Tensor | None:
             full = f"blk.{self.layer}.{name}"
             return self._read(full, shape).decode().view(shape) if full in self._tensors else None
 
-        if (matrix := read("ffn_gate_inp.weight", model.experts, model.hidden)) is None:
+        matrix = read("ffn_gate_inp.weight", model.experts, model.hidden)
+        if matrix is None or f"blk.{self.layer}.ffn_gate_tid2eid.weight" in self._tensors:
             return None
-        return matrix, read("ffn_gate_inp.bias", model.experts), read("exp_probs_b.bias", model.experts)
+        bias, correction = (read(name, model.experts) for name in ("ffn_gate_inp.bias", "exp_probs_b.bias"))
+        return RouterTensors(matrix, bias, correction, read("ffn_gate_inp.scale", model.hidden))
 
     def _name(self, matrix: str, part: str = "weight") -> str:
         return f"blk.{self.layer}.ffn_{'gate_up' if self._fused and matrix != 'down' else matrix}_exps.{part}"
@@ -73,3 +88,11 @@ class GgufReader(Reader):
                 f"{name} is {tensor.type_name}, which the gguf package cannot decode here: {error}"
             ) from error
         return Blocks(rows, tensor.type_id)
+
+
+def _nvfp4(rows: Tensor) -> Stored:
+    """A block has four scales and then four groups, each with its second half in the high nibbles."""
+    scales, codes = rows.unflatten(1, (-1, 36)).split([4, 32], 2)
+    data = nibbles.pack(nibbles.unpack(codes).unflatten(2, (4, 8, 2)).mT.flatten(1))
+    # ggml's scales have no sign, and its code for NaN stands for zero.
+    return E2m1(data, ((scales.flatten(1) & 0x7F) % 0x7F).view(torch.float8_e4m3fn), 16)

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import BadInput
+from ..formats import MATRICES, get_format, mix_of
 from ..formats.base import EncodedRows, Format
+from ..formats.fp4 import Nvfp4
+from ..formats.gguf import GGUF, RARER_GGUF
 from ..formats.matrices import Matrices
 from ..models.config import read_config, read_shape
 from ..models.files import ModelFiles, Source
@@ -20,7 +23,7 @@ from .gguf import GgufReader
 from .layout import SafetensorsReader
 from .reader import Reader, matrix_shape
 from .router import RealRouter
-from .stored import Floats, Stored
+from .stored import Floats, Rescaled, Stored
 
 # What a config's activation means in a layer whose experts have no gate.
 UNGATED = {"relu2": "relu2", "gelu": "ungated_gelu"}
@@ -35,6 +38,7 @@ class RealLayer:
         read_shape(config)
         reader: Reader = GgufReader(Path(files.location), layer) if is_gguf(config) else SafetensorsReader(files, layer)
         self._reader, self.layer, self.layers = reader, reader.layer, reader.layers
+        self._global_scales: dict[tuple[str, int], float] = {}
         model = read_config(config, self.layer)
         if not reader.has("gate") and model.activation not in UNGATED:
             raise BadInput(
@@ -72,7 +76,7 @@ class RealLayer:
     def router(self) -> RealRouter:
         tensors = self._reader.router(self.model)
         assert tensors is not None
-        return RealRouter(self.model.facts.router, *tensors)
+        return RealRouter(self.model.facts.router, tensors)
 
     def bias(self, name: str, expert: int) -> Tensor:
         if not (bias := self._reader.bias(name, expert, self.model)).isfinite().all():
@@ -87,19 +91,42 @@ class RealLayer:
         """In the format of `matrices`. The stored codes go in unchanged wherever it can hold them."""
         wanted = matrices.format
         for stored, values in self._parts(name, matrices, expert):
-            yield stored.codes(wanted, matrices.columns) if stored.fits(wanted) else wanted.quantize_real(values)
+            if stored.fits(wanted):
+                yield stored.codes(wanted, matrices.columns)
+            else:
+                unit = self.global_scale(name, expert) if isinstance(wanted, Nvfp4) else 1
+                yield wanted.quantize_real(values.div_(unit))
 
-    def treatment(self, wanted: Format) -> str:
-        """What was done to the stored weights to get them into this format."""
+    def global_scale(self, name: str, expert: int) -> float:
+        """NVFP4's scale for the whole matrix: the stored one, or that which ModelOpt would choose."""
+        if (name, expert) not in self._global_scales:
+            stored = self._reader.stored(name, expert, self.model)
+            if stored.fits(get_format("nvfp4")):
+                scale = float(stored.factors[0]) if isinstance(stored, Rescaled) else 1
+            else:
+                scale = float(stored.decode().abs_().max()) / Nvfp4.largest or 1
+            self._global_scales[name, expert] = scale
+        return self._global_scales[name, expert]
 
-        def of(stored: Stored) -> str:
+    @cached_property
+    def stored_format(self) -> str:
+        """The GGUF format, or the mix of them, that holds all the matrices as they are. Otherwise it is empty."""
+        stored = [self._reader.stored(name if name in self._names else "up", 0, self.model) for name in MATRICES]
+        names = [next((each.name for each in (*GGUF, *RARER_GGUF) if matrix.fits(each)), "") for matrix in stored]
+        return mix_of(names) if all(names) else ""
+
+    def treatment(self, *formats: Format) -> str:
+        """What was done to the stored weights to get them into this format, or into those of gate, up and down."""
+
+        def of(name: str) -> str:
+            stored, wanted = self._reader.stored(name, 0, self.model), formats[MATRICES.index(name) % len(formats)]
             if stored.fits(wanted):
                 return "as stored"
             if wanted.data_dtype in (torch.bfloat16, torch.float16, torch.float32):
                 return "cast" if isinstance(stored, Floats) else "decoded"
             return "quantized" if isinstance(stored, Floats) else "requantized"
 
-        found = {of(self._reader.stored(name, 0, self.model)) for name in self._names}
+        found = set(map(of, self._names))
         return found.pop() if len(found) == 1 else f"partly {max(found)}"
 
     def _parts(self, name: str, matrices: Matrices, expert: int) -> Iterator[tuple[Stored, Tensor]]:

@@ -9,8 +9,8 @@ from ..core.errors import BadInput
 from ..models.files import ModelFiles, read_json
 from ..models.model import Model
 from .encodings import ENCODINGS, FLOATS, Spelling
-from .reader import Reader, matrix_shape, own_rows
-from .stored import Floats, Stored
+from .reader import Reader, RouterTensors, matrix_shape, own_rows, refuse_unknown
+from .stored import Stored
 from .tensors import Tensors
 
 _EXPERT = re.compile(
@@ -30,6 +30,10 @@ _NAMINGS = (
     ("input_linear", "input_linear", "output_linear"),
 )
 _BIASES = (".bias", "_bias")
+_OF_EXPERTS = re.compile(r"experts\.|(in|out)put_linear")
+_MATRIX = re.compile(r".*?(_proj|\.w\d|put_linear)")
+# These are for kernels that quantize activations, or repeat what is known. They leave the weights as they are.
+_HARMLESS = re.compile(r"[._](input_(global_scale|scale|zero_point)|activation_scale|weight_shape)")
 
 
 class SafetensorsReader(Reader):
@@ -45,6 +49,7 @@ class SafetensorsReader(Reader):
         if others:
             raise BadInput(f"layer {self.layer} is ambiguous: it has experts under both {self._prefix} and {others[0]}")
         self._stems = self._find_stems()
+        self._suffixes = self._find_suffixes()
         self._fused = self._stems.get("gate") == self._stems["up"]
         # gpt-oss alone has this tensor, and it alone gives gate the even rows.
         self._interleaved = f"{self._prefix}experts.gate_up_proj_bias" in self._tensors.shards
@@ -56,10 +61,9 @@ class SafetensorsReader(Reader):
 
     def stored(self, matrix: str, expert: int, model: Model) -> Stored:
         spelling, suffix = self._spelling(matrix, expert, model), self._codes_suffix(matrix)
-        if not suffix and self._is_transposed(model):
-            whole: Stored = Floats(spelling.read("", spelling.columns, spelling.rows, dtypes=FLOATS).T)
-        else:
-            whole = ENCODINGS[suffix](spelling, suffix)
+        whole = ENCODINGS[suffix](spelling, suffix)
+        unused = self._suffixes[spelling.name("")] - spelling.used - {self._suffix(spelling.stem, _BIASES)}
+        refuse_unknown(spelling.name(each) for each in unused if not _HARMLESS.fullmatch(each))
         return whole.of_rows(own_rows(matrix, model, self._fused, self._interleaved))
 
     def bias(self, matrix: str, expert: int, model: Model) -> Tensor:
@@ -73,31 +77,48 @@ class SafetensorsReader(Reader):
     def sample(self) -> Tensor:
         return self._tensors.read(self.tensor_name("down", 0), None if "{}" in self._stems["down"] else 0)[:8]
 
-    def router(self, model: Model) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+    def router(self, model: Model) -> RouterTensors | None:
         tensors, shape = self._tensors, [model.experts, model.hidden]
         stems = (self._prefix + name for name in _ROUTERS)
         stem = next(
             (s for s in stems if f"{s}.weight" in tensors.shards and tensors[f"{s}.weight"].get_shape() == shape), ""
         )
-        if not stem:
+        if not stem or f"{stem}.tid2eid" in tensors.shards:
             return None
         corrections = (name for name in tensors.shards if _CORRECTIONS.fullmatch(name.removeprefix(self._prefix)))
-        bias, correction = (name in tensors.shards and name for name in (f"{stem}.bias", next(corrections, "")))
-        return (
-            tensors.read(f"{stem}.weight"),
-            tensors.read(bias) if bias else None,
-            tensors.read(correction) if correction else None,
-        )
+        bias, correction = f"{stem}.bias", next(corrections, "")
+        # DeepSeek's own code calls the correction the router's bias.
+        if stem.endswith(".ffn.gate") and not correction:
+            bias, correction = "", bias
+        names = (bias, correction, f"{self._prefix}router.scale", f"{self._prefix}router.per_expert_scale")
+        others = (tensors.read(name) if name in tensors.shards else None for name in names)
+        return RouterTensors(tensors.read(f"{stem}.weight"), *others)
 
     def _spelling(self, matrix: str, expert: int, model: Model) -> Spelling:
         shape = matrix_shape(matrix, model, self._fused)
-        return Spelling(self._tensors, self._stems[matrix], expert, *shape, self._zero_offset)
+        return Spelling(
+            self._tensors, self._stems[matrix], expert, *shape, self._zero_offset, self._is_transposed(model)
+        )
 
     def _is_transposed(self, model: Model) -> bool:
         """Some fused checkpoints hold [E, K, N]. Where down is square, gate and up together are not."""
-        square = model.hidden == model.intermediate
-        last = self._tensors[self.tensor_name("up" if square else "down", 0)].get_shape()[-1]
-        return "{}" not in self._stems["down"] and last != (model.hidden if square else model.intermediate)
+        if "{}" in self._stems["down"] or self._codes_suffix("down"):
+            return False
+        return any(
+            self._tensors[self.tensor_name(matrix, 0)].get_shape()[1:2] != [matrix_shape(matrix, model, self._fused)[0]]
+            for matrix in ("up", "down")
+        )
+
+    def _find_suffixes(self) -> dict[str, set[str]]:
+        """What follows each matrix's name among the tensors, so that none of them can be passed over."""
+        suffixes = defaultdict(set)
+        for name in self._tensors.shards:
+            if name.startswith(self._prefix) and _OF_EXPERTS.match(own := name.removeprefix(self._prefix)):
+                stem = found[0] if (found := _MATRIX.match(own)) else ""
+                if self._prefix + re.sub(r"\.\d+\.", ".{}.", stem) not in self._stems.values():
+                    refuse_unknown([name])
+                suffixes[self._prefix + stem].add(own.removeprefix(stem))
+        return suffixes
 
     def _suffix(self, stem: str, suffixes: tuple[str, ...]) -> str | None:
         return next((suffix for suffix in suffixes if stem.replace("{}", "0") + suffix in self._tensors.shards), None)

@@ -1,13 +1,27 @@
 """What the suite needs of a checkpoint. To add a kind of file, extend `Reader` in a file of this folder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..core.errors import BadInput
+from ..core.text import printable
 from ..models.model import Model
 from .stored import Stored
+
+
+class RouterTensors(NamedTuple):
+    matrix: Tensor
+    """[experts, hidden]"""
+    bias: Tensor | None
+    correction: Tensor | None
+    """It is added to the scores for the choice alone, and leaves the routing weights as they are."""
+    input_scales: Tensor | None = None
+    """Gemma 4 multiplies a token by these, and divides it by the root of its width."""
+    expert_scales: Tensor | None = None
+    """They multiply the routing weights."""
 
 
 class Reader(ABC):
@@ -40,8 +54,17 @@ class Reader(ABC):
         """A few stored values, by which this layer is told from others."""
 
     @abstractmethod
-    def router(self, model: Model) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
-        """Its matrix, the bias of its logits, and the correction bias."""
+    def router(self, model: Model) -> RouterTensors | None:
+        """None if the layer has no router, or chooses its experts by the token's id."""
+
+
+def refuse_unknown(names: Iterable[str]) -> None:
+    """To leave out a tensor of the experts would be to run other weights than the model's."""
+    if name := min(names, default=""):
+        raise BadInput(
+            f"{printable(name[:200])} belongs to the experts and is not understood, so their weights cannot be read. "
+            "--moe-model runs the layer on drawn weights"
+        )
 
 
 def matrix_shape(matrix: str, model: Model, fused: bool) -> tuple[int, int]:

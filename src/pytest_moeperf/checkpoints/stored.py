@@ -1,5 +1,6 @@
 """One matrix as a checkpoint stores it. Every tensor has a row for each output, whatever the file's own order."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..formats import nibbles
 from ..formats.base import EncodedRows, Format
-from ..formats.fp4 import Mxfp4
+from ..formats.fp4 import Mxfp4, Nvfp4
 from ..formats.gguf import Gguf, decode_blocks
 from ..formats.int4 import Int4
 
@@ -86,6 +87,10 @@ class Scaled(Stored):
         groups = torch.arange(0, columns, wanted.group or columns) // self.group
         return EncodedRows(super().codes(wanted, columns).data, self.scales[:: wanted.row_group, groups])
 
+    def of_rows(self, rows: slice) -> Self:
+        # Up may begin inside a block of the tensor that it shares with gate.
+        return replace(super().of_rows(rows), row_group=math.gcd(self.row_group, rows.start or 0))
+
     def _has_groups_of(self, wanted: Format) -> bool:
         """A wider group's scale can be repeated."""
         return self.scales.shape[1] == 1 or (wanted.group > 0 and self.group % wanted.group == 0)
@@ -93,11 +98,14 @@ class Scaled(Stored):
 
 @dataclass(frozen=True, eq=False)
 class E2m1(Scaled):
+    """The scales are NVFP4's if they are e4m3, and else powers of two."""
+
     def values(self) -> Tensor:
         return Mxfp4().values(self.data.contiguous())
 
     def fits(self, wanted: Format) -> bool:
-        return wanted.name in ("mxfp4", "gguf_mxfp4") and (wanted.group or 32) == self.group
+        names = ("nvfp4",) if self.scales.dtype == torch.float8_e4m3fn else ("mxfp4", "gguf_mxfp4")
+        return wanted.name in names and (wanted.group or 32) == self.group
 
     def codes(self, wanted: Format, columns: int) -> EncodedRows:
         if not isinstance(wanted, Gguf):
@@ -126,6 +134,33 @@ class Nibbles(Scaled):
     def fits(self, wanted: Format) -> bool:
         plain = self.zeros is None and self.groups is None and bool(wanted.group)
         return isinstance(wanted, Int4) and plain and self._has_groups_of(wanted)
+
+
+@dataclass(frozen=True, eq=False)
+class Rescaled(Stored):
+    """Any stored matrix times a global scale, which only NVFP4 has a place for."""
+
+    inner: Stored
+    factors: Tensor
+    """[rows, 1], since gate and up may share a tensor and still differ."""
+
+    def decode(self) -> Tensor:
+        return self.inner.decode() * self.factors
+
+    def fits(self, wanted: Format) -> bool:
+        return isinstance(wanted, Nvfp4) and self.inner.fits(wanted)
+
+    def codes(self, wanted: Format, columns: int) -> EncodedRows:
+        return self.inner.codes(wanted, columns)
+
+    def of_rows(self, rows: slice) -> Self:
+        return replace(super().of_rows(rows), inner=self.inner.of_rows(rows))
+
+
+def rescaled(inner: Stored, factors: Tensor) -> Stored:
+    """The factors are one for the whole matrix, or one for each half of its rows."""
+    by_row = factors.float().reshape(-1, 1).repeat_interleave(len(inner.data) // factors.numel(), 0)
+    return inner if (factors == 1).all() else Rescaled(inner.data, inner, by_row)
 
 
 def int4(data: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, group: int) -> Nibbles:

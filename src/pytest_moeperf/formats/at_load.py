@@ -50,6 +50,10 @@ class _Absmax(_AtLoad):
     def quantize(self, values: Tensor) -> EncodedRows:
         return super().quantize(values.bfloat16())
 
+    def quantize_real(self, values: Tensor) -> EncodedRows:
+        """The kernel is this format's own tool."""
+        return self.quantize(values)
+
 
 class Int8Absmax(_Absmax, Int8):
     name = "int8_absmax"

@@ -77,6 +77,10 @@ class Format(ABC):
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return sum(n * k * dtype.itemsize for (n, k), dtype in self.layout(rows, columns))
 
+    def why_not_quantized(self) -> str | None:
+        """Why no weights can be quantized to it here."""
+        return None
+
     def cuts_a_block(self, rows: int, columns: int) -> bool:
         """Whether the last block of scales is short. A kernel must declare that it takes those."""
         return False
@@ -125,8 +129,11 @@ class ScaledFormat(Format):
         return EncodedRows(self.draw_codes(rows, columns, rng), self.store_scales(scales / self.code_rms))
 
     def quantize(self, values: Tensor) -> EncodedRows:
+        return self.quantize_to(values, self.top)
+
+    def quantize_to(self, values: Tensor, top: float) -> EncodedRows:
         groups = self.grouped(values.float())
-        stored = self.store_scales(groups.abs().amax((1, 3)).clamp_(min=1e-8) / self.top)
+        stored = self.store_scales(groups.abs().amax((1, 3)).clamp_(min=1e-8) / top)
         return EncodedRows(
             self.encode((groups / self.read_scales(stored)[:, None, :, None]).view(values.shape)), stored
         )

@@ -49,7 +49,7 @@ class Mxfp4(E2m1):
 
 
 class Nvfp4(E2m1):
-    """An e4m3 scale per 16. A global scale, which the operation's alpha carries, keeps those in range."""
+    """An e4m3 scale per 16. A global scale for each matrix keeps those in range."""
 
     name = "nvfp4"
     scale_dtype = torch.float8_e4m3fn

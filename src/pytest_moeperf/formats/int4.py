@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import nibbles
-from .base import ScaledFormat
+from .base import EncodedRows, ScaledFormat
 
 
 class Int4(ScaledFormat):
@@ -19,6 +19,10 @@ class Int4(ScaledFormat):
     top = 7
     code_rms = 4.64
     extremes: ClassVar[tuple[float, float]] = (-8, 7)
+
+    def quantize_real(self, values: Tensor) -> EncodedRows:
+        # compressed-tensors and GPTQ spread all 15 steps over a group's range, and clip its largest positive weight.
+        return self.quantize_to(values, (self.extremes[1] - self.extremes[0]) / 2)
 
     def encode(self, values: Tensor) -> Tensor:
         return nibbles.pack(values.round().clamp_(*self.extremes).add_(8)).view(torch.int32)

@@ -22,6 +22,8 @@ class Matrices:
     offsets: Tensor | None = field(default=None, repr=False)
     bias: Tensor | None = field(default=None, repr=False)
     """[experts, rows], in the dtype of the activations."""
+    global_scales: Tensor | None = field(default=None, repr=False)
+    """float32 [experts], by which NVFP4's matrices are multiplied. A grouped product has them in its alpha instead."""
 
     @classmethod
     def allocate(cls, weight_format: Format, experts: int, rows: int, columns: int) -> "Matrices":
@@ -35,8 +37,11 @@ class Matrices:
         """One expert's matrix, [rows, columns]."""
         decoded = torch.empty(self.rows, self.columns, dtype=dtype)
         for rows in self.row_ranges():
-            decoded[rows] = self.format.decode(self.encoded_rows(expert, rows))
+            decoded[rows] = self.globally_scaled(self.format.decode(self.encoded_rows(expert, rows)), expert)
         return decoded
+
+    def globally_scaled(self, decoded: Tensor, expert: int) -> Tensor:
+        return decoded if self.global_scales is None else decoded * self.global_scales[expert]
 
     def rolled(self) -> "Matrices":
         """A copy in which each expert has the matrix of the one before it."""

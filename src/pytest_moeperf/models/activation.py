@@ -12,40 +12,57 @@ from .section import Section
 NAMES = ("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function", "ffn_act_fn", "dense_act_fn")
 SYNONYMS = dict.fromkeys(("swish", "swiglu"), "silu") | {"geglu": "gelu", "squared_relu": "relu2"}
 SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh") | {"swigluoai": "swiglu_oai"}
-# The families with a limit for each layer clamp after SiLU, and the others before it.
-LIMITS_BY_LAYER = ("expert_swiglu_limit_list", "swiglu_limits")
-NUMBERS = ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "mlp_up_softcap")
+# GGUF's reader gives these two. No config.json has them.
+LIMITS_BEFORE_SILU, NOT_UNDERSTOOD = "limits before SiLU", "keys not understood"
+# A config.json with a limit for each layer clamps after SiLU, and the others before it.
+LIMITS_BY_LAYER = ("expert_swiglu_limit_list", "swiglu_limits", LIMITS_BEFORE_SILU)
+NUMBERS = (
+    ("swiglu_limit",),
+    ("swiglu_alpha",),
+    ("mlp_gate_softcap", "activation_situ_beta"),
+    ("mlp_up_softcap", "activation_situ_linear_beta"),
+)
 BIASES, ON_INPUT = ("expert_biases", "mlp_bias"), "moe_apply_router_weight_on_input"
 SUSPICIOUS = re.compile(r"glu|clamp|(mlp|moe|expert|ffn).*(limit|clip|softcap|_cap$|_act|alpha|beta|bias|norm|multipl)")
-# These concern the router, shared experts or training.
-HARMLESS = re.compile(r"share|shexp|router|topk|use_expert_bias|norm_min|normalize|dropout|loss|active")
+# These concern the router, shared experts, training, or what comes before and after the layer.
+HARMLESS = re.compile(
+    r"share|shexp|router|topk|gating|gate_logits|use_expert_bias|norm_min|normalize|dropout|loss|active"
+    r"|latent|_eps|^mlp_(alpha|beta)_factor"
+)
 
 
 def with_activation(model: Model, section: Section, layer: int | None) -> Model:
     named = section.value(*NAMES)
     name = re.sub(r"\W", "_", str(named.get("name", "silu") if isinstance(named, dict) else named or "silu").lower())
     name, notes = SYNONYMS.get(name, name[:40]), list(model.facts.notes)
-    limit, alpha, gate_cap, up_cap = (size_up_to(key, section.value(key) or 0, MAX_LIMIT) for key in NUMBERS)
+    limit, alpha, gate_cap, up_cap = (
+        size_up_to(key, value or 0, MAX_LIMIT) for key, value in (section.find(*keys) for keys in NUMBERS)
+    )
+    name = "silu" if name == "situ" and gate_cap else name
     own_limit = _limit_of_layer(section, layer, notes)
     model = replace(model, biases=bool(section.value(*BIASES)), weights_on_input=bool(section.value(ON_INPUT)))
-    if name not in ("silu", "swiglu_oai") and (limit or own_limit or gate_cap or up_cap):
+    if name not in ("silu", "swiglu_oai") and (limit or own_limit or alpha or gate_cap or up_cap):
         name = f"clamped {name}"
+    elif (gate_cap or up_cap) and (limit or own_limit or alpha):
+        name = "clamped soft_caps"
     if name == "swiglu_oai" or (name == "silu" and alpha):
         model = replace(model, activation="swiglu_oai", alpha=alpha or model.alpha, limit=own_limit or limit)
     elif name == "silu" and (gate_cap or up_cap):
         model = replace(model, activation="soft_caps", limit=gate_cap, up_limit=up_cap)
     elif name == "silu" and (own_limit or limit):
-        model = replace(model, activation="silu_then_clamp" if own_limit else "clamped_silu", limit=own_limit or limit)
+        is_after = own_limit and not section.value(LIMITS_BEFORE_SILU)
+        model = replace(model, activation="silu_then_clamp" if is_after else "clamped_silu", limit=own_limit or limit)
     else:
         model = replace(model, activation=name)
     if not named:
         notes.append("the config names no activation, so SiLU is assumed")
-    understood = {*NAMES, *BIASES, ON_INPUT, *((*NUMBERS, *LIMITS_BY_LAYER) if name in ("silu", "swiglu_oai") else ())}
-    if unknown := [
-        key for key, value in section.fields.items() if value and _is_suspicious(key) and key not in understood
-    ]:
+    understood = {*NAMES, *BIASES, ON_INPUT, *LIMITS_BY_LAYER, *(key for keys in NUMBERS for key in keys)}
+    unknown = [key for key, value in section.fields.items() if value and _is_suspicious(key) and key not in understood]
+    if isinstance(listed := section.value(NOT_UNDERSTOOD), list):
+        unknown += map(str, listed)
+    if unknown:
         keys = printable(first_few([key[:60] for key in unknown], 8))
-        notes.append(f"not understood, and so left out, though it may change what the experts compute: {keys}")
+        raise BadInput(f"not understood, though it may change what the experts compute: {keys}. {model.shape_alone()}")
     return replace(model, facts=replace(model.facts, notes=tuple(notes)))
 
 

@@ -5,7 +5,7 @@ from ..core.text import printable
 from .model import MAX_LIMIT, Facts, Router
 from .section import Section
 
-SCORINGS = ("softmax", "sigmoid")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "softmax_of_chosen")
 SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import BadInput
+from .activation import LIMITS_BEFORE_SILU, NOT_UNDERSTOOD
 
 EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|gate_up|down)_exps\.weight")
 PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -20,6 +21,7 @@ FIELDS = {
     "expert_used_count": "num_experts_per_tok",
     "embedding_length": "hidden_size",
     "moe_latent_size": "moe_latent_size",
+    "expert_latent_length": "moe_hidden_size",
     "feed_forward_length": "intermediate_size",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_count": "n_shared_experts",
@@ -29,10 +31,28 @@ FIELDS = {
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
     "swiglu_clamp_exp": "swiglu_limits",
+    "hidden_activation": "hidden_act",
+    "activation.situ_beta": "mlp_gate_softcap",
+    "activation.situ_linear_beta": "mlp_up_softcap",
 }
 FAMILIES = {"gpt-oss": "gpt_oss", "llama4": "llama4_text", "nemotron_h_moe": "nemotron_h", "deepseek2": "deepseek_v2"}
-FAMILIES |= {"qwen2moe": "qwen2_moe", "lfm2moe": "lfm2_moe"}
-SCORINGS: dict[object, str] = {1: "softmax", 2: "sigmoid"}
+FAMILIES |= {"qwen2moe": "qwen2_moe", "lfm2moe": "lfm2_moe", "ernie4_5-moe": "ernie4_5_moe"}
+# llama.cpp has these in its code for each architecture, so that no file says them.
+IN_CODE: dict[str, Mapping[str, object]] = {
+    **{family: {"hidden_act": "gelu_tanh"} for family in ("gemma4", "grok")},
+    "nomic-bert-moe": {"hidden_act": "ungated_gelu_tanh"},
+    "smallthinker": {"hidden_act": "gated_relu"},
+    "minimax-m3": {"swiglu_alpha": 1.702, "swiglu_limit": 7},
+    **{family: {"norm_topk_prob": False} for family in ("deepseek", "llada-moe", "zaya1")},
+    **{family: {"scoring_func": "sigmoid"} for family in ("inkling2", "mimo2", "nemotron_h_moe")},
+    **{family: {"scoring_func": "softmax_of_chosen"} for family in ("metis16", "zonos3")},
+}
+CLAMP_BEFORE_SILU = ("deepseek4", "deepseek41", "dflash", "glm5-next", "hy_v4", "maple")
+SCORINGS = {"1": "softmax", "2": "sigmoid", "3": "softmax_of_chosen", "4": "sqrtsoftplus"}
+OF_EXPERTS = re.compile(r"expert|moe|glu|^activation\.")
+# These concern the router, which layers have experts, or experts other than the routed ones.
+HARMLESS = re.compile(r"gating_func|shexp|shared|chunk|group|every_n_layers|layer_step|^attention\.")
+FOLDED = "prism.hadamard.weight_names"
 
 
 @dataclass(frozen=True)
@@ -71,15 +91,25 @@ def gguf_config(path: Path) -> Mapping[str, object]:
     """The settings, under the names that a config.json would give them."""
     head = read_gguf(path)
     family = str(head.settings.get("general.architecture"))
-    own = {name.removeprefix(f"{family}."): value for name, value in head.settings.items()}
+    start = f"{family}."
+    own = {name.removeprefix(start): value for name, value in head.settings.items() if name.startswith(start)}
     experts = [(found, tensor) for name, tensor in head.tensors.items() if (found := EXPERTS.fullmatch(name))]
     config = {FIELDS[name]: value for name, value in own.items() if name in FIELDS}
     config["model_type"] = FAMILIES.get(family, family)
-    config["scoring_func"] = SCORINGS.get(own.get("expert_gating_func") or 0)
-    config["moe_layers"] = sorted({int(found[1]) for found, _ in experts})
+    if gating := own.get("expert_gating_func"):
+        config["scoring_func"] = SCORINGS.get(str(gating), f"gating function {gating}")
+    config["moe_layers"] = layers = sorted({int(found[1]) for found, _ in experts})
+    if limits := config.pop("swiglu_limits", None):
+        by_layer = limits if isinstance(limits, list) else [limits] * min(max(layers, default=0) + 1, LONGEST_LIST)
+        config[LIMITS_BEFORE_SILU if family in CLAMP_BEFORE_SILU else "swiglu_limits"] = by_layer
+    unknown = [start + key for key in own.keys() - FIELDS if OF_EXPERTS.search(key) and not HARMLESS.search(key)]
+    # Such weights give the right products only of inputs that have been through a Hadamard transform.
+    if "prism.hadamard.version" in head.settings and "_exps" in str(head.settings.get(FOLDED, "_exps")):
+        unknown.append(FOLDED)
+    config[NOT_UNDERSTOOD] = sorted(unknown)
     config["expert_biases"] = any(name.endswith("_exps.bias") for name in head.tensors)
     config["quantization_config"] = {"quant_method": " ".join(["GGUF", *sorted({t.type_name for _, t in experts})])}
-    return config
+    return {**IN_CODE.get(family, {}), **config}
 
 
 @cache

@@ -21,7 +21,7 @@ class Router:
     """How a checkpoint's logits become ids and routing weights."""
 
     scoring: str = ""
-    """softmax or sigmoid. If no config says, it is sigmoid with a correction bias, and softmax without."""
+    """One of `facts.SCORINGS`. If no config says, it is sigmoid with a correction bias, and softmax without."""
     renormalizes: bool = True
     groups: int = 1
     chosen_groups: int = 1
@@ -37,6 +37,9 @@ class Facts:
     """The name of its file, folder or repository. It is for readers, and ids go by the shape."""
     moe_layers: int | None = None
     shared_experts: int = 0
+    other_weights: int | None = None
+    """Those that every token meets besides the routed experts and the output matrix: attention, mostly."""
+    output_weights: int = 0
     quantization: str | None = None
     router: Router = Router()
     notes: tuple[str, ...] = ()
@@ -76,11 +79,13 @@ class Model:
         if self.top_k > self.experts * whole_number("ep", self.ep, 1, MAX_RANKS):
             raise BadInput(f"top_k ({self.top_k}) cannot exceed experts ({self.experts * self.ep})")
         if self.activation not in ACTIVATION_SETTINGS:
-            shape = ",".join(f"{name}={getattr(self, name)}" for name in LIMITS)
-            raise BadInput(
-                f"the suite lacks the activation {self.activation!r}, and has {', '.join(ACTIVATION_SETTINGS)}. "
-                f"To run the shape alone, with SiLU, give the model as {shape}"
-            )
+            has = ", ".join(ACTIVATION_SETTINGS)
+            raise BadInput(f"the suite lacks the activation {self.activation!r}, and has {has}. {self.shape_alone()}")
+
+    def shape_alone(self) -> str:
+        """The advice that ends the refusal of a layer."""
+        shape = ",".join(f"{name}={getattr(self, name)}" for name in LIMITS)
+        return f"To run the shape alone, with SiLU, give the model as {shape}"
 
     @property
     def title(self) -> str | None:

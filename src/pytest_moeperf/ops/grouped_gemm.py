@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..checkpoints.layer import real_layer
 from ..core.errors import BadInput, whole_number
 from ..core.row import Detail, Row
 from ..core.shared_memory import POISON, shared_empty
@@ -21,7 +22,7 @@ from .inputs import draw_activations
 from .rounding import Emulation
 from .rows import RowReference
 from .verdict import Expected
-from .weights import PATTERN_PEAK, GemmWeights, make_matrices
+from .weights import NVFP4_RMS, PATTERN_PEAK, GemmWeights, make_matrices
 
 # FlashInfer's benchmark gives each group room for this many rows.
 USUAL_CAPACITY = 4096
@@ -78,6 +79,7 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
     name = "grouped_gemm"
     reference = GroupedReference
     default_format = "nvfp4"
+    takes_checkpoint = True
     # The number of groups is the workload itself.
     may_drop_experts = False
 
@@ -109,7 +111,8 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
         return super().why_unsupported(case)
 
     def weights(self, case: Case, progress: Progress) -> GemmWeights:
-        return GemmWeights(make_matrices(case, "grouped", self.matrix_shapes(case)[0], progress, _weight_gains(case)))
+        name = "up" if case.source else "grouped"
+        return GemmWeights(make_matrices(case, name, self.matrix_shapes(case)[0], progress, _weight_gains(case)))
 
     def batches(self, case: Case) -> list[GroupedBatch]:
         return [_batch(case, draw) for draw in range(case.plan.draws)]
@@ -194,11 +197,13 @@ def _weight_gains(case: Case) -> list[float]:
     """Each group's global scale, which brings NVFP4's encoded scales into e4m3's range. Alpha takes it out again."""
     spread = generator(case, "gains", case.experts).uniform(0.5, 1, case.experts)
     if isinstance(format_of(case), Nvfp4):
+        if case.source:
+            return [1 / real_layer(case.source).global_scale("up", group) for group in range(case.experts)]
         if case.weights in PATTERNS:
             spread *= Nvfp4.largest / PATTERN_PEAK
         else:
             # `wide_scales` goes from subnormal scales in the first group to the largest in the last.
-            rms = np.geomspace(2**-4, 800, case.experts) if case.weights == "wide_scales" else 128
+            rms = np.geomspace(2**-4, 800, case.experts) if case.weights == "wide_scales" else NVFP4_RMS
             spread *= rms * case.hidden**0.5
     return [float(gain) for gain in spread]
 

@@ -102,7 +102,8 @@ class Emulation:
 def _decoded(matrices: Matrices, expert: int, slices: int) -> Iterable[_Held]:
     """An expert's matrix, a few rows at a time."""
     encoded = (matrices.encoded_rows(expert, rows) for rows in matrices.row_ranges())
-    parts = (matrices.format.loaded_in_slices(each, slices) for each in encoded)
+    loaded = (matrices.format.loaded_in_slices(each, slices) for each in encoded)
+    parts = ([(matrices.globally_scaled(part, expert), offsets) for part, offsets in each] for each in loaded)
     if len(matrices.data) * matrices.rows * matrices.columns > _KEPT_WEIGHTS:
         return parts
     if expert not in (kept := _kept(matrices, slices)):

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..checkpoints.layer import real_layer
 from ..core.shared_memory import shared_empty
+from ..formats import MATRICES
 from ..formats.base import EncodedRows
 from ..formats.floats import normal
+from ..formats.fp4 import Nvfp4
 from ..formats.matrices import Matrices
 from .base import Progress, format_of, generator
 from .case import PATTERNS, Case
@@ -22,6 +24,8 @@ from .forward import LayerDescription
 PATTERN_GROUP = 32
 # No pattern has a larger weight.
 PATTERN_PEAK = 0.045
+# Before the global scale, drawn NVFP4 weights are at most about this large, which is well inside e4m3's range.
+NVFP4_RMS = 128
 # Far enough that scales held in fp16 overflow or vanish, and well inside the range of bf16.
 WIDE_EXPONENT = 20
 # A bias is half as large as its product, so that neither hides a fault in the other.
@@ -99,10 +103,15 @@ def layer_weights(case: Case, progress: Progress) -> LayerWeights:
 def make_matrices(
     case: Case, name: str, shape: tuple[int, int], progress: Progress, gains: Sequence[float] = ()
 ) -> Matrices:
-    """`gains` scale each expert's weights, for formats with a global scale."""
-    matrices = Matrices.allocate(format_of(case), case.experts, *shape)
+    """`gains` scale each expert's weights, for an operation that keeps the global scales and takes them out again."""
+    matrices = Matrices.allocate(format_of(case, name if name in MATRICES else "up"), case.experts, *shape)
     if case.description.biases:
         matrices = replace(matrices, bias=_biases(case, name, shape[0]))
+    if isinstance(matrices.format, Nvfp4) and not gains and shape[0]:
+        global_scales = [_global_scale(case, name, shape[1], expert) for expert in range(case.experts)]
+        gains = [1 / each for each in global_scales]
+        held = shared_empty((case.experts,), torch.float32).copy_(torch.tensor(global_scales))
+        matrices = replace(matrices, global_scales=held)
 
     def fill(expert: int) -> int:
         parts = _encoded(case, name, matrices, expert, gains[expert] if gains else 1)
@@ -113,6 +122,16 @@ def make_matrices(
     for expert in for_experts(case, fill, range(case.experts if shape[0] else 0)):
         progress(f"making {name} weights, expert {expert + 1} of {case.experts}")
     return matrices
+
+
+def _global_scale(case: Case, name: str, columns: int, expert: int) -> float:
+    """Each matrix has its own, so that a kernel which gives up that of gate is wrong."""
+    if case.source:
+        return real_layer(case.source).global_scale(name, expert)
+    spread = generator(case, "global scale", name, expert).uniform(1, 4)
+    if case.weights in PATTERNS:
+        return spread * PATTERN_PEAK / Nvfp4.largest
+    return spread * _drawn_rms(case, name, columns, expert) / NVFP4_RMS
 
 
 def _biases(case: Case, name: str, rows: int) -> Tensor:

@@ -6,19 +6,23 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from moe_blocks import error_against_block
+from safetensors.torch import save_file
 from tiny_checkpoints import (
     GATE_UP,
+    HIDDEN,
     LAYOUTS,
     MATRICES,
     SEEDED,
     SHAPES,
     WIDTH,
+    E,
     per_expert,
     tiny_model,
     weights_of,
     write,
 )
 
+from pytest_moeperf.checkpoints.layer import RealLayer
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.models.files import ModelFiles
 
@@ -65,6 +69,46 @@ def test_each_familys_activation_and_router_give_what_transformers_gives(tmp_pat
         tensor.copy_(torch.randn(tensor.shape, generator=SEEDED) * size)
     model.save_pretrained(tmp_path)
     assert error_against_block(ModelFiles(tmp_path), 1, block) < 1e-5
+
+
+def test_the_router_of_deepseek_v4_under_its_own_names(tmp_path):
+    import transformers
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4TopKRouter
+
+    config = transformers.DeepseekV4Config(
+        hidden_size=HIDDEN, moe_intermediate_size=WIDTH, n_routed_experts=E, num_experts_per_tok=2
+    )
+    config.save_pretrained(tmp_path)
+    theirs = _with_drawn_weights(DeepseekV4TopKRouter(config))
+    tensors = LAYOUTS["per_expert"] | {"gate.weight": theirs.weight, "gate.bias": theirs.e_score_correction_bias}
+    tensors = {f"layers.3.ffn.{name}": tensor.clone() for name, tensor in tensors.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    _assert_routes_alike(tmp_path, theirs)
+    save_file(tensors | {"layers.3.ffn.gate.tid2eid": torch.ones(8, 2)}, tmp_path / "model.safetensors")
+    assert not RealLayer(ModelFiles(tmp_path), None).source.has_router
+
+
+def test_the_router_of_gemma_4_has_scales(tmp_path):
+    import transformers
+    from transformers.models.gemma4.modeling_gemma4 import Gemma4TextRouter
+
+    config = transformers.Gemma4TextConfig(hidden_size=HIDDEN, num_experts=E, top_k_experts=2)
+    theirs = _with_drawn_weights(Gemma4TextRouter(config))
+    write(tmp_path, LAYOUTS["fused"] | {f"router.{name}": tensor for name, tensor in theirs.state_dict().items()})
+    _assert_routes_alike(tmp_path, theirs)
+
+
+def _with_drawn_weights(module):
+    for tensor in module.requires_grad_(False).state_dict().values():
+        tensor.copy_(torch.randn(tensor.shape, generator=SEEDED) / 2)
+    return module
+
+
+def _assert_routes_alike(folder, theirs):
+    x = torch.nn.functional.rms_norm(torch.randn(64, HIDDEN, generator=SEEDED), [HIDDEN])
+    both = RealLayer(ModelFiles(folder), None).router.choose(x.double(), E, 2), theirs(x)[1:]
+    ours, wanted = (torch.zeros(64, E).scatter_(1, ids, weights.float()) for weights, ids in both)
+    torch.testing.assert_close(ours, wanted, atol=1e-4, rtol=0)
 
 
 def test_only_the_layers_own_shards_are_opened(tmp_path):

@@ -1,12 +1,15 @@
 """Quantized checkpoints. What each must decode to comes from the format's own library."""
 
+from contextlib import nullcontext
+
 import gguf
 import pytest
 import torch
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from tiny_checkpoints import CONFIG, HIDDEN, MATRICES, SEEDED, SHAPES, WIDTH, E, weights_of, write, write_gguf
+from compressed_tensors.quantization.utils import calculate_qparams
+from tiny_checkpoints import CONFIG, HIDDEN, LAYOUTS, MATRICES, SEEDED, SHAPES, WIDTH, E, weights_of, write, write_gguf
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -121,7 +124,7 @@ def gptq_by_hand(matrix, shuffled, zero_offset=1):
     return stored, ((codes - zeros[groups]) * stored["scales"].float()[groups]).T
 
 
-@pytest.mark.parametrize(("version", "zero_offset"), [("gptq", 1), ("gptq_v2", 0)])
+@pytest.mark.parametrize(("version", "zero_offset"), [("gptq", 1), ("gptq", 0), ("gptq_v2", 0)])
 def test_gptq(tmp_path, version, zero_offset):
     config = CONFIG | {"quantization_config": {"quant_method": "gptq", "checkpoint_format": version}}
     made = written(tmp_path, lambda matrix: gptq_by_hand(matrix, False, zero_offset), config)
@@ -129,8 +132,76 @@ def test_gptq(tmp_path, version, zero_offset):
     assert not RealLayer(ModelFiles(tmp_path), None).model.biases
 
 
-def test_gptq_with_zero_points_and_reordered_groups(tmp_path):
-    assert_decodes(tmp_path, written(tmp_path, lambda matrix: gptq_by_hand(matrix, True)), "fp32", "decoded")
+@pytest.mark.parametrize(("version", "zero_offset"), [("gptq", 1), ("gptq_v2", 0)])
+def test_gptq_with_zero_points_and_reordered_groups(tmp_path, version, zero_offset):
+    config = CONFIG | {"quantization_config": {"quant_method": "gptq", "checkpoint_format": version}}
+    made = written(tmp_path, lambda matrix: gptq_by_hand(matrix, True, zero_offset), config)
+    assert_decodes(tmp_path, made, "fp32", "decoded")
+
+
+@pytest.mark.parametrize("weight_format", ["int4", "gptq"])
+def test_real_weights_get_the_step_of_compressed_tensors(tmp_path, weight_format):
+    down, arguments = weights_of(write(tmp_path, LAYOUTS["fused"]), weight_format).down, QuantizationArgs(num_bits=4)
+    groups = MATRICES["down"][1].float().unflatten(1, (-1, down.format.group))
+    steps = calculate_qparams(groups.amin(2), groups.amax(2), arguments)[0].to(down.scales.dtype).float()[..., None]
+    assert torch.equal(down.decode(1), ((groups / steps).round().clamp(-8, 7) * steps).flatten(1))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("weight_format", ["fp8_block", "fp8_channel"])
+def test_fused_fp8(tmp_path, weight_format, transposed):
+    """Qwen3-VL transposes its blocks of scales with the codes, but scales for rows stay a column."""
+    tensors, values, block = {}, {}, weight_format == "fp8_block"
+    for name, matrices in LAYOUTS["fused"].items():
+        _, rows, columns = matrices.shape
+        codes = (matrices * 500).to(torch.float8_e4m3fn)
+        stored = scales(E, *((rows // 128, columns // 128) if block else (rows, 1))).float()
+        values[name] = Fp8Dequantize(None)._dequantize_one(codes, stored, torch.float32)
+        tensors[name] = codes.mT if transposed else codes
+        tensors[f"{name}_scale_inv"] = stored.mT if transposed and block else stored
+    wanted = [*values["experts.gate_up_proj"].chunk(2, 1), values["experts.down_proj"]]
+    made = {(name, e): (None, each[e]) for name, each in zip(SHAPES, wanted, strict=True) for e in range(E)}
+    assert_decodes(write(tmp_path, tensors), made, weight_format, "as stored")
+
+
+@pytest.mark.parametrize("weight_format", ["mxfp4", "gguf_mxfp4"])
+def test_the_packed_fp4_of_deepseek_v4(tmp_path, weight_format):
+    def make(matrix):
+        codes = words(len(matrix), matrix.shape[1] // 8).view(torch.int8)
+        powers = scales(len(matrix), matrix.shape[1] // 32).to(torch.float8_e8m0fnu)
+        return {"weight": codes, "scale": powers}, Fp8Dequantize(None)._dequantize_one(codes, powers, torch.float32)
+
+    assert_decodes(tmp_path, written(tmp_path, make), weight_format, "as stored", tp=2)
+
+
+@pytest.mark.parametrize(
+    ("more", "named"),
+    [
+        ("experts.3.up_proj.pre_quant_scale", True),
+        ("experts.3.up_proj.weight_scale", True),
+        ("experts.1.norm.weight", True),
+        ("experts.post_expert_norm.weight", True),
+        ("experts.3.up_proj.input_scale", False),
+        ("experts.3.up_proj.weight_shape", False),
+        ("shared_experts.norm.weight", False),
+    ],
+)
+def test_a_tensor_of_the_experts_is_understood_or_named(tmp_path, more, named):
+    write(tmp_path, LAYOUTS["per_expert"] | {more: torch.ones(HIDDEN)})
+    with pytest.raises(BadInput, match=f"{more} belongs to the experts") if named else nullcontext():
+        assert torch.equal(weights_of(tmp_path, "bf16").up.data, MATRICES["up"])
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_int8_may_have_zero_points_only_if_they_say_nothing(tmp_path, zero):
+    def make(matrix):
+        codes, stored = (matrix * 200).char(), scales(len(matrix), 1).float()
+        zeros = torch.full_like(stored, zero).char()
+        return {"weight": codes, "weight_scale": stored, "weight_zero_point": zeros}, codes * stored
+
+    made = written(tmp_path, make)
+    with pytest.raises(BadInput, match="weight_zero_point belongs to the experts") if zero else nullcontext():
+        assert_decodes(tmp_path, made, "int8", "as stored")
 
 
 @pytest.mark.parametrize(

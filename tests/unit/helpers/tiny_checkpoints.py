@@ -65,9 +65,22 @@ def save_tiny(folder):
     model.save_pretrained(folder)
 
 
-def write_gguf(folder, kind, layers=(1,), **options):
-    """Returns the first file, and what the gguf package decodes each matrix to."""
-    writer, decoded = gguf.GGUFWriter(folder / "Tiny.gguf", "qwen3moe", **options), {}
+def _blocks(matrices, kind):
+    if kind != gguf.GGMLQuantizationType.NVFP4:
+        return gguf.quantize(matrices.float().numpy(), kind)
+    # The package cannot quantize to this type. Each block begins with four scales, which have no sign.
+    blocks = torch.randint(256, (*matrices.shape[:2], matrices.shape[2] // 64, 36), generator=SEEDED).byte()
+    blocks[..., :4] &= 0x7F
+    return blocks.flatten(2).numpy()
+
+
+def write_gguf(folder, kind, layers=(1,), family="qwen3moe", keys=(), tensors=(), **options):
+    """Returns the first file, and what the gguf package decodes each matrix to. `{}` in a key is the family."""
+    writer, decoded = gguf.GGUFWriter(folder / "Tiny.gguf", family, **options), {}
+    for key, value in dict(keys).items():
+        writer.add_key_value(key.format(family), value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in dict(tensors).items():
+        writer.add_tensor(f"blk.{layers[0]}.{name}", tensor.numpy())
     writer.add_expert_count(E)
     writer.add_expert_used_count(2)
     writer.add_embedding_length(HIDDEN)
@@ -78,7 +91,7 @@ def write_gguf(folder, kind, layers=(1,), **options):
     for layer in layers:
         writer.add_tensor(f"blk.{layer}.ffn_gate_inp.weight", MATRICES["up"][:, 0].float().numpy())
         for name, matrices in MATRICES.items():
-            stored = gguf.quantize(matrices.float().numpy(), kind)
+            stored = _blocks(matrices, kind)
             writer.add_tensor(f"blk.{layer}.ffn_{name}_exps.weight", stored, raw_dtype=kind)
             decoded[name] = torch.from_numpy(gguf.dequantize(stored, kind).copy())
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):

@@ -29,6 +29,7 @@ FAMILIES = {
     "GraniteMoe": PLAIN,
     "GptOss": PLAIN,
     "Phimoe": PLAIN,
+    "MiniMax": PLAIN,
     "MiniMaxM2": PLAIN,
     "Qwen2Moe": QWEN,
     "Qwen3Moe": QWEN,
@@ -110,6 +111,7 @@ def test_a_bad_config_names_its_cause(read, config, cause):
         ({"swiglu_limit": 7, "swiglu_alpha": 1.5}, {"activation": "swiglu_oai", "limit": 7, "alpha": 1.5}),
         ({"swiglu_limit": 7, "model_type": "gpt_oss"}, {"activation": "swiglu_oai", "limit": 7, "biases": True}),
         ({"mlp_gate_softcap": 4, "mlp_up_softcap": 25}, {"activation": "soft_caps", "limit": 4, "up_limit": 25}),
+        ({"hidden_act": "situ", "activation_situ_beta": 4}, {"activation": "soft_caps", "limit": 4}),
         ({"swiglu_limits": [3, 0]}, {"activation": "silu_then_clamp", "limit": 3}),
         ({"swiglu_limits": [3, 0], "first_k_dense_replace": 1, "num_hidden_layers": 2}, {}),
     ],
@@ -124,7 +126,7 @@ def test_what_a_config_says_of_its_activation(read, fields, meant):
         ({"hidden_act": None}, "SiLU is assumed"),
         ({"expert_swiglu_limit_list": [0, 0, 4]}, "layer 2 is clamped at 4; this is layer 0"),
         ({"zero_expert_num": 8}, "also picks among 8 experts without weights"),
-        ({"moe_gate_clamp": 3, "router_bias": True}, "may change what the experts compute: moe_gate_clamp"),
+        ({"router_bias": True, "mlp_alpha_factor": 3.5, "latent_moe_use_norm": True}, None),
         ({}, None),
     ],
 )
@@ -137,6 +139,19 @@ def test_what_is_assumed_or_left_out_is_said(moeperf, read, fields, said):
 @pytest.mark.parametrize("fields", [{"hidden_act": "mish"}, {"hidden_act": "gelu", "swiglu_limit": 3}])
 def test_an_activation_that_the_suite_lacks_is_refused_with_the_shape_to_give_instead(read, fields):
     with pytest.raises(BadInput, match=f"lacks the activation '.*{fields['hidden_act']}'") as refusal:
+        read(QWEN | fields)
+    assert parse_model(str(refusal.value).split()[-1]) == Model(E, K, HIDDEN, WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"moe_gate_clamp": 3}, "may change what the experts compute: moe_gate_clamp"),
+        ({"mlp_gate_softcap": 4, "swiglu_limit": 3}, "lacks the activation 'clamped soft_caps'"),
+    ],
+)
+def test_a_key_that_would_be_left_out_is_refused_with_the_shape_to_give_instead(read, fields, cause):
+    with pytest.raises(BadInput, match=cause) as refusal:
         read(QWEN | fields)
     assert parse_model(str(refusal.value).split()[-1]) == Model(E, K, HIDDEN, WIDTH)
 
@@ -192,8 +207,8 @@ def test_presets_equal_the_configs_of_transformers(read, preset, family, fields)
 
 
 def test_a_ranks_share():
-    assert rank_share(PRESETS["kimi-k2"], 4, 8) == Model(48, 8, 7168, 512, "kimi-k2_tp4_ep8")
-    assert rank_share(PRESETS["mixtral-8x7b"], 1, 8) == Model(1, 1, 4096, 14336, "mixtral-8x7b_ep8")
+    assert rank_share(PRESETS["kimi-k2"], 4, 8) == Model(48, 8, 7168, 512, "kimi-k2_tp4_ep8", ep=8)
+    assert rank_share(PRESETS["mixtral-8x7b"], 1, 8) == Model(1, 2, 4096, 14336, "mixtral-8x7b_ep8", ep=8)
     with pytest.raises(BadInput, match="5 expert-parallel ranks cannot share"):
         rank_share(PRESETS["kimi-k2"], 1, 5)
 

@@ -4,7 +4,7 @@ from pytest_moeperf import Kernel, Needs
 
 from .export import Copy
 from .gemm import Masked, MaskedFp8, Routed, RoutedFp8
-from .layer import Bmm, Einsum, Expert, GroupedMm, Int4, Int8, Int8Prequantized
+from .layer import Bmm, Einsum, Expert, GroupedMm, Int4, Int8, Int8Prequantized, Nvfp4
 from .layouts import MarlinLayoutGemm, MarlinLayoutLayer, Nvfp4Layout
 
 
@@ -15,6 +15,7 @@ def _on_cuda(*adapters: type[Kernel]) -> list[object]:
     ]
 
 
-KERNELS = [Expert, Bmm, Einsum, GroupedMm, Int8, Int8Prequantized, Int4, *_on_cuda(Expert, Bmm, Einsum, GroupedMm)]
+KERNELS: list[object] = [Expert, Bmm, Einsum, GroupedMm, Int8, Int8Prequantized, Int4, Nvfp4]
+KERNELS += _on_cuda(Expert, Bmm, Einsum, GroupedMm)
 KERNELS += [Copy, Routed, Masked, RoutedFp8, MaskedFp8, *_on_cuda(Routed, Masked)]
 KERNELS += [MarlinLayoutGemm, MarlinLayoutLayer, Nvfp4Layout, *_on_cuda(MarlinLayoutGemm, Nvfp4Layout)]

@@ -180,6 +180,32 @@ def _repack_int4(matrices: Matrices, place: int) -> tuple[Tensor, Tensor]:
     return packed, torch.stack([scales, torch.zeros_like(scales)], 2)
 
 
+class Nvfp4(_Loop):
+    """Decodes a matrix to bf16 for each product, as kernels do on hardware without FP4."""
+
+    name = "torch.nvfp4"
+    formats = ("nvfp4",)
+    arithmetic = Arithmetic(weights="bf16")
+    hardware = TILES_IF_ANY
+
+    @classmethod
+    def memory(cls, case: Case, weight_bytes: int) -> Memory:
+        return Memory(scratch=super().memory(case, weight_bytes).scratch + 12 * case.hidden * case.intermediate)
+
+    def load(self, weights: LayerWeights) -> None:
+        super().load(weights)
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        self.levels = torch.cat([magnitudes, -magnitudes])
+
+    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+        matrices = self.matrices[name]
+        assert matrices.scales is not None
+        assert matrices.global_scales is not None
+        scales = matrices.scales[place].float() * matrices.global_scales[place]
+        levels = self.levels.index_select(0, nibbles.unpack(self.data[name][place]).flatten().int())
+        return values @ levels.view(*scales.shape, -1).mul_(scales[..., None]).flatten(1).bfloat16().T
+
+
 @lru_cache(maxsize=1)
 def _scratch(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Shared by every layer in a rotation."""
