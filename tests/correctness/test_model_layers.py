@@ -23,6 +23,7 @@ cases = pytest.mark.moe_cases
 @cases(sweep="standard", model=[CLAMPED, GPT_OSS], tokens=[1, 24])
 @cases(sweep="standard", model=OTHERS, tokens=24)
 @cases(sweep="standard", model=OTHERS[-1], tokens=24, mixing="uneven")  # a lone softmax weight is always 1
+@cases(sweep="standard", model=replace(SMALL, biases=True, weights_on_input=True), tokens=24)
 @cases(sweep="full", model=[*OTHERS, replace(SMALL, weights_on_input=True)], tokens=[1, 65])
 @cases(sweep="full", model=[CLAMPED, GPT_OSS], tokens=24, activations=["magnitudes", "large"])
 def test_layers_of_real_models(moe_kernel):

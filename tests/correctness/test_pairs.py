@@ -12,7 +12,7 @@ SMALL = Model(4, 2, 256, 128)
 FOR_BOTH = [
     *({"group": group} for group in (32, 64, 128, -1)),
     *({"layout": layout} for layout in ("sliced", "transposed", "unaligned")),
-    *({"routing": "skipped"}, {"activations": "nan"}, {"ep": 3}),
+    *({"routing": "skipped"}, {"activations": "nan"}, {"ep": 3}, {"threads": 3}),
 ]
 FEATURES = {
     "routed_gemm": [*FOR_BOTH, {"multiply": True}],

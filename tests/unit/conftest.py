@@ -49,7 +49,7 @@ def run(pytester, monkeypatch):
 @pytest.fixture
 def in_process(monkeypatch):
     """Kernels run in this very process, and the machine's peaks are not measured. Both take seconds otherwise."""
-    monkeypatch.setattr(pool, "Subprocess", lambda server, _: InProcess(server.process))
+    monkeypatch.setattr(pool, "Subprocess", lambda process, *_: InProcess(process))
     monkeypatch.setattr(pool.WorkerPool, "peak", lambda *_: 1e12)
 
 

@@ -1,5 +1,6 @@
 """For the commands that run kernels: choosing them and their threads, and starting their workers."""
 
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,9 @@ from .arguments import warn
 
 
 def add_format_and_threads(parser: ArgumentParser, threads: str = "such as 8 or 1,2,4") -> None:
-    parser.add_argument("--format", default="", help="of the weights, or for pick several with commas")
+    parser.add_argument(
+        "--format", default="", help="of the weights, or for pick several formats or file types, with commas"
+    )
     parser.add_argument("--threads", metavar="COUNTS", help=f"{threads} (default: usable cores minus one)")
 
 
@@ -52,6 +55,11 @@ def with_threads(specs: Sequence[KernelSpec], options: Namespace) -> list[Kernel
     except BadInput as error:
         raise BadInput(f"--threads: {error}") from error
     return on_threads(specs, [Threads(count, numa_nodes=tuple(machine.numa_nodes()[:count])) for count in counts])
+
+
+def without_advice(reason: str) -> str:
+    """A refusal may end by naming an option of pytest's, which a command does not have."""
+    return re.sub(r"; (raise |use )?--moe-[^;]*", "", reason)
 
 
 @contextmanager

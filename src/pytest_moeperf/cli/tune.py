@@ -22,7 +22,7 @@ from ..ops.forward import model_notes
 from ..plugin.sweep import few_experts, quick_sweep, summed_up
 from ..stats.rules import Fastest, Once
 from .arguments import INTERRUPTED, MAX_TOKENS, MODEL, add_json, add_time, count_from, print_result
-from .kernels import add_format_and_threads, one_format, one_kernel, with_threads, workers
+from .kernels import add_format_and_threads, one_format, one_kernel, with_threads, without_advice, workers
 
 # Timing every setting once, and the accuracy sweeps, usually take the rest of the time.
 FINALS_SHARE = 0.4
@@ -120,6 +120,10 @@ class _Tuner:
         for count in tokens:
             jobs = [self._planner.size(Job(replace(case, tokens=count), spec), timed=True) for spec in settings.specs]
             pool.progress.subject = counted(count, "token")
+            if (scale := jobs[0].case.plan.scale) > 1:
+                self._found.notes.append(
+                    f"At {pool.progress.subject}, times are projected from 1/{scale} of the layer."
+                )
             try:
                 self._surveys.append(
                     self._noted(measure(admitted(jobs, settings, pool), Once(), SURVEY, settings, pool))
@@ -155,7 +159,7 @@ class _Tuner:
             if each.outcome is Outcome.STOPPED:
                 self._not_judged(title, each.reason, each.outcome)
             elif each.refusal:
-                self._found.not_run.setdefault(title, each.reason)
+                self._found.not_run.setdefault(title, without_advice(each.reason))
             elif reason := each.reason or each.possible_fault:
                 self._found.wrong.setdefault(title, reason)
         return measured
@@ -198,8 +202,8 @@ class _Tuner:
 
 
 def _best(survey: Measurement, final: Measurement, order: Sequence[int], rule: Fastest) -> Best:
-    """Its time is from the survey, in which the winners for all thread counts took turns."""
-    job, (seconds, *interval) = final.results[order[0]].job, survey.seconds(order[0])
+    """The survey links the winners for all thread counts, and the finals narrow the interval."""
+    job, (seconds, *interval) = final.results[order[0]].job, final.among(survey.evidence.running).seconds(order[0])
     best = Best(
         job.case.tokens, job.spec.process.threads.count, job.spec.tunable_values, seconds, (interval[0], interval[1])
     )

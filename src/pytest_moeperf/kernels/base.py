@@ -59,6 +59,8 @@ class Kernel:
     """The module without which its tests skip."""
     install: ClassVar[str] = ""
     """The command that installs that module."""
+    runtime: ClassVar[str] = ""
+    """How a deployer gets this kernel, such as `llama.cpp with --no-repack`. `moeperf pick` answers in these words."""
     preloads: ClassVar[tuple[str, ...]] = ()
     """Slow modules to import once for all the library's workers. They must start no thread, and touch no GPU."""
     system_libraries: ClassVar[tuple[str, ...]] = ()

@@ -34,7 +34,13 @@ class Measurement:
 
     def seconds(self, number: int) -> tuple[float, float, float]:
         """The time of a whole layer and its interval. It is set against the fastest, so no drift lies between two."""
-        leader = self.evidence.fastest_first()[0]
+        return self._against(self.evidence.fastest_first()[0], number)
+
+    def all_seconds(self) -> dict[int, tuple[float, float, float]]:
+        order = self.evidence.fastest_first()
+        return {number: self._against(order[0], number) for number in order}
+
+    def _against(self, leader: int, number: int) -> tuple[float, float, float]:
         timing, change = self.results[leader].timing, self.evidence.change(leader, number)
         assert timing is not None
         seconds, spread = timing.row.layer_seconds * change.ratio, math.exp(max(change.margin, LOAD_MARGIN))
@@ -94,22 +100,28 @@ def measure(
     """Check and time the running jobs until the rule is content. As many take turns at once as fit the budget."""
     sampler = WorkerSampler([each.job for each in so_far.results], limits, settings.budget, pool, watch)
     try:
-        return _concluded(so_far, schedule(rule, sampler, so_far.evidence), sampler, settings, pool)
+        return _concluded(so_far, schedule(rule, sampler, so_far.evidence), sampler, limits, settings, pool)
     except Interrupted as interruption:
-        raise Interrupted(_concluded(so_far, interruption.finished, sampler, settings, pool)) from None
+        raise Interrupted(_concluded(so_far, interruption.finished, sampler, limits, settings, pool)) from None
     finally:
         pool.close_replicas()
 
 
 def _concluded(
-    so_far: Measurement, evidence: Evidence, sampler: WorkerSampler, settings: Settings, pool: WorkerPool
+    so_far: Measurement,
+    evidence: Evidence,
+    sampler: WorkerSampler,
+    limits: Limits,
+    settings: Settings,
+    pool: WorkerPool,
 ) -> Measurement:
     results = list(so_far.results)
     for number, kernel in enumerate(sampler.kernels):
         if not kernel.check.may_be_timed:
             results[number] = classify(results[number].job, kernel.check, settings, pool)
         elif timing := kernel.timing:
-            result = classify(results[number].job, why_not_projected(timing.row) or kernel.check, settings, pool)
+            refusal = why_not_projected(replace(timing.row, starved=0) if limits.keeps_starved else timing.row)
+            result = classify(results[number].job, refusal or kernel.check, settings, pool)
             result = result if result.refusal else replace(result, timing=timing)
             caveat = f"it is not ranked, since it may meet a {result.possible_fault}"
             results[number] = _with_row(result, caveats=[caveat]) if result.possible_fault else result

@@ -2,11 +2,17 @@
 
 import math
 from dataclasses import replace
-from typing import cast
 
+import numpy as np
+import torch
+
+from ..formats.floats import normal
+from ..formats.fp4 import Nvfp4
 from ..models.model import Model
-from ..ops import Case, operation_of
-from ..ops.layer import LayerReference
+from ..ops import Case
+from ..ops.base import format_of
+from ..ops.forward import Versions, expert_output
+from ..ops.weights import layer_shapes
 from .own_threads import own_threads
 
 # Every format takes this width, and such a layer is checked in a fraction of a second.
@@ -17,22 +23,16 @@ LEAST_PREFILL_TOKENS = 16
 ROUTED_TOKENS = 128
 
 
-def prompt_share(case: Case) -> Case:
+def prompt_share(case: Case, threads: int = 1) -> Case:
     """Some of the experts and as large a share of the tokens, so that each expert has its load in the whole prompt."""
     model = case.model
     load = max(case.tokens * model.top_k / model.experts, 1)
     # With twice the experts that a token uses, their loads vary as they do in the model.
-    enough = max(2 * model.top_k, math.ceil(min(LEAST_PREFILL_TOKENS, case.tokens) * model.top_k / load))
+    enough = max(2 * model.top_k, threads, math.ceil(min(LEAST_PREFILL_TOKENS, case.tokens) * model.top_k / load))
     experts = min(enough, model.experts)
     return replace(
         case, model=replace(model, experts=experts, name=""), tokens=max(round(load * experts / model.top_k), 1)
     )
-
-
-def screen_of(case: Case) -> Case:
-    """Two narrow experts, which stay in the cache. They show only which kernels are far behind."""
-    model = replace(case.model, experts=2, top_k=1, intermediate=min(case.intermediate, NARROW), name="")
-    return replace(case, model=model, tokens=min(case.tokens, LEAST_PREFILL_TOKENS)).planned(layers=1)
 
 
 def all_experts_of(case: Case) -> Case:
@@ -42,11 +42,18 @@ def all_experts_of(case: Case) -> Case:
 
 
 def format_error(model: Model, weight_format: str) -> float:
-    """The relative error of a layer's output when normal weights are rounded to this format."""
-    small = replace(model, experts=1, top_k=1, hidden=4 * NARROW, intermediate=NARROW, biases=False)
-    case = Case(model=small, format=weight_format, weights="random", tokens=16, draws=1)
-    operation = operation_of(case)
+    """The relative error of a layer's output when normal weights are quantized as the format's own tools do it."""
+    small = replace(model, experts=1, top_k=1, hidden=2 * NARROW, intermediate=NARROW, biases=False)
+    case, rng = Case(model=small, format=weight_format), np.random.default_rng(0)
+
+    def project(name: str, values: Versions) -> Versions:
+        matrix, stored = normal(*layer_shapes(case)[name], rng) * values[0].shape[1] ** -0.5, format_of(case, name)
+        encoded, scale = (
+            stored.quantize_tensor(matrix) if isinstance(stored, Nvfp4) else (stored.quantize_real(matrix), 1)
+        )
+        return values[0] @ matrix.T, values[1] @ stored.decode(encoded).T * scale
+
+    x, mix = normal(64, small.hidden, rng), torch.ones(())
     with own_threads(case):
-        weights = operation.weights(case, lambda _: None)
-        reference = operation.reference(case, weights, operation.batches(case), lambda _: None)
-        return cast(LayerReference, reference).format_error()
+        exact, rounded = expert_output(case.description, (x, x), (mix, mix), project, (torch.clone, torch.clone))
+    return float((rounded - exact).norm() / exact.norm())

@@ -66,8 +66,10 @@ class Planner:
 
     def smallest_stand_in(self, job: Job) -> Job:
         """The quickest job that still gives a true time, whether or not the whole layer would fit."""
-        *_, smallest = faithful_plans(_with_pools(job), self.threads)
-        return self.with_rotation(smallest, timed=True)
+        plans = list(faithful_plans(_with_pools(job), self.threads))
+        # Some kernels give each thread whole experts, so a call must reach as many as there are threads.
+        enough = [plan for plan in plans if plan.case.experts >= self.threads]
+        return self.with_rotation((enough or plans[:1])[-1], timed=True)
 
     def with_rotation(self, job: Job, timed: bool) -> Job:
         """Fill in the batches and the copies of the layer."""

@@ -61,6 +61,8 @@ class Limits:
     """The kernels are timed for at least this share of the time that loading them took."""
     checking: float = math.inf
     """After checking a kernel for so many seconds, its remaining copies of the layer get only the first batch."""
+    keeps_starved: bool = False
+    """A projected time is kept even if other programs took the kernel's cores."""
     alarms: tuple[type[BaseException], ...] = ()
     """Exceptions that a timeout may raise at any moment. They fail the kernel that was being waited for."""
 

@@ -13,22 +13,33 @@ from .files import ModelFiles
 from .model import ACTIVATION_SETTINGS, LIMITS, Facts, Model
 
 EXAMPLE = "experts=8,top_k=2,hidden=1024,intermediate=512"
+_QUANTIZED = {"gpt-oss": "mxfp4", **dict.fromkeys(("deepseek-v3", "kimi-k2"), "fp8, blocks of [128, 128]")}
 # docs/models.md gives the source of each.
+# After each come its layers with experts, its shared experts, and the millions of its other and of its output weights.
 PRESETS = {
-    model.name: replace(model, facts=Facts(moe_layers=layers, shared_experts=shared))
-    for model, layers, shared in (
-        (Model(256, 8, 7168, 2048, "deepseek-v3"), 58, 1),
-        (Model(64, 6, 2048, 1408, "deepseek-v2-lite"), 26, 2),
-        (Model(128, 8, 4096, 1408, "glm-4.5-air"), 45, 1),
-        (Model(32, 4, 2880, 2880, "gpt-oss-20b", activation="swiglu_oai", limit=7, biases=True), 24, 0),
-        (Model(128, 4, 2880, 2880, "gpt-oss-120b", activation="swiglu_oai", limit=7, biases=True), 36, 0),
-        (Model(384, 8, 7168, 2048, "kimi-k2"), 60, 1),
-        (Model(16, 1, 5120, 8192, "llama-4-scout", weights_on_input=True), 48, 1),
-        (Model(8, 2, 4096, 14336, "mixtral-8x7b"), 32, 0),
-        (Model(128, 6, 2688, 1856, "nemotron-3-nano", activation="relu2"), 23, 1),
-        (Model(128, 8, 2048, 768, "qwen3-30b-a3b"), 48, 0),
-        (Model(128, 8, 4096, 1536, "qwen3-235b-a22b"), 94, 0),
-        (Model(512, 10, 2048, 512, "qwen3-next-80b-a3b"), 48, 1),
+    model.name: replace(
+        model,
+        facts=Facts(
+            moe_layers=layers,
+            shared_experts=shared,
+            other_weights=others * 10**6 or None,
+            output_weights=output * 10**6,
+            quantization=next((how for family, how in _QUANTIZED.items() if model.name.startswith(family)), None),
+        ),
+    )
+    for model, layers, shared, others, output in (
+        (Model(256, 8, 7168, 2048, "deepseek-v3"), 58, 1, 15260, 927),
+        (Model(64, 6, 2048, 1408, "deepseek-v2-lite"), 26, 2, 892, 210),
+        (Model(128, 8, 4096, 1408, "glm-4.5-air"), 45, 1, 5950, 621),
+        (Model(32, 4, 2880, 2880, "gpt-oss-20b", activation="swiglu_oai", limit=7, biases=True), 24, 0, 639, 579),
+        (Model(128, 4, 2880, 2880, "gpt-oss-120b", activation="swiglu_oai", limit=7, biases=True), 36, 0, 969, 579),
+        (Model(384, 8, 7168, 2048, "kimi-k2"), 60, 1, 9370, 1174),
+        (Model(16, 1, 5120, 8192, "llama-4-scout", weights_on_input=True), 48, 1, 9060, 1034),
+        (Model(8, 2, 4096, 14336, "mixtral-8x7b"), 32, 0, 1343, 131),
+        (Model(128, 6, 2688, 1856, "nemotron-3-nano", activation="relu2"), 23, 1, 0, 0),
+        (Model(128, 8, 2048, 768, "qwen3-30b-a3b"), 48, 0, 919, 311),
+        (Model(128, 8, 4096, 1536, "qwen3-235b-a22b"), 94, 0, 6750, 622),
+        (Model(512, 10, 2048, 512, "qwen3-next-80b-a3b"), 48, 1, 0, 0),
     )
 }
 _SETTINGS = ("limit", "up_limit", "alpha")

@@ -4,12 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
-from ..core.units import GIB, show_error, show_size
+from ..core.units import GIB, show_size
 from ..runs.candidates import Candidate, Picked, Standing
 from .report import inline_svg, render_page
 from .tradeoff import TradeoffChart
 
-HEADINGS = ("kernel", "format", "threads", "GiB", "fits", "decode", "prefill", "format err", "kernel err", "verdict")
+HEADINGS = ("kernel", "format", "threads", "GiB", "request", "decode", "prefill", "experts only", "error", "verdict")
+ANCHORS = (
+    "The error is that of a layer's output. On granite-3.1-1b-a400m, errors of 2%, 12%, 15% and 23% went with a KL "
+    "divergence of 0.005, 0.13, 0.19 and 0.4."
+)
 
 
 def pick_text(found: Picked) -> Iterator[str]:
@@ -34,31 +38,40 @@ def pick_page(found: Picked) -> str:
 
 
 def _heading(found: Picked) -> str:
+    is_whole = any(each.whole_decode_tokens_per_s for each in found.candidates)
+    scope = "an estimate of the whole model" if is_whole else "a ceiling, since the other weights' sizes are not known"
+    request = f"the time to read {counted(found.prompt_tokens, 'token')} and generate {found.generated_tokens}"
     return printable(
-        f"{found.model}: tokens/s over {counted(found.moe_layers, 'MoE layer')}, for one token and for a prompt of "
-        f"{found.prompt_tokens}. These are projected from a few experts, and are a ceiling: they count the routed "
-        "experts alone, without attention or shared experts."
+        f"{found.model}: {request}, and tokens/s in decode and prefill. They are projected from a few experts to "
+        f"{counted(found.moe_layers, 'MoE layer')}, and are {scope}."
     )
 
 
 def _lines(found: Picked) -> list[list[object]]:
     def line(each: Candidate) -> list[object]:
-        rates = (
-            _rate(each.decode_tokens_per_s, each.decode_interval),
-            _rate(each.prefill_tokens_per_s, each.prefill_interval),
-        )
-        errors = ("-" if error is None else show_error(error) for error in (each.format_error, each.kernel_error))
-        size = (f"{each.model_bytes / GIB:.{2 if each.model_bytes < 10 * GIB else 0}f}", "yes" if each.fits else "no")
-        verdict = "best" if each is found.recommended else "tied" if each.tied else each.verdict
-        return [printable(each.kernel)[:28], each.format, each.threads, *size, *rates, *errors, verdict]
+        alone = (each.decode_tokens_per_s, each.prefill_tokens_per_s)
+        whole = (each.whole_decode_tokens_per_s, each.whole_prefill_tokens_per_s)
+        rates = [_number(rate) if rate else "-" for rate in (*(whole if all(whole) else alone), *alone)]
+        size = f"{each.model_bytes / GIB:.{2 if each.model_bytes < 10 * GIB else 0}f}{' !' * (not each.fits)}"
+        roles = [role.split()[0].lower() for role, choice in _choices(found).items() if choice is each]
+        verdict = roles[0] if roles else "tied" if each.tied else each.verdict
+        error = "-" if each.format_error is None else f"{each.error:.1%}"
+        names = (printable(each.kernel)[:24], printable(each.format)[-18:], each.threads, size)
+        return [*names, _request(each), *rates[:2], " / ".join(rates[2:]), error, verdict]
 
-    return [line(each) for each in found.candidates if each.verdict in (Standing.RIGHT, Standing.WRONG)]
+    return [line(each) for each in found.candidates if each.decode_tokens_per_s or each.verdict is Standing.WRONG]
 
 
-def _rate(rate: float | None, interval: tuple[float, float] | None) -> str:
-    if not (rate and interval):
+def _choices(found: Picked) -> dict[str, Candidate | None]:
+    return {"Fast": found.recommended, "Near-lossless": found.near_lossless, "Smallest usable": found.smallest}
+
+
+def _request(each: Candidate) -> str:
+    if not (each.request_seconds and each.request_interval):
         return "-"
-    return f"{_number(rate)} ±{math.ceil(100 * (interval[1] / rate - 1))}%"
+    return (
+        f"{_number(each.request_seconds)} s ±{math.ceil(100 * (each.request_interval[1] / each.request_seconds - 1))}%"
+    )
 
 
 def _number(rate: float) -> str:
@@ -68,41 +81,39 @@ def _number(rate: float) -> str:
 def _remarks(found: Picked) -> Iterator[str]:
     by_verdict = grouped(found.candidates, lambda each: each.verdict)
     lines = [f"Wrong: {_name(found, each)}: {each.reason}" for each in by_verdict.get(Standing.WRONG, ())]
-    if dropped := by_verdict.get(Standing.DROPPED):
-        lines.append(
-            f"Dropped early, being far slower than one that is as small and exact: {_names(found, dropped, 4)}."
-        )
-    unreached = "before the interruption" if found.interrupted else "for lack of --time"
-    for reason, group in grouped(by_verdict.get(Standing.UNMEASURED, ()), lambda each: each.reason).items():
-        lines.append(f"Not measured, {f'as {reason}' if reason else unreached}: {_names(found, group, 4)}.")
-    unavailable = grouped(by_verdict.get(Standing.UNAVAILABLE, ()), lambda each: each.reason)
-    for reason, group in sorted(unavailable.items(), key=lambda each: -len(each[1])):
+    if any(each.decode_tokens_per_s and not each.fits for each in found.candidates):
+        lines.append(f"! It does not fit in {show_size(found.memory_bytes)}, or for a GPU's kernel on its card.")
+    if by_verdict.get(Standing.DROPPED):
+        lines.append("Dropped: its decode alone takes longer than the request of one that is as small and as exact.")
+    # A kernel that runs in some formats needs no remark on the others.
+    running = {each.kernel for each in by_verdict.get(Standing.RIGHT, ())}
+    idle = (each for each in by_verdict.get(Standing.UNAVAILABLE, ()) if each.kernel not in running)
+    for reason, group in sorted(grouped(idle, lambda each: each.reason).items(), key=lambda each: -len(each[1])):
         lines.append(f"Cannot run {first_few([*dict.fromkeys(each.kernel for each in group)], 2)}: {reason}")
-    if lines or found.notes:
-        yield "\n".join([*lines, *found.notes])
-    yield _recommendation(found)
-    if unbeaten := [each for each in found.candidates if each.unbeaten]:
-        yield f"Not beaten on speed, size and error together: {_names(found, unbeaten, len(unbeaten))}."
+    yield "\n".join([*lines, *found.notes, ANCHORS])
+    yield "\n".join(_recommendation(found))
 
 
-def _recommendation(found: Picked) -> str:
-    error, memory = f"an error of at most {100 * found.max_error:g}%", show_size(found.memory_bytes)
-    if not found.recommended and found.interrupted:
-        return "Nothing is recommended, since the command was interrupted. The table has what was finished."
-    if not (best := found.recommended):
-        return f"Nothing is recommended: no kernel that was measured is right, has {error}, and fits in {memory}."
-    sentence = (
-        f"Use {best.kernel} on {best.format} with {counted(best.threads, 'thread')}: of those with {error}"
-        f"{f' that fit in {memory}' if best.fits else ''} it decodes fastest, at up to "
-        f"{_number(best.decode_tokens_per_s or 0)} tokens/s, with {show_size(best.model_bytes)}"
-        f" of experts and an error of {show_error(best.error)}."
-    )
-    tied = [each for each in found.candidates if each.tied]
-    return (
-        sentence
-        + f" It is tied with {_names(found, tied, 8)}." * bool(tied)
-        + f" No choice fits in {memory}." * (not best.fits)
-    )
+def _recommendation(found: Picked) -> Iterator[str]:
+    for role, best in _choices(found).items():
+        if best:
+            yield (
+                f"{role}: {best.format} on {best.runtime}, {counted(best.threads, 'thread')}. "
+                f"A request takes {_request(best)}, with {show_size(best.model_bytes)} of experts "
+                f"and an error of {best.error:.1%}."
+                + f" It does not fit in {show_size(found.memory_bytes)}."
+                * (not best.fits)
+            )
+        if best and role == "Fast" and (tied := [each for each in found.candidates if each.tied]):
+            yield f"It is tied with {_names(found, tied, 8)}."
+    if found.interrupted:
+        yield "Nothing is recommended, since the command was interrupted. The table has what was finished."
+    elif not found.recommended:
+        limits = f"has an error of at most {100 * found.max_error:g}%, and fits in {show_size(found.memory_bytes)}"
+        yield f"There is no fast choice: no kernel that was measured is right, {limits}."
+    if missed := [each for each in found.candidates if each.verdict is Standing.UNMEASURED]:
+        cause = "before the interruption" if found.interrupted else "for lack of --time, and may be better"
+        yield f"{len(missed)} of the candidates were not measured {cause}: {_names(found, missed, 4)}."
 
 
 def _name(found: Picked, each: Candidate) -> str:

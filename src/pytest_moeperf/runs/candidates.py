@@ -1,4 +1,4 @@
-"""What `moeperf pick` found. The fields are the keys of its JSON."""
+"""What `moeperf pick` found, and what it chooses from that. The fields are the keys of its JSON."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,6 +6,11 @@ from enum import StrEnum, auto
 
 # Formats whose sizes and errors are within this factor, such as q4_0 and iq4_xs, count as equal.
 ALIKE = 1.07
+# These lie just above the errors of llama.cpp's Q6_K, Q4_0 and Q3_K_M. docs/choosing.md sets them beside KL divergence.
+NEAR_LOSSLESS, FOUR_BITS, USABLE = 0.05, 0.18, 0.26
+# On a busy machine nearly all tie, so being more exact makes up for at most this factor in time.
+WIDEST_TIE = 1.15
+Interval = tuple[float, float]
 
 
 class Standing(StrEnum):
@@ -14,7 +19,7 @@ class Standing(StrEnum):
     RIGHT = auto()
     WRONG = auto()
     DROPPED = auto()
-    """It was right on the screen, but far behind a rival that is no larger and no less exact."""
+    """Its decode alone takes longer than the whole request of a rival that is no larger and no less exact."""
     UNMEASURED = auto()
     UNAVAILABLE = auto()
 
@@ -23,21 +28,29 @@ class Standing(StrEnum):
 class Candidate:
     kernel: str
     format: str
+    """A format, a file type, or the name of a file."""
     threads: int
     model_bytes: int
     fits: bool
+    runtime: str = ""
+    on_card: bool = False
     verdict: Standing = Standing.UNMEASURED
     reason: str | None = None
     decode_tokens_per_s: float | None = None
-    decode_interval: tuple[float, float] | None = None
+    decode_interval: Interval | None = None
     prefill_tokens_per_s: float | None = None
-    prefill_interval: tuple[float, float] | None = None
+    prefill_interval: Interval | None = None
+    whole_decode_tokens_per_s: float | None = None
+    whole_prefill_tokens_per_s: float | None = None
+    request_seconds: float | None = None
+    """Of the whole model, if that is estimated, and else of its experts."""
+    request_interval: Interval | None = None
     format_error: float | None = None
     kernel_error: float | None = None
     unbeaten: bool = False
-    """No other is as good in both speeds, size and error, and clearly better in one."""
+    """No other is as small and exact, and clearly faster."""
     tied: bool = False
-    """Its decode cannot be told from that of the recommended one."""
+    """Its request cannot be told from the fastest one's, among those from which the recommended one was chosen."""
 
     @property
     def error(self) -> float:
@@ -46,15 +59,54 @@ class Candidate:
     def is_as_small_and_exact_as(self, other: "Candidate") -> bool:
         return self.model_bytes <= ALIKE * other.model_bytes and self.error <= ALIKE * other.error
 
+    def is_clearly_faster_than(self, other: "Candidate") -> bool:
+        intervals = (each.request_interval or (1, 1) for each in (self, other))
+        own, others = (math.log(high / low) / 2 for low, high in intervals)
+        return math.log((other.request_seconds or 1) / (self.request_seconds or 1)) > math.hypot(own, others)
+
 
 @dataclass
 class Picked:
     model: str
     moe_layers: int
     prompt_tokens: int
+    generated_tokens: int
     memory_bytes: int
     max_error: float
     candidates: list[Candidate] = field(default_factory=list)
     recommended: Candidate | None = None
+    """The fast choice."""
+    near_lossless: Candidate | None = None
+    smallest: Candidate | None = None
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
+
+    def choose(self, must_fit: bool) -> list[list[Candidate]]:
+        """Fill in the three choices. Returns for each the candidates that tie for it, with the choice first."""
+        right = [each for each in self.candidates if each.verdict is Standing.RIGHT]
+        fitting = [each for each in right if each.fits]
+        # The user may be asking about a larger host, but a card is what it is.
+        is_too_small = not must_fit and not any(each.error <= self.max_error for each in fitting)
+        able = [each for each in right if each.fits or not each.on_card] if is_too_small else fitting
+        usable = [each for each in able if each.error <= (USABLE if self.max_error == FOUR_BITS else self.max_error)]
+        least = min((each.model_bytes for each in usable), default=0)
+        ties = [
+            _tied_for_fastest([each for each in able if each.error <= self.max_error]),
+            _tied_for_fastest([each for each in able if each.error <= min(NEAR_LOSSLESS, self.max_error)]),
+            _tied_for_fastest([each for each in usable if each.model_bytes <= ALIKE * least]),
+        ]
+        self.recommended, self.near_lossless, self.smallest = (next(iter(each), None) for each in ties)
+        for each in self.candidates:
+            each.tied = each in ties[0][1:]
+            rivals = (rival for rival in right if rival.is_as_small_and_exact_as(each))
+            each.unbeaten = each in right and not any(rival.is_clearly_faster_than(each) for rival in rivals)
+        return ties
+
+
+def _tied_for_fastest(candidates: list[Candidate]) -> list[Candidate]:
+    """The most exact comes first, or the fastest of those that are about as exact."""
+    ordered = sorted(candidates, key=lambda each: each.request_seconds or 0)
+    tied = [each for each in ordered if not ordered[0].is_clearly_faster_than(each)]
+    close = [each for each in tied if (each.request_seconds or 0) <= WIDEST_TIE * (tied[0].request_seconds or 0)]
+    least = min((each.error for each in close), default=0)
+    return sorted(tied, key=lambda each: each not in close or each.error > ALIKE * least)

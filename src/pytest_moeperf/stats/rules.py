@@ -45,6 +45,19 @@ class Once:
 
 
 @dataclass(frozen=True)
+class Again:
+    """While there is time, every job takes turns with the first until they have done so this often."""
+
+    count: int
+    seconds: float
+
+    def wanted(self, evidence: Evidence) -> list[Group]:
+        pairs = [(first, other) for first in evidence.running[:1] for other in evidence.running[1:]]
+        pairs.sort(key=lambda pair: len(evidence.shared(*pair)))
+        return [pair for pair in pairs if len(evidence.shared(*pair)) < self.count and evidence.has_time(self.seconds)]
+
+
+@dataclass(frozen=True)
 class Ranking:
     """As `Once`. While there is time, close neighbours on a steady machine then take turns again, with the first."""
 

@@ -2,17 +2,25 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import pytest
+from tiny_checkpoints import write_gguf
 
-from pytest_moeperf import KernelFailure
+from pytest_moeperf import KernelFailure, Model
 from pytest_moeperf.cli.tune import Best, Tuning, tuning_text
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.core.outcome import Outcome
+from pytest_moeperf.formats.ggml_build import quantizer
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
+from pytest_moeperf.measure import picking
+from pytest_moeperf.models.model import Facts
+from pytest_moeperf.models.presets import PRESETS
 from pytest_moeperf.plugin.sweep import Swept
+from pytest_moeperf.runs.candidates import Candidate, Picked, Standing
 
 TINY = "experts=4,top_k=2,hidden=256,intermediate=256"
 TUNABLE = "tunable_kernels:Tunable"
@@ -100,14 +108,14 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command, times):
         for each in found["candidates"][:4]
     ] == [
         ("torch.int4", "right", 100, 400, False),
-        ("torch.int8", "right", 50, 200, False),
-        ("torch.expert", "right", 50, 200, True),
+        ("torch.int8", "right", 50, 200, True),
+        ("torch.expert", "right", 50, 200, False),
         ("mine.tunable@skips=work", "wrong", None, None, False),
     ]
-    assert (code, found["recommended"]["kernel"]) == (0, "torch.int8")
-    assert found["recommended"]["model_bytes"] == 10 * 4 * 3 * (256 * 256 + 256 * 4)
+    assert (code, found["recommended"]["kernel"]) == (0, "torch.expert")
+    assert found["recommended"]["model_bytes"] == 10 * 4 * 3 * 256 * 256 * 2
     assert max(map(len, out.splitlines())) <= 120
-    assert "Use torch.int8 on int8" in out
+    assert "Fast: bf16 on torch.expert" in out
     assert "<svg" in (page := Path("plot.html").read_text())
     assert "&lt;b&gt;glu" in page
     code, _, found = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB", "--prompt=16")
@@ -130,7 +138,8 @@ def test_pick_passes_over_a_fast_kernel_that_is_right_only_on_small_layers(comma
     assert [(each["verdict"], each["kernel_error"]) for each in found["candidates"][1:]] == [("wrong", None)]
 
 
-def test_pick_drops_a_kernel_that_is_far_behind_one_like_it(command, times):
+def test_pick_drops_a_kernel_whose_decode_alone_is_too_slow(command, times, monkeypatch):
+    monkeypatch.setattr("pytest_moeperf.measure.picking.AT_ONCE", 1)
     times.of = lambda job: 1e-3 if job.spec.name == "torch.int4" else 2e-3
     found = command("pick", TINY, f"--kernel={TUNABLE}@pause=0,torch.int4", "--prompt=16", "--threads=1")[2]
     assert [(each["verdict"], each["reason"]) for each in found["candidates"]] == [
@@ -139,10 +148,64 @@ def test_pick_drops_a_kernel_that_is_far_behind_one_like_it(command, times):
     ]
 
 
-def test_pick_leaves_out_a_kernel_that_fits_its_memory_only_alone(command):
-    _, out, found = command("pick", TINY, "--kernel=tunable_kernels:Greedy,torch.int4", "--prompt=16", "--threads=1")
-    assert [each["verdict"] for each in found["candidates"]] == ["right", "unmeasured"]
-    assert "as it does not fit in 4.00 GiB beside a rival: mine.greedy" in out
+@pytest.mark.parametrize(("prompt", "fastest"), [(16, "torch.int4"), (512, "torch.int8")])
+def test_pick_ranks_by_the_time_of_a_request(command, times, prompt, fastest):
+    costs = {"int4": (1e-3, 1e-3), "int8": (2e-3, 1e-4)}
+    times.of = lambda job: costs[job.case.format][job.case.tokens > 1] * job.case.tokens
+    options = ["--kernel=torch.int4,torch.int8", f"--prompt={prompt}", "--threads=1"]
+    code, out, found = command("pick", TINY, *options)
+    choices = [found[name]["kernel"] for name in ("recommended", "near_lossless", "smallest")]
+    assert (code, choices) == (0, [fastest, "torch.int8", "torch.int4"])
+    assert found["smallest"]["request_seconds"] == pytest.approx((128 + prompt) * 1e-3, 0.01)
+    assert "Near-lossless: int8 on torch.int8" in out
+
+
+def test_pick_takes_the_most_exact_of_those_that_tie(command):
+    found = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1")[2]
+    assert {each["kernel"]: each["tied"] for each in found["candidates"]} == {"torch.int8": False, "torch.int4": True}
+    assert found["recommended"]["kernel"] == "torch.int8"
+
+
+def test_pick_says_what_it_had_no_time_for(command, monkeypatch):
+    monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
+    _, out, _ = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1")
+    assert "1 of the candidates were not measured for lack of --time, and may be better: torch.expert" in out
+
+
+def test_a_kernel_is_not_chosen_unless_the_experts_fit_on_its_card():
+    def candidate(name, seconds, on_card):
+        timed = {"request_seconds": seconds, "request_interval": (seconds, seconds)}
+        return Candidate(name, "int4", 1, 100, False, on_card=on_card, verdict=Standing.RIGHT, **timed)
+
+    found = Picked("model", 1, 1, 1, 10, 0.2, [candidate("card", 1, True), candidate("host", 9, False)])
+    found.choose(must_fit=False)
+    assert found.recommended.kernel == "host"
+
+
+def test_a_stored_format_has_no_error_and_a_preset_knows_its_other_weights(command, monkeypatch):
+    facts = Facts(moe_layers=2, other_weights=2 * 6 * 256**2, output_weights=4 * 6 * 256**2)
+    facts = replace(facts, quantization="compressed-tensors, 4 bits, groups of 32")
+    monkeypatch.setitem(PRESETS, "tiny", Model(4, 2, 256, 256, "tiny", facts=facts))
+    best = command("pick", "tiny", "--kernel=torch.int4", "--prompt=16", "--threads=1")[2]["recommended"]
+    assert best["format_error"] == 0
+    assert best["decode_tokens_per_s"] / best["whole_decode_tokens_per_s"] == pytest.approx(4)
+    assert best["prefill_tokens_per_s"] / best["whole_prefill_tokens_per_s"] == pytest.approx(2)
+
+
+@pytest.mark.skipif(not quantizer(), reason="needs a build of ggml")
+def test_pick_ranks_real_files_as_they_are(command, times, tmp_path):
+    files = []
+    for kind in (gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0):
+        (folder := tmp_path / kind.name).mkdir()
+        files.append(str(write_gguf(folder, kind, layers=(0, 1, 2))[0].rename(tmp_path / f"{kind.name}.gguf")))
+    times.of = lambda job: {"q4_0": 1e-3, "q8_0": 2e-3}[job.case.format]
+    code, out, found = command("pick", *files, "--kernel=ggml.mul_mat_id", "--prompt=16", "--threads=1")
+    assert [(each["format"], each["model_bytes"]) for each in found["candidates"]] == [
+        ("Q4_0.gguf", 3 * 4 * 3 * 128 * 8 * 18),
+        ("Q8_0.gguf", 3 * 4 * 3 * 128 * 8 * 34),
+    ]
+    assert (code, "Fast: Q4_0.gguf on llama.cpp with --no-repack" in out) == (0, True)
+    assert "must be quantized GGUF files with the same layer" in command("pick", files[0], TINY)[1]
 
 
 def test_pick_keeps_the_threads_out_of_a_kernels_name(command):

@@ -8,8 +8,8 @@ import torch
 from pytest_moeperf import Case, Model
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.formats import get_format
-from pytest_moeperf.formats.gguf import GGUF, RARER_GGUF
 from pytest_moeperf.formats.ggml_build import quantizer
+from pytest_moeperf.formats.gguf import GGUF, RARER_GGUF
 from pytest_moeperf.measure.plan import Planner
 from pytest_moeperf.ops import operation_of
 

@@ -205,7 +205,8 @@ def test_an_interrupted_choice_gives_what_was_finished(project, moeperf, pyteste
         raise KeyboardInterrupt
 
     project("right")
-    monkeypatch.setattr("pytest_moeperf.stats.rules.Fastest.wanted", interrupt)
+    for rule in ("Fastest", "Again"):
+        monkeypatch.setattr(f"pytest_moeperf.stats.rules.{rule}.wanted", interrupt)
     arguments = [TINY, f"--kernel={KERNEL}@knob=0"] if entry == "pick" else [KERNEL, f"--model={TINY}"]
     code, out, _ = moeperf(entry, *arguments, "--json=found.json")
     assert (code, json_of(pytester, "found.json")["interrupted"]) == (130, True)

@@ -221,6 +221,6 @@ class _Product(_Ggml):
         return ggml.placed(ggml.mul(context, product, wrapped(batch.routing_weights[..., None])), batch.out)
 
 
-_PLAIN = {"name": "ggml.mul_mat_id"}
-_REPACKING = {"name": "ggml.repack", "buffer_type": "CPU_REPACK", "formats": REPACKED}
+_PLAIN = {"name": "ggml.mul_mat_id", "runtime": "llama.cpp with --no-repack (in llama-bench, --repack 0)"}
+_REPACKING = {"name": "ggml.repack", "buffer_type": "CPU_REPACK", "formats": REPACKED, "runtime": "llama.cpp"}
 KERNELS = [(base, attributes) for base in (_Layer, _Product) for attributes in (_PLAIN, _REPACKING)]

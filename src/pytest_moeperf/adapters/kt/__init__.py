@@ -14,6 +14,7 @@ def _kernel(kt_class: KtClass, base: type[Kt]) -> object:
         "kt_class": kt_class,
         "name": f"kt.{kt_class.name}",
         "formats": (kt_class.format,),
+        "runtime": kt_class.runtime,
         "groups": kt_class.groups,
         "features": (*base.features, *(extras if base is KtLayer else ())),
         "hardware": Needs("amx", fallback="avx512bw") if amx else None,

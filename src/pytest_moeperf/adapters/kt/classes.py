@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 from pytest_moeperf import Arithmetic
 
+# KTransformers chooses a class by a method for each format, and then by the CPU or by a variable.
+METHODS = {"int4": "RAWINT4", "int4_absmax": "AMXINT4", "int8_absmax": "AMXINT8", "gptq": "GPTQ_INT4", "bf16": "BF16"}
+METHODS |= {"fp8_block": "FP8", "fp8_channel": "FP8_PERCHANNEL", "mxfp4": "MXFP4", "mxfp8": "MXFP8"}
+BACKENDS = {"AMXInt4_KGroupBlocked": "blocked", "AVXVNNI256GPTQInt4Packed": "packed"}
+BACKENDS |= {"AMX": "amx", "AVXVNNI": "avxvnni", "AVX2": "avx2"}
+
 
 @dataclass(frozen=True)
 class KtClass:
@@ -25,6 +31,17 @@ class KtClass:
     per_channel: bool = False
     short_blocks: bool = False
     """In one pool, its layer takes widths that end within a block of scales."""
+
+    @property
+    def runtime(self) -> str:
+        if not (method := METHODS.get(self.format)):
+            return f"kt-kernel's {self.name}_MOE, which no --kt-method chooses"
+        backend = next(its for start, its in BACKENDS.items() if self.name.startswith(start))
+        has_backends = method in ("RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8")
+        choice = (
+            f"KT_{method}_BACKEND={backend}" if has_backends else "KT_KERNEL_CPU_VARIANT=avx2" * (backend == "avx2")
+        )
+        return f"KTransformers with --kt-method {method}" + f" and {choice}" * bool(choice)
 
     def arithmetic(self, group: int, pools: int) -> Arithmetic:
         if self.int8 is None:

@@ -17,6 +17,7 @@ class Llamafile(KtLayer):
     # It has no product for the other types. It aborts on them in decode, and gives zeros in prefill.
     mixed_formats = (*formats, "q2_k", "q3_k", "q5_0", "iq1_s")
     features = (*KtLayer.features, *CLAMPS)
+    runtime = "KTransformers with --kt-method LLAMAFILE"
     cpu_flags = ("avx2",)
     tunables: ClassVar = {"m_block": (16, 32, 64, 128), "group_min_len": (2, 10, 32)}
     # KTransformers serves with these values.

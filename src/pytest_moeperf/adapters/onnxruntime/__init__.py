@@ -162,7 +162,7 @@ class _OnnxRuntime(Kernel):
 
 
 class Qmoe(_OnnxRuntime):
-    name = "onnxruntime.qmoe"
+    name, runtime = "onnxruntime.qmoe", "ONNX Runtime"
     formats: ClassVar[tuple[str, ...]] = ("int4", "int8", "int8_k")
     groups = (32, 64, 128)
     accuracy_level: ClassVar[int] = 0
@@ -195,7 +195,7 @@ class Qmoe(_OnnxRuntime):
 class QmoeInt8(Qmoe):
     """The accuracy level at which 4-bit weights meet int8 activations."""
 
-    name = "onnxruntime.qmoe_int8"
+    name, runtime = "onnxruntime.qmoe_int8", "ONNX Runtime with accuracy_level=4"
     formats = ("int4",)
     accuracy_level = 4
     oldest = (1, 31)

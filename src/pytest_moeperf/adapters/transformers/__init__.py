@@ -108,6 +108,13 @@ class _Experts(TorchKernel):
 
 
 KERNELS = [
-    (_Experts, {"name": f"transformers.{name}", "implementation": name})
+    (
+        _Experts,
+        {
+            "name": f"transformers.{name}",
+            "implementation": name,
+            "runtime": f"transformers with experts_implementation={name!r}",
+        },
+    )
     for name in ("eager", "grouped_mm", "batched_mm")
 ]

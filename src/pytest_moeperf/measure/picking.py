@@ -1,0 +1,251 @@
+"""Timing a request on each kernel in each storage. Each format of a storage is a job, and storages share those."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from ..core.errors import Interrupted
+from ..core.outcome import Ground, Outcome
+from ..kernels.spec import KernelSpec
+from ..models.model import Model
+from ..ops import Case
+from ..runs.candidates import Candidate, Picked, Standing
+from ..stats.rules import Again, Once, Rule
+from .checks import check
+from .job import Job
+from .measurement import Measurement, admitted, measure
+from .pick_cases import all_experts_of, format_error, prompt_share
+from .pool import WorkerPool
+from .results import Result, admit, classify
+from .settings import Settings
+from .storages import Storage, formats_as_stored
+from .timing import SURVEY
+
+# On a busy machine an answer with wide intervals is worth more than none.
+LIMITS = replace(SURVEY, keeps_starved=True, checking=0.5)
+# Decode may use this share of the time that is left, and the choices' further turns the second.
+DECODE_SHARE, FINAL_SHARE = 0.55, 0.1
+# A server also decodes for several users at once, which is where some faults lie.
+SMALL_BATCHES = (4, 16)
+# So many candidates get their prefill timed before the others are looked at again.
+AT_ONCE = 10
+DECODE, PREFILL = 0, 1
+
+
+@dataclass(frozen=True, eq=False)
+class _Offer:
+    candidate: Candidate
+    layers: dict[int, float]
+    """For the number of each of its jobs, the layers that the job stands for."""
+    stretch: tuple[float, float] | None
+    """The whole model's time over its experts', in decode and in prefill."""
+
+
+class Picker:
+    def __init__(
+        self,
+        found: Picked,
+        model: Model,
+        offers: Sequence[tuple[KernelSpec, Storage]],
+        settings: Settings,
+        pool: WorkerPool,
+    ) -> None:
+        self._found, self._model, self._planner, self._pool = found, model, settings.planner, pool
+        # Each job fits the budget, so any two fit twice that.
+        self._settings = replace(settings, budget=2 * settings.budget)
+        jobs = {Job(Case(model=model, format=name), spec): None for spec, storage in offers for name in storage.layers}
+        # Decode is bound by reading, so the smallest are the most promising. Those of one format share their weights.
+        self._jobs = sorted(jobs, key=lambda job: (job.weight_bytes, job.case.format))
+        self._offers = [self._offer(spec, storage) for spec, storage in offers]
+        self._token_counts = (1, *SMALL_BATCHES, found.prompt_tokens)
+        self._measured: list[Measurement] = []
+        self._failures: dict[int, Result] = {}
+        self._format_error = cache(partial(format_error, model))
+        found.candidates = [offer.candidate for offer in self._offers]
+
+    def run(self, must_fit: bool) -> None:
+        try:
+            self._admit()
+            seconds = DECODE_SHARE * self._pool.progress.seconds_left
+            self._measure(DECODE, self._with(Standing.UNMEASURED), Once(seconds))
+            self._prefill()
+            self._decide(must_fit)
+        except KeyboardInterrupt:
+            self._found.interrupted = True
+            self._found.recommended = self._found.near_lossless = self._found.smallest = None
+        timed = (each.timing for phase in self._measured for each in phase.results if each.timing)
+        if any(timing.row.was_starved for timing in timed):
+            self._found.notes.append("Other programs took the kernels' cores, so speeds are low and intervals wide.")
+
+    @property
+    def was_stopped(self) -> bool:
+        return any(each.outcome is Outcome.STOPPED for each in self._failures.values())
+
+    def attempts(self) -> Iterable[tuple[str, str | None]]:
+        """For `never_ran`."""
+        for offer in self._offers:
+            each, refusals = offer.candidate, [f.refusal for n in offer.layers if (f := self._failures.get(n))]
+            if not any(refusal and refusal.ground is Ground.NO_HARDWARE for refusal in refusals):
+                unrun = each.verdict in (Standing.UNAVAILABLE, Standing.UNMEASURED)
+                name = self._jobs[min(offer.layers)].spec.name
+                yield name, (each.reason or "its turn did not come") if unrun else None
+
+    def _offer(self, spec: KernelSpec, storage: Storage) -> _Offer:
+        model, facts = self._model, self._model.facts
+        layers = {self._jobs.index(Job(Case(model=model, format=name), spec)): n for name, n in storage.layers.items()}
+        size = round(sum(count * self._jobs[number].weight_bytes for number, count in layers.items()))
+        # The threads have a column of their own, so they are left out of its name.
+        title = replace(spec, setting=tuple(spec.tunable_values.items())).title
+        each = Candidate(title, storage.name, spec.process.threads.count, size, size <= self._found.memory_bytes)
+        each.runtime, each.on_card = spec.adapter.runtime or title, self._jobs[min(layers)].device.is_card
+        if storage.other_weights is None:
+            return _Offer(each, layers, None)
+        # The other weights are taken to go as fast as the experts: byte for byte in decode, and else weight for weight.
+        matrices = 2 + self._jobs[0].case.description.gated
+        used = sum(layers.values()) * model.top_k * matrices * model.hidden * model.intermediate
+        read = (storage.other_weights + facts.output_weights) / used
+        read = storage.other_bytes / (size * model.top_k / model.experts) if storage.other_bytes else read
+        return _Offer(each, layers, (1 + read, 1 + storage.other_weights / used))
+
+    def _admit(self) -> None:
+        stand_in, prompt = self._planner.smallest_stand_in, self._found.prompt_tokens
+        decode = [stand_in(_with_tokens(job, 1).planned(draws=2)) for job in self._jobs]
+        shares = (prompt_share(_with_tokens(job, prompt).case, job.spec.process.threads.count) for job in self._jobs)
+        prefill = [stand_in(Job(case, job.spec)) for case, job in zip(shares, self._jobs, strict=True)]
+        self._measured = [admitted(jobs, self._settings, self._pool).among([]) for jobs in (decode, prefill)]
+        for phase in self._measured:
+            self._note(enumerate(phase.results))
+        for number in set(range(len(self._jobs))) - self._failures.keys():
+            for tokens in self._token_counts:
+                expected = classify(_with_tokens(self._jobs[number], tokens), None, self._settings, self._pool)
+                if expected.possible_fault:
+                    self._note([(number, replace(expected, outcome=Outcome.WRONG, reason=expected.possible_fault))])
+        stored = formats_as_stored(self._model)
+        for offer in (offer for offer in self._offers if offer.candidate.verdict is Standing.UNMEASURED):
+            each, counts = offer.candidate, {self._jobs[n].case.format: count for n, count in offer.layers.items()}
+            squares = sum(count * self._format_error(name) ** 2 for name, count in counts.items() if name not in stored)
+            each.format_error = math.sqrt(squares / sum(counts.values()))
+            if card := self._pool.usable_library(self._jobs[min(offer.layers)]).card:
+                each.fits = each.model_bytes <= card.free_memory
+
+    def _prefill(self) -> None:
+        """Prefill is timed for the quickest in decode first, so that it can be left out for the clear losers."""
+        progress, tried = self._pool.progress, set[_Offer]()
+        while (progress.seconds_left > 0 or not self._with(Standing.RIGHT)) and (
+            waiting := [
+                o for o in self._with(Standing.UNMEASURED) if o.candidate.decode_tokens_per_s and o not in tried
+            ]
+        ):
+            waiting.sort(key=lambda offer: -(offer.candidate.decode_tokens_per_s or 0))
+            tried.update(waiting[:AT_ONCE])
+            self._measure(PREFILL, waiting[:AT_ONCE], Once(progress.seconds_left))
+
+    def _decide(self, must_fit: bool) -> None:
+        """Those that tie for a choice take more turns. Each choice must also be right with all the model's experts."""
+        close = {each for tied in self._found.choose(must_fit) for each in tied[: AT_ONCE // 2]}
+        for phase in (DECODE, PREFILL):
+            rule = Again(3, FINAL_SHARE * self._pool.progress.seconds_left)
+            self._measure(phase, [offer for offer in self._offers if offer.candidate in close], rule)
+        checked: set[int] = set()
+        while True:
+            # One that was dropped for a rival which then proved wrong is in the running again.
+            self._prefill()
+            chosen = [tied[0] for tied in self._found.choose(must_fit) if tied]
+            if not (numbers := {n for o in self._offers if o.candidate in chosen for n in o.layers} - checked):
+                return
+            checked |= numbers
+            self._note((number, self._with_all_experts(number)) for number in sorted(numbers))
+
+    def _measure(self, phase: int, offers: Iterable[_Offer], rule: Rule) -> None:
+        """They take turns with the fastest so far. What is finished is kept, even if it is then interrupted."""
+        self._pool.progress.subject, so_far = ("decode", "prefill")[phase], self._measured[phase]
+        timed = [number for number in so_far.evidence.fastest_first() if number not in self._failures]
+        numbers = [*timed[:1], *sorted({number for offer in offers for number in offer.layers})]
+        try:
+            so_far = measure(so_far.among(numbers), rule, LIMITS, self._settings, self._pool)
+        except Interrupted as interruption:
+            so_far = interruption.finished
+            raise
+        finally:
+            self._measured[phase] = so_far.among([*timed, *so_far.evidence.running])
+            self._note(enumerate(so_far.results))
+
+    def _with_all_experts(self, number: int) -> Result:
+        """The experts are narrow, unless the kernel refuses those or has a fault on them that the model's lack."""
+        results = []
+        for tokens in self._token_counts:
+            whole = _with_tokens(self._jobs[number], tokens).planned(layers=1)
+            for job in (Job(all_experts_of(whole.case), whole.spec), whole):
+                result = admit(job, self._settings, self._pool)
+                if result.outcome is Outcome.UNMEASURED and not result.faults:
+                    result = classify(job, check(job, self._pool), self._settings, self._pool)
+                    break
+            results.append(result)
+        if not (ran := [each for each in results if not each.refusal]):
+            return replace(results[0], reason=f"with all the model's experts, {results[0].reason}")
+        return next((each for each in ran if each.outcome is not Outcome.RIGHT), ran[0])
+
+    def _note(self, results: Iterable[tuple[int, Result]]) -> None:
+        """Bring every candidate up to date."""
+        for number, result in results:
+            if result.outcome not in (Outcome.RIGHT, Outcome.UNMEASURED):
+                self._failures.setdefault(number, result)
+        times = [phase.all_seconds() for phase in self._measured]
+        for offer in self._offers:
+            self._fill_in(offer, times)
+        right = [offer.candidate for offer in self._with(Standing.RIGHT)]
+        for offer in self._with(Standing.UNMEASURED):
+            each = offer.candidate
+            least = (
+                self._found.generated_tokens * (offer.stretch or (1,))[0] / (each.decode_interval or (0, math.inf))[1]
+            )
+            for rival in right:
+                is_alike = rival.is_as_small_and_exact_as(each) and rival.fits >= each.fits
+                if is_alike and (rival.request_interval or (0, 0))[1] < least:
+                    each.verdict, each.reason = Standing.DROPPED, f"far slower than {rival.kernel} on {rival.format}"
+
+    def _fill_in(self, offer: _Offer, times: Sequence[dict[int, tuple[float, float, float]]]) -> None:
+        each, found = offer.candidate, self._found
+        given = (each.kernel, each.format, each.threads, each.model_bytes, each.fits, each.runtime, each.on_card)
+        vars(each).update(vars(Candidate(*given, format_error=each.format_error)))
+        if failure := next(filter(None, map(self._failures.get, offer.layers)), None):
+            is_wrong = failure.outcome in (Outcome.WRONG, Outcome.KNOWN_FAULT)
+            each.verdict, each.reason = Standing.WRONG if is_wrong else Standing.UNAVAILABLE, failure.reason
+            return
+        # For each phase, the seconds of one token in all the layers, and the ends of their interval.
+        spent = [
+            [
+                sum(count * of[n][end] / phase.results[n].job.case.tokens for n, count in offer.layers.items())
+                for end in range(3)
+            ]
+            for phase, of in zip(self._measured, times, strict=True)
+            if offer.layers.keys() <= of.keys()
+        ]
+        if not spent:
+            return
+        timings = (phase.results[number].timing for phase in self._measured for number in offer.layers)
+        each.kernel_error = max(timing.row.rel_error for timing in timings if timing)
+        each.decode_tokens_per_s, each.decode_interval = 1 / spent[0][0], (1 / spent[0][2], 1 / spent[0][1])
+        if len(spent) > PREFILL:
+            each.prefill_tokens_per_s, each.prefill_interval = 1 / spent[1][0], (1 / spent[1][2], 1 / spent[1][1])
+            slower, slower_prefill = offer.stretch or (1, 1)
+            request = [
+                found.generated_tokens * slower * decode + found.prompt_tokens * slower_prefill * prefill
+                for decode, prefill in zip(*spent, strict=True)
+            ]
+            each.verdict, each.request_seconds, each.request_interval = (
+                Standing.RIGHT,
+                request[0],
+                (request[1], request[2]),
+            )
+            if offer.stretch:
+                each.whole_decode_tokens_per_s = each.decode_tokens_per_s / slower
+                each.whole_prefill_tokens_per_s = each.prefill_tokens_per_s / slower_prefill
+
+    def _with(self, verdict: Standing) -> list[_Offer]:
+        return [offer for offer in self._offers if offer.candidate.verdict is verdict]
+
+
+def _with_tokens(job: Job, tokens: int) -> Job:
+    return Job(replace(job.case, tokens=tokens), job.spec).planned(draws=1)

@@ -1,0 +1,91 @@
+"""The ways in which a model's experts can be stored: a format, one of llama.cpp's file types, or a real file."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..core.errors import BadInput
+from ..core.text import grouped
+from ..formats import MATRICES, mix_of, parts_of
+from ..formats.gguf import GGUF, RARER_GGUF
+from ..kernels.base import Kernel
+from ..models.gguf_file import EXPERTS, read_gguf
+from ..models.model import Model
+
+# For each of llama-quantize's usual types, the formats that it gives the experts, in equal shares of the layers.
+FILE_TYPES = {
+    "Q3_K_M": ("q3_k+q3_k+q4_k",),
+    "IQ4_XS": ("iq4_xs",),
+    "MXFP4_MOE": ("gguf_mxfp4",),
+    "Q4_0": ("q4_0",),
+    "Q4_K_M": ("q4_k", "q4_k+q4_k+q6_k"),
+    "Q5_K_M": ("q5_k", "q5_k+q5_k+q6_k"),
+    "Q6_K": ("q6_k",),
+    "Q8_0": ("q8_0",),
+}
+GGUF_NAMES = {each.type_id: each.name for each in (*GGUF, *RARER_GGUF)}
+# By the start of what a config says of its quantization, the formats that hold those weights exactly.
+AS_STORED = {
+    "mxfp4": ("mxfp4", "gguf_mxfp4"),
+    "GGUF MXFP4": ("mxfp4", "gguf_mxfp4"),
+    "fp8, blocks of [128, 128]": ("fp8_block",),
+    "compressed-tensors, 4 bits, groups of 32": ("int4",),
+    "gptq, 4 bits, groups of 128": ("int4", "gptq"),
+}
+
+
+@dataclass(frozen=True)
+class Storage:
+    name: str
+    layers: Mapping[str, float]
+    """For each format, the layers that have it."""
+    other_weights: int | None = None
+    """Those that every token meets besides the routed experts and the output matrix, if they are known."""
+    other_bytes: int | None = None
+    """For a real file, the bytes of those and of the output matrix."""
+
+
+def storage_named(name: str, model: Model) -> Storage:
+    formats = FILE_TYPES.get(name) or (mix_of(parts_of(name)),)
+    return Storage(
+        name, dict.fromkeys(formats, (model.facts.moe_layers or 1) / len(formats)), model.facts.other_weights
+    )
+
+
+def usual_storages(adapter: type[Kernel], model: Model) -> Iterator[Storage]:
+    """GGUF is published in file types. Nobody serves fp32 or fp16 where bf16 will do."""
+    types = {name: formats for name, formats in FILE_TYPES.items() if all(map(adapter.takes_format, formats))}
+    covered = {name for formats in types.values() for name in formats}
+    covered |= {"fp32", "fp16"} if "bf16" in adapter.formats else set()
+    yield from (storage_named(name, model) for name in (*types, *adapter.formats) if name not in covered)
+
+
+def formats_as_stored(model: Model) -> Sequence[str]:
+    return next((names for start, names in AS_STORED.items() if (model.facts.quantization or "").startswith(start)), ())
+
+
+def storage_of_file(path: Path) -> Storage | None:
+    """Returns None for a file whose experts are not quantized."""
+    tensors = read_gguf(path).tensors
+    experts = {(int(found[1]), found[2]): each for name, each in tensors.items() if (found := EXPERTS.fullmatch(name))}
+    if all(each.type_name in ("F32", "F16", "BF16") for each in experts.values()):
+        return None
+    layers: Counter[str] = Counter()
+    for layer in grouped(experts, lambda key: key[0]):
+        parts = [
+            next(experts[layer, n] for n in (name, "gate_up", "up", "down") if (layer, n) in experts)
+            for name in MATRICES
+        ]
+        if unknown := [each.type_name for each in parts if each.type_id not in GGUF_NAMES]:
+            raise BadInput(f"{path}: layer {layer} has experts in {unknown[0]}, which no kernel here takes as stored")
+        layers[mix_of([GGUF_NAMES[each.type_id] for each in parts])] += 1
+    others = [each for name, each in tensors.items() if name.startswith("blk.") and "_exps." not in name]
+    # A model without an output matrix uses its embeddings for that.
+    output = tensors.get("output.weight") or tensors.get("token_embd.weight")
+    storage = Storage(path.name, dict(layers))
+    if not output:
+        return storage
+    weights, size = sum(math.prod(each.shape) for each in others), sum(each.size for each in others) + output.size
+    return replace(storage, other_weights=weights, other_bytes=size)
