@@ -97,7 +97,7 @@ def test_a_kernel_with_nothing_to_tune_is_refused(moeperf):
 
 def test_pick_never_recommends_what_is_wrong_or_excluded(command, times):
     config = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 256, "intermediate_size": 256, "n_layers": 10}
-    Path("config.json").write_text(json.dumps(config | {"hidden_act": "silu", "<b>glu": 1}))
+    Path("config.json").write_text(json.dumps(config | {"hidden_act": "silu", "scoring_func": "<b>glu"}))
     kernels = f"--kernel={TUNABLE}@skips=work,torch.int4,torch.int8,torch.expert,torch.cuda.expert"
     times.of = lambda job: job.case.tokens**0.5 * {"int4": 1e-3, "int8": 2e-3, "bf16": 2.02e-3}[job.case.format]
     options = ["--format=int4,int8,bf16", "--max-error=5%", "--prompt=16", "--threads=1", "-o=plot.html"]

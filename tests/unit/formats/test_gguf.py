@@ -13,7 +13,7 @@ from pytest_moeperf.formats.gguf import GGUF, RARER_GGUF
 from pytest_moeperf.measure.plan import Planner
 from pytest_moeperf.ops import operation_of
 
-every_format = pytest.mark.parametrize("each", (*GGUF, *RARER_GGUF), ids=lambda each: each.name)
+every_format = pytest.mark.parametrize("each", [*GGUF, *RARER_GGUF], ids=lambda each: each.name)
 
 
 def drawn_blocks(each, style="drawn"):
@@ -26,7 +26,7 @@ def test_numbers_and_sizes_are_those_of_the_gguf_package(each):
     assert (each.type_id, each.block, each.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
 
 
-@pytest.mark.parametrize("each", (*GGUF, *RARER_GGUF[:-1]), ids=lambda each: each.name)
+@pytest.mark.parametrize("each", [*GGUF, *RARER_GGUF[:-1]], ids=lambda each: each.name)
 def test_drawing_puts_every_byte_in_every_place_but_the_scale(each):
     blocks, scale_bytes = drawn_blocks(each), each.scale_bytes(torch.ones(1, 1)).shape[1]
     places = [place for place in range(each.block_bytes) if not 0 <= place - each.scale_at < scale_bytes]

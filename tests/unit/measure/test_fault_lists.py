@@ -44,9 +44,16 @@ def test_an_entry_covers_the_kinds_that_it_names_or_else_describes(tmp_path, ent
 
 
 def test_built_in_faults_name_real_kernels_of_the_pinned_release_alone():
-    releases = {"kt": "0.7.2", "ggml": "1.0.0", "onnxruntime": "1.32.0", "zentorch": "2.13.0.2"}
+    releases = {
+        "kt": "0.7.2",
+        "ggml": "1.0.0",
+        "onnxruntime": "1.32.0",
+        "zentorch": "2.13.0.2",
+        "transformers": "5.27.1",
+    }
     # SGLang's CPU kernels are taken from vLLM's wheel.
     releases |= dict.fromkeys(("vllm", "sglang"), "0.32.0") | {"vllm.triton": "0.35.0", "sglang.triton": "1.0.1"}
+    releases["sglang.marlin_jit"] = "1.0.1"
     for fault in read_faults(BUILT_IN):
         name = next(spec.name for spec in registered() if fault.names(spec.name))
         pinned = releases.get(name) or releases[name.partition(".")[0]]
