@@ -14,7 +14,7 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        environments: ["lint,unit", "accuracy,emulated,bench-quick,installed", makers, oldest]
+        environments: ["lint,unit", "brief-accuracy,emulated,bench-quick,installed", makers, oldest]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     env:

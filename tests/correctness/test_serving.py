@@ -14,8 +14,9 @@ TINY = Model(4, 2, 128, 128)
 soaks = partial(cases, soak=CALLS, threads=3, draws=4, fixed_size=True)
 
 
-@soaks(op=["layer", "routed_gemm"], model=TINY, tokens=[1, 10], routing="same")
-@soaks(op="grouped_gemm", model=Model(2, 1, 128, 128), tokens=[1, 10], capacity=16)
+@soaks(op=["layer", "routed_gemm"], model=TINY, tokens=[1, 17], routing="same")
+@soaks(model=TINY, tokens=3, routing="skipped", soak=CALLS // 5)
+@soaks(op="grouped_gemm", model=Model(2, 1, 128, 128), tokens=[1, 17], capacity=24)
 @soaks(op="export", model=Model(2, 2, 128, 128), soak=CALLS // 5)
 @soaks(sweep="full", tokens=[1, 48], threads=[2, 8])
 @soaks(sweep="full", op="export", model=Model(2, 2, 128, 256), ranks=2)

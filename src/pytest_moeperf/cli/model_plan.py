@@ -34,7 +34,7 @@ def described(model: Model, kernels: Sequence[str], budget: int, as_json: bool) 
         plan.append(PlannedKernel(job.spec.name, case.format, case.experts, case.plan.layers, job.memory, problem))
     note = "\n".join(model_notes(model)) or None
     shape: dict[str, object] = {"name": str(model), **{name: getattr(model, name) for name in (*LIMITS, "activation")}}
-    shape |= describe_layer(model).details
+    shape |= describe_layer(model).details | ({"ep": model.ep} if model.ep > 1 else {})
     shape |= {name: getattr(model.facts, name) for name in ("moe_layers", "shared_experts", "quantization")}
     if as_json:
         return json.dumps({**shape, "note": note, "budget_bytes": budget, "plan": [*map(asdict, plan)]}, indent=2)

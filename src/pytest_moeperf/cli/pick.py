@@ -9,7 +9,7 @@ from ..core import machine
 from ..core.errors import BadInput
 from ..core.files import replace_file
 from ..core.outcome import Outcome, exit_status, explained, never_ran
-from ..core.units import parse_size
+from ..core.units import parse_percent, parse_size
 from ..kernels.registry import names_by_choice
 from ..kernels.spec import KernelSpec
 from ..measure.picking import Picker
@@ -19,9 +19,8 @@ from ..models.gguf_file import is_gguf
 from ..models.model import Model
 from ..models.presets import parse_model
 from ..ops.case import DEFAULT_OPERATION
-from ..ops.forward import model_notes
 from ..render.pick import pick_page, pick_text
-from ..runs.candidates import FOUR_BITS, Picked, Standing
+from ..runs.candidates import FOUR_BITS, USABLE, Picked, Standing
 from .arguments import (
     INTERRUPTED,
     MAX_TOKENS,
@@ -29,7 +28,6 @@ from .arguments import (
     add_allowances,
     add_json,
     add_kernels,
-    add_percent,
     add_time,
     checked,
     count_from,
@@ -51,7 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="+", help=f"{MODEL}; or several GGUF files of one model")
     add_kernels(parser)
-    add_percent(parser, "--max-error", FOUR_BITS, "of format and kernel together")
+    usual = f"(default: {FOUR_BITS:.0%}%, and {USABLE:.0%}% for the smallest choice)"
+    add("--max-error", type=checked(parse_percent), metavar="PERCENT", help=f"of format and kernel together {usual}")
     add("--memory", type=checked(parse_size), metavar="SIZE", help="for the experts (default: what is free here)")
     add("--prompt", type=count_from(1, MAX_TOKENS), default=512, metavar="TOKENS", help="in one call (default: 512)")
     add("--generate", type=count_from(1, MAX_TOKENS), default=128, metavar="TOKENS", help="after it (default: 128)")
@@ -70,14 +69,17 @@ def run(options: Namespace) -> int:
         specs = [spec for spec in specs if not any(fnmatchcase(spec.name, glob) for glob in NOT_SERVED)]
     offers = _offers(specs, model, options)
     layers = model.facts.moe_layers or 1
-    found = Picked(model.title or str(model), layers, options.prompt, options.generate, memory, options.max_error)
-    found.notes += model_notes(model)
+    errors = (FOUR_BITS, USABLE) if options.max_error is None else (options.max_error,) * 2
+    title = str(model) if len(options.model) > 1 else model.title or str(model)
+    found = Picked(title, layers, options.prompt, options.generate, memory, *errors)
+    found.notes += model.facts.notes
     if not model.facts.moe_layers:
         found.notes.append("The count of layers is not known, so sizes and speeds are those of one layer.")
     with workers(options.time) as pool:
         picker = Picker(found, model, offers, Settings(specs), pool)
         picker.run(must_fit=bool(options.memory))
-    problems = never_ran(names_by_choice(split_choices(options.kernel)), picker.attempts())
+    unoffered = ((spec.name, "it takes none of these formats") for spec in specs if spec not in dict(offers))
+    problems = never_ran(names_by_choice(split_choices(options.kernel)), [*picker.attempts(), *unoffered])
     if picker.was_stopped:
         problems["The machine stopped a candidate, which may have been the best."] = Outcome.STOPPED
     found.notes += [] if found.interrupted else map(without_advice, explained(problems, options.allowed))
@@ -98,7 +100,8 @@ def _offers(specs: list[KernelSpec], model: Model, options: Namespace) -> list[t
     for name, storage in zip(options.model, files, strict=True):
         if len(files) > 1 and (storage is None or parse_model(name) != model):
             raise BadInput(f"several models must be quantized GGUF files with the same layer, and {name} is not")
-    named = [storage_named(name.strip(), model) for name in options.format.split(",") if name.strip()]
+    names = dict.fromkeys(filter(None, map(str.strip, options.format.split(","))))
+    named = [storage_named(name, model) for name in names]
     offers = [
         (spec, storage)
         for spec in specs

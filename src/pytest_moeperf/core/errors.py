@@ -48,6 +48,7 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C, together with what was finished before it."""
 
     def __init__(self, finished: Any) -> None:
+        super().__init__()
         self.finished = finished
 
 

@@ -26,6 +26,8 @@ from .pool import WorkerPool
 MAX_INTERPRETED_WORK = 1000
 # An emulator takes up to a tenth of a second over the smallest call.
 MAX_EMULATED_SOAK = 100
+# Either feature lets a kernel be one of several ranks.
+SHARING = ("expert_parallel", "skipped_ids")
 EMULATED = "{} is emulated, so a time would mean nothing"
 
 
@@ -116,7 +118,7 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
         if flag not in cpu_flags():
             yield Refusal(Ground.NO_HARDWARE, f"needs a CPU with {flag}")
     needed = [*job.case.description.features, *["short_blocks"] * operation_of(job.case).cuts_a_block(job.case)]
-    needed += ["expert_parallel"] * (job.case.ep > 1 and "skipped_ids" not in adapter.features)
+    needed += SHARING if job.case.ep > 1 and set(SHARING).isdisjoint(adapter.features) else ()
     if lacking := [name for name in needed if name not in adapter.features]:
         yield Refusal(Ground.UNSUPPORTED, f"its adapter does not declare {' or '.join(lacking)} among its features")
     if reason := operation_of(job.case).why_unsupported(job.case):

@@ -19,7 +19,7 @@ from .pick_cases import all_experts_of, format_error, prompt_share
 from .pool import WorkerPool
 from .results import Result, admit, classify
 from .settings import Settings
-from .storages import Storage, formats_as_stored
+from .storages import Storage
 from .timing import SURVEY
 
 # On a busy machine an answer with wide intervals is worth more than none.
@@ -121,7 +121,7 @@ class Picker:
                 expected = classify(_with_tokens(self._jobs[number], tokens), None, self._settings, self._pool)
                 if expected.possible_fault:
                     self._note([(number, replace(expected, outcome=Outcome.WRONG, reason=expected.possible_fault))])
-        stored = formats_as_stored(self._model)
+        stored = self._model.facts.exact_formats
         for offer in (offer for offer in self._offers if offer.candidate.verdict is Standing.UNMEASURED):
             each, counts = offer.candidate, {self._jobs[n].case.format: count for n, count in offer.layers.items()}
             squares = sum(count * self._format_error(name) ** 2 for name, count in counts.items() if name not in stored)

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..core.errors import BadInput
+from ..core.errors import BadInput, one_of
 from ..core.text import grouped
-from ..formats import MATRICES, mix_of, parts_of
+from ..formats import FORMATS, MATRICES, mix_of, parts_of
 from ..formats.gguf import GGUF, RARER_GGUF
 from ..kernels.base import Kernel
 from ..models.gguf_file import EXPERTS, read_gguf
@@ -26,14 +26,6 @@ FILE_TYPES = {
     "Q8_0": ("q8_0",),
 }
 GGUF_NAMES = {each.type_id: each.name for each in (*GGUF, *RARER_GGUF)}
-# By the start of what a config says of its quantization, the formats that hold those weights exactly.
-AS_STORED = {
-    "mxfp4": ("mxfp4", "gguf_mxfp4"),
-    "GGUF MXFP4": ("mxfp4", "gguf_mxfp4"),
-    "fp8, blocks of [128, 128]": ("fp8_block",),
-    "compressed-tensors, 4 bits, groups of 32": ("int4",),
-    "gptq, 4 bits, groups of 128": ("int4", "gptq"),
-}
 
 
 @dataclass(frozen=True)
@@ -48,6 +40,10 @@ class Storage:
 
 
 def storage_named(name: str, model: Model) -> Storage:
+    if name not in FORMATS and "+" not in name:
+        name = one_of(
+            "format or file type", name.upper() if name.upper() in FILE_TYPES else name, [*FILE_TYPES, *FORMATS]
+        )
     formats = FILE_TYPES.get(name) or (mix_of(parts_of(name)),)
     return Storage(
         name, dict.fromkeys(formats, (model.facts.moe_layers or 1) / len(formats)), model.facts.other_weights
@@ -60,10 +56,6 @@ def usual_storages(adapter: type[Kernel], model: Model) -> Iterator[Storage]:
     covered = {name for formats in types.values() for name in formats}
     covered |= {"fp32", "fp16"} if "bf16" in adapter.formats else set()
     yield from (storage_named(name, model) for name in (*types, *adapter.formats) if name not in covered)
-
-
-def formats_as_stored(model: Model) -> Sequence[str]:
-    return next((names for start, names in AS_STORED.items() if (model.facts.quantization or "").startswith(start)), ())
 
 
 def storage_of_file(path: Path) -> Storage | None:
@@ -84,7 +76,7 @@ def storage_of_file(path: Path) -> Storage | None:
     others = [each for name, each in tensors.items() if name.startswith("blk.") and "_exps." not in name]
     # A model without an output matrix uses its embeddings for that.
     output = tensors.get("output.weight") or tensors.get("token_embd.weight")
-    storage = Storage(path.name, dict(layers))
+    storage = Storage(str(path), dict(layers))
     if not output:
         return storage
     weights, size = sum(math.prod(each.shape) for each in others), sum(each.size for each in others) + output.size

@@ -1,5 +1,7 @@
 """What a config says of the model around its experts: the layers, shared experts, the router and the storage."""
 
+from collections.abc import Mapping
+
 from ..core.errors import size_up_to
 from ..core.text import printable
 from .model import MAX_LIMIT, Facts, Router
@@ -21,6 +23,7 @@ def facts_of(section: Section) -> Facts:
         moe_layers=len(layers_with_experts(section)) or None,
         shared_experts=shared or int(bool(section.value(*SHARED_WIDTHS))),
         quantization=_quantization(section.value("quantization_config", "quantization")),
+        exact_formats=_exact_formats(section),
         router=_router(section, scoring if scoring in SCORINGS else ""),
         notes=tuple(notes),
     )
@@ -57,12 +60,38 @@ def _router(section: Section, scoring: str) -> Router:
     )
 
 
+def _scheme_of_weights(config: Mapping[str, object]) -> Mapping[str, object]:
+    schemes = config.get("config_groups")
+    scheme = next(iter(schemes.values()), None) if isinstance(schemes, dict) else None
+    return scheme["weights"] if isinstance(scheme, dict) and isinstance(scheme.get("weights"), dict) else config
+
+
+def _exact_formats(section: Section) -> tuple[str, ...]:
+    if not isinstance(config := section.value("quantization_config", "quantization"), dict):
+        return ()
+    weights, method = _scheme_of_weights(config), str(config.get("quant_algo") or config.get("quant_method")).lower()
+    kind = (weights.get("type") or method, weights.get("num_bits") or weights.get("bits"))
+    group, block = weights.get("group_size"), config.get("weight_block_size") or weights.get("block_structure")
+    is_plain = weights.get("symmetric", weights.get("sym")) is not False and not config.get("desc_act")
+    if (
+        method in ("mxfp4", "gguf mxfp4")
+        or (*kind, group) == ("float", 4, 32)
+        or section.value("expert_dtype") == "fp4"
+    ):
+        return "mxfp4", "gguf_mxfp4"
+    if method == "nvfp4" or (*kind, group) == ("float", 4, 16):
+        return ("nvfp4",)
+    if (method.endswith("fp8") and method != "mxfp8") or (*kind, group) == ("float", 8, None):
+        return ("fp8_channel",) if not block else ("fp8_block",) * (block == [128, 128])
+    if kind in (("int", 4), ("gptq", 4)) and is_plain and isinstance(group, int):
+        return tuple(name for name, own in (("int4", 32), ("gptq", 128)) if group < 0 or not group % own)
+    return ("int8",) * ((*kind, group) == ("int", 8, None) and is_plain)
+
+
 def _quantization(config: object) -> str | None:
     if not isinstance(config, dict):
         return None
-    schemes = config.get("config_groups")
-    scheme = next(iter(schemes.values()), None) if isinstance(schemes, dict) else None
-    weights = scheme["weights"] if isinstance(scheme, dict) and isinstance(scheme.get("weights"), dict) else config
+    weights = _scheme_of_weights(config)
     bits, group = weights.get("num_bits") or weights.get("bits"), weights.get("group_size")
     parts = [
         config.get("quant_method") or config.get("qformat_weight") or "unnamed",

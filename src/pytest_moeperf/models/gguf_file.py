@@ -82,6 +82,8 @@ def read_gguf(path: Path) -> GgufHead:
     if split := PART.fullmatch(path.name):
         files = [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(max(int(split[2]), 1))]
     if missing := [file for file in files if not file.is_file()]:
+        if not split:
+            raise BadInput(f"there is no file {path}")
         raise BadInput(f"{path} is one of {len(files)} parts, and {missing[0].name} is missing")
     heads = [_head(file, file.stat().st_mtime_ns) for file in files]
     return GgufHead(heads[0].settings, {name: tensor for head in heads for name, tensor in head.tensors.items()})

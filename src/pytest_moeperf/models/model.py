@@ -41,6 +41,8 @@ class Facts:
     """Those that every token meets besides the routed experts and the output matrix: attention, mostly."""
     output_weights: int = 0
     quantization: str | None = None
+    exact_formats: tuple[str, ...] = ()
+    """The formats that hold its published experts without loss, if those are quantized."""
     router: Router = Router()
     notes: tuple[str, ...] = ()
     """What was assumed, left out or not understood."""

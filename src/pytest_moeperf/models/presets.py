@@ -13,7 +13,7 @@ from .files import ModelFiles
 from .model import ACTIVATION_SETTINGS, LIMITS, Facts, Model
 
 EXAMPLE = "experts=8,top_k=2,hidden=1024,intermediate=512"
-_QUANTIZED = {"gpt-oss": "mxfp4", **dict.fromkeys(("deepseek-v3", "kimi-k2"), "fp8, blocks of [128, 128]")}
+_EXACT = {"gpt-oss": ("mxfp4", "gguf_mxfp4"), "deepseek-v3": ("fp8_block",), "kimi-k2": ("fp8_block",)}
 # docs/models.md gives the source of each.
 # After each come its layers with experts, its shared experts, and the millions of its other and of its output weights.
 PRESETS = {
@@ -24,7 +24,7 @@ PRESETS = {
             shared_experts=shared,
             other_weights=others * 10**6 or None,
             output_weights=output * 10**6,
-            quantization=next((how for family, how in _QUANTIZED.items() if model.name.startswith(family)), None),
+            exact_formats=next((names for family, names in _EXACT.items() if model.name.startswith(family)), ()),
         ),
     )
     for model, layers, shared, others, output in (

@@ -100,7 +100,8 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
         shown = failed[0].job if failed else job
         case, busiest = shown.case, max(each.busiest for each in failed or checks)
         counts = (case.experts, case.top_k, case.hidden, case.intermediate, case.tokens)
-        record.shape = Shape(case.format, *counts, case.variations, shown.spec.process.threads.count, busiest)
+        words = [*case.variations, *["ep"] * (case.ep > 1)]
+        record.shape = Shape(case.format, *counts, words, shown.spec.process.threads.count, busiest)
     if verdicts:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
         record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)

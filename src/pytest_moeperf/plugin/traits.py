@@ -11,6 +11,7 @@ LEAST_CASES = 2
 # A trait that more of the passing cases have than this says little.
 MOST_PASSING = 1 / 3
 WORDS = {"dirty": "a batch of NaN came before", "skipped": "some ids are skipped", "mapped": "there is an expert map"}
+WORDS |= {"ep": "some experts lie on other ranks"}
 
 
 class Traits(NamedTuple):

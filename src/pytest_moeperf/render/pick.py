@@ -11,8 +11,8 @@ from .tradeoff import TradeoffChart
 
 HEADINGS = ("kernel", "format", "threads", "GiB", "request", "decode", "prefill", "experts only", "error", "verdict")
 ANCHORS = (
-    "The error is that of a layer's output. On granite-3.1-1b-a400m, errors of 2%, 12%, 15% and 23% went with a KL "
-    "divergence of 0.005, 0.13, 0.19 and 0.4."
+    "The error is that of a layer's output. On granite-3.1-1b-a400m, errors of 1%, 12%, 15% and 23% went with a KL "
+    "divergence of 0.004, 0.10, 0.17 and 0.38."
 )
 
 
@@ -85,26 +85,28 @@ def _remarks(found: Picked) -> Iterator[str]:
         lines.append(f"! It does not fit in {show_size(found.memory_bytes)}, or for a GPU's kernel on its card.")
     if by_verdict.get(Standing.DROPPED):
         lines.append("Dropped: its decode alone takes longer than the request of one that is as small and as exact.")
-    # A kernel that runs in some formats needs no remark on the others.
-    running = {each.kernel for each in by_verdict.get(Standing.RIGHT, ())}
-    idle = (each for each in by_verdict.get(Standing.UNAVAILABLE, ()) if each.kernel not in running)
+    # It needs no remark that a kernel cannot run a format, if both have run with others.
+    running = {name for each in by_verdict.get(Standing.RIGHT, ()) for name in (each.kernel, each.format)}
+    idle = (each for each in by_verdict.get(Standing.UNAVAILABLE, ()) if not {each.kernel, each.format} <= running)
     for reason, group in sorted(grouped(idle, lambda each: each.reason).items(), key=lambda each: -len(each[1])):
-        lines.append(f"Cannot run {first_few([*dict.fromkeys(each.kernel for each in group)], 2)}: {reason}")
+        names = (f"{each.kernel} on {each.format}" if each.kernel in running else each.kernel for each in group)
+        lines.append(f"Cannot run {first_few([*dict.fromkeys(names)], 2)}: {reason}")
     yield "\n".join([*lines, *found.notes, ANCHORS])
     yield "\n".join(_recommendation(found))
 
 
 def _recommendation(found: Picked) -> Iterator[str]:
-    for role, best in _choices(found).items():
+    for best, roles in grouped(_choices(found), _choices(found).__getitem__).items():
         if best:
+            title = " and ".join(roles).capitalize()
             yield (
-                f"{role}: {best.format} on {best.runtime}, {counted(best.threads, 'thread')}. "
+                f"{title}: {best.format} on {best.runtime}, {counted(best.threads, 'thread')}. "
                 f"A request takes {_request(best)}, with {show_size(best.model_bytes)} of experts "
                 f"and an error of {best.error:.1%}."
                 + f" It does not fit in {show_size(found.memory_bytes)}."
                 * (not best.fits)
             )
-        if best and role == "Fast" and (tied := [each for each in found.candidates if each.tied]):
+        if best and "Fast" in roles and (tied := [each for each in found.candidates if each.tied]):
             yield f"It is tied with {_names(found, tied, 8)}."
     if found.interrupted:
         yield "Nothing is recommended, since the command was interrupted. The table has what was finished."

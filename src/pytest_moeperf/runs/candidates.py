@@ -73,6 +73,7 @@ class Picked:
     generated_tokens: int
     memory_bytes: int
     max_error: float
+    usable_error: float
     candidates: list[Candidate] = field(default_factory=list)
     recommended: Candidate | None = None
     """The fast choice."""
@@ -88,7 +89,7 @@ class Picked:
         # The user may be asking about a larger host, but a card is what it is.
         is_too_small = not must_fit and not any(each.error <= self.max_error for each in fitting)
         able = [each for each in right if each.fits or not each.on_card] if is_too_small else fitting
-        usable = [each for each in able if each.error <= (USABLE if self.max_error == FOUR_BITS else self.max_error)]
+        usable = [each for each in able if each.error <= self.usable_error]
         least = min((each.model_bytes for each in usable), default=0)
         ties = [
             _tied_for_fastest([each for each in able if each.error <= self.max_error]),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gguf
 import pytest
-from tiny_checkpoints import write_gguf
+from tiny_checkpoints import CONFIG, write_gguf
 
 from pytest_moeperf import KernelFailure, Model
 from pytest_moeperf.cli.tune import Best, Tuning, tuning_text
@@ -18,7 +18,7 @@ from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
 from pytest_moeperf.measure import picking
 from pytest_moeperf.models.model import Facts
-from pytest_moeperf.models.presets import PRESETS
+from pytest_moeperf.models.presets import PRESETS, parse_model
 from pytest_moeperf.plugin.sweep import Swept
 from pytest_moeperf.runs.candidates import Candidate, Picked, Standing
 
@@ -115,7 +115,7 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command, times):
     assert (code, found["recommended"]["kernel"]) == (0, "torch.expert")
     assert found["recommended"]["model_bytes"] == 10 * 4 * 3 * 256 * 256 * 2
     assert max(map(len, out.splitlines())) <= 120
-    assert "Fast: bf16 on torch.expert" in out
+    assert "Fast and near-lossless: bf16 on torch.expert" in out
     assert "<svg" in (page := Path("plot.html").read_text())
     assert "&lt;b&gt;glu" in page
     code, _, found = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB", "--prompt=16")
@@ -157,7 +157,7 @@ def test_pick_ranks_by_the_time_of_a_request(command, times, prompt, fastest):
     choices = [found[name]["kernel"] for name in ("recommended", "near_lossless", "smallest")]
     assert (code, choices) == (0, [fastest, "torch.int8", "torch.int4"])
     assert found["smallest"]["request_seconds"] == pytest.approx((128 + prompt) * 1e-3, 0.01)
-    assert "Near-lossless: int8 on torch.int8" in out
+    assert "near-lossless: int8 on torch.int8" in out.lower()
 
 
 def test_pick_takes_the_most_exact_of_those_that_tie(command):
@@ -177,14 +177,14 @@ def test_a_kernel_is_not_chosen_unless_the_experts_fit_on_its_card():
         timed = {"request_seconds": seconds, "request_interval": (seconds, seconds)}
         return Candidate(name, "int4", 1, 100, False, on_card=on_card, verdict=Standing.RIGHT, **timed)
 
-    found = Picked("model", 1, 1, 1, 10, 0.2, [candidate("card", 1, True), candidate("host", 9, False)])
+    found = Picked("model", 1, 1, 1, 10, 0.2, 0.2, [candidate("card", 1, True), candidate("host", 9, False)])
     found.choose(must_fit=False)
     assert found.recommended.kernel == "host"
 
 
 def test_a_stored_format_has_no_error_and_a_preset_knows_its_other_weights(command, monkeypatch):
     facts = Facts(moe_layers=2, other_weights=2 * 6 * 256**2, output_weights=4 * 6 * 256**2)
-    facts = replace(facts, quantization="compressed-tensors, 4 bits, groups of 32")
+    facts = replace(facts, exact_formats=("int4",))
     monkeypatch.setitem(PRESETS, "tiny", Model(4, 2, 256, 256, "tiny", facts=facts))
     best = command("pick", "tiny", "--kernel=torch.int4", "--prompt=16", "--threads=1")[2]["recommended"]
     assert best["format_error"] == 0
@@ -197,15 +197,46 @@ def test_pick_ranks_real_files_as_they_are(command, times, tmp_path):
     files = []
     for kind in (gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0):
         (folder := tmp_path / kind.name).mkdir()
-        files.append(str(write_gguf(folder, kind, layers=(0, 1, 2))[0].rename(tmp_path / f"{kind.name}.gguf")))
+        files.append(write_gguf(folder, kind, layers=(0, 1, 2))[0].rename(f"{kind.name}.gguf").name)
     times.of = lambda job: {"q4_0": 1e-3, "q8_0": 2e-3}[job.case.format]
     code, out, found = command("pick", *files, "--kernel=ggml.mul_mat_id", "--prompt=16", "--threads=1")
     assert [(each["format"], each["model_bytes"]) for each in found["candidates"]] == [
         ("Q4_0.gguf", 3 * 4 * 3 * 128 * 8 * 18),
         ("Q8_0.gguf", 3 * 4 * 3 * 128 * 8 * 34),
     ]
-    assert (code, "Fast: Q4_0.gguf on llama.cpp with --no-repack" in out) == (0, True)
+    assert (code, "Fast and smallest usable: Q4_0.gguf on llama.cpp with --no-repack" in out) == (0, True)
     assert "must be quantized GGUF files with the same layer" in command("pick", files[0], TINY)[1]
+
+
+def test_pick_names_what_was_asked_for_and_did_not_run(command):
+    ragged = "experts=4,top_k=2,hidden=288,intermediate=288"
+    code, out, _ = command("pick", ragged, "--kernel=torch.int4,torch.int8", "--format=int4", "--prompt=16")
+    assert (code, "torch.int8 was not checked on any case: it takes none of these formats" in out) == (2, True)
+    assert "choose from Q3_K_M, IQ4_XS" in command("pick", ragged, "--format=Q4_K_S")[1]
+
+
+def tensors_of(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "exact"),
+    [
+        (tensors_of(type="float", num_bits=4, group_size=32), ("mxfp4", "gguf_mxfp4")),
+        (tensors_of(type="float", num_bits=4, group_size=16), ("nvfp4",)),
+        (tensors_of(type="float", num_bits=8, strategy="channel"), ("fp8_channel",)),
+        (tensors_of(type="int", num_bits=4, group_size=32, symmetric=True), ("int4",)),
+        (tensors_of(type="int", num_bits=4, group_size=32, symmetric=False), ()),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, ("nvfp4",)),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8_block",)),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, ("int4", "gptq")),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}, ()),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, ()),
+    ],
+)
+def test_the_formats_that_hold_a_published_model_exactly(tmp_path, quantization, exact):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": quantization}))
+    assert parse_model(str(tmp_path)).facts.exact_formats == exact
 
 
 def test_pick_keeps_the_threads_out_of_a_kernels_name(command):

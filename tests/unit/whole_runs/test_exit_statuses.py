@@ -38,7 +38,7 @@ TABLE = [
 @pytest.fixture
 def project(run_here, pytester, commit, times, monkeypatch):
     """Makes a commit for each behaviour. pytest saves a run of the first."""
-    monkeypatch.setattr(pool, "Subprocess", lambda server, _: FolderWorker(server.process))
+    monkeypatch.setattr(pool, "Subprocess", lambda process, *_: FolderWorker(process))
     # Every side runs the installed adapter here. What they load is the subject of test_same_code.py.
     monkeypatch.setattr("pytest_moeperf.cli.sides.code_of", lambda *_: None)
     monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
