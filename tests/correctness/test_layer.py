@@ -75,15 +75,14 @@ def test_expert_map(moe_kernel):
 
 
 @cases(sweep="standard", model=[Model(4, 3, 128, 128, ep=3), Model(2, 4, 128, 128, ep=4)], tokens=[1, 24])
-@cases(sweep="standard", op=["layer", "routed_gemm"], model=Model(8, 4, 128, 128, ep=64), tokens=160)  # ids from 256
+@cases(sweep="standard", model=Model(8, 4, 128, 128, ep=64), tokens=160)  # ids from 256
 @cases(sweep="standard", model=Model(4, 2, 128, 128, ep=2), tokens=24, expert_map=True)
-@cases(sweep="standard", op="routed_gemm", model=Model(4, 3, 128, 128, ep=3), tokens=[1, 24], multiply=True)
 def test_expert_parallelism(moe_kernel):
     """The ids are those of the whole model, most of them another rank's, and this rank is not the first."""
     moe_kernel.check()
 
 
-@cases(sweep="standard", op=["layer", "routed_gemm"], format="fp8_block", model=CUT, tokens=[1, 24])
+@cases(sweep="standard", format="fp8_block", model=CUT, tokens=[1, 24])
 def test_slices_that_cut_a_block(moe_kernel):
     """A width of 1536 on 8 tensor-parallel ranks is a block and a half of FP8 scales."""
     moe_kernel.check()

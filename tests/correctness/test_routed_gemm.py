@@ -31,7 +31,14 @@ def test_token_counts_and_loads(moe_kernel):
 
 
 @cases(sweep="standard", model=[Model(4, 2, 256, 352), Model(4, 2, 416, 40), Model(3, 2, 264, 145)], tokens=[1, 40])
+@cases(sweep="standard", format="fp8_block", model=[Model(4, 2, 256, 192), Model(4, 2, 320, 128)], tokens=[1, 24])
 def test_ragged_widths(moe_kernel):
+    moe_kernel.check()
+
+
+@cases(sweep="standard", model=Model(4, 3, 128, 128, ep=3), tokens=[1, 24], multiply=True)
+@cases(sweep="standard", model=Model(8, 4, 128, 128, ep=64), tokens=160)
+def test_expert_parallelism(moe_kernel):
     moe_kernel.check()
 
 
