@@ -62,7 +62,7 @@ class KnownFault:
         def value_of(name: ast.Name) -> object:
             if name.id == "busiest":
                 return busiest_expert(case)
-            given = {"build": build, "pools": pools, **vars(case.description)}
+            given = {"build": build, "pools": pools, "clamps": case.description.clamps, **vars(case.description)}
             return given[name.id] if name.id in given else getattr(case, name.id, None)
 
         condition = f"{self.when} or {self.sometimes}" if possible else self.when
@@ -137,7 +137,19 @@ def _checked(key: str, condition: str) -> str:
     if constant := next(_always_true(tree.body), None):
         raise BadInput(f"in {key}, {ast.unparse(constant)} is always true; join whole comparisons with `and` or `or`")
     names = [name for name in marker_fields() if name != "model"]
-    names += ["seed", "experts", "top_k", "hidden", "intermediate", "ep", "build", "pools", "busiest", *FUNCTIONS]
+    names += [
+        "seed",
+        "experts",
+        "top_k",
+        "hidden",
+        "intermediate",
+        "ep",
+        "clamps",
+        "build",
+        "pools",
+        "busiest",
+        *FUNCTIONS,
+    ]
     names += vars(LayerDescription())
     if unknown := [node.id for node in nodes if isinstance(node, ast.Name) and node.id not in names]:
         raise BadInput(f"unknown name {unknown[0]!r} in {key}; the names are {', '.join(names)}")

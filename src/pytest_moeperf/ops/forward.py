@@ -74,6 +74,11 @@ class LayerDescription:
     def gated(self) -> bool:
         return ACTIVATIONS[self.activation].gated
 
+    @property
+    def clamps(self) -> bool:
+        """A vector minimum or maximum may drop a NaN, as IEEE 754 allows, and the libraries' clamps do."""
+        return bool(self.limit or self.up_limit) or self.activation == "relu2"
+
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         """The step between the products, in torch. An ungated layer ignores `gate`."""
         return ACTIVATIONS[self.activation].function(gate, up, self)

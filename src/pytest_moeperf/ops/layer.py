@@ -93,6 +93,7 @@ class LayerReference(RowReference):
             floor=emulation.rounding_noise(ROUNDINGS, _depth(self.case)),
             experts=self._ids,
             calls=self._tokens,
+            keeps_nan=not self._layer.clamps,
         )
 
     @cached_property

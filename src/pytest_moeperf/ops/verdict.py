@@ -41,6 +41,8 @@ class Expected:
     """Rows in each call."""
     unit: str = "token"
     """What a row is called."""
+    keeps_nan: bool = True
+    """A NaN in a row's input must reach its output."""
 
     def from_call(self, first: int) -> "Expected":
         rows = slice(sum(self.calls[:first]), None)
@@ -151,11 +153,12 @@ def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Ex
     finite = output.isfinite()
     unwritten = _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
     defined = size.isfinite()[:, None]
+    swallowed = finite.all(1, keepdim=True) & ~defined & finite
     for what, wrong in (
         ("were never written, or were added to instead of overwritten", unwritten & ~finite & defined),
         ("are NaN or infinite", ~finite & ~unwritten & defined),
         ("should be exactly zero", finite & (output != 0) & (size == 0)[:, None]),
-        ("are finite although the token's input holds a NaN", finite.all(1, keepdim=True) & ~defined & finite),
+        ("are finite although the token's input holds a NaN", swallowed & expected.keeps_nan),
     ):
         if wrong.any():
             rows, columns = wrong.any(1).nonzero()[:, 0], wrong.any(0).nonzero()[:, 0]

@@ -146,6 +146,13 @@ class OutgrowsItsScratch(Right):
         return call
 
 
+class DropsNan(Right):
+    features = ("clamped_silu",)
+
+    def done(self, batch):
+        batch.out.nan_to_num_(0)
+
+
 class MapsMinusOne(Right):
     def place(self, expert):
         is_mapped = self.weights.expert_map[0] > 0

@@ -53,7 +53,6 @@ def test_built_in_faults_name_real_kernels_of_the_pinned_release_alone():
     }
     # SGLang's CPU kernels are taken from vLLM's wheel.
     releases |= dict.fromkeys(("vllm", "sglang"), "0.32.0") | {"vllm.triton": "0.35.0", "sglang.triton": "1.0.1"}
-    releases["sglang.marlin_jit"] = "1.0.1"
     for fault in read_faults(BUILT_IN):
         name = next(spec.name for spec in registered() if fault.names(spec.name))
         pinned = releases.get(name) or releases[name.partition(".")[0]]

@@ -41,6 +41,7 @@ def job(kernel, **fields):
         (kernels.LeaksObjects, {"soak": 3500}, r"leaks 2,\d{3} bytes a call"),
         (kernels.LeaksMappings, {"soak": 500}, r"leaks 4,\d{3} bytes a call: mapped"),
         (kernels.LeaksFast, {"soak": 3500}, r"leaks 4,\d{3},\d{3} bytes a call"),
+        (kernels.DropsNan, {"activations": "nan"}, "are finite although"),
         (kernels.ThinksItIsRankZero, {"model": SHARED}, "wrong result"),
         (kernels.SpreadsItsScalesEvenly, {"model": CUT, "format": "fp8_block"}, "wrong result"),
     ],
@@ -59,6 +60,10 @@ def test_a_condition_shows_its_fault_and_passes_a_right_kernel(pool, kernel, fie
         (kernels.NeedsPages, {}),
         (kernels.SkipsOnlyTheCount, {"routing": "skipped"}),
         (kernels.SkipsOnlyTheCount, {"model": SHARED, "routing": "skipped"}),
+        (
+            kernels.DropsNan,
+            {"activations": "nan", "model": replace(TINY, activation="clamped_silu", limit=7), "tokens": 9},
+        ),
         (kernels.Wobbles, {"soak": 50}),
         (kernels.FillsACache, {"soak": 1000}),
     ],
