@@ -94,9 +94,10 @@ class _Ggml(Kernel):
         if not self.ggml.extra_buffer_type(self.buffer_type):
             return f"this build of ggml has no {self.buffer_type}"
         inward, down = (case.intermediate, case.hidden), (case.hidden, case.intermediate)
-        shapes = zip(formats_of(case), (inward, inward, down if case.op == "layer" else inward), strict=True)
-        if not any(self._can_rearrange(each.name, min(case.experts, 2), *shape) for each, shape in shapes):
-            return f"ggml's {self.build()} build does not repack {case.format} weights of this shape"
+        # A file's layers have several mixes, and llama.cpp runs them all, whatever it can repack of each.
+        for rows, columns in () if "+" in case.format else (inward, down) if case.op == "layer" else (inward,):
+            if not self._can_rearrange(case.format, min(case.experts, 2), rows, columns):
+                return f"ggml's {self.build()} build does not repack {case.format} weights of this shape"
         return None
 
     @classmethod
