@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import numpy as np
+
 from ..core.errors import Interrupted
 from ..core.outcome import Ground, Outcome
 from ..kernels.spec import KernelSpec
@@ -31,6 +33,8 @@ SMALL_BATCHES = (4, 16)
 # So many candidates get their prefill timed before the others are looked at again.
 AT_ONCE = 10
 DECODE, PREFILL = 0, 1
+_Times = dict[int, np.ndarray]
+"""For each job that has been timed, the seconds of one token in one layer, and the two ends of their interval."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,11 @@ class _Offer:
     """For the number of each of its jobs, the layers that the job stands for."""
     stretch: tuple[float, float] | None
     """The whole model's time over its experts', in decode and in prefill."""
+
+    def in_all_layers(self, times: _Times) -> np.ndarray | None:
+        if not self.layers.keys() <= times.keys():
+            return None
+        return np.asarray(sum(count * times[number] for number, count in self.layers.items()))
 
 
 class Picker:
@@ -191,60 +200,47 @@ class Picker:
         for number, result in results:
             if result.outcome not in (Outcome.RIGHT, Outcome.UNMEASURED):
                 self._failures.setdefault(number, result)
-        times = [phase.all_seconds() for phase in self._measured]
+        decode, prefill = map(_token_seconds, self._measured)
         for offer in self._offers:
-            self._fill_in(offer, times)
+            self._fill_in(offer, decode, prefill)
         right = [offer.candidate for offer in self._with(Standing.RIGHT)]
         for offer in self._with(Standing.UNMEASURED):
-            each = offer.candidate
-            least = (
-                self._found.generated_tokens * (offer.stretch or (1,))[0] / (each.decode_interval or (0, math.inf))[1]
-            )
+            each, (_, most) = offer.candidate, offer.candidate.decode_interval or (0, math.inf)
+            least = self._found.generated_tokens * (offer.stretch or (1, 1))[DECODE] / most
             for rival in right:
                 is_alike = rival.is_as_small_and_exact_as(each) and rival.fits >= each.fits
                 if is_alike and (rival.request_interval or (0, 0))[1] < least:
                     each.verdict, each.reason = Standing.DROPPED, f"far slower than {rival.kernel} on {rival.format}"
 
-    def _fill_in(self, offer: _Offer, times: Sequence[dict[int, tuple[float, float, float]]]) -> None:
-        each, found = offer.candidate, self._found
-        given = (each.kernel, each.format, each.threads, each.model_bytes, each.fits, each.runtime, each.on_card)
-        vars(each).update(vars(Candidate(*given, format_error=each.format_error)))
+    def _fill_in(self, offer: _Offer, decode: _Times, prefill: _Times) -> None:
+        each, (slower, slower_prefill) = offer.candidate, offer.stretch or (1, 1)
+        each.forget_times()
         if failure := next(filter(None, map(self._failures.get, offer.layers)), None):
             is_wrong = failure.outcome in (Outcome.WRONG, Outcome.KNOWN_FAULT)
             each.verdict, each.reason = Standing.WRONG if is_wrong else Standing.UNAVAILABLE, failure.reason
             return
-        # For each phase, the seconds of one token in all the layers, and the ends of their interval.
-        spent = [
-            [
-                sum(count * of[n][end] / phase.results[n].job.case.tokens for n, count in offer.layers.items())
-                for end in range(3)
-            ]
-            for phase, of in zip(self._measured, times, strict=True)
-            if offer.layers.keys() <= of.keys()
-        ]
-        if not spent:
+        if (generated := offer.in_all_layers(decode)) is None:
             return
         timings = (phase.results[number].timing for phase in self._measured for number in offer.layers)
         each.kernel_error = max(timing.row.rel_error for timing in timings if timing)
-        each.decode_tokens_per_s, each.decode_interval = 1 / spent[0][0], (1 / spent[0][2], 1 / spent[0][1])
-        if len(spent) > PREFILL:
-            each.prefill_tokens_per_s, each.prefill_interval = 1 / spent[1][0], (1 / spent[1][2], 1 / spent[1][1])
-            slower, slower_prefill = offer.stretch or (1, 1)
-            request = [
-                found.generated_tokens * slower * decode + found.prompt_tokens * slower_prefill * prefill
-                for decode, prefill in zip(*spent, strict=True)
-            ]
-            each.verdict, each.request_seconds, each.request_interval = (
-                Standing.RIGHT,
-                request[0],
-                (request[1], request[2]),
-            )
-            if offer.stretch:
-                each.whole_decode_tokens_per_s = each.decode_tokens_per_s / slower
-                each.whole_prefill_tokens_per_s = each.prefill_tokens_per_s / slower_prefill
+        rate, most, least = (1 / generated).tolist()
+        each.decode_tokens_per_s, each.decode_interval = rate, (least, most)
+        each.whole_decode_tokens_per_s = rate / slower if offer.stretch else None
+        if (read := offer.in_all_layers(prefill)) is None:
+            return
+        rate, most, least = (1 / read).tolist()
+        each.prefill_tokens_per_s, each.prefill_interval = rate, (least, most)
+        each.whole_prefill_tokens_per_s = rate / slower_prefill if offer.stretch else None
+        request = self._found.generated_tokens * slower * generated + self._found.prompt_tokens * slower_prefill * read
+        each.request_seconds, least, most = request.tolist()
+        each.verdict, each.request_interval = Standing.RIGHT, (least, most)
 
     def _with(self, verdict: Standing) -> list[_Offer]:
         return [offer for offer in self._offers if offer.candidate.verdict is verdict]
+
+
+def _token_seconds(phase: Measurement) -> _Times:
+    return {n: np.array(each) / phase.results[n].job.case.tokens for n, each in phase.all_seconds().items()}
 
 
 def _with_tokens(job: Job, tokens: int) -> Job:

@@ -51,7 +51,7 @@ def _lines(found: Picked) -> list[list[object]]:
     def line(each: Candidate) -> list[object]:
         alone = (each.decode_tokens_per_s, each.prefill_tokens_per_s)
         whole = (each.whole_decode_tokens_per_s, each.whole_prefill_tokens_per_s)
-        rates = [_number(rate) if rate else "-" for rate in (*(whole if all(whole) else alone), *alone)]
+        rates = [_number(rate) if rate else "-" for rate in (*(whole if any(whole) else alone), *alone)]
         size = f"{each.model_bytes / GIB:.{2 if each.model_bytes < 10 * GIB else 0}f}{' !' * (not each.fits)}"
         roles = [role.split()[0].lower() for role, choice in _choices(found).items() if choice is each]
         verdict = roles[0] if roles else "tied" if each.tied else each.verdict
@@ -113,6 +113,8 @@ def _recommendation(found: Picked) -> Iterator[str]:
     elif not found.recommended:
         limits = f"has an error of at most {100 * found.max_error:g}%, and fits in {show_size(found.memory_bytes)}"
         yield f"There is no fast choice: no kernel that was measured is right, {limits}."
+    elif not found.near_lossless:
+        yield "There is no near-lossless choice: none that is so exact was measured, is right and fits."
     if missed := [each for each in found.candidates if each.verdict is Standing.UNMEASURED]:
         cause = "before the interruption" if found.interrupted else "for lack of --time, and may be better"
         yield f"{len(missed)} of the candidates were not measured {cause}: {_names(found, missed, 4)}."

@@ -56,6 +56,10 @@ class Candidate:
     def error(self) -> float:
         return math.hypot(self.format_error or 0, self.kernel_error or 0)
 
+    def forget_times(self) -> None:
+        self.verdict, self.reason, self.kernel_error = Standing.UNMEASURED, None, None
+        vars(self).update({name: None for name in vars(self) if name.endswith(("_per_s", "_seconds", "_interval"))})
+
     def is_as_small_and_exact_as(self, other: "Candidate") -> bool:
         return self.model_bytes <= ALIKE * other.model_bytes and self.error <= ALIKE * other.error
 
