@@ -37,7 +37,9 @@ from .kernels import add_format_and_threads, chosen_kernels, split_choices, with
 from .outputs import output_file
 
 # These baselines are there to be compared with, or to test layouts. Nobody would serve a model with them.
-NOT_SERVED = ("torch.*bmm", "torch.*einsum", "torch.*_layout", "torch.*_prequantized", "torch.nvfp4")
+NOT_SERVED: tuple[str, ...] = ("torch.*bmm", "torch.*einsum", "torch.*_layout", "torch.*_prequantized", "torch.nvfp4")
+# No option of KTransformers chooses these classes.
+NOT_SERVED += ("kt.AMXInt4_1*",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:

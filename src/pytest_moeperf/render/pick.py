@@ -9,7 +9,7 @@ from ..runs.candidates import Candidate, Picked, Standing
 from .report import inline_svg, render_page
 from .tradeoff import TradeoffChart
 
-HEADINGS = ("kernel", "format", "threads", "GiB", "request", "decode", "prefill", "experts only", "error", "verdict")
+HEADINGS = ("kernel", "format", "thr", "GiB", "request", "decode", "prefill", "experts only", "error", "verdict")
 ANCHORS = (
     "The error is that of a layer's output. On granite-3.1-1b-a400m, errors of 1%, 12%, 15% and 23% went with a KL "
     "divergence of 0.004, 0.10, 0.17 and 0.38."
@@ -56,7 +56,7 @@ def _lines(found: Picked) -> list[list[object]]:
         roles = [role.split()[0].lower() for role, choice in _choices(found).items() if choice is each]
         verdict = roles[0] if roles else "tied" if each.tied else each.verdict
         error = "-" if each.format_error is None else f"{each.error:.1%}"
-        names = (printable(each.kernel)[:24], printable(each.format)[-18:], each.threads, size)
+        names = (printable(each.kernel)[:24], printable(each.format)[-16:], each.threads, size)
         return [*names, _request(each), *rates[:2], " / ".join(rates[2:]), error, verdict]
 
     return [line(each) for each in found.candidates if each.decode_tokens_per_s or each.verdict is Standing.WRONG]
