@@ -7,13 +7,13 @@ from ..core.errors import BadInput, size_up_to
 from ..core.text import first_few, grouped, printable
 from .facts import layers_with_experts
 from .model import MAX_LIMIT, Model
-from .section import Section
+from .section import NOT_UNDERSTOOD, Section
 
 NAMES = ("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function", "ffn_act_fn", "dense_act_fn")
 SYNONYMS = dict.fromkeys(("swish", "swiglu"), "silu") | {"geglu": "gelu", "squared_relu": "relu2"}
 SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh") | {"swigluoai": "swiglu_oai"}
-# GGUF's reader gives these two. No config.json has them.
-LIMITS_BEFORE_SILU, NOT_UNDERSTOOD = "limits before SiLU", "keys not understood"
+# GGUF's reader gives this. No config.json has it.
+LIMITS_BEFORE_SILU = "limits before SiLU"
 # A config.json with a limit for each layer clamps after SiLU, and the others before it.
 LIMITS_BY_LAYER = ("expert_swiglu_limit_list", "swiglu_limits", LIMITS_BEFORE_SILU)
 NUMBERS = (

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import BadInput
-from .activation import LIMITS_BEFORE_SILU, NOT_UNDERSTOOD
+from .activation import LIMITS_BEFORE_SILU
+from .section import NOT_UNDERSTOOD
 
 EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|gate_up|down)_exps\.weight")
 PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -108,7 +109,7 @@ def gguf_config(path: Path) -> Mapping[str, object]:
     # Such weights give the right products only of inputs that have been through a Hadamard transform.
     if "prism.hadamard.version" in head.settings and "_exps" in str(head.settings.get(FOLDED, "_exps")):
         unknown.append(FOLDED)
-    config[NOT_UNDERSTOOD] = sorted(unknown)
+    config[NOT_UNDERSTOOD] = sorted(unknown) or None
     config["expert_biases"] = any(name.endswith("_exps.bias") for name in head.tensors)
     config["quantization_config"] = {"quant_method": " ".join(["GGUF", *sorted({t.type_name for _, t in experts})])}
     return {**IN_CODE.get(family, {}), **config}

@@ -30,6 +30,8 @@ SPELLINGS = {
 NOT_LANGUAGE = re.compile(r"vision|visual|audio|talker|speech|image|quantization")
 # Real configs nest their experts at most three sections deep.
 MAX_DEPTH = 6
+# No config has this field. It lists what a file or a family has that the suite cannot compute.
+NOT_UNDERSTOOD = "keys not understood"
 _GPT_OSS = {"swiglu_alpha": 1.702, "swiglu_limit": 7, "expert_biases": True}
 _UNSCALED = {"norm_topk_prob": False}
 # Some families have in their code what others put in a config. A field that is given wins over these.
@@ -37,6 +39,7 @@ IMPLIED: dict[str, Mapping[str, object]] = {
     "gpt_oss": _GPT_OSS,
     "llama4_text": {"moe_apply_router_weight_on_input": True, "scoring_func": "sigmoid", "n_shared_experts": 1}
     | _UNSCALED,
+    **{family: {NOT_UNDERSTOOD: ["post_expert_norm"]} for family in ("ergo", "muse_spark_text", "muse-spark")},
     "nemotron_h": {"mlp_hidden_act": "relu2"},
     "lfm2_moe": {"scoring_func": "sigmoid"},
     "ernie4_5_moe": {"scoring_func": "softmax"},

@@ -291,3 +291,11 @@ def test_layers_may_have_experts_at_a_frequency(read, frequency, layers):
     shape = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 64}
     config = shape | {"num_hidden_layers": 6, "first_k_dense_replace": 1, "moe_layer_freq": frequency}
     assert read(config).facts.moe_layers == layers
+
+
+@pytest.mark.parametrize("family", ["ergo", "muse_spark_text"])
+def test_a_family_with_a_norm_after_each_expert_is_refused(tmp_path, family):
+    shape = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"model_type": family}))
+    with pytest.raises(BadInput, match=r"post_expert_norm\. To run the shape alone"):
+        parse_model(str(tmp_path))
