@@ -10,10 +10,14 @@ from ..ops.weights import LayerWeights
 from .base import Call, Kernel
 
 
+def translates_skipped_ids(adapter: type[Kernel], case: Case) -> bool:
+    return "skipped_ids" in case.features and adapter.skipped_id != "either"
+
+
 def with_local_ids(adapter: type[Kernel], case: Case) -> type[Kernel]:
     """The adapter itself, if it takes the case's ids as they are."""
     is_global = case.ep > 1 and "expert_parallel" not in adapter.features
-    if not (is_global or ("skipped_ids" in case.features and adapter.skipped_id != "either")):
+    if not (is_global or translates_skipped_ids(adapter, case)):
         return adapter
     own = case.own_experts if is_global else range(case.all_experts)
     # An id of -1 reaches the last entry too.

@@ -43,6 +43,11 @@ class Process:
     in_process: bool = False
     """There is no worker, and the kernel runs in this very process."""
 
+    @property
+    def usual(self) -> "Process":
+        """With the threads of the options, where it had those of a case."""
+        return replace(self, threads=self.usual_threads, usual_threads=None) if self.usual_threads else self
+
 
 @dataclass(frozen=True)
 class KernelSpec:

@@ -156,17 +156,15 @@ def _mixes(names: Sequence[str]) -> list[str]:
 
 
 def _with_pools(job: Job) -> Job:
-    case, process = job.case, job.spec.process
+    case, process = job.case, job.spec.process.usual
     if job.spec is NO_KERNEL:
         return job
     # Many libraries can start their threads only once in a process.
     if case.sub_pools or (case.threads and not process.in_process):
-        nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.usual_threads or process.threads
+        nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.threads
         crowded = case.threads > default_threads() // parallel_runs()
         threads = replace(usual, count=case.threads or case.sub_pools, numa_nodes=nodes, share_a_core=crowded)
         process = replace(process, threads=threads, usual_threads=usual)
-    elif process.usual_threads:
-        process = replace(process, threads=process.usual_threads, usual_threads=None)
     return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))
 
 

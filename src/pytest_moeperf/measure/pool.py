@@ -16,6 +16,7 @@ from ..core.hardware import why_unusable
 from ..core.machine import available_memory, cache_capacity, parallel_runs
 from ..core.progress import ProgressLine
 from ..core.units import MIB
+from ..kernels.local_ids import translates_skipped_ids
 from ..kernels.spec import Process
 from ..ops import Case
 from ..ops.base import USUAL_MAX_TOKENS
@@ -73,7 +74,7 @@ class WorkerPool:
 
     def worker(self, job: Job) -> Worker:
         worker = self._worker(job.spec.process, _library_of(job), job.replica, job.spec.adapter.preloads)
-        self._make_room_for(_usual(job.spec.process))
+        self._make_room_for(job.spec.process.usual)
         if job.takes_the_card and worker is not self._on_card:
             if self._on_card:
                 self._stop(self._on_card)
@@ -83,7 +84,7 @@ class WorkerPool:
     def _make_room_for(self, process: Process) -> None:
         *others, _ = self._recent = [*(each for each in self._recent if each != process), process]
         for other in others:
-            workers = [worker for key, worker in self._workers.items() if _usual(key[0]) == other]
+            workers = [worker for key, worker in self._workers.items() if key[0].usual == other]
             if len(self._recent) > self.most_servers and not set(workers) & set(self._together):
                 self._recent.remove(other)
                 for worker in workers:
@@ -107,7 +108,7 @@ class WorkerPool:
 
     def _worker(self, process: Process, library: str, replica: int, preloads: tuple[str, ...] = ()) -> Worker:
         if (key := (process, library, replica)) not in self._workers:
-            if (usual := _usual(process)) not in self._servers:
+            if (usual := process.usual) not in self._servers:
                 self._servers[usual] = ForkServer(usual)
             server = self._servers[usual]
             self._workers[key] = InProcess(process) if process.in_process else Subprocess(process, server, preloads)
@@ -190,7 +191,7 @@ class WorkerPool:
     def load_in_steps(self, job: Job, tokens: int = 0) -> Iterator[None]:
         """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""
         worker, case, max_tokens = self.worker(job), job.case, max(job.case.tokens, tokens, USUAL_MAX_TOKENS)
-        translates = "skipped_ids" in case.features and job.spec.adapter.skipped_id != "either"
+        translates = translates_skipped_ids(job.spec.adapter, case)
         conditions = (case.neighbour, case.reloaded, case.fence, case.dirty, translates)
         how = (job.spec, job.device, case.plan.layers, max_tokens, conditions)
         if self._loaded.get(worker) == _Loaded(worker.pid, case.weights_key, how):
@@ -260,10 +261,6 @@ class WorkerPool:
             worker.close()
         for server in self._servers.values():
             server.close()
-
-
-def _usual(process: Process) -> Process:
-    return replace(process, threads=process.usual_threads, usual_threads=None) if process.usual_threads else process
 
 
 def _library_of(job: Job) -> str:

@@ -35,9 +35,7 @@ class Fenced:
         room = -(-max(skew + size + fence.padding, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         self._mapping = mmap.mmap(-1, room + 2 * WIDTH, flags=mmap.MAP_PRIVATE)
         # One touch would otherwise bring in a huge page.
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(self._address), ctypes.c_size_t(len(self._mapping)), mmap.MADV_NOHUGEPAGE
-        )
+        self._mapping.madvise(mmap.MADV_NOHUGEPAGE)
         spare = room - skew - size - fence.padding
         spare -= spare % max(fence.alignment, LARGEST_ELEMENT)
         self.memory = torch.frombuffer(self._mapping, dtype=torch.uint8, count=room, offset=WIDTH)

@@ -33,6 +33,10 @@ def placed(threads: int) -> Iterator[None]:
             _set_masks(free)
 
 
+def move_threads(cores: set[int]) -> None:
+    _set_masks({int(task.name): cores for task in Path("/proc/self/task").iterdir()})
+
+
 def _set_masks(masks: dict[int, set[int]]) -> None:
     for task, mask in masks.items():
         # The thread may have ended.

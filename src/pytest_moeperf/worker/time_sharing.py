@@ -10,10 +10,9 @@ import signal
 import struct
 import time
 import timeit
-from contextlib import suppress
-from pathlib import Path
 
 from ..core.machine import cores_of
+from .placement import move_threads
 
 # With a shorter turn, or with signals that take more than this share of it, little time is left for the kernel.
 SHORTEST_TURN, SIGNAL_SHARE = 20e-6, 0.1
@@ -38,21 +37,14 @@ class TimeSharing:
 
     def gather(self) -> None:
         # The signal goes to the thread on the timer's core, and a library may have moved its threads to others.
-        _move_threads(self._core)
+        move_threads(self._core)
         self._set_timer(self._turn)
 
     def spread(self) -> None:
         """Give the threads all the cores and no timer."""
         self._set_timer(0)
-        _move_threads(self._allowed)
+        move_threads(self._allowed)
 
     def _set_timer(self, seconds: float) -> None:
         period = divmod(round(seconds * 1e9), 10**9)
         self._timers.timer_settime(self._timer, 0, struct.pack("4l", *period, *period), None)
-
-
-def _move_threads(cores: set[int]) -> None:
-    for task in Path("/proc/self/task").iterdir():
-        # The thread may have ended.
-        with suppress(OSError):
-            os.sched_setaffinity(int(task.name), cores)
