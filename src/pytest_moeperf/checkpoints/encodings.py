@@ -90,7 +90,7 @@ class Spelling:
 def _plain(matrix: Spelling, suffix: str) -> Stored:
     rows, columns = matrix.rows, matrix.columns
     if (stored := matrix.read(suffix)).dtype in BYTES and stored.numel() * 2 == rows * columns:
-        return _packed_fp4(matrix, suffix)
+        return (_modelopt_int4 if suffix and len(stored) < rows else _packed_fp4)(matrix, suffix)
     data = matrix.codes(suffix, columns, (*FLOATS, torch.float8_e4m3fn, torch.int8))
     if data.dtype in FLOATS:
         return Floats(data)
@@ -106,10 +106,12 @@ def _packed_fp4(matrix: Spelling, suffix: str) -> Stored:
     """With powers of two for scales it is MXFP4, as in DeepSeek-V4. With e4m3 it is NVFP4."""
     data = matrix.codes(suffix, matrix.columns // 2, BYTES).view(torch.uint8)
     found, scales = matrix.scales(suffix, (*POWERS, torch.float8_e4m3fn))
-    group = 16 if scales.dtype == torch.float8_e4m3fn else 32
+    is_nvfp4 = scales.dtype == torch.float8_e4m3fn
+    # With fp8 activations, ModelOpt gives NVFP4 groups of 32 too.
+    group = 16 if is_nvfp4 and scales.shape[1] * 32 != matrix.columns else 32
     if [*scales.shape] != (wanted := [matrix.rows, matrix.columns // group]):
         raise BadInput(f"{matrix.name(found)} is {[*scales.shape]} for an expert, but FP4 makes it {wanted}")
-    if group == 32:
+    if not is_nvfp4:
         return E2m1(data, scales, group)
     if not (outer := next(filter(matrix.has, GLOBAL_SCALES), None)):
         raise BadInput(f"{matrix.name(suffix)} is NVFP4, but has neither weight_scale_2 nor weight_global_scale")
@@ -118,6 +120,15 @@ def _packed_fp4(matrix: Spelling, suffix: str) -> Stored:
         raise BadInput(f"{matrix.name(outer)} must be a positive number for each matrix")
     # compressed-tensors divides by its global scale, where ModelOpt multiplies.
     return rescaled(E2m1(data, scales, group), 1 / factors if outer == ".weight_global_scale" else factors)
+
+
+def _modelopt_int4(matrix: Spelling, suffix: str) -> Stored:
+    """A byte holds the signed codes of two rows. Its `weight_scale_2` is for kernels that go on to fp8."""
+    pairs = matrix.read(suffix, matrix.rows // 2, matrix.columns)
+    data = nibbles.pack(nibbles.unpack(pairs.T).T ^ SYMMETRIC_ZERO).view(torch.int32)
+    scales = matrix.read(".weight_scale", matrix.rows, None, dtypes=FLOATS)
+    matrix.used.add(".weight_scale_2")
+    return int4(data, scales, None, None, matrix.group(".weight_scale", scales.shape[1], matrix.columns))
 
 
 def _mxfp4(matrix: Spelling, suffix: str) -> Stored:

@@ -105,7 +105,7 @@ class E2m1(Scaled):
 
     def fits(self, wanted: Format) -> bool:
         names = ("nvfp4",) if self.scales.dtype == torch.float8_e4m3fn else ("mxfp4", "gguf_mxfp4")
-        return wanted.name in names and (wanted.group or 32) == self.group
+        return wanted.name in names and self.group % (wanted.group or 32) == 0
 
     def codes(self, wanted: Format, columns: int) -> EncodedRows:
         if not isinstance(wanted, Gguf):

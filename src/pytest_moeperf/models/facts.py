@@ -1,5 +1,6 @@
 """What a config says of the model around its experts: the layers, shared experts, the router and the storage."""
 
+import re
 from collections.abc import Mapping
 
 from ..core.errors import size_up_to
@@ -8,6 +9,16 @@ from .model import MAX_LIMIT, Facts, Router
 from .section import Section
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "softmax_of_chosen")
+# Some tools name a scheme, where compressed-tensors states its type, bits and group.
+NAMED_SCHEMES = {
+    **dict.fromkeys(("nvfp4", "w4a8_nvfp4_fp8"), ("float", 4, 16)),
+    **dict.fromkeys(("mxfp4", "gguf mxfp4"), ("float", 4, 32)),
+    **dict.fromkeys(("fp8", "fbgemm_fp8"), ("float", 8, None)),
+    **dict.fromkeys(("w4a16_awq", "w4a8_awq"), ("int", 4, None)),
+    "mxfp8": ("float", 8, 32),
+    "w8a16": ("int", 8, None),
+}
+ROUTED = re.compile(r"(?<!shared_)experts")
 SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
 
 
@@ -61,31 +72,36 @@ def _router(section: Section, scoring: str) -> Router:
 
 
 def _scheme_of_weights(config: Mapping[str, object]) -> Mapping[str, object]:
-    schemes = config.get("config_groups")
-    scheme = next(iter(schemes.values()), None) if isinstance(schemes, dict) else None
-    return scheme["weights"] if isinstance(scheme, dict) and isinstance(scheme.get("weights"), dict) else config
+    """In mixed precision, it is the scheme whose targets name the experts."""
+    groups = config.get("config_groups")
+    schemes = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
+    scheme = max(schemes, key=lambda each: bool(ROUTED.search(str(each.get("targets")))), default={})
+    return scheme["weights"] if isinstance(scheme.get("weights"), dict) else config
 
 
 def _exact_formats(section: Section) -> tuple[str, ...]:
     if not isinstance(config := section.value("quantization_config", "quantization"), dict):
         return ()
     weights, method = _scheme_of_weights(config), str(config.get("quant_algo") or config.get("quant_method")).lower()
-    kind = (weights.get("type") or method, weights.get("num_bits") or weights.get("bits"))
+    method = "mxfp4" if section.value("expert_dtype") == "fp4" else method
     group, block = weights.get("group_size"), config.get("weight_block_size") or weights.get("block_structure")
     is_plain = weights.get("symmetric", weights.get("sym")) is not False and not config.get("desc_act")
-    if (
-        method in ("mxfp4", "gguf mxfp4")
-        or (*kind, group) == ("float", 4, 32)
-        or section.value("expert_dtype") == "fp4"
-    ):
-        return "mxfp4", "gguf_mxfp4"
-    if method == "nvfp4" or (*kind, group) == ("float", 4, 16):
-        return ("nvfp4",)
-    if (method.endswith("fp8") and method != "mxfp8") or (*kind, group) == ("float", 8, None):
-        return ("fp8_channel",) if not block else ("fp8_block",) * (block == [128, 128])
-    if kind in (("int", 4), ("gptq", 4)) and is_plain and isinstance(group, int):
-        return tuple(name for name, own in (("int4", 32), ("gptq", 128)) if group < 0 or not group % own)
-    return ("int8",) * ((*kind, group) == ("int", 8, None) and is_plain)
+    stated = (weights.get("type") or method, weights.get("num_bits") or weights.get("bits"), group)
+    match NAMED_SCHEMES.get(method, stated):
+        case "float", 4, 16:
+            return ("nvfp4",)
+        case "float", 4, 32:
+            return "mxfp4", "gguf_mxfp4"
+        case "float", 8, 32:
+            return ("mxfp8",)
+        case "float", 8, None:
+            return ("fp8_channel",) if not block else ("fp8_block",) * (block == [128, 128])
+        # ModelOpt calls its int4 a float where the activations are fp8.
+        case "int" | "gptq" | "float", 4, _ if is_plain and isinstance(group, int):
+            return tuple(name for name, own in (("int4", 32), ("gptq", 128)) if group < 0 or not group % own)
+        case "int", 8, None if is_plain:
+            return ("int8",)
+    return ()
 
 
 def _quantization(config: object) -> str | None:

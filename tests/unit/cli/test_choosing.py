@@ -219,6 +219,12 @@ def tensors_of(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
 
+MIXED = {
+    "group_0": {"weights": {"type": "float", "num_bits": 8}, "targets": ["layers.0.mlp.shared_experts.up_proj"]},
+    "group_1": {"weights": {"type": "float", "num_bits": 4, "group_size": 16}, "targets": ["layers.0.mlp.experts"]},
+}
+
+
 @pytest.mark.parametrize(
     ("quantization", "exact"),
     [
@@ -228,6 +234,7 @@ def tensors_of(**weights):
         (tensors_of(type="int", num_bits=4, group_size=32, symmetric=True), ("int4",)),
         (tensors_of(type="int", num_bits=4, group_size=32, symmetric=False), ()),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, ("nvfp4",)),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "config_groups": MIXED}, ("nvfp4",)),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8_block",)),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, ("int4", "gptq")),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}, ()),
