@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..core import machine
@@ -36,11 +35,6 @@ from .arguments import (
 from .kernels import add_format_and_threads, chosen_kernels, split_choices, with_threads, without_advice, workers
 from .outputs import output_file
 
-# These baselines are there to be compared with, or to test layouts. Nobody would serve a model with them.
-NOT_SERVED: tuple[str, ...] = ("torch.*bmm", "torch.*einsum", "torch.*_layout", "torch.*_prequantized", "torch.nvfp4")
-# No option of KTransformers chooses these classes.
-NOT_SERVED += ("kt.AMXInt4_1*",)
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     def page(text: str) -> Path:
@@ -67,8 +61,7 @@ def run(options: Namespace) -> int:
     model, memory = parse_model(options.model[0]), options.memory or machine.available_memory()
     specs = with_threads(chosen_kernels(options.kernel), options)
     specs = [spec for spec in specs if spec.adapter.operation == DEFAULT_OPERATION and not spec.is_never_timed]
-    if not options.kernel:
-        specs = [spec for spec in specs if not any(fnmatchcase(spec.name, glob) for glob in NOT_SERVED)]
+    specs = [spec for spec in specs if spec.adapter.served or options.kernel]
     offers = _offers(specs, model, options)
     layers = model.facts.moe_layers or 1
     errors = (FOUR_BITS, USABLE) if options.max_error is None else (options.max_error,) * 2

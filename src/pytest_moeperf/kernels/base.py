@@ -61,6 +61,8 @@ class Kernel:
     """The command that installs that module."""
     runtime: ClassVar[str] = ""
     """How a deployer gets this kernel, such as `llama.cpp with --no-repack`. `moeperf pick` answers in these words."""
+    served: ClassVar[bool] = True
+    """False if no server would run it on this machine. `moeperf pick` then takes it only by name."""
     preloads: ClassVar[tuple[str, ...]] = ()
     """Slow modules to import once for all the library's workers. They must start no thread, and touch no GPU."""
     system_libraries: ClassVar[tuple[str, ...]] = ()
@@ -105,6 +107,10 @@ class Kernel:
     def library_files(self) -> tuple[str, ...]:
         """The shared libraries that it loads itself. With `requires`, they are what a commit's build must provide."""
         return ()
+
+    def server_environment(self) -> Mapping[str, str]:
+        """The variables that its server starts it with, as to pin threads. It is timed in a process that has them."""
+        return {}
 
     def version(self) -> str:
         """The library's version, which known faults are matched on. The default is that of the `requires` module."""

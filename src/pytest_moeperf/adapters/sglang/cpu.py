@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pytest_moeperf import UNKNOWN, Arithmetic, Call, Case, LayerBatch, LayerWeights, Matrices, gate_and_up
+from pytest_moeperf import UNKNOWN, Arithmetic, Call, Case, LayerBatch, LayerWeights, Matrices, cpu_flags, gate_and_up
 
 from ..vllm.library import VllmOperator, operators
 
@@ -17,6 +17,8 @@ SYMMETRIC_ZEROS = 0x77777777
 
 class SglangCpu(VllmOperator):
     name, operator = "sglang.cpu", "fused_experts_cpu"
+    # Both servers choose it only where there is AMX.
+    runtime, served = "the CPU backend of SGLang, or of vLLM if it is quantized", "amx_tile" in cpu_flags()
     formats = tuple(METHODS)
     groups = (64, 128)
     features = ("swiglu_oai", "biases")

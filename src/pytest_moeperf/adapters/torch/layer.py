@@ -133,7 +133,7 @@ class Int8(_Loop):
 class Int8Prequantized(Int8):
     """The same, with the input quantized outside the timed call."""
 
-    name = "torch.int8_prequantized"
+    name, served = "torch.int8_prequantized", False
     twin = Int8.name
 
     def bind(self, batch: LayerBatch) -> Call:
@@ -183,7 +183,7 @@ def _repack_int4(matrices: Matrices, place: int) -> tuple[Tensor, Tensor]:
 class Nvfp4(_Loop):
     """Decodes a matrix to bf16 for each product, as kernels do on hardware without FP4."""
 
-    name = "torch.nvfp4"
+    name, served = "torch.nvfp4", False
     formats = ("nvfp4",)
     arithmetic = Arithmetic(weights="bf16")
     hardware = TILES_IF_ANY
@@ -245,7 +245,7 @@ class _Gathered(_Layer):
 
 
 class Bmm(_Gathered):
-    name = "torch.bmm"
+    name, served = "torch.bmm", False
 
     def product(self, values: Tensor, gathered: Tensor) -> Tensor:
         products = torch.bmm(values.flatten(0, 1)[:, None], gathered.flatten(0, 1).mT)
@@ -253,7 +253,7 @@ class Bmm(_Gathered):
 
 
 class Einsum(_Gathered):
-    name = "torch.einsum"
+    name, served = "torch.einsum", False
 
     def product(self, values: Tensor, gathered: Tensor) -> Tensor:
         return torch.einsum("tjk,tjnk->tjn", values, gathered)

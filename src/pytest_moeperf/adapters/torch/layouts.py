@@ -79,7 +79,7 @@ def _decode(codes: Tensor, scales: Tensor, group: int, rows: int) -> Tensor:
 
 
 class _Marlin(Marlin, TorchKernel):
-    name = "torch.marlin_layout"
+    name, served = "torch.marlin_layout", False
 
     def gemm(self) -> Callable[..., object]:
         return marlin_gemm
