@@ -155,6 +155,8 @@ class Row(Standing, MachineState, DeviceState, Workload):
     interop_threads: int
     device: str | None = None
     """The name of the card, for a kernel that does not run on the CPU."""
+    environment: dict[str, str] | None = None
+    """The variables of the library's server, with which it was timed."""
     test_file: str | None = None
     """The test's file and class. It tells apart tests that have the same name."""
     seconds: float

@@ -35,7 +35,7 @@ class Process:
     emulated: str = ""
     """The hardware that is emulated, if any: amx or cuda."""
     library_environment: tuple[tuple[str, str], ...] = ()
-    """The adapter's variables that go with emulated tiles."""
+    """The adapter's variables: those for emulated tiles, or while it is timed those of its server."""
     folder: Path | None = None
     build: Path | None = None
     """A folder that is searched first for modules and shared libraries."""

@@ -114,6 +114,13 @@ class WorkerPool:
             self._workers[key] = InProcess(process) if process.in_process else Subprocess(process, server, preloads)
         return self._workers[key]
 
+    def as_served(self, job: Job) -> Job:
+        """With the variables that its library asked for when it was admitted."""
+        library, process = self._libraries.get((job.spec, job.device)), job.spec.process
+        if not (isinstance(library, Library) and library.environment) or process.in_process:
+            return job
+        return replace(job, spec=job.spec.with_process(library_environment=library.environment))
+
     def with_replicas(self, jobs: Sequence[Job]) -> list[Job]:
         """The jobs, numbered so that no two have the same worker."""
         keys = [(job.spec.process, _library_of(job)) for job in jobs]

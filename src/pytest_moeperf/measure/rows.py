@@ -81,6 +81,7 @@ def make_row(
         layers=case.plan.layers,
         interop_threads=threads.interop,
         device=library.card.name if library.card else None,
+        environment=dict(job.spec.process.library_environment) or None,
         seconds=seconds,
         scale=case.plan.scale,
         layer_seconds=seconds * case.plan.scale,

@@ -171,7 +171,7 @@ class WorkerSampler:
     def __init__(
         self, jobs: Sequence[Job], limits: Limits, memory: int, pool: WorkerPool, watch: MachineWatch | None
     ) -> None:
-        self.kernels = [Timed(job, pool) for job in pool.with_replicas(jobs)]
+        self.kernels = [Timed(job, pool) for job in pool.with_replicas([*map(pool.as_served, jobs)])]
         self._limits, self._memory, self._pool, self._watch = limits, memory, pool, watch
         self._group: list[Timed] = []
 

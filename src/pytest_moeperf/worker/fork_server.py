@@ -82,7 +82,7 @@ class ForkServer:
             libraries = os.pathsep.join(filter(None, [str(build), os.environ.get("LD_LIBRARY_PATH")]))
             variables |= {"MOEPERF_BUILD": str(build), "LD_LIBRARY_PATH": libraries}
         if process.emulated == "amx" and isinstance(library := amx.built(), Path):
-            variables |= amx.environment(library) | dict(process.library_environment)
+            variables |= amx.environment(library)
         with theirs:
             self._server = subprocess.Popen(
                 [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
@@ -93,7 +93,7 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C is meant for us, and we then close the sockets.
                 start_new_session=True,
-                env={**os.environ, **variables, **dict(process.environment)},
+                env={**os.environ, **variables, **dict(process.library_environment + process.environment)},
             )
 
     def fork_supervisor(self, control: socket.socket, log: Log, preloads: tuple[str, ...]) -> None:

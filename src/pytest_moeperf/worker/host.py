@@ -19,7 +19,7 @@ import torch
 from ..core.arithmetic import Arithmetic
 from ..core.errors import NotEmulated, cannot_emulate
 from ..core.hardware import request_amx_permission
-from ..core.machine import allowed_cpus, core_seconds
+from ..core.machine import core_seconds
 from ..core.row import DeviceState
 from ..emulation import amx
 from ..emulation.ptx.kernel import orders
@@ -79,6 +79,7 @@ class Library:
     card: Card | None
     formats: tuple[str, ...]
     commit: str = ""
+    environment: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,6 @@ class Host:
 
     def __init__(self, threads: Threads, emulated: str = "") -> None:
         self._threads, self._emulated, self._device = threads, emulated, DEVICES["cpu"]()
-        self._cores = len(allowed_cpus())
         self.unload()
 
     def prepare_process(self) -> None:
@@ -167,7 +167,8 @@ class Host:
         if lacking := kernel.why_missing():
             return f"{lacking}{remedy}"
         version, build, commit = (str(fact()) for fact in (kernel.version, kernel.build, kernel.commit))
-        return Library(version, build, str(torch.__version__), card, tuple(adapter.formats), commit)
+        variables = tuple((name, str(value)) for name, value in kernel.server_environment().items())
+        return Library(version, build, str(torch.__version__), card, tuple(adapter.formats), commit, variables)
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         kernel = self._instance(address.resolve(), address.device, case.tokens)
@@ -244,7 +245,7 @@ class Host:
         if disable_gc:
             gc.disable()
         try:
-            with placed(self._threads.count):
+            with placed(self._threads.count) as cores:
                 if wake:
                     self._sampler.wake()
                 before = core_seconds()
@@ -255,7 +256,7 @@ class Host:
                 gc.enable()
         elapsed, ran, waited = (end - begin for begin, end in zip(before, after, strict=True))
         # A kernel with more busy threads than there are cores waits for itself, and that is part of its time.
-        possible = min(ran + waited, self._cores * elapsed)
+        possible = min(ran + waited, cores * elapsed)
         # Waiting that fell on a few long calls has not touched the median.
         in_outliers = max(1 - len(samples) * statistics.median(samples) / max(sum(samples), 1e-9), 0)
         starved = max(1 - ran / possible - in_outliers, 0) if possible > 0 else 0

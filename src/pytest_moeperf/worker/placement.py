@@ -11,8 +11,8 @@ from pathlib import Path
 
 
 @contextmanager
-def placed(threads: int) -> Iterator[None]:
-    """`threads` is the number that the kernel was told to use. Every thread gets its own mask back afterwards."""
+def placed(threads: int) -> Iterator[int]:
+    """`threads` is the number that the kernel was told to use. It gives the number of cores that they may run on."""
     masks = {}
     for task in Path("/proc/self/task").glob("[0-9]*"):
         with suppress(OSError):
@@ -27,7 +27,7 @@ def placed(threads: int) -> Iterator[None]:
         _set_masks({main: {min(free[main])}})
         _set_masks({main: free[main]})
     try:
-        yield
+        yield len(pinned.union(*free.values()))
     finally:
         if len(pinned) >= threads:
             _set_masks(free)

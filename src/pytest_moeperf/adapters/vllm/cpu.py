@@ -11,6 +11,7 @@ from .library import FEATURES, VllmOperator, layer_call, operators, why_not_this
 
 class VllmCpu(VllmOperator):
     name, operator = "vllm.cpu", "cpu_fused_moe"
+    runtime = "vLLM's CPU backend, without zentorch"
     formats = ("fp32", "fp16", "bf16")
     features = FEATURES
 

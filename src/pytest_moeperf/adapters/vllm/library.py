@@ -1,7 +1,8 @@
 """vLLM's compiled operators for CPUs. Only they are loaded, so none of vLLM's dependencies is needed."""
 
+import os
 import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from pytest_moeperf import Call, Case, Kernel, LayerBatch, LayerDescription, Memory, bind_dense, cpu_flags
+from pytest_moeperf import Call, Case, Kernel, LayerBatch, LayerDescription, Memory, bind_dense, cores_of, cpu_flags
 
 from ..shared.gpt_oss import why_not_gpt_oss
 
@@ -37,7 +38,23 @@ def operators() -> Any:
     return torch.ops._C
 
 
-class VllmOperator(Kernel):
+class ServedByVllm(Kernel):
+    def server_environment(self) -> Mapping[str, str]:
+        """vLLM gives each thread a core, and preloads the tcmalloc of its own wheel, if that has one."""
+        preloaded, torch_folder = os.environ.get("LD_PRELOAD", ""), Path(torch.__file__).parent
+        malloc = sorted(folder.glob("libs/libtcmalloc*.so*"))[-1:] if (folder := _folder()) else []
+        # A second copy of OpenMP would find the main thread pinned already, and keep all of its threads on that core.
+        openmp = [*torch_folder.parent.glob("torch.libs/libgomp*.so*"), *torch_folder.glob("lib/libgomp*.so*")][:1]
+        files = [*malloc * ("libtcmalloc" not in preloaded), preloaded, *openmp * ("omp" not in preloaded)]
+        variables = {"LD_PRELOAD": ":".join(map(str, filter(None, files)))}
+        in_turn = sorted((place, core) for node in {*self.numa_nodes} for place, core in enumerate(cores_of(node)))
+        if len(in_turn) >= self.threads:
+            places = ",".join(f"{{{core}}}" for _, core in in_turn[: self.threads])
+            variables |= {"OMP_PLACES": places, "OMP_PROC_BIND": "true"}
+        return variables
+
+
+class VllmOperator(ServedByVllm):
     operator: ClassVar[str]
     input_dtypes: ClassVar = {"ids": torch.int32}
     install = "vLLM's own CPU wheel, for this torch (docs.vllm.ai, under Installation)"

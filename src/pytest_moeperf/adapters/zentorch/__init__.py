@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pytest_moeperf import Arithmetic, Call, Case, Kernel, LayerBatch, LayerWeights, Memory, bind_dense, gate_and_up
+from pytest_moeperf import Arithmetic, Call, Case, LayerBatch, LayerWeights, Memory, bind_dense, gate_and_up
 
-from ..vllm.library import FEATURES, layer_call, why_not_this_layer
+from ..vllm.library import FEATURES, ServedByVllm, layer_call, why_not_this_layer
 
 # It knows weights by their address, so memory that it has seen must never be handed out again.
 _NEVER_FREED: list[object] = []
@@ -29,8 +29,8 @@ def _operators() -> Any:
     return torch.ops.zentorch
 
 
-class FusedMoe(Kernel):
-    name = "zentorch.fused_moe"
+class FusedMoe(ServedByVllm):
+    name, runtime = "zentorch.fused_moe", "vLLM's CPU backend, with zentorch installed"
     formats = ("bf16", "int8")
     features = FEATURES
     input_dtypes: ClassVar = {"ids": torch.int32}
