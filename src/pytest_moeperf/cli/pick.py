@@ -51,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--prompt", type=count_from(1, MAX_TOKENS), default=512, metavar="TOKENS", help="in one call (default: 512)")
     add("--generate", type=count_from(1, MAX_TOKENS), default=128, metavar="TOKENS", help="after it (default: 128)")
     add("-o", "--output", type=checked(page), metavar="FILE.html", help="also plot speed against error")
-    add_time(parser, 600, "the most that it may take")
+    add_time(parser, 900, "the most that it may take")
     add_format_and_threads(parser)
     add_allowances(parser, [Outcome.UNCHECKED])
     add_json(parser)

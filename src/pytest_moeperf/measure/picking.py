@@ -12,7 +12,7 @@ from ..core.outcome import Ground, Outcome
 from ..kernels.spec import KernelSpec
 from ..models.model import Model
 from ..ops import Case
-from ..runs.candidates import Candidate, Picked, Standing
+from ..runs.candidates import WIDEST_TIE, Candidate, Picked, Standing
 from ..stats.rules import Again, Once, Rule
 from .checks import check
 from .job import Job
@@ -33,6 +33,10 @@ SMALL_BATCHES = (4, 16)
 # So many candidates get their prefill timed before the others are looked at again.
 AT_ONCE = 10
 DECODE, PREFILL = 0, 1
+UNSTEADY = (
+    "Intervals are wide, since the same calls took uneven times, as they do on a shared machine. "
+    "Only the rivals for a choice are timed again, so compare others with --kernel and --format."
+)
 _Times = dict[int, np.ndarray]
 """For each job that has been timed, the seconds of one token in one layer, and the two ends of their interval."""
 
@@ -84,8 +88,11 @@ class Picker:
             self._found.interrupted = True
             self._found.recommended = self._found.near_lossless = self._found.smallest = None
         timed = (each.timing for phase in self._measured for each in phase.results if each.timing)
+        margins = [each.margin for each in self._found.candidates if each.request_seconds]
         if any(timing.row.was_starved for timing in timed):
             self._found.notes.append("Other programs took the kernels' cores, so speeds are low and intervals wide.")
+        elif margins and np.median(margins) > WIDEST_TIE - 1:
+            self._found.notes.append(UNSTEADY)
 
     @property
     def was_stopped(self) -> bool:
@@ -118,10 +125,9 @@ class Picker:
         return _Offer(each, layers, (1 + read, 1 + storage.other_weights / used))
 
     def _admit(self) -> None:
-        stand_in, prompt = self._planner.smallest_stand_in, self._found.prompt_tokens
+        stand_in, prompt, threads = self._planner.smallest_stand_in, self._found.prompt_tokens, self._planner.threads
         decode = [stand_in(_with_tokens(job, 1).planned(draws=2)) for job in self._jobs]
-        shares = (prompt_share(_with_tokens(job, prompt).case, job.spec.process.threads.count) for job in self._jobs)
-        prefill = [stand_in(Job(case, job.spec)) for case, job in zip(shares, self._jobs, strict=True)]
+        prefill = [stand_in(Job(prompt_share(_with_tokens(job, prompt).case, threads), job.spec)) for job in self._jobs]
         self._measured = [admitted(jobs, self._settings, self._pool).among([]) for jobs in (decode, prefill)]
         for phase in self._measured:
             self._note(enumerate(phase.results))

@@ -65,10 +65,10 @@ class Planner:
         return self.with_rotation(job, timed)
 
     def smallest_stand_in(self, job: Job) -> Job:
-        """The quickest job that still gives a true time, whether or not the whole layer would fit."""
+        """The quickest job that still gives a true time, even if it does not fit. Decode keeps the model's top-k."""
         plans = list(faithful_plans(_with_pools(job), self.threads))
         # Some kernels give each thread whole experts, so a call must reach as many as there are threads.
-        enough = [plan for plan in plans if plan.case.experts >= self.threads]
+        enough = [plan for plan in plans if plan.case.experts >= self.threads and job.case.tokens > 1]
         return self.with_rotation((enough or plans[:1])[-1], timed=True)
 
     def with_rotation(self, job: Job, timed: bool) -> Job:

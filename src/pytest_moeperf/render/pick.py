@@ -67,11 +67,7 @@ def _choices(found: Picked) -> dict[str, Candidate | None]:
 
 
 def _request(each: Candidate) -> str:
-    if not (each.request_seconds and each.request_interval):
-        return "-"
-    return (
-        f"{_number(each.request_seconds)} s ±{math.ceil(100 * (each.request_interval[1] / each.request_seconds - 1))}%"
-    )
+    return f"{_number(each.request_seconds)} s ±{math.ceil(100 * each.margin)}%" if each.request_seconds else "-"
 
 
 def _number(rate: float) -> str:

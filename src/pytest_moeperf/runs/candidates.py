@@ -56,6 +56,13 @@ class Candidate:
     def error(self) -> float:
         return math.hypot(self.format_error or 0, self.kernel_error or 0)
 
+    @property
+    def margin(self) -> float:
+        """The share by which its request may take longer."""
+        return (
+            self.request_interval[1] / self.request_seconds - 1 if self.request_seconds and self.request_interval else 0
+        )
+
     def forget_times(self) -> None:
         self.verdict, self.reason, self.kernel_error = Standing.UNMEASURED, None, None
         vars(self).update({name: None for name in vars(self) if name.endswith(("_per_s", "_seconds", "_interval"))})
@@ -64,9 +71,8 @@ class Candidate:
         return self.model_bytes <= ALIKE * other.model_bytes and self.error <= ALIKE * other.error
 
     def is_clearly_faster_than(self, other: "Candidate") -> bool:
-        intervals = (each.request_interval or (1, 1) for each in (self, other))
-        own, others = (math.log(high / low) / 2 for low, high in intervals)
-        return math.log((other.request_seconds or 1) / (self.request_seconds or 1)) > math.hypot(own, others)
+        lead = math.log((other.request_seconds or 1) / (self.request_seconds or 1))
+        return lead > math.hypot(math.log1p(self.margin), math.log1p(other.margin))
 
 
 @dataclass

@@ -128,6 +128,14 @@ def test_a_share_of_a_prompt_has_the_models_widths_and_load(name):
     assert share.tokens * share.top_k / share.experts == pytest.approx(512 * model.top_k / model.experts, rel=0.05)
 
 
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("threads", [1, 3, 31])
+def test_the_smallest_stand_in_for_decode_has_the_models_top_k(name, threads):
+    job = Job(Case(model=PRESETS[name], format="int4"), NO_KERNEL)
+    case = Planner([], (), 4 * GIB, threads).smallest_stand_in(job).case
+    assert (case.experts, case.top_k, case.plan.scale) == (PRESETS[name].top_k, PRESETS[name].top_k, 1)
+
+
 def test_each_bit_more_halves_a_formats_error():
     q4, q5, q6, fp32 = (format_error(Model(8, 2, 256, 256), name) for name in ("q4_k", "q5_k", "q6_k", "fp32"))
     assert (q4 / q5, q5 / q6) == pytest.approx((2, 2), rel=0.1)
