@@ -186,14 +186,12 @@ class _Bisector:
         return result.reason if result.outcome in UNJUDGED else result.outcome in NOT_RIGHT
 
     def _has_lost(self, job: Job, side: Side) -> bool | str:
-        formats = formats_on(job, side, self.pool)
+        name, adapter, formats = job.case.format, job.spec.adapter, formats_on(job, side, self.pool)
         # A format that the checkout has dropped cannot be run, so the side's own list has to tell.
-        is_listed, is_taken = (
-            job.case.format in job.spec.adapter.formats,
-            job.spec.adapter.takes_format(job.case.format),
-        )
-        if formats and is_listed == is_taken and not (is_listed and job.case.format in formats):
-            return job.case.format not in formats
+        if formats and not adapter.takes_format(name):
+            return name not in formats
+        if formats and name in set(adapter.formats) - set(formats):
+            return True
         result = self._timed_alone(job, side)
         if result.refusal and result.refusal.ground is not Ground.BUSY:
             return True

@@ -3,8 +3,6 @@
 import ctypes
 import os
 import re
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -51,12 +49,13 @@ class Needs:
 
 
 def why_unusable(marker: str) -> str | None:
-    probes: dict[str, Callable[[], str | None]] = {
-        "amx": _amx_obstacle,
-        "cuda": _cuda_obstacle,
-        "sm100": _sm100_obstacle,
-    }
-    return probes[marker]()
+    if marker == "amx":
+        return _amx_obstacle()
+    if isinstance(found := gpu(), str):
+        return found
+    if marker == "sm100" and found.capability not in SM100_FAMILY:
+        return f"{found.name} is SM{found.capability[0]}{found.capability[1]}, not SM100, SM103 or SM107"
+    return None
 
 
 def shown_isa(isa: str, emulated: str) -> str:
@@ -93,8 +92,6 @@ def _amx_obstacle() -> str | None:
 
 def request_amx_permission() -> str | None:
     """Ask Linux for the tile registers, for this process. Returns its refusal."""
-    if sys.platform != "linux":
-        return "not Linux"
     libc = ctypes.CDLL(None, use_errno=True)
     refused = libc.syscall(*map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA)))
     return os.strerror(ctypes.get_errno()) if refused else None
@@ -139,17 +136,3 @@ def cuda_driver_version() -> tuple[int, int] | None:
     except OSError:
         return None
     return version.value // 1000, version.value % 1000 // 10
-
-
-def _cuda_obstacle() -> str | None:
-    found = gpu()
-    return found if isinstance(found, str) else None
-
-
-def _sm100_obstacle() -> str | None:
-    found = gpu()
-    if isinstance(found, str):
-        return found
-    if found.capability not in SM100_FAMILY:
-        return f"{found.name} is SM{found.capability[0]}{found.capability[1]}, not SM100, SM103 or SM107"
-    return None

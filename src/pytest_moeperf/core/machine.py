@@ -20,7 +20,7 @@ ASSUMED_CACHE = 64 * MIB
 
 
 def allowed_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0))
 
 
 def cores_of(node: int | None = None) -> list[int]:

@@ -4,8 +4,6 @@ import errno
 import math
 import mmap
 import os
-import sys
-import tempfile
 import weakref
 from contextlib import ExitStack
 
@@ -26,7 +24,7 @@ def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     try:
         with ExitStack() as on_failure:
-            on_failure.callback(os.close, descriptor := _nameless_file())
+            on_failure.callback(os.close, descriptor := os.memfd_create("moeperf"))
             os.ftruncate(descriptor, (-(-size // PAGE) + 2) * PAGE)
             mapping = mmap.mmap(descriptor, 0)
             on_failure.pop_all()
@@ -49,13 +47,6 @@ def attach(descriptor: int) -> torch.UntypedStorage:
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     os.close(descriptor)
     return torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
-
-
-def _nameless_file() -> int:
-    if sys.platform == "linux":
-        return os.memfd_create("moeperf")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def _forget(address: int) -> None:

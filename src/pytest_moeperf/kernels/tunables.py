@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from ..core.errors import BadInput, whole_number
+from ..core.errors import BadInput, parse_whole_number
 from ..ops.case import MAX_THREADS
 from .spec import KernelSpec, Threads
 
@@ -39,7 +39,7 @@ def with_settings(specs: Sequence[KernelSpec], choices: Choices) -> list[KernelS
 def thread_counts(text: str) -> list[int]:
     """From the fewest to the most."""
     parts = [part.strip() for part in text.split(",") if part.strip()] or [text]
-    return sorted({whole_number("it", int(n) if n.isdecimal() and len(n) < 30 else n, 1, MAX_THREADS) for n in parts})
+    return sorted({parse_whole_number(n, 1, MAX_THREADS) for n in parts})
 
 
 def on_threads(specs: Sequence[KernelSpec], counts: Sequence[Threads]) -> list[KernelSpec]:

@@ -43,7 +43,7 @@ class MachineWatch:
         """The time that our cores have spent on other programs, or that the hypervisor has taken from them."""
         allowed = allowed_cpus()
         cores = [core for number, core in enumerate(psutil.cpu_times(percpu=True)) if number in allowed]
-        busy: float = sum(core.user + core.nice + core.system + getattr(core, "steal", 0) for core in cores)
+        busy: float = sum(core.user + core.nice + core.system + core.steal for core in cores)
         for pid in self._ours:
             with suppress(psutil.Error):
                 busy -= sum(psutil.Process(pid).cpu_times()[:2])

@@ -67,10 +67,6 @@ class LayerReference(RowReference):
             )
         return verdict
 
-    def format_error(self) -> float:
-        """The relative L2 error that the format alone makes. The weights must be a pattern's or a checkpoint's."""
-        return float((self.expected(Arithmetic()).exact - self._unquantized).norm() / self._unquantized.norm())
-
     def compute(self, emulation: Emulation) -> Expected:
         exact = torch.zeros(self._x.shape, dtype=torch.float64)
         emulated = torch.zeros(self._x.shape)

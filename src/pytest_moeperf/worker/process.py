@@ -74,7 +74,7 @@ class Worker(ABC):
             return 0
         with suppress(psutil.Error):
             memory = psutil.Process(self.pid).memory_info()
-            return int(memory.rss - getattr(memory, "shared", 0))
+            return int(memory.rss - memory.shared)
         return 0
 
     def take_output(self) -> str:
