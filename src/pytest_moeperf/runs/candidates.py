@@ -59,9 +59,7 @@ class Candidate:
     @property
     def margin(self) -> float:
         """The share by which its request may take longer."""
-        return (
-            self.request_interval[1] / self.request_seconds - 1 if self.request_seconds and self.request_interval else 0
-        )
+        return self.request_interval[1] / (self.request_seconds or 1) - 1 if self.request_interval else 0
 
     def forget_times(self) -> None:
         self.verdict, self.reason, self.kernel_error = Standing.UNMEASURED, None, None

@@ -166,6 +166,13 @@ def test_pick_takes_the_most_exact_of_those_that_tie(command):
     assert found["recommended"]["kernel"] == "torch.int8"
 
 
+@pytest.mark.parametrize(("margin", "is_said"), [(0.05, False), (0.3, True)])
+def test_pick_says_why_its_intervals_are_wide(command, monkeypatch, margin, is_said):
+    monkeypatch.setattr("pytest_moeperf.measure.measurement.LOAD_MARGIN", margin)
+    code, out, _ = command("pick", TINY, "--kernel=torch.int4", "--prompt=16", "--threads=1")
+    assert (code, "the same calls took uneven times" in out) == (0, is_said)
+
+
 def test_pick_says_what_it_had_no_time_for(command, monkeypatch):
     monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
     _, out, _ = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1")
