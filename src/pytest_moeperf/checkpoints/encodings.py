@@ -59,7 +59,8 @@ class Spelling:
         ):
             wanted = ", ".join(str(size or "any") for size in shape)
             raise BadInput(
-                f"{self.name(suffix)} is {[*tensor.shape]} for an expert, but the config makes it [{wanted}]"
+                f"{self.name(suffix)} is {[*tensor.shape]} for an expert, but the config makes it [{wanted}]; "
+                "they do not belong together, or the tensor has a layout that is not understood"
             )
         return tensor
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from ..core.errors import size_up_to
 from ..core.text import printable
@@ -9,16 +10,17 @@ from .model import MAX_LIMIT, Facts, Router
 from .section import Section
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "softmax_of_chosen")
-# Some tools name a scheme, where compressed-tensors states its type, bits and group.
+# Some tools name a scheme, where compressed-tensors states its type, bits and group. The first match counts.
 NAMED_SCHEMES = {
-    **dict.fromkeys(("nvfp4", "w4a8_nvfp4_fp8"), ("float", 4, 16)),
-    **dict.fromkeys(("mxfp4", "gguf mxfp4"), ("float", 4, 32)),
-    **dict.fromkeys(("fp8", "fbgemm_fp8"), ("float", 8, None)),
-    **dict.fromkeys(("w4a16_awq", "w4a8_awq"), ("int", 4, None)),
+    "nvfp4": ("float", 4, 16),
+    "^(gguf )?mxfp4$": ("float", 4, 32),
     "mxfp8": ("float", 8, 32),
-    "w8a16": ("int", 8, None),
+    "^(fbgemm_)?fp8$": ("float", 8, None),
+    "^w4a.*_awq": ("int", 4, None),
+    "^w8a(16|8_sq)": ("int", 8, None),
 }
 ROUTED = re.compile(r"(?<!shared_)experts")
+UNQUANTIZED = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
 
 
@@ -79,15 +81,31 @@ def _scheme_of_weights(config: Mapping[str, object]) -> Mapping[str, object]:
     return scheme["weights"] if isinstance(scheme.get("weights"), dict) else config
 
 
+def _method_of_experts(config: Mapping[str, object]) -> str:
+    layers = config.get("quantized_layers")
+    own = (each for name, each in layers.items() if ROUTED.search(name)) if isinstance(layers, dict) else ()
+    named = next((each for each in own if isinstance(each, dict)), config)
+    return str(named.get("quant_algo") or named.get("quant_method")).lower()
+
+
+def _spares(config: Mapping[str, object], section: Section) -> bool:
+    """Whether the experts of the middle layer were left unquantized. A file's regular expression is read as a glob."""
+    layers = layers_with_experts(section) or [0]
+    expert = f"model.layers.{layers[len(layers) // 2]}.mlp.experts.0.down_proj."
+    names = (str(each) for key in UNQUANTIZED if isinstance(listed := config.get(key), list) for each in listed)
+    globs = (name.removeprefix("re:").replace(".*", "*").replace("\\", "").rstrip("$") for name in names)
+    return any(fnmatchcase(expert, glob) or fnmatchcase(expert, f"{glob}.*") for glob in globs)
+
+
 def _exact_formats(section: Section) -> tuple[str, ...]:
-    if not isinstance(config := section.value("quantization_config", "quantization"), dict):
+    if not isinstance(config := section.value("quantization_config", "quantization"), dict) or _spares(config, section):
         return ()
-    weights, method = _scheme_of_weights(config), str(config.get("quant_algo") or config.get("quant_method")).lower()
+    weights, method = _scheme_of_weights(config), _method_of_experts(config)
     method = "mxfp4" if section.value("expert_dtype") == "fp4" else method
     group, block = weights.get("group_size"), config.get("weight_block_size") or weights.get("block_structure")
     is_plain = weights.get("symmetric", weights.get("sym")) is not False and not config.get("desc_act")
     stated = (weights.get("type") or method, weights.get("num_bits") or weights.get("bits"), group)
-    match NAMED_SCHEMES.get(method, stated):
+    match next((scheme for name, scheme in NAMED_SCHEMES.items() if re.search(name, method)), stated):
         case "float", 4, 16:
             return ("nvfp4",)
         case "float", 4, 32:
@@ -96,8 +114,7 @@ def _exact_formats(section: Section) -> tuple[str, ...]:
             return ("mxfp8",)
         case "float", 8, None:
             return ("fp8_channel",) if not block else ("fp8_block",) * (block == [128, 128])
-        # ModelOpt calls its int4 a float where the activations are fp8.
-        case "int" | "gptq" | "float", 4, _ if is_plain and isinstance(group, int):
+        case "int" | "gptq", 4, _ if is_plain and isinstance(group, int):
             return tuple(name for name, own in (("int4", 32), ("gptq", 128)) if group < 0 or not group % own)
         case "int", 8, None if is_plain:
             return ("int8",)

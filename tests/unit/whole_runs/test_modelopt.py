@@ -30,6 +30,7 @@ def exported(folder, recipe):
     [
         ("NVFP4_DEFAULT", "nvfp4", 0.1),
         ("W4A16_NVFP4", "nvfp4", 0.1),
+        ("NVFP4_MLP_WEIGHT_ONLY", "nvfp4", 0.11),
         ("W4A8_NVFP4_FP8", "nvfp4", 0.11),
         ("MXFP4_DEFAULT", "mxfp4", 0.12),
         ("MXFP8_DEFAULT", "mxfp8", 0.03),
@@ -39,6 +40,7 @@ def exported(folder, recipe):
         ("INT4_BLOCKWISE_WEIGHT_ONLY", "gptq", 0.125),
         ("W4A8_AWQ_BETA", "gptq", 0.125),
         ("INT8_WEIGHT_ONLY", "int8", 0.01),
+        ("INT8_SMOOTHQUANT", "int8", 0.01),
     ],
 )
 def test_a_recipe_gives_the_models_weights_and_its_own_format_loses_nothing(tmp_path, recipe, holder, limit):
