@@ -22,7 +22,6 @@ _TUPLES = ("formats", "mixed_formats", "groups", "features", "cpu_flags", "amx_c
 _TYPES: dict[str, tuple[Any, str]] = {
     "input_dtypes": (Mapping, 'a dict, such as {"ids": torch.int32}'),
     "tunables": (Mapping, 'a dict of tuples, such as {"block": (16, 64, 256)}'),
-    "amx_environment": (Mapping, 'a dict of strings, such as {"MY_LIBRARY_ISA": "amx"}'),
     "arithmetic": (Arithmetic, 'an Arithmetic, such as Arithmetic(activations="int8", group=32)'),
     "hardware": (Needs | None, 'a Needs, such as Needs("cuda") or Needs("amx", fallback=True)'),
 }
@@ -55,6 +54,13 @@ def validate(adapter: type[Kernel]) -> None:
     _validate_methods(adapter)
 
 
+def checked_variables(what: str, given: object) -> tuple[tuple[str, str], ...]:
+    pairs = tuple(given.items()) if isinstance(given, Mapping) else ((None, None),)
+    if not all(isinstance(n, str) and isinstance(v, str) and n.isidentifier() and "\0" not in v for n, v in pairs):
+        raise BadInput(f'{what} must be a dict of strings, such as {{"MY_LIBRARY_ISA": "amx"}}')
+    return tuple((str(name), str(value)) for name, value in pairs)
+
+
 def _validate_values(adapter: type[Kernel]) -> None:
     one_of("operation", adapter.operation, OPERATIONS)
     for weight_format in (*adapter.formats, *adapter.mixed_formats):
@@ -68,8 +74,7 @@ def _validate_values(adapter: type[Kernel]) -> None:
     for name, dtype in adapter.input_dtypes.items():
         if dtype not in (allowed := _INPUT_DTYPES[one_of("name in input_dtypes", name, _INPUT_DTYPES)]):
             raise BadInput(f"input_dtypes takes {' or '.join(map(str, allowed))} for {name}, not {dtype!r}")
-    if not all(isinstance(text, str) for pair in adapter.amx_environment.items() for text in pair):
-        raise BadInput(f"amx_environment must be {_TYPES['amx_environment'][1]}")
+    checked_variables("amx_environment", adapter.amx_environment)
     for name, values in adapter.tunables.items():
         if not (isinstance(values, tuple | list) and values):
             raise BadInput(f"tunables must be {_TYPES['tunables'][1]}")

@@ -115,6 +115,8 @@ def compare_results(
         remarks, counts = remarks + about_machine, [len(base), len(new)]
     if coarser := _is_coarser(before[-1], after[-1]):
         remarks.append(f"its declared arithmetic became coarser: {before[-1].arithmetic} -> {after[-1].arithmetic}")
+    if variables := (before[-1].environment or {}).items() ^ (after[-1].environment or {}).items():
+        remarks.append(f"the sides' servers differ in {', '.join(sorted(dict(variables)))}")
     if moved := [name for name in after[-1].left_out or () if name not in (before[-1].left_out or ())]:
         remarks.append(f"only the new side's time is known to leave out preparing {', '.join(moved)}")
     return Compared(

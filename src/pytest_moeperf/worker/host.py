@@ -26,6 +26,7 @@ from ..emulation.ptx.kernel import orders
 from ..kernels.base import Call, Kernel
 from ..kernels.local_ids import with_local_ids
 from ..kernels.spec import KernelSpec, Threads
+from ..kernels.validation import checked_variables
 from ..ops import Case, operation_of
 from ..ops.base import Weights, format_of
 from .buffers import Buffers, HeldBatch, Packed, pack
@@ -167,7 +168,7 @@ class Host:
         if lacking := kernel.why_missing():
             return f"{lacking}{remedy}"
         version, build, commit = (str(fact()) for fact in (kernel.version, kernel.build, kernel.commit))
-        variables = tuple((name, str(value)) for name, value in kernel.server_environment().items())
+        variables = checked_variables("the result of server_environment()", kernel.server_environment())
         return Library(version, build, str(torch.__version__), card, tuple(adapter.formats), commit, variables)
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:

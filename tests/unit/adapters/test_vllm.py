@@ -8,6 +8,7 @@ import pytest
 from pytest_moeperf import Case, Model, cores_of
 from pytest_moeperf.adapters.torch.layer import Int4
 from pytest_moeperf.adapters.vllm import library
+from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.core.machine import allowed_cpus, numa_nodes
 from pytest_moeperf.kernels.spec import KernelSpec, Process, Threads
 from pytest_moeperf.measure.checks import check
@@ -34,6 +35,13 @@ def test_it_is_pinned_while_it_is_timed_and_free_in_an_accuracy_test(monkeypatch
         row = measure(admitted([job], settings, pool), Once(), Limits(0), settings, pool).results[0].timing.row
         assert (row.isa, row.environment["OMP_PLACES"]) == (str(cores_of(node)[:1]), f"{{{cores_of(node)[0]}}}")
         assert check(job, pool).isas == {str(allowed_cpus())}
+
+
+@pytest.mark.parametrize("given", [None, {"A=B": "1"}, {1: "1"}, {"A": None}, {"A": "\0"}])
+def test_variables_that_no_process_can_have_are_refused(in_process, monkeypatch, given):
+    monkeypatch.setattr(Served, "server_environment", lambda _: given)
+    with closing(WorkerPool()) as pool, pytest.raises(BadInput, match=r"server_environment.* must be a dict"):
+        pool.library(Job(Case(format="int4"), KernelSpec(Served)))
 
 
 @pytest.mark.parametrize(

@@ -176,6 +176,12 @@ def test_only_a_change_beyond_the_machines_own_is_called(tmp_path, verdict, seco
     assert note in verdict(1, 2)[1]
 
 
+def test_a_change_in_the_variables_of_a_server_is_named(tmp_path, verdict):
+    make_run(tmp_path, 1, {"case": 1}, environment={"KEPT": "1", "CHANGED": "1"})
+    make_run(tmp_path, 2, {"case": 1}, environment={"KEPT": "1", "CHANGED": "2", "ADDED": "1"})
+    assert "the sides' servers differ in ADDED, CHANGED" in verdict(1, 2)[1]
+
+
 @pytest.mark.parametrize(
     ("repeats", "seconds", "alone", "with_repeats"),
     [([1, 1.3, 0.9, 1.25, 0.95], 1.25, "slower", "unclear"), ([1, 1.01, 0.99, 1.005] * 3, 1.1, "unclear", "slower")],
