@@ -45,7 +45,7 @@ class Gguf(Format):
             return self.quantize(values)
         (rows, columns), values = values.shape, values.float().contiguous()
         data = torch.empty(self.layout(rows, columns)[0][0], dtype=torch.uint8)
-        # Without an importance for each column, it refuses the smallest types.
+        # Without an importance for each column, it refuses the smallest types, or spoils them.
         even = torch.ones(columns) if self.needs_importance else torch.empty(0)
         quantize(self.type_id, values.data_ptr(), data.data_ptr(), 0, rows, columns, even.data_ptr() or None)
         return EncodedRows(data)
@@ -200,6 +200,7 @@ class _Rarer(Gguf):
 
 class Iq1M(_Rarer):
     name, type_id, block_bytes, unit_rms = "iq1_m", 29, 56, 7.19
+    needs_importance = True
 
     def put_scales(self, blocks: Tensor, scales: Tensor) -> None:
         """The scale is spread over the top nibbles of the last four 16-bit words."""
