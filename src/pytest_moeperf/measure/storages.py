@@ -25,6 +25,8 @@ FILE_TYPES = {
     "Q6_K": ("q6_k",),
     "Q8_0": ("q8_0",),
 }
+# Where a width is no multiple of 256, it takes these instead.
+FALLBACKS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 GGUF_NAMES = {each.type_id: each.name for each in (*GGUF, *RARER_GGUF)}
 
 
@@ -44,10 +46,15 @@ def storage_named(name: str, model: Model) -> Storage:
         name = one_of(
             "format or file type", name.upper() if name.upper() in FILE_TYPES else name, [*FILE_TYPES, *FORMATS]
         )
-    formats = FILE_TYPES.get(name) or (mix_of(parts_of(name)),)
+    formats = [_at_widths(each, model) for each in FILE_TYPES.get(name, ())] or [mix_of(parts_of(name))]
     return Storage(
         name, dict.fromkeys(formats, (model.facts.moe_layers or 1) / len(formats)), model.facts.other_weights
     )
+
+
+def _at_widths(mix: str, model: Model) -> str:
+    parts = zip(parts_of(mix), (model.hidden, model.hidden, model.intermediate), strict=True)
+    return mix_of([FALLBACKS.get(name, name) if columns % 256 else name for name, columns in parts])
 
 
 def usual_storages(adapter: type[Kernel], model: Model) -> Iterator[Storage]:
