@@ -1,6 +1,5 @@
 """The small layers on which `pick` measures a model, and what a format costs it."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -17,22 +16,8 @@ from .own_threads import own_threads
 
 # Every format takes this width, and such a layer is checked in a fraction of a second.
 NARROW = 256
-# Kernels change their method at up to ten tokens, and a prompt must be past that.
-LEAST_PREFILL_TOKENS = 16
 # So many tokens reach nearly every expert.
 ROUTED_TOKENS = 128
-
-
-def prompt_share(case: Case, threads: int = 1) -> Case:
-    """Some of the experts and as large a share of the tokens, so that each expert has its load in the whole prompt."""
-    model = case.model
-    load = max(case.tokens * model.top_k / model.experts, 1)
-    # With twice the experts that a token uses, their loads vary as they do in the model.
-    enough = max(2 * model.top_k, threads, math.ceil(min(LEAST_PREFILL_TOKENS, case.tokens) * model.top_k / load))
-    experts = min(enough, model.experts)
-    return replace(
-        case, model=replace(model, experts=experts, name=""), tokens=max(round(load * experts / model.top_k), 1)
-    )
 
 
 def all_experts_of(case: Case) -> Case:

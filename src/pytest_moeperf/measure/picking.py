@@ -12,12 +12,14 @@ from ..core.outcome import Ground, Outcome
 from ..kernels.spec import KernelSpec
 from ..models.model import Model
 from ..ops import Case
+from ..ops.base import formats_of
 from ..runs.candidates import WIDEST_TIE, Candidate, Picked, Standing
 from ..stats.rules import Again, Once, Rule
+from .admission import Refusal
 from .checks import check
 from .job import Job
 from .measurement import Measurement, admitted, measure
-from .pick_cases import all_experts_of, format_error, prompt_share
+from .pick_cases import all_experts_of, format_error
 from .pool import WorkerPool
 from .results import Result, admit, classify
 from .settings import Settings
@@ -33,6 +35,7 @@ SMALL_BATCHES = (4, 16)
 # So many candidates get their prefill timed before the others are looked at again.
 AT_ONCE = 10
 DECODE, PREFILL = 0, 1
+FEW_EXPERTS = "Prefill ran on {} experts, so with more threads a kernel that gives each whole experts is rated too low."
 UNSTEADY = (
     "Intervals are wide, since the same calls took uneven times, as they do on a shared machine. "
     "Only the rivals for a choice are timed again, so compare others with --kernel and --format."
@@ -114,7 +117,8 @@ class Picker:
         # The threads have a column of their own, so they are left out of its name.
         title = replace(spec, setting=tuple(spec.tunable_values.items())).title
         each = Candidate(title, storage.name, spec.process.threads.count, size, size <= self._found.memory_bytes)
-        each.runtime, each.on_card = spec.adapter.runtime or title, self._jobs[min(layers)].device.is_card
+        each.runtime = (spec.adapter.runtime or title) if spec.adapter.served else f"{title} (no server runs it here)"
+        each.on_card = self._jobs[min(layers)].device.is_card
         if storage.other_weights is None:
             return _Offer(each, layers, None)
         # The other weights are taken to go as fast as the experts: byte for byte in decode, and else weight for weight.
@@ -125,13 +129,18 @@ class Picker:
         return _Offer(each, layers, (1 + read, 1 + storage.other_weights / used))
 
     def _admit(self) -> None:
-        stand_in, prompt, threads = self._planner.smallest_stand_in, self._found.prompt_tokens, self._planner.threads
+        stand_in, prompt = self._planner.smallest_stand_in, self._found.prompt_tokens
         decode = [stand_in(_with_tokens(job, 1).planned(draws=2)) for job in self._jobs]
-        prefill = [stand_in(Job(prompt_share(_with_tokens(job, prompt).case, threads), job.spec)) for job in self._jobs]
+        prefill = [stand_in(_with_tokens(job, prompt)) for job in self._jobs]
+        if prefill[0].case.experts < min(self._planner.threads, self._model.experts, prompt * self._model.top_k):
+            self._found.notes.append(FEW_EXPERTS.format(prefill[0].case.experts))
         self._measured = [admitted(jobs, self._settings, self._pool).among([]) for jobs in (decode, prefill)]
         for phase in self._measured:
             self._note(enumerate(phase.results))
         for number in set(range(len(self._jobs))) - self._failures.keys():
+            for reason in filter(None, (each.why_not_quantized() for each in formats_of(self._jobs[number].case))):
+                refusal = Refusal(Ground.UNAVAILABLE, f"its error is not known, since {reason}")
+                self._note([(number, classify(self._jobs[number], refusal, self._settings, self._pool))])
             for tokens in self._token_counts:
                 expected = classify(_with_tokens(self._jobs[number], tokens), None, self._settings, self._pool)
                 if expected.possible_fault:

@@ -26,6 +26,8 @@ MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 32 << 20, 2 << 20
 # Drawing, loading and judging this many weights takes about as long as timing them. A larger layer is not held whole
 # without need, unless it is a real one or the budget has been raised.
 QUICKLY_MADE_WEIGHTS = 128 << 20
+# Kernels change their method at up to ten tokens, and a share of a prompt must be past that.
+LEAST_PREFILL_TOKENS = 16
 # In a marker, this format stands for some mixes of those that the kernel takes.
 MIXED = "mixed"
 
@@ -65,10 +67,12 @@ class Planner:
         return self.with_rotation(job, timed)
 
     def smallest_stand_in(self, job: Job) -> Job:
-        """The quickest job that still gives a true time, even if it does not fit. Decode keeps the model's top-k."""
-        plans = list(faithful_plans(_with_pools(job), self.threads))
-        # Some kernels give each thread whole experts, so a call must reach as many as there are threads.
-        enough = [plan for plan in plans if plan.case.experts >= self.threads and job.case.tokens > 1]
+        """The quickest job that still gives a token's true time. Decode keeps the model's top-k."""
+        # Some kernels give each thread whole experts, so a call reaches as many as there are threads, if those fit.
+        fitting = (self.budget - PROCESSES) // (RANKING_BYTES_PER_WEIGHT * _weights_per_expert(job.case))
+        wanted = min(self.threads, fitting)
+        plans = list(faithful_plans(_with_pools(Job(_prompt_share(job.case, wanted), job.spec)), self.threads))
+        enough = [plan for plan in plans if plan.case.experts >= wanted and job.case.tokens > 1]
         return self.with_rotation((enough or plans[:1])[-1], timed=True)
 
     def with_rotation(self, job: Job, timed: bool) -> Job:
@@ -186,6 +190,19 @@ def _widened_for_pools(job: Job) -> Job:
         return job
     model = replace(case.model, intermediate=math.lcm(case.intermediate, step * pools))
     return Job(replace(case, model=model), job.spec)
+
+
+def _prompt_share(case: Case, least_experts: int) -> Case:
+    """Some of the experts and as large a share of the tokens, so that each expert has its load in the whole prompt."""
+    model = case.model
+    # With twice the experts that a token uses, their loads vary as they do in the model.
+    least = max(2 * model.top_k, least_experts, model.experts * LEAST_PREFILL_TOKENS / case.tokens)
+    # Every scale of a stand-in divides a multiple of top_k.
+    experts = math.ceil(least / model.top_k) * model.top_k
+    if experts >= model.experts:
+        return case
+    tokens = round(case.tokens * experts / model.experts)
+    return replace(case, model=replace(model, experts=experts, name=""), tokens=tokens)
 
 
 def faithful_plans(job: Job, threads: int) -> Iterator[Job]:

@@ -17,6 +17,7 @@ from pytest_moeperf.formats.ggml_build import quantizer
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
 from pytest_moeperf.measure import picking
+from pytest_moeperf.measure.storages import storage_named
 from pytest_moeperf.models.model import Facts
 from pytest_moeperf.models.presets import PRESETS, parse_model
 from pytest_moeperf.plugin.sweep import Swept
@@ -173,6 +174,30 @@ def test_pick_says_why_its_intervals_are_wide(command, monkeypatch, margin, is_s
     assert (code, "the same calls took uneven times" in out) == (0, is_said)
 
 
+def test_without_ggml_pick_leaves_out_only_what_it_cannot_quantize(command, monkeypatch):
+    monkeypatch.setattr("pytest_moeperf.formats.gguf.quantizer", lambda: None)
+    options = ["--kernel=tunable_kernels:Decoding", "--format=Q3_K_M,Q4_0", "--prompt=16", "--threads=1"]
+    code, out, found = command("pick", TINY, *options)
+    assert [(each["format"], each["verdict"]) for each in found["candidates"]] == [
+        ("Q4_0", "right"),
+        ("Q3_K_M", "unavailable"),
+    ]
+    assert (code, "only ggml quantizes q3_k" in out) == (0, True)
+    assert "Q4_0 on mine.decoding (no server runs it here)" in out
+
+
+@pytest.mark.parametrize(
+    ("model", "formats"),
+    [
+        ("qwen3-30b-a3b", ["q4_k", "q4_k+q4_k+q6_k"]),
+        ("deepseek-v2-lite", ["q4_k+q4_k+q5_0", "q4_k+q4_k+q8_0"]),
+        ("gpt-oss-20b", ["q5_0", "q5_0+q5_0+q8_0"]),
+    ],
+)
+def test_a_file_type_falls_back_where_a_width_has_no_whole_blocks(model, formats):
+    assert [*storage_named("Q4_K_M", PRESETS[model]).layers] == formats
+
+
 def test_pick_says_what_it_had_no_time_for(command, monkeypatch):
     monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
     _, out, _ = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1")
@@ -242,6 +267,9 @@ MIXED = {
         (tensors_of(type="int", num_bits=4, group_size=32, symmetric=False), ()),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, ("nvfp4",)),
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "config_groups": MIXED}, ("nvfp4",)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["model.layers.*.mlp*"]}, ()),
+        ({"quant_method": "fp8", "ignored_layers": ["re:.*mlp\\.experts.*"]}, ()),
+        ({"quant_method": "fp8", "ignored_layers": ["re:.*mlp.gate$", "re:.*shared_experts.*"]}, ("fp8_channel",)),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8_block",)),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, ("int4", "gptq")),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}, ()),

@@ -1,8 +1,12 @@
 """A kernel with settings, of which some are slow on purpose, and some fast and wrong."""
 
 import time
+from dataclasses import replace
 
-from pytest_moeperf.adapters.torch.layer import Int4, Int8
+import torch
+
+from pytest_moeperf import Arithmetic
+from pytest_moeperf.adapters.torch.layer import Expert, Int4, Int8
 from pytest_moeperf.core.memory import BUDGETS, PROCESSES, WORKER, Memory
 
 
@@ -40,6 +44,18 @@ class Limited(Int4):
 
     def bind(self, batch):
         return batch.out.zero_ if self.too_large else super().bind(batch)
+
+
+class Decoding(Expert):
+    name, formats, mixed_formats = "mine.decoding", ("q4_0",), ("q3_k", "q4_k")
+    arithmetic, served = Arithmetic(weights="bf16"), False
+
+    def load(self, weights):
+        def decoded(matrices):
+            data = torch.stack([matrices.decode(expert, torch.bfloat16) for expert in range(weights.experts)])
+            return replace(matrices, data=data)
+
+        super().load(replace(weights, **{name: decoded(getattr(weights, name)) for name in ("gate", "up", "down")}))
 
 
 class Greedy(Int8):

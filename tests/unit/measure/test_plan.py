@@ -11,7 +11,7 @@ from pytest_moeperf.core.units import GIB
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.measure.admission import why_not_run
 from pytest_moeperf.measure.job import NO_KERNEL, Job
-from pytest_moeperf.measure.pick_cases import format_error, prompt_share
+from pytest_moeperf.measure.pick_cases import format_error
 from pytest_moeperf.measure.plan import Planner, faithful_plans
 from pytest_moeperf.models.presets import PRESETS
 from pytest_moeperf.ops.inputs import draw_ids
@@ -121,11 +121,16 @@ def test_layers_rotate_until_they_fill_the_cache_three_times(monkeypatch, kernel
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_share_of_a_prompt_has_the_models_widths_and_load(name):
-    model, planner = PRESETS[name], Planner([], (), 4 * GIB)
-    share = planner.smallest_stand_in(Job(prompt_share(Case(model=model, format="int4", tokens=512)), NO_KERNEL)).case
-    assert replace(share.model, experts=model.experts, name=name) == model
-    assert share.tokens * share.top_k / share.experts == pytest.approx(512 * model.top_k / model.experts, rel=0.05)
+@pytest.mark.parametrize("threads", [1, 31, 191])
+def test_a_share_of_a_prompt_has_the_models_widths_and_load_and_fits(name, threads):
+    model, planner, (spec,) = PRESETS[name], Planner([], (), 4 * GIB, threads), select(["kt.AMXInt4"])
+    for tokens in (32, 100, 512, 2048):
+        job = planner.smallest_stand_in(Job(Case(model=model, format="int4_absmax", tokens=tokens, draws=1), spec))
+        share = job.case
+        assert replace(share.model, experts=model.experts, name=name) == model
+        load = max(tokens * model.top_k / model.experts, 1)
+        assert share.tokens * share.top_k / share.experts == pytest.approx(load, rel=0.05)
+        assert job.memory <= 8 * GIB
 
 
 @pytest.mark.parametrize("name", PRESETS)

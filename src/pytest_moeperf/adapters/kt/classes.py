@@ -35,7 +35,7 @@ class KtClass:
     @property
     def runtime(self) -> str:
         if not (method := METHODS.get(self.format)):
-            return f"kt-kernel's {self.name}_MOE, which no --kt-method chooses"
+            return ""
         backend = next(its for start, its in BACKENDS.items() if self.name.startswith(start))
         has_backends = method in ("RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8")
         choice = (

@@ -17,8 +17,8 @@ SYMMETRIC_ZEROS = 0x77777777
 
 class SglangCpu(VllmOperator):
     name, operator = "sglang.cpu", "fused_experts_cpu"
-    # Both servers choose it only where there is AMX.
-    runtime, served = "the CPU backend of SGLang, or of vLLM if it is quantized", "amx_tile" in cpu_flags()
+    # SGLang and vLLM choose it only where there is AMX.
+    runtime, served = "SGLang's CPU backend", "amx_tile" in cpu_flags()
     formats = tuple(METHODS)
     groups = (64, 128)
     features = ("swiglu_oai", "biases")
