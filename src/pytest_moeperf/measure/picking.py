@@ -13,7 +13,7 @@ from ..kernels.spec import KernelSpec
 from ..models.model import Model
 from ..ops import Case
 from ..ops.base import formats_of
-from ..runs.candidates import WIDEST_TIE, Candidate, Picked, Standing
+from ..runs.candidates import Candidate, Picked, Standing
 from ..stats.rules import Again, Once, Rule
 from .admission import Refusal
 from .checks import check
@@ -34,6 +34,8 @@ DECODE_SHARE, FINAL_SHARE = 0.55, 0.1
 SMALL_BATCHES = (4, 16)
 # So many candidates get their prefill timed before the others are looked at again.
 AT_ONCE = 10
+# A quiet machine's intervals are about half of this.
+WIDE_MARGIN = 0.15
 DECODE, PREFILL = 0, 1
 FEW_EXPERTS = "Prefill ran on {} experts, so with more threads a kernel that gives each whole experts is rated too low."
 UNSTEADY = (
@@ -94,7 +96,7 @@ class Picker:
         margins = [each.margin for each in self._found.candidates if each.request_seconds]
         if any(timing.row.was_starved for timing in timed):
             self._found.notes.append("Other programs took the kernels' cores, so speeds are low and intervals wide.")
-        elif margins and np.median(margins) > WIDEST_TIE - 1:
+        elif margins and np.median(margins) > WIDE_MARGIN:
             self._found.notes.append(UNSTEADY)
 
     @property

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-# Formats whose sizes and errors are within this factor, such as q4_0 and iq4_xs, count as equal.
+# Sizes, errors and times that are within this factor count as equal, as the sizes of q4_0 and iq4_xs do.
 ALIKE = 1.07
 # These lie just above the errors of llama.cpp's Q6_K, Q4_0 and Q3_K_M. docs/choosing.md sets them beside KL divergence.
 NEAR_LOSSLESS, FOUR_BITS, USABLE = 0.05, 0.18, 0.26
-# On a busy machine nearly all tie, so being more exact makes up for at most this factor in time.
-WIDEST_TIE = 1.15
 Interval = tuple[float, float]
 
 
@@ -70,7 +68,7 @@ class Candidate:
 
     def is_clearly_faster_than(self, other: "Candidate") -> bool:
         lead = math.log((other.request_seconds or 1) / (self.request_seconds or 1))
-        return lead > math.hypot(math.log1p(self.margin), math.log1p(other.margin))
+        return lead > math.log(ALIKE) + math.hypot(math.log1p(self.margin), math.log1p(other.margin))
 
 
 @dataclass
@@ -113,9 +111,13 @@ class Picked:
 
 
 def _tied_for_fastest(candidates: list[Candidate]) -> list[Candidate]:
-    """The most exact comes first, or the fastest of those that are about as exact."""
+    """The most exact comes first, or the fastest of those that are about as exact.
+
+    On a busy machine nearly all tie. So only one whose own time is about the fastest's comes first, and a repeat will
+    then hardly show it to be slower.
+    """
     ordered = sorted(candidates, key=lambda each: each.request_seconds or 0)
     tied = [each for each in ordered if not ordered[0].is_clearly_faster_than(each)]
-    close = [each for each in tied if (each.request_seconds or 0) <= WIDEST_TIE * (tied[0].request_seconds or 0)]
+    close = [each for each in tied if (each.request_seconds or 0) <= ALIKE * (tied[0].request_seconds or 0)]
     least = min((each.error for each in close), default=0)
     return sorted(tied, key=lambda each: each not in close or each.error > ALIKE * least)

@@ -214,6 +214,20 @@ def test_a_kernel_is_not_chosen_unless_the_experts_fit_on_its_card():
     assert found.recommended.kernel == "host"
 
 
+@pytest.mark.parametrize(
+    ("seconds", "margin", "chosen", "is_tied"),
+    [(1.06, 0.01, "exact", True), (1.1, 0.3, "fast", True), (1.1, 0.05, "fast", True), (1.2, 0.05, "fast", False)],
+)
+def test_a_wide_interval_makes_a_tie_and_never_a_choice(seconds, margin, chosen, is_tied):
+    def candidate(name, seconds, error):
+        timed = {"request_seconds": seconds, "request_interval": (seconds / (1 + margin), seconds * (1 + margin))}
+        return Candidate(name, "int4", 1, 1, True, verdict=Standing.RIGHT, format_error=error, **timed)
+
+    found = Picked("model", 1, 1, 1, 10, 0.2, 0.2, [candidate("fast", 1, 0.12), candidate("exact", seconds, 0.06)])
+    found.choose(must_fit=False)
+    assert (found.recommended.kernel, any(each.tied for each in found.candidates)) == (chosen, is_tied)
+
+
 def test_a_stored_format_has_no_error_and_a_preset_knows_its_other_weights(command, monkeypatch):
     facts = Facts(moe_layers=2, other_weights=2 * 6 * 256**2, output_weights=4 * 6 * 256**2)
     facts = replace(facts, exact_formats=("int4",))
