@@ -1,5 +1,6 @@
 """Tensors that a worker maps instead of copying."""
 
+import ctypes
 import errno
 import math
 import mmap
@@ -15,6 +16,8 @@ PAGE = 4096
 # All bits set is NaN in every float format, so a read past either end shows in the output.
 POISON = 0xFF
 LIMITS = {errno.EFBIG: "-f", errno.EMFILE: "-n", errno.ENOMEM: "-v"}
+# This is from linux/memfd.h.
+MFD_CLOEXEC = 1
 
 _descriptors: dict[int, int] = {}
 
@@ -24,7 +27,7 @@ def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     try:
         with ExitStack() as on_failure:
-            on_failure.callback(os.close, descriptor := os.memfd_create("moeperf"))
+            on_failure.callback(os.close, descriptor := _anonymous_file())
             os.ftruncate(descriptor, (-(-size // PAGE) + 2) * PAGE)
             mapping = mmap.mmap(descriptor, 0)
             on_failure.pop_all()
@@ -47,6 +50,14 @@ def attach(descriptor: int) -> torch.UntypedStorage:
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     os.close(descriptor)
     return torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
+
+
+def _anonymous_file() -> int:
+    """conda's Python is built for a C library too old for `os.memfd_create`, so the machine's own is called."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"moeperf", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _forget(address: int) -> None:
