@@ -149,7 +149,11 @@ class Planner:
             offers = [(NO_KERNEL, name) for name in names if name in (self.formats or [name])]
         in_format = {name: replace(case, format=name) for _, name in offers}
         for spec, name in offers:
-            if not why_not_run(job := Job(in_format[name], spec)):
+            job = Job(in_format[name], spec)
+            if case.soak and job.is_for_a_card:
+                # A soak's threads provoke races on a CPU. A GPU kernel brings its own.
+                job = Job(replace(job.case, threads=0), spec)
+            if not why_not_run(job):
                 # A format's usual group is left out of the id.
                 yield Job(replace(job.case, group=0), spec) if case.group == get_format(name).group != 0 else job
 

@@ -26,15 +26,26 @@ def module_if_there(name: str) -> Any:
 
 @cache
 def provide_sgl_kernel(may_be_real: bool) -> None:
-    """That package of compiled kernels is tied to one torch. The MoE functions need only a sum and some names."""
+    """That package of compiled kernels is tied to one torch. The MoE functions need little of it."""
     with suppress(ImportError):
         if may_be_real and hasattr(import_module("sgl_kernel"), "moe_sum_reduce"):
             return
     types = SimpleNamespace(uint4b8=WeightType(TYPE_IDS[4]), uint8b128=WeightType(TYPE_IDS[8]), float8_e4m3fn=None)
-    members = {"moe_sum_reduce": _sum_of_slots, "scalar_types": types, "__path__": [], "__getattr__": _absent}
+    members = {
+        "moe_align_block_size": _align_with_jit_kernel,
+        "moe_sum_reduce": _sum_of_slots,
+        "scalar_types": types,
+        "__path__": [],
+        "__getattr__": _absent,
+    }
     for name in ("sgl_kernel", "sgl_kernel.scalar_type"):
         vars(module := ModuleType(name)).update(members)
         sys.modules[name] = module
+
+
+def _align_with_jit_kernel(*arguments: object) -> None:
+    """SGLang also ships this kernel as source, with the same arguments."""
+    import_module("sglang.kernels.ops.moe.moe_align").moe_align_block_size(*arguments)
 
 
 def _sum_of_slots(slots: Tensor, out: Tensor, factor: float) -> None:
