@@ -1,17 +1,14 @@
 """The things that go wrong: the request, the kernel, or an emulator."""
 
-import re
+import errno
+import os
+import sys
 from collections.abc import Collection
 from enum import StrEnum, auto
 from typing import Any
 
-# This is what Python, torch, C++, the loader and the thread libraries say when the machine has no more to give.
-EXHAUSTED = re.compile(
-    r"MemoryError|bad_alloc|(?i:(can't|cannot|unable to) allocate|out of memory|memory allocation (still )?failed)"
-    r"|failed to map segment|can't start new thread|Thread creation failed|No space left on device|Too many open files"
-)
-# No case needs one block as large as this, so to ask for it is a mistake in the kernel's sizes.
-IMPOSSIBLE_BYTES = 1 << 40
+# A system call fails with one of these when the machine has no more to give.
+EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
 
 class BadInput(ValueError):
@@ -44,6 +41,10 @@ class NotEmulated(Exception):
     """An emulator lacks a tool, or met something that it does not know. Nothing is shown about the kernel."""
 
 
+class CouldNotRun(Exception):
+    """A further case that a test asked for applies, and the machine cannot run it now."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, together with what was finished before it."""
 
@@ -52,14 +53,16 @@ class Interrupted(KeyboardInterrupt):
         self.finished = finished
 
 
-def exhaustion(error: BaseException | str | None) -> str | None:
-    """If an error or a worker's last words say that the machine ran out of something, a sentence about that."""
-    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    line = next(filter(EXHAUSTED.search, text.splitlines()), None)
-    asked = re.search(r"tried to allocate (\d+) bytes", text)
-    if asked and int(asked[1]) > IMPOSSIBLE_BYTES:
+def exhaustion(error: BaseException | None) -> str | None:
+    """If an error or its cause means that the machine ran out of something, a sentence about that."""
+    if error is None:
         return None
-    return line and f"out of memory or another resource: {line.strip(' :')}"
+    if isinstance(error, OSError) and error.errno in EXHAUSTED:
+        return f"out of memory or another resource: {os.strerror(error.errno)}"
+    # Every pytest run imports this module, so it cannot import torch.
+    if isinstance(error, (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError))):
+        return f"out of memory: {str(error).partition(os.linesep)[0] or type(error).__name__}"
+    return exhaustion(error.__cause__)
 
 
 def by_machine(error: BaseException | None) -> bool:

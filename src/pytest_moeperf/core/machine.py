@@ -65,7 +65,16 @@ def available_memory() -> int:
     import psutil
 
     memory = psutil.virtual_memory()
-    return max(0, min([memory.available, *_memory_headroom(memory.total)]))
+    limits = _memory_limits(memory.total)
+    return max(0, min([memory.available, *(limit - _held_memory(folder) for folder, limit in limits.items())]))
+
+
+def total_memory() -> int:
+    """What would be available if no other program ran."""
+    import psutil
+
+    installed = psutil.virtual_memory().total
+    return min([installed, *_memory_limits(installed).values()])
 
 
 @cache
@@ -117,17 +126,20 @@ def _cpu_quotas() -> Iterator[float]:
             yield int(fields[0]) / int(fields[1])
 
 
-def _memory_headroom(total: int) -> Iterator[int]:
+def _memory_limits(installed: int) -> dict[Path, int]:
+    limits = {}
     for folder in _cgroups("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit() and int(limit) < total:
-            stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            # The usage counters include page cache, which the kernel gives back on demand.
-            yield int(limit) - sum(int(stat.get(name, 0)) for name in _held_counters(stat))
+        if limit.isdigit() and int(limit) < installed:
+            limits[folder] = int(limit)
+    return limits
 
 
-def _held_counters(stat: dict[str, str]) -> tuple[str, str]:
-    return ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+def _held_memory(cgroup: Path) -> int:
+    stat = dict(line.split() for line in _read(cgroup / "memory.stat").splitlines())
+    # The usage counters include page cache, which the kernel gives back on demand.
+    counters = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+    return sum(int(stat.get(name, 0)) for name in counters)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -1,7 +1,9 @@
 """What can come of a job or a comparison, and the exit status that follows. pytest and every command use these."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import StrEnum, auto
+
+from .text import counted
 
 
 class Outcome(StrEnum):
@@ -19,7 +21,7 @@ class Outcome(StrEnum):
     RIGHT = auto()
     KNOWN_FAULT = auto()
     REFUSED = auto()
-    """The kernel or the machine cannot take the job."""
+    """The job does not apply to the kernel or to this machine."""
     UNMEASURED = auto()
     """Nothing stands in the job's way, and it has not run."""
     LOST = auto()
@@ -27,7 +29,7 @@ class Outcome(StrEnum):
     UNMET = auto()
     """The run did not meet a demand of the user's, such as --moe-require."""
     UNCHECKED = auto()
-    """Something that the user asked about, such as a kernel or a commit's code, never ran."""
+    """A case that applies could not run, or a kernel or a commit's code that the user asked about never ran."""
     STOPPED = auto()
     """The machine stopped it, and did so again when it was retried."""
     BROKEN = auto()
@@ -46,9 +48,18 @@ class Ground(StrEnum):
     NO_HARDWARE = auto()
     """The test is skipped, and that counts against --moe-require."""
     UNAVAILABLE = auto()
-    """The machine lacks a library, or the budget is too small. That also counts against a kernel that was named."""
+    """The machine lacks a library. That also counts against a kernel that was named."""
+    TOO_LARGE = auto()
+    """The budget or the machine is too small for a size of the suite's own. The test is skipped."""
+    BLOCKED = auto()
+    """The emulator lacks something, or the machine cannot hold a size that the user chose."""
     BUSY = auto()
     """Other programs have the memory or the cores that it needs."""
+
+    @property
+    def leaves_unchecked(self) -> bool:
+        """The case applies and could not run, so the run cannot pass."""
+        return self in (Ground.BLOCKED, Ground.BUSY)
 
 
 MOVED = (Outcome.SLOWER, Outcome.FASTER)
@@ -56,7 +67,7 @@ ALLOWABLE = {
     Outcome.LOST: "cases were lost",
     Outcome.UNCLEAR: "a large slowdown was not ruled out",
     Outcome.LESS_ACCURATE: "an error grew",
-    Outcome.UNCHECKED: "a named kernel, a commit's code or the accuracy sweep never ran",
+    Outcome.UNCHECKED: "something that applies never ran",
 }
 """Each has an option, which lets a run pass although this happened."""
 _FAILING = {Outcome.WRONG, Outcome.SLOWER, Outcome.LESS_ACCURATE, Outcome.LOST, Outcome.UNMET}
@@ -82,6 +93,13 @@ def explained(problems: Mapping[str, Outcome], allowed: Collection[Outcome], pre
     """The reasons why a run is not green, and then the options that would allow them."""
     kinds = (each for each in ALLOWABLE if each in problems.values() and each not in allowed)
     return [*problems, *(f"To pass although {ALLOWABLE[each]}, give {allowing(each, prefix)}." for each in kinds)]
+
+
+def could_not_run(reasons: Sequence[str]) -> dict[str, Outcome]:
+    """The line that counts the cases which apply and could not run. `reasons` has one for each."""
+    if not reasons:
+        return {}
+    return {f"{counted(len(reasons), 'case')} could not run. The first reason: {reasons[0]}": Outcome.UNCHECKED}
 
 
 def never_ran(named: Mapping[str, Collection[str]], tried: Iterable[tuple[str, str | None]]) -> dict[str, Outcome]:

@@ -1,12 +1,13 @@
 """The one place that decides whether a kernel gets a case."""
 
+import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from ..core.errors import cannot_emulate
+from ..core.errors import NotEmulated, cannot_emulate
 from ..core.hardware import cpu_flags
-from ..core.machine import allowed_cpus
+from ..core.machine import allowed_cpus, total_memory
 from ..core.outcome import Ground
 from ..core.row import Row
 from ..core.units import show_size
@@ -86,19 +87,23 @@ def _holds_fp16(job: Job) -> bool:
     return "fp16" in (batch, declared.activations, declared.intermediates)
 
 
-def _memory_ground(job: Job, usual: Ground = Ground.UNAVAILABLE) -> Ground:
-    """Some sizes that are worth testing fit few machines, and --moe-require must stay usable on the others."""
-    return Ground.UNSUPPORTED if job.case.fixed_size else usual
+def _memory_ground(needed: int, installed: int) -> Ground:
+    """Other programs are to blame only for what would fit without them."""
+    return Ground.BUSY if needed <= installed else Ground.TOO_LARGE
 
 
-def why_not_emulated(adapter: type[Kernel], hardware: str) -> str | None:
+def why_not_emulated(adapter: type[Kernel], hardware: str) -> Refusal | None:
+    def refusal(ground: Ground, reason: str) -> Refusal:
+        return Refusal(ground, cannot_emulate(hardware, reason))
+
     if hardware == "cuda":
         compiled = "it needs torch's own CUDA operators, or other code of which the emulator gets no PTX"
-        return None if adapter.emulated_card else compiled
+        return None if adapter.emulated_card else refusal(Ground.NO_HARDWARE, compiled)
     if isinstance(problem := amx.built(), str):
-        return problem
-    missing = [flag for flag in adapter.amx_cpu_flags if flag not in cpu_flags()]
-    return f"the library's AMX code also uses {missing[0]}, which this CPU lacks" if missing else None
+        return refusal(Ground.BLOCKED if platform.machine() == "x86_64" else Ground.NO_HARDWARE, problem)
+    if missing := [flag for flag in adapter.amx_cpu_flags if flag not in cpu_flags()]:
+        return refusal(Ground.NO_HARDWARE, f"the library's AMX code also uses {missing[0]}, which this CPU lacks")
+    return None
 
 
 def _work(case: Case) -> int:
@@ -110,8 +115,8 @@ def _work(case: Case) -> int:
 
 def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
     adapter, hardware = job.spec.adapter, job.spec.process.emulated
-    if hardware and (reason := why_not_emulated(adapter, hardware)):
-        yield Refusal(Ground.NO_HARDWARE, cannot_emulate(hardware, reason))
+    if hardware and (refusal := why_not_emulated(adapter, hardware)):
+        yield refusal
     if job.needs and (reason := job.obstacle(job.needs)):
         yield Refusal(Ground.NO_HARDWARE, reason)
     for flag in adapter.cpu_flags:
@@ -133,12 +138,17 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
         yield Refusal(Ground.UNSUPPORTED, "it is emulated here, which is too slow for a soak")
     if job.memory > budget:
         need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
-        yield Refusal(_memory_ground(job), f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
+        yield Refusal(Ground.TOO_LARGE, f"{need}, and the budget is {show_size(budget)}; raise --moe-memory")
 
 
 def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
     if job.spec is not NO_KERNEL:
-        if isinstance(library := pool.library(job), str):
+        try:
+            library = pool.library(job)
+        except NotEmulated as gap:
+            yield Refusal(Ground.BLOCKED, cannot_emulate("cuda", gap))
+            return
+        if isinstance(library, str):
             yield Refusal(Ground.UNAVAILABLE, library)
             return
         if job.needs and (reason := job.needs.obstacle(pool.emulated(job))):
@@ -147,10 +157,13 @@ def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
             yield Refusal(Ground.UNSUPPORTED, reason)
         if library.card and job.card_memory > (free := library.card.free_memory):
             need = f"needs {show_size(job.card_memory)} on the GPU"
-            yield Refusal(_memory_ground(job, Ground.BUSY), f"{need}, which has {show_size(free)} free")
+            ground = _memory_ground(job.card_memory, library.card.total_memory)
+            yield Refusal(ground, f"{need}, which has {show_size(free)} free")
     if job.memory > (room := pool.room()):
         need = f"needs {show_size(job.memory)}"
-        yield Refusal(_memory_ground(job, Ground.BUSY), f"{need}, and this machine has {show_size(room)} free")
+        yield Refusal(
+            _memory_ground(job.memory, total_memory()), f"{need}, and this machine has {show_size(room)} free"
+        )
 
 
 def why_not_timed(job: Job, pool: WorkerPool) -> Refusal | None:
@@ -166,7 +179,7 @@ def why_not_projected(row: Row) -> Refusal | None:
     """Only timing shows this. Threads that share a core stall each other on every call, and scaling multiplies that."""
     wanted, cores, advice = row.cores_wanted or 0, len(allowed_cpus()), "so a projected time would be far too long"
     if row.projected and wanted > cores + 0.5:
-        return Refusal(Ground.UNAVAILABLE, f"it keeps {wanted:.0f} threads busy on {cores} cores, {advice}; use fewer")
+        return Refusal(Ground.BLOCKED, f"it keeps {wanted:.0f} threads busy on {cores} cores, {advice}; use fewer")
     if row.projected and row.was_starved:
         return Refusal(Ground.BUSY, f"other programs took its cores throughout, {advice}; try again later")
     return None

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,13 +23,6 @@ FUNCTIONS = {"gcd": math.gcd, "min": min, "max": max}
 KEYS = ("kernel", "versions", "when", "sometimes", "kind", "description")
 # A library that does not load, and a machine that kills a worker, are no faults of a case.
 KINDS = [kind for kind in FailureKind if kind not in (FailureKind.UNUSABLE, FailureKind.MACHINE)]
-# Files from before there was a `kind` say it in their descriptions.
-DESCRIBED_KINDS = {
-    FailureKind.CRASH: r"(?i)segfault|segv|crash|\babort|overrun",
-    FailureKind.HANG: r"(?i)\bhang|deadlock",
-    FailureKind.EXCEPTION: r"(?i)\b(raise|throw)|exception",
-    FailureKind.BROKEN_RULE: r"(?i)overrun|overwrite|(past|beside|outside) (the|its|a)",
-}
 
 
 @dataclass(frozen=True)
@@ -111,15 +103,12 @@ def _parse(entry: Mapping[str, object], source: Path) -> KnownFault:
         _checked("when", when),
         description,
         source,
-        _kinds(entry.get("kind"), description),
+        _kinds(entry.get("kind") or FailureKind.WRONG_RESULT),
         _checked("sometimes", sometimes),
     )
 
 
-def _kinds(given: object, description: str) -> frozenset[FailureKind]:
-    if not given:
-        described = (kind for kind, words in DESCRIBED_KINDS.items() if re.search(words, description))
-        return frozenset({FailureKind.WRONG_RESULT, *described})
+def _kinds(given: object) -> frozenset[FailureKind]:
     names = given if isinstance(given, list) else [given]
     return frozenset(FailureKind(one_of("kind", str(name), KINDS)) for name in names)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import BadInput, KernelFailure
+from ..core.errors import BadInput, CouldNotRun, KernelFailure
 from ..core.outcome import Ground, Outcome
 from ..kernels.registry import registered
 from ..ops import Case, operation_of
@@ -70,11 +70,16 @@ class KernelHandle:
         self._enforced(found)
 
     def on(self, case: Case) -> "KernelHandle | None":
-        """The same kernel on another case. Returns None if it cannot run that case, or has a known fault there."""
+        """The same kernel on another case. Returns None if that case does not apply, or has a known fault.
+
+        If it applies and cannot run, as for want of memory, the test ends as one that could not run.
+        """
         job = Job(replace(case, format=case.format or self._job.case.format), self._job.spec)
         if why_not_run(job):
             return None
         result = admit(self._settings.planner.size(job, timed=False), self._settings, self._pool)
+        if result.outcome in (Outcome.UNCHECKED, Outcome.STOPPED):
+            raise CouldNotRun(result.reason)
         if result.outcome is not Outcome.UNMEASURED or result.faults:
             return None
         return KernelHandle(result.job, self._settings, self._pool, self._checks)

@@ -11,7 +11,7 @@ from typing import TypeVar
 import psutil
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import FailureKind, KernelFailure, by_machine, headline
+from ..core.errors import FailureKind, KernelFailure, NotEmulated, by_machine, headline
 from ..core.hardware import why_unusable
 from ..core.machine import available_memory, cache_capacity, parallel_runs
 from ..core.progress import ProgressLine
@@ -63,7 +63,7 @@ class WorkerPool:
         self._recent: list[Process] = []
         self._workers: dict[tuple[Process, str, int], Worker] = {}
         self._fresh_memory: dict[int | None, int] = {}
-        self._libraries: dict[tuple[object, ...], Library | KernelFailure | str] = {}
+        self._libraries: dict[tuple[object, ...], Library | KernelFailure | NotEmulated | str] = {}
         self._peaks: dict[tuple[object, ...], float] = {}
         self._declared: dict[Job, Arithmetic] = {}
         self._on_card: Worker | None = None
@@ -155,12 +155,16 @@ class WorkerPool:
             worker = self.worker(job)
             try:
                 self._libraries[key] = worker.call_within(IMPORT_SECONDS, Host.library, _address(job))
+            except NotEmulated as gap:
+                self._libraries[key] = gap
             except KernelFailure as failure:
                 if by_machine(failure):
                     raise
                 self._libraries[key] = KernelFailure(f"{failure}\n{worker.take_output()}".rstrip())
         if isinstance(found := self._libraries[key], KernelFailure):
             raise KernelFailure(f"{job.spec.name} is installed but cannot be used: {found}", FailureKind.UNUSABLE)
+        if isinstance(found, NotEmulated):
+            raise NotEmulated(str(found))
         return found
 
     def usable_library(self, job: Job) -> Library:

@@ -51,7 +51,10 @@ def classify(job: Job, found: Check | Refusal | None, settings: Settings, pool: 
     if isinstance(found, Check) and found.proves_nothing:
         found = Refusal(Ground.POINTLESS, "its right output is all zeros or noise, so a wrong kernel would pass too")
     if isinstance(found, Refusal):
-        return Result(job, Outcome.REFUSED, found.reason, refusal=found)
+        if found.ground is Ground.TOO_LARGE and settings.scope.has_users_sizes:
+            found = replace(found, ground=Ground.BLOCKED)
+        outcome = Outcome.UNCHECKED if found.ground.leaves_unchecked else Outcome.REFUSED
+        return Result(job, outcome, found.reason, refusal=found)
     failure = found.failure if found else None
     if failure and by_machine(failure):
         return Result(job, Outcome.STOPPED, f"the machine stopped it: {headline(failure)}", found)

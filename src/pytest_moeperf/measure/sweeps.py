@@ -28,6 +28,13 @@ class Scope:
     """By field, the values that replace those of every marker. The models do so too."""
     source: Source | None = None
     trace: Trace | None = None
+    own_test: bool = False
+    """The cases are those of a test that the user wrote."""
+
+    @property
+    def has_users_sizes(self) -> bool:
+        """The user chose the shapes or the token counts, so one that does not fit was asked for and not checked."""
+        return bool(self.own_test or self.models or self.overrides.get("tokens"))
 
 
 def expand(declared: Mapping[str, object], scope: Scope) -> Iterator[Case]:

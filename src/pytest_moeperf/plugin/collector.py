@@ -1,11 +1,12 @@
 """Gathers the tests' records, prints their summary, and fails a run that did not meet its requirements."""
 
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
 from ..core.outcome import Outcome, exit_status, explained
-from .items import FOUND, PROBLEMS, RECORD, SESSION, is_timed
+from .items import FOUND, LAUNCHED, PROBLEMS, RECORD, SESSION, is_timed
 from .options import allowed, any_given, listed, value_of
 
 NOTHING_COMPARED = "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
@@ -16,6 +17,7 @@ class ResultCollector:
         self._config = config
         self._attached: list[object] = []
         self.problems = config.stash[PROBLEMS] = {}
+        self._launched = config.stash[LAUNCHED] = []
         self._found_benchmarks = False
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -34,12 +36,23 @@ class ResultCollector:
         if (attached := getattr(report, "moeperf", None)) is not None:
             self._attached.append(attached)
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """Under xdist, launchers run on the workers."""
+        self._launched += getattr(node, "workeroutput", {}).get("moeperf_launched", [])
+
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._config
-        if config.option.collectonly or hasattr(config, "workerinput") or FOUND in config.stash:
+        if hasattr(config, "workeroutput"):
+            config.workeroutput["moeperf_launched"] = self._launched
             return
-        stopped = 0
+        self.problems |= {
+            f"{name} exited with status {code}": Outcome.UNMET for name, code, _ in self._launched if code
+        }
+        if config.option.collectonly or FOUND in config.stash:
+            return
+        unjudged = 0
         if self._attached or self._found_benchmarks or listed(config, "moe_require") or value_of(config, "moe_compare"):
             from .record import read_records
             from .requirements import compared_nothing, not_shown, unmet_requirements
@@ -49,18 +62,22 @@ class ResultCollector:
             self.problems |= dict.fromkeys(unmet, Outcome.UNMET) | not_shown(config, records)
             if compared_nothing(config, records, self._found_benchmarks):
                 self.problems[NOTHING_COMPARED] = Outcome.BROKEN
-            stopped = sum(record.stopped for record in records)
-        # pytest has judged the tests themselves, but it counts those that the machine stopped as failures.
+            unjudged = sum(record.stopped or record.broken for record in records)
+        # pytest has judged the tests themselves, but to it a test that judged no kernel is a failure too.
         passed = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         status = exit_status([Outcome.RIGHT, *self.problems.values()], allowed(config))
         if status and (
-            passed or (session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == stopped > 0)
+            passed or (session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == unjudged > 0)
         ):
             session.exitstatus = status
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
         found_ours = self._config.pluginmanager.has_plugin(SESSION)
+        for launcher, _, output in self._launched:
+            if output:
+                terminalreporter.write_sep("=", f"moeperf: output of {launcher}")
+                terminalreporter.write_line(output)
         if FOUND in self._config.stash:
             return
         if self._attached or self.problems:

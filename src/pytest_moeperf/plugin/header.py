@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..checkpoints.traces import recorded_layer
 from ..core import hardware
-from ..core.errors import KernelFailure
+from ..core.errors import KernelFailure, NotEmulated
 from ..core.text import counted
 from ..core.units import show_size
 from ..emulation import amx
@@ -65,6 +65,8 @@ def _library(pool: WorkerPool, job: Job) -> str:
         library = pool.library(job)
     except KernelFailure:
         return f"{name} cannot be used"
+    except NotEmulated:
+        return f"{name} cannot be emulated here"
     if isinstance(library, str):
         return f"{name} cannot run here"
     if library.version == library.build == UNKNOWN:

@@ -12,6 +12,8 @@ SESSION = "moeperf-session"
 RECORD = pytest.StashKey[Any]()
 PROBLEMS = pytest.StashKey[dict[str, Outcome]]()
 """The reasons, other than failed tests, for which the run fails."""
+LAUNCHED = pytest.StashKey[list[tuple[str, int, str]]]()
+"""Each launcher that has ended, with its exit status and the end of what it printed."""
 FOUND = pytest.StashKey[dict[pytest.Item, Any]]()
 """For a command that has pytest find its benchmarks, the job that each test asked to have timed."""
 POOL = pytest.StashKey[Any]()

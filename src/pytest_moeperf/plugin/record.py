@@ -45,6 +45,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     """What kind of reason the skip had."""
     stopped: bool = False
     """It failed because of the machine."""
+    broken: bool = False
+    """It failed for another cause that says nothing about the kernel, such as bad input or an internal error."""
     build: str | None = None
     """The library's instruction set. It is known once the test has reached its kernel."""
     isas: list[str] = []
@@ -74,7 +76,11 @@ class Record(msgspec.Struct, omit_defaults=True):
     @property
     def unsupported(self) -> bool:
         """The skip is the case's doing, and says nothing about the machine."""
-        return self.ground in (Ground.UNSUPPORTED, Ground.POINTLESS)
+        return self.ground in (Ground.UNSUPPORTED, Ground.POINTLESS, Ground.TOO_LARGE)
+
+    @property
+    def could_not_run(self) -> bool:
+        return self.ground is not None and self.ground.leaves_unchecked
 
     @property
     def idle(self) -> bool:

@@ -8,18 +8,28 @@ import pytest
 from ..core.errors import BadInput
 from ..core.hardware import EMULATORS, Needs, why_unusable
 from ..core.markers import HARDWARE
-from ..core.outcome import Ground, Outcome, never_ran
-from ..core.text import first_few
+from ..core.outcome import Ground, Outcome, could_not_run, never_ran
+from ..core.text import counted, first_few
 from .items import is_ours, parameter_of
 from .options import listed, value_of
 from .record import Record, record_of, tried_by
 
 
+def _hardware_markers(item: pytest.Item) -> list[pytest.Mark]:
+    """A name that the project registers itself has the project's meaning, on any test but ours."""
+    if not item.config.getini("moe_markers"):
+        return []
+    foreign_lines = [line for line in item.config.getini("markers") if line not in HARDWARE.values()]
+    taken = set() if is_ours(item) else {line.split(":")[0].split("(")[0].strip() for line in foreign_lines}
+    return [marker for marker in item.iter_markers() if marker.name in HARDWARE.keys() - taken]
+
+
 def skip_without_hardware(item: pytest.Item) -> None:
-    if item.get_closest_marker("skip") or not item.config.getini("moe_markers"):
+    markers = _hardware_markers(item)
+    if item.get_closest_marker("skip") or not markers:
         return
     record = record_of(item)
-    record.hardware = [marker.name for marker in item.iter_markers() if marker.name in HARDWARE]
+    record.hardware = [marker.name for marker in markers]
     if reason := missing_hardware(item):
         record.skip, record.ground = reason, Ground.NO_HARDWARE
         item.add_marker(pytest.mark.skip(reason=reason))
@@ -27,14 +37,12 @@ def skip_without_hardware(item: pytest.Item) -> None:
 
 def missing_hardware(item: pytest.Item) -> str | None:
     """Why a test cannot run: its hardware is missing, or it would fall back where the hardware is required."""
-    for marker in item.iter_markers() if item.config.getini("moe_markers") else ():
-        if marker.name not in HARDWARE:
-            continue
+    for marker in _hardware_markers(item):
         try:
             needs = Needs(marker.name, *marker.args, **marker.kwargs)
         except (TypeError, BadInput):
             message = f"the {marker.name} marker takes only fallback=True or fallback='<CPU flag>'"
-            pytest.fail(f"{message}; if it is your project's own marker, set moe_markers = false", pytrace=False)
+            pytest.fail(f"{message}; if it is your project's own marker, register it under `markers`", pytrace=False)
         if reason := parameter_of(item).obstacle(needs) if is_ours(item) else needs.obstacle():
             return reason
         if marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
@@ -57,7 +65,7 @@ def compared_nothing(config: pytest.Config, records: list[Record], found_benchma
 
 
 def not_shown(config: pytest.Config, records: list[Record]) -> dict[str, Outcome]:
-    """A kernel that the user named must run. So must one whose cases ran, and proved nothing."""
+    """Every case that applies must run, and so must a kernel that the user named, or whose cases proved nothing."""
     named = {each.kernel or "a function": [each.kernel] for each in records if each.ground is Ground.POINTLESS}
     if listed(config, "moe_kernel") and records:
         from .settings import settings_of
@@ -66,7 +74,11 @@ def not_shown(config: pytest.Config, records: list[Record]) -> dict[str, Outcome
     stopped = (
         f"The machine stopped {each.kernel or 'a test'}, so it was not judged." for each in records if each.stopped
     )
-    return never_ran(named, tried_by(records)) | dict.fromkeys(stopped, Outcome.STOPPED)
+    problems = could_not_run([str(record.skip) for record in records if record.could_not_run])
+    problems |= never_ran(named, tried_by(records)) | dict.fromkeys(stopped, Outcome.STOPPED)
+    if broken := sum(record.broken for record in records):
+        problems[f"{counted(broken, 'test')} failed before a kernel could be judged."] = Outcome.BROKEN
+    return problems
 
 
 def why_unmet(wanted: str, records: list[Record]) -> str | None:

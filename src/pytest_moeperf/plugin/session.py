@@ -3,11 +3,21 @@
 import os
 import shlex
 from collections.abc import Generator
+from dataclasses import replace
 from typing import NoReturn
 
 import pytest
 
-from ..core.errors import BadInput, KernelFailure, NotEmulated, by_machine, cannot_emulate, exhaustion, headline
+from ..core.errors import (
+    BadInput,
+    CouldNotRun,
+    KernelFailure,
+    NotEmulated,
+    by_machine,
+    cannot_emulate,
+    exhaustion,
+    headline,
+)
 from ..core.outcome import Ground, Outcome
 from ..core.progress import ProgressLine
 from ..core.signals import interrupt_when_told_to_end
@@ -20,15 +30,17 @@ from ..measure.pool import WorkerPool
 from ..measure.results import Result, Timing, admit, classify
 from ..measure.settings import Settings
 from . import options
+from .blame import says_nothing_about_the_kernel
 from .bridge import install_clock
 from .failures import Examiner
 from .header import header
-from .items import FOUND, POOL, PROBLEMS, SESSION, is_ours, is_timed, parameter_of
+from .items import FOUND, LAUNCHED, POOL, SESSION, is_ours, is_timed, parameter_of
 from .old_json import clear_old_json
 from .parametrize import needless_skips
 from .record import note_checks, record_of
 from .saving import RunSaver
 from .settings import settings_of
+from .suite_paths import is_in_suite
 from .tables import TableTimer
 
 SHARED_CORES = "xdist's workers share cores, so their times would mean nothing; run benchmarks without -n"
@@ -43,6 +55,7 @@ def session_of(config: pytest.Config) -> "Session":
 class Session:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self.config, self.settings = config, settings
+        self._settings_for_own_tests = replace(settings, scope=replace(settings.scope, own_test=True))
         self.pool: WorkerPool = config.stash.get(POOL, None) or WorkerPool(ProgressLine(self._show_progress))
         self._only_finds = FOUND in config.stash
         """A command wants the benchmarks' jobs, and will time them itself."""
@@ -109,7 +122,7 @@ class Session:
     def admit(self, item: pytest.Item) -> Job:
         """Skip the test if anything stands in its way. Nothing has been allocated for it yet."""
         job: Job = parameter_of(item)
-        result = admit(job, self.settings, self.pool)
+        result = admit(job, self._settings_for(item), self.pool)
         if result.refusal:
             if job.spec.adapter.optional and isinstance(self.pool.library(job), str):
                 record_of(item).hardware = []
@@ -125,7 +138,7 @@ class Session:
     def kernel_for(self, item: pytest.Item) -> KernelHandle:
         if (job := parameter_of(item)).spec is NO_KERNEL:
             raise BadInput(f"{item.name} must name moe_kernel among its arguments, so that it is run for each kernel")
-        return KernelHandle(job, self.settings, self.pool, self._checks)
+        return KernelHandle(job, self._settings_for(item), self.pool, self._checks)
 
     def twin_for(self, item: pytest.Item) -> KernelHandle:
         if isinstance(twin := twin_of(parameter_of(item), self.settings, self.pool), Refusal):
@@ -160,7 +173,9 @@ class Session:
         try:
             yield
         except NotEmulated as error:
-            _skip(item, Refusal(Ground.UNAVAILABLE, cannot_emulate("cuda", error)))
+            _skip(item, Refusal(Ground.BLOCKED, cannot_emulate("cuda", error)))
+        except CouldNotRun as error:
+            _skip(item, Refusal(Ground.BLOCKED, str(error)))
         except KernelFailure as failure:
             self._conclude(item, failure)
             raise
@@ -182,9 +197,10 @@ class Session:
             _skip(item, result.refusal)
         if result.outcome is Outcome.KNOWN_FAULT:
             record_of(item).faults = [fault.description for fault in result.faults]
-            # pytest would take a tenth of a second over a traceback that it never shows.
-            raise pytest.xfail.Exception(result.reason, pytrace=False) from None
-        if result.outcome is Outcome.WRONG and result.check and result.check.failure and result.faults:
+            if not self.config.option.runxfail:
+                # pytest would take a tenth of a second over a traceback that it never shows.
+                raise pytest.xfail.Exception(result.reason, pytrace=False) from None
+        elif result.outcome is Outcome.WRONG and result.check and result.check.failure and result.faults:
             record_of(item).faults, kind = [], result.check.failure.kind
             self._advice = [f'A known fault is listed for this case, but its `kind` does not include "{kind}".']
         elif not failure and expected.outcome is Outcome.KNOWN_FAULT and not self.config.option.runxfail:
@@ -206,6 +222,7 @@ class Session:
         output = "".join(each.printed for each in self._checks) + self.pool.take_output()
         if report.failed and output:
             report.sections.append(("Captured worker output", output))
+        record.broken = report.failed and not by_machine(error) and says_nothing_about_the_kernel(error)
         if report.failed and by_machine(error):
             record.stopped, cause = True, error if isinstance(error, KernelFailure | BadInput) else exhaustion(error)
             report.longrepr = f"{cause}\nThat shows nothing about the kernel.{self._rerun_advice(item)}"
@@ -225,16 +242,11 @@ class Session:
     def pytest_sessionfinish(self) -> None:
         if self.settings.launchers:
             self.pool.close()
-        failed = (f"{name} exited with status {code}" for name, code, _ in self.pool.launchers() if code)
-        self.config.stash[PROBLEMS].update(dict.fromkeys(failed, Outcome.UNMET))
+        self.config.stash[LAUNCHED].extend(self.pool.launchers())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line in () if self._only_finds else self.pool.retried:
             terminalreporter.write_line(f"moeperf: {line}")
-        for launcher, _, output in self.pool.launchers():
-            if output:
-                terminalreporter.write_sep("=", f"moeperf: output of {launcher}")
-                terminalreporter.write_line(output)
 
     def pytest_unconfigure(self) -> None:
         if POOL not in self.config.stash:
@@ -248,6 +260,9 @@ class Session:
     @property
     def _disabled(self) -> bool:
         return bool(self.config.option.benchmark_disable and not self.config.option.benchmark_enable)
+
+    def _settings_for(self, item: pytest.Item) -> Settings:
+        return self.settings if is_in_suite(item.path) else self._settings_for_own_tests
 
     def _rerun_advice(self, item: pytest.Item) -> str:
         if self._only_finds:

@@ -11,6 +11,10 @@ def suite_folder(name: str) -> Path:
     return PACKAGE / "suite" / name if (PACKAGE / "suite" / name).is_dir() else PACKAGE.parents[1] / "tests" / name
 
 
+def is_in_suite(test_file: Path) -> bool:
+    return test_file.resolve().parent in (suite_folder("correctness").resolve(), suite_folder("perf").resolve())
+
+
 def with_suite_folders(arguments: list[str]) -> list[str]:
     """`--pyargs pytest_moeperf.suite` would find no tests in an editable installation."""
     return [each for argument in arguments for each in [*map(str, _folders(argument))] or [argument]]

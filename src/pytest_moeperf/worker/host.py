@@ -17,7 +17,6 @@ from typing import Any
 import torch
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import NotEmulated, cannot_emulate
 from ..core.hardware import request_amx_permission
 from ..core.machine import core_seconds
 from ..core.row import DeviceState
@@ -146,7 +145,10 @@ class Host:
         return bool(torch.cpu._is_amx_tile_supported())
 
     def library(self, address: KernelAddress) -> Library | str:
-        """Returns what is missing, if the library cannot run here. One that is installed but broken raises."""
+        """Returns what is missing, if the library cannot run here. One that is installed but broken raises.
+
+        So does an emulator that lacks a tool.
+        """
         adapter = address.resolve()
         if isinstance(card := DEVICES[address.device]().probe(), str):
             return card
@@ -155,8 +157,6 @@ class Host:
             kernel = self._instance(adapter, address.device, 0)
             if required:
                 import_module(required)
-        except NotEmulated as error:
-            return cannot_emulate("cuda", error)
         except ModuleNotFoundError as error:
             if f"{required}.".startswith(f"{error.name}."):
                 return f"{required} is not installed{remedy}"

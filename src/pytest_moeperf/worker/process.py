@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from ..core.clock import LONGEST_TICK, running_time
-from ..core.errors import FailureKind, KernelFailure, exhaustion
+from ..core.errors import FailureKind, KernelFailure
 from ..emulation.amx import REFUSAL
 from ..kernels.spec import Process
 from .fork_server import ForkServer, Log
@@ -27,8 +27,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # Under a launcher such as valgrind or Intel SDE, importing torch alone takes minutes.
 START_TIMEOUT = 300
-# A library that aborts says why within this many characters of the end, with Python's dump of the stack after it.
-LAST_WORDS = 2000
 # No fault of a kernel raises these. The OOM killer, a container's runtime and people send them.
 FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU, signal.SIGXFSZ)
 
@@ -109,10 +107,8 @@ class Subprocess(Worker):
                 raise EOFError
             result, problem = channel.receive()
         except (EOFError, ConnectionError):
-            (cause, from_outside), printed = self._cause_of_death(), self._log.since(self._log_at_start)
-            lack = exhaustion(printed[-LAST_WORDS:] or self._server.log.since(0)[-LAST_WORDS:])
-            details = [lack] if lack else re.findall(REFUSAL, printed, re.MULTILINE)[:1]
-            kind = FailureKind.MACHINE if from_outside or lack else FailureKind.CRASH
+            cause, kind = self._cause_of_death()
+            details = re.findall(REFUSAL, self._log.since(self._log_at_start), re.MULTILINE)[:1]
             raise KernelFailure(": ".join([f"the worker {cause} during `{method}`", *details]), kind) from None
         except BaseException:
             # An answer may still be on its way, and the next call would take it for its own.
@@ -168,8 +164,8 @@ class Subprocess(Worker):
                 wait([self._control], 2)
         self._cause_of_death()
 
-    def _cause_of_death(self) -> tuple[str, bool]:
-        """In words, and whether it came from outside."""
+    def _cause_of_death(self) -> tuple[str, FailureKind]:
+        """In words, and as a kind of failure. Only the signal decides that, and never what the worker printed."""
         line, by_us = b"", False
         if self.pid and (by_us := not wait([self._control], 5)):
             os.kill(self.pid, signal.SIGKILL)
@@ -180,16 +176,17 @@ class Subprocess(Worker):
             started = self.pid is not None
             self.close()
             if started:
-                return "lost its supervisor", True
+                return "lost its supervisor", FailureKind.MACHINE
             needs = "" if self._process.launcher else ", which needs torch and numpy,"
             command = shlex.join([*self._process.launcher, self._process.python])
-            return f"could not start under {command}{needs}", self._server.ended_by(FROM_OUTSIDE)
+            kind = FailureKind.MACHINE if self._server.ended_by(FROM_OUTSIDE) else FailureKind.UNUSABLE
+            return f"could not start under {command}{needs}", kind
         assert self._channel is not None
         self._channel.close()
         self._channel = self.pid = None
         code = int(line)
         cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return cause, -code in FROM_OUTSIDE and not by_us
+        return cause, FailureKind.MACHINE if -code in FROM_OUTSIDE and not by_us else FailureKind.CRASH
 
 
 def _wait(sources: list[Any], seconds: float) -> bool:

@@ -21,6 +21,7 @@ class Card:
     name: str
     uuid: str
     free_memory: int
+    total_memory: int
 
 
 class Monitor:

@@ -51,7 +51,8 @@ class Cuda(Device):
             return why_torch_has_no_gpu(str(torch.__version__), torch.version.cuda, cuda_driver_version())
         torch.set_float32_matmul_precision("highest")
         card = torch.cuda.get_device_properties(0)
-        return Card(card.name, f"GPU-{card.uuid}", torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+        free, total = torch.cuda.mem_get_info()
+        return Card(card.name, f"GPU-{card.uuid}", free + torch.cuda.memory_reserved(), total)
 
     def time(self, call: Call, cold: bool) -> tuple[float, object]:
         if cold and self._evictor is None:
