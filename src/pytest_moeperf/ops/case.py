@@ -260,13 +260,18 @@ class Case:
         return case
 
     def label(self, kernel: str = "") -> str:
-        """The id of this case's test."""
+        """The case as it was asked for. Saved runs know a benchmark by this, however large it was made."""
         weight_format = f"{self.format}_g{self.group if self.group > 0 else 'row'}" if self.group else self.format
         parts = [self.op, kernel, weight_format, str(self.model), self.size_label, *self.variations]
         return "-".join(part for part in parts if part)
 
+    def true_label(self, kernel: str = "") -> str:
+        """With the experts that the kernel gets, where those are fewer than the model's."""
+        reduction = f"-{self.experts}of{self.model.experts}experts" if self.experts < self.model.experts else ""
+        return self.label(kernel) + reduction + (f"-top{self.top_k}" if self.plan.scale > 1 else "")
+
     def __str__(self) -> str:
-        return self.label()
+        return self.true_label()
 
     def _validate(self) -> None:
         one_of("kind of weights", self.weights, DRAWN + PATTERNS)

@@ -29,15 +29,18 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
         problem = f"{metafunc.definition.name}: {error}"
     else:
         labels = Counter(job.label for job in jobs)
-        params = [pytest.param(job, id=_id(job, labels), marks=_markers(job)) for job in jobs]
+        is_benchmark = "moe_benchmark" in metafunc.fixturenames
+        params = [pytest.param(job, id=_id(job, labels, is_benchmark), marks=_markers(job)) for job in jobs]
         # pytest would report an empty list as a skip, so the session gets a placeholder, which it drops and mentions.
         metafunc.parametrize("moe_case", params or [None], indirect=True)
         return
     pytest.fail(problem, pytrace=False)
 
 
-def _id(job: Job, labels: Counter[str]) -> str:
-    return job.label if labels[job.label] == 1 else f"{job.label}-d{job.case.plan.draws}l{job.case.plan.layers}"
+def _id(job: Job, labels: Counter[str], is_benchmark: bool) -> str:
+    """A benchmark's id is its key in saved runs, so it cannot depend on the machine. Its table has the real shape."""
+    label = job.label if is_benchmark else job.case.true_label(job.spec.title)
+    return label if labels[job.label] == 1 else f"{label}-d{job.case.plan.draws}l{job.case.plan.layers}"
 
 
 def jobs_of(markers: Sequence[pytest.Mark], fixtures: Collection[str], settings: Settings) -> list[Job]:

@@ -34,6 +34,14 @@ class Shape(msgspec.Struct, array_like=True):
     """The most rows that one expert got in a call."""
 
 
+class Reduction(msgspec.Struct, array_like=True):
+    """A check that had fewer experts than its model."""
+
+    model: str
+    model_experts: int
+    experts: int
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     outcome: Literal["passed", "failed", "skipped", "xfailed"] = "passed"
     hardware: list[str] = []
@@ -63,6 +71,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     cause: str | None = None
     shape: Shape | None = None
     """For a test that judged its own case and no other."""
+    reductions: list[Reduction] = []
     faults: list[str] = []
     """The known faults that this case meets."""
     timed: bool = False
@@ -99,6 +108,8 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     record.isas = sorted({isa for each in checks for isa in each.isas})
     record.tiles = dict(sum((Counter(dict(each.tiles)) for each in checks), Counter[str]()))
     record.arithmetics = sorted({each.arithmetic.brief for each in checks if each.arithmetic and each.verdicts})
+    reduced = (check.job.case for check in checks if check.job.case.experts < check.job.case.model.experts)
+    record.reductions = [Reduction(str(case.model), case.model.experts, case.experts) for case in reduced]
     verdicts = [verdict for each in checks for verdict in each.verdicts]
     failed = [each for each in checks if each.batches][-1:]
     sizes = {count for each in checks if each.job == job for count in each.token_counts}

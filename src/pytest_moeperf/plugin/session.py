@@ -117,7 +117,7 @@ class Session:
         if is_ours(item) and not item.get_closest_marker("skip"):
             job, record = parameter_of(item), record_of(item)
             record.kernel, record.op, record.format = job.spec.name, job.case.op, job.case.format
-            self.pool.progress.subject = job.table if is_timed(item) else job.label
+            self.pool.progress.subject = job.table if is_timed(item) else job.case.true_label(job.spec.title)
 
     def admit(self, item: pytest.Item) -> Job:
         """Skip the test if anything stands in its way. Nothing has been allocated for it yet."""

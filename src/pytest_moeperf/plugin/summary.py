@@ -20,6 +20,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
     width = table_width()
     sections = {
         "accuracy": _accuracy(records, width),
+        "reduced layers": (wrapped(line, width) for line in _reductions(records)),
         "why it is wrong": (wrapped(line, width) for line in _causes(records)),
         "emulated tile instructions": _tiles(records, width),
         "not checked": (wrapped(line, width) for line in _idle(records)),
@@ -76,6 +77,16 @@ def _widest(isas: set[str]) -> str:
 def _longest(declarations: Iterable[str]) -> str:
     """A declaration may depend on the group or the widths, so a sweep has several."""
     return max(declarations, key=lambda text: (text != "plain", len(text), text), default="-")
+
+
+def _reductions(records: list[Record]) -> Iterator[str]:
+    """A speed table names its own shape."""
+    reductions = [(record, reduction) for record in records if not record.row for reduction in record.reductions]
+    for (model, total), group in grouped(reductions, lambda pair: (pair[1].model, pair[1].model_experts)).items():
+        counts = [reduction.experts for _, reduction in group]
+        span = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else str(counts[0])
+        kernels = _kernels([record for record, _ in group])
+        yield f"{kernels} got only {span} of the {total} experts of {model}; raise --moe-memory for more"
 
 
 def _causes(records: list[Record]) -> Iterator[str]:

@@ -42,6 +42,14 @@ class Novel(Right):
     name, ptx = "card.novel", COPY.replace("mov.u32", "novel.u32")
 
 
+class NovelInPrefill(Right):
+    name = "card.novel_in_prefill"
+
+    def bind(self, batch):
+        self.ptx = Novel.ptx if len(batch.x) > 1 else COPY
+        return super().bind(batch)
+
+
 class Compiled(Right):
     name, emulated_card = "card.compiled", None
 

@@ -48,7 +48,7 @@ def test_every_declared_case_reaches_a_built_in_kernel(file):
         ({"weights": "signed_scales"}, Ground.INAPPLICABLE, "bf16 cannot express signed_scales weights"),
         ({"routing": "repeated"}, Ground.UNSUPPORTED, "it has no repeated routing"),
         ({"tokens": 5000}, Ground.UNSUPPORTED, "a group holds at most 4096 rows"),
-        ({"model": Model(512, 1, 8192, 8192)}, Ground.UNAVAILABLE, "raise --moe-memory"),
+        ({"model": Model(512, 1, 8192, 8192)}, Ground.TOO_LARGE, "raise --moe-memory"),
     ],
 )
 def test_each_refusal_has_its_ground_and_reason(fields, ground, reason):

@@ -34,11 +34,11 @@ def test_a_mistake_in_a_list_of_faults_is_named(tmp_path, text, advice):
     ("entry", "kinds"),
     [
         ("description = 'rounding is a little off'", {"wrong_result"}),
-        ("description = 'an empty batch segfaults'", {"wrong_result", "crash"}),
+        ("description = 'it does not crash'", {"wrong_result"}),
         ("description = 'it segfaults'\nkind = ['hang', 'exception']", {"hang", "exception"}),
     ],
 )
-def test_an_entry_covers_the_kinds_that_it_names_or_else_describes(tmp_path, entry, kinds):
+def test_an_entry_covers_the_kinds_that_it_names_or_else_a_wrong_result(tmp_path, entry, kinds):
     (tmp_path / "faults.toml").write_text(f"[[fault]]\nkernel = 'a.b'\nwhen = 'tokens in (1, 2)'\n{entry}")
     assert read_faults(tmp_path / "faults.toml")[0].kinds == kinds
 

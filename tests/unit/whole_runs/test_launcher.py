@@ -19,3 +19,12 @@ def test_matching_kernels_run_under_it_and_its_failures_are_named(run, pytester,
     rows = {row["extra_info"]["kernel"]: row["extra_info"] for row in saved_rows()}
     assert rows["torch.int4"]["launcher"] == f"{pytester.path}/wrapper.sh 'a=b $c'"
     assert "launcher" not in rows["torch.int8"]
+
+
+def test_a_launcher_that_fails_under_xdist_fails_the_run(run, pytester):
+    pytester.makepyfile(test_it="def test_it(moe_kernel):\n    moe_kernel.check()")
+    pytester.makefile(".sh", wrapper=WRAPPER).chmod(0o755)
+    result = run("--moe-kernel=torch.int8", "--moe-launcher=./wrapper.sh leaks", "-n1")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["finished with leaks", "*/wrapper.sh leaks exited with status 3"])
+    assert result.ret == 1
