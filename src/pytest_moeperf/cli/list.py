@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 
 from ..core.outcome import PASSED
 from .arguments import add_kernels
-from .remembered import remembered
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,10 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    def answer() -> tuple[str, bool]:
-        from .listing import listing
+    from .listing import listing
 
-        return listing(options.kernel)
-
-    print(remembered("list", options.kernel, answer), flush=True)
+    print(listing(options.kernel), flush=True)
     return PASSED

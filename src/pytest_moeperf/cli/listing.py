@@ -23,12 +23,11 @@ from ..ops import Case
 from .kernels import chosen_kernels
 
 
-def listing(kernels: Sequence[str]) -> tuple[str, bool]:
-    """The text, and whether it will last. It may not, if a library failed."""
+def listing(kernels: Sequence[str]) -> str:
     with closing(WorkerPool()) as pool:
         specs = chosen_kernels(kernels) if kernels else registered()
         statuses = {spec: _status(spec, pool) for spec in specs}
-    return "\n\n".join(_tables(statuses)), all(outcome is not Outcome.BROKEN for outcome, _ in statuses.values())
+    return "\n\n".join(_tables(statuses))
 
 
 def _tables(statuses: Mapping[KernelSpec, tuple[Outcome, str]]) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """`moeperf model`: a model's shape as understood, and its memory plan."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
 
 from ..core.memory import BUDGETS
 from ..core.outcome import PASSED
@@ -9,7 +8,6 @@ from ..core.units import parse_size
 from ..models.model import MAX_RANKS, rank_share
 from ..models.presets import parse_model
 from .arguments import MODEL, add_kernels, checked, count_from
-from .remembered import remembered
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,11 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     model = rank_share(parse_model(options.spec, layer=options.layer), options.tp, options.ep)
+    # A mistake in the model is reported before torch is imported, which takes seconds.
+    from .model_plan import described
 
-    def answer() -> tuple[str, bool]:
-        from .model_plan import described
-
-        return described(model, options.kernel, options.memory, options.json), True
-
-    print(remembered("model", (asdict(model), options.kernel, options.memory, options.json), answer), flush=True)
+    print(described(model, options.kernel, options.memory, options.json), flush=True)
     return PASSED
