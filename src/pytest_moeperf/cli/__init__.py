@@ -7,14 +7,12 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
 
 from ..core.errors import BadInput, KernelFailure, NotEmulated, cannot_emulate, exhaustion
-from ..core.files import remove_file
 from ..core.outcome import COULD_NOT_TELL
 from ..core.signals import interrupt_when_told_to_end
 from .arguments import INTERRUPTED
-from .outputs import old_results, write_json
+from .outputs import claim_outputs, write_json
 
 COMMANDS = {
     "pick": "Find the kernel, format and thread count that should run a model here.",
@@ -31,17 +29,14 @@ COMMANDS = {
     "bisect": "Find the commit that made a case slower, wrong, less accurate or lost.",
 }
 WITH_PYTEST_ARGUMENTS = ("ab", "history", "bisect")
-WITHOUT_JSON_FILE = ("list", "model", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given, options = sys.argv[1:] if arguments is None else arguments, argparse.Namespace()
     undo = interrupt_when_told_to_end()
     try:
-        stale = [] if {*WITHOUT_JSON_FILE} & {*given[:1]} else old_results(given)
-        options = _parse(given, stale)
-        for path in stale:
-            remove_file(path)
+        options = _parse(given)
+        claim_outputs(options)
         return int(options.run(options))
     except KeyboardInterrupt:
         return _end("interrupted", INTERRUPTED, options)
@@ -63,15 +58,8 @@ def _end(cause: str, status: int, options: argparse.Namespace) -> int:
     return status
 
 
-def _parse(given: Sequence[str], stale: Sequence[Path]) -> argparse.Namespace:
-    class Parser(argparse.ArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            # If an argument is missing, --json may have been meant as a switch, and have taken an input for its file.
-            for path in () if "required" in message else stale:
-                remove_file(path)
-            super().error(message)
-
-    parser = Parser(
+def _parse(given: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
         prog="moeperf",
         description="Inspect and compare Mixture-of-Experts kernels.",
         epilog="Exit 0: shown to be fine. 1: slower, wrong, less accurate or lost. 2: bad usage, or it could not tell.",
@@ -89,5 +77,6 @@ def _parse(given: Sequence[str], stale: Sequence[Path]) -> argparse.Namespace:
     split = given.index("--") if takes_more and "--" in given else len(given)
     options, unknown = parser.parse_known_args(given[:split], argparse.Namespace(pytest_arguments=given[split + 1 :]))
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}" + "; arguments for pytest go after --" * takes_more)
+        advice = "; arguments for pytest go after --" if takes_more else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     return options

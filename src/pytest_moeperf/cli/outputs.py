@@ -1,13 +1,14 @@
-"""The files that a command writes. They are checked before any work, and an old result never passes for a new one."""
+"""The files that a command writes. They are checked before any work."""
 
 import json
 import tempfile
-from argparse import ArgumentParser
-from collections.abc import Sequence
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..core.errors import BadInput
-from ..core.files import is_among, replace_file
+from ..core.files import replace_file
+from ..core.output_kinds import REPORT, RESULT, RUN
+from ..core.outputs import Output, claim, paths_named
 
 
 def output_file(text: str) -> Path:
@@ -25,17 +26,21 @@ def output_file(text: str) -> Path:
     return path
 
 
-def old_results(arguments: Sequence[str]) -> list[Path]:
-    """The JSON files to remove. They are found apart from the other arguments, since those may have a mistake."""
+def claim_outputs(options: Namespace) -> None:
+    """A command's outputs are `json`, and `output`, which is a report unless the command sets `output_kind`."""
+    # pytest sees its arguments only later, and by then the command may have failed and left an old run.
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    # An option without its value is for the full parser to refuse.
-    for flags in (["--json"], ["--benchmark-json"], ["-o", "--output"]):
-        parser.add_argument(*flags, type=Path, nargs="?")
-    outputs, others = parser.parse_known_args([each for each in arguments if each != "--"])
-    for path in filter(None, vars(outputs).values()):
-        if is_among(path, others):
-            raise BadInput(f"{path} is both an input and an output, and would be overwritten; name another output")
-    return [*filter(None, (outputs.json, outputs.benchmark_json))]
+    parser.add_argument("--benchmark-json", type=Path, nargs="?")
+    for_pytest, other_arguments = parser.parse_known_args(options.pytest_arguments)
+    values = vars(options) | {"command": None, "pytest_arguments": other_arguments}
+    named = [
+        ("--json", values.pop("json", None), RESULT),
+        ("--output", values.pop("output", None), values.pop("output_kind", REPORT)),
+        ("--benchmark-json", for_pytest.benchmark_json, RUN),
+    ]
+    # The --json of `model` is a switch.
+    outputs = [Output(option, path, kind) for option, path, kind in named if isinstance(path, Path)]
+    claim(outputs, paths_named(values.values()))
 
 
 def write_json(document: object, path: Path | None) -> None:

@@ -16,6 +16,7 @@ from ..checkpoints.traces import Recorded, record_bytes
 from ..core.errors import BadInput
 from ..core.files import replace_file
 from ..core.outcome import PASSED
+from ..core.output_kinds import TRACE
 from ..core.progress import ProgressBar
 from ..core.text import counted, first_few
 from ..models.config import read_shape
@@ -33,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("model", help="a model's folder or hub id")
     add("--text", type=Path, required=True, metavar="FILE", help="what the model reads")
     add("-o", "--output", type=checked(output_file), default="trace.safetensors", metavar="FILE")
+    parser.set_defaults(output_kind=TRACE)
     add(
         "--layer",
         type=count_from(0, 1 << 20),

@@ -8,8 +8,8 @@ from ..core.markers import HARDWARE
 from . import options
 from .collector import ResultCollector
 from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
-from .items import is_ours
-from .old_json import clear_old_json
+from .items import SESSION, is_ours
+from .old_json import claim_json
 from .suite_paths import with_suite_folders
 
 __all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_twin", "moe_weights"]
@@ -19,9 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_to(parser)
 
 
-def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    if any(str(each).startswith("--moe-") for each in args):
-        clear_old_json(early_config)
+def pytest_load_initial_conftests(args: list[str]) -> None:
     args[:] = with_suite_folders(args)
 
 
@@ -30,7 +28,11 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in (*HARDWARE.values(), cases):
         config.addinivalue_line("markers", line)
     config.pluginmanager.register(ResultCollector(config))
-    if options.any_given(config) and not config.option.help:
+    if config.option.help:
+        return
+    if options.any_given(config) or any(map(config.getoption, options.SWITCHES)):
+        claim_json(config)
+    if options.any_given(config):
         from .settings import validate
 
         validate(config)
@@ -42,6 +44,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from .session import session_of
 
         parametrize(metafunc, session_of(metafunc.config).settings)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config) -> None:
+    # xdist's workers save nothing, and cannot report bad usage.
+    if config.pluginmanager.has_plugin(SESSION) and not hasattr(config, "workerinput"):
+        claim_json(config)
 
 
 @pytest.hookimpl(tryfirst=True)

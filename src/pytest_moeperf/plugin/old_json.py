@@ -1,21 +1,44 @@
-"""The file of --benchmark-json must not outlive a run that writes none. Every pytest run imports this."""
+"""The file of --benchmark-json, in a run that has our options or our tests. Every pytest run imports this."""
 
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
-from ..core.files import is_among, remove_file
+from ..core.errors import BadInput
+from ..core.output_kinds import RUN
+from ..core.outputs import Output, claim, paths_named
+from .options import REPEATABLE, SINGLE, value_of
+
+
+def claim_json(config: pytest.Config) -> None:
+    """Refuse a file that is not ours to replace, and remove an earlier run."""
+    if not (given := config.getoption("benchmark_json", None)):
+        return
+    here = config.invocation_params.dir
+    try:
+        inputs = [here / path for path in _inputs(config)]
+        claim([Output("--benchmark-json", here / given, RUN)], inputs, clear=not config.option.collectonly)
+    except (BadInput, OSError) as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def clear_old_json(config: pytest.Config) -> None:
-    """A file that is also the baseline stays until there is a result to replace it."""
-    # These are known even before pytest has refused an option.
-    option = config.known_args_namespace
-    if not (given := getattr(option, "benchmark_json", None)) or option.collectonly or option.help:
-        return
-    path = Path(config.invocation_params.dir, given)
-    if not is_among(path, map(str, (option.moe_compare, config.getini("moe_compare"), option.benchmark_compare))):
-        # Saving reports a file that cannot be written.
-        with suppress(OSError):
-            remove_file(path)
+    """For use during collection, where an error would be blamed on a test file. A refusal comes at its end."""
+    with suppress(pytest.UsageError):
+        claim_json(config)
+
+
+def _inputs(config: pytest.Config) -> list[Path]:
+    ours, stock = value_of(config, "moe_compare"), config.getoption("benchmark_compare")
+    inputs = paths_named([config.args, stock, *(value_of(config, name) for name in (*REPEATABLE, *SINGLE))])
+    if ours or stock:
+        from ..runs.storage import Storage
+
+        folder = config.invocation_params.dir / config.getoption("benchmark_storage").removeprefix("file://")
+        inputs += Storage(folder, lambda _: None).files_for(ours.strip())
+        if isinstance(stock, str):
+            # pytest-benchmark takes the start of any name in its storage.
+            inputs += [file for file in folder.rglob("*.json") if fnmatchcase(file.name, f"{Path(stock).name}*")]
+    return inputs

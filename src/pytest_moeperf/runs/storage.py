@@ -50,6 +50,12 @@ class Storage:
             return runs
         raise unknown_ref(f"{spec!r} is not a saved run's file, the number of one in {self.folder}, or a git ref")
 
+    def files_for(self, spec: str) -> list[Path]:
+        """All that a comparison with this baseline may read, even if a part of it is mistyped."""
+        named = [Path(part) for part in {spec, *map(str.strip, spec.split(","))} if part]
+        in_folders = [file for path in named if os.path.isdir(path) for file in path.rglob("*.json")]  # noqa: PTH112
+        return [*named, *in_folders, *(file for _, file in numbered_files(self.folder))]
+
     def baseline(self, spec: str) -> list[Run]:
         """Without the runs that failed a gate, which would let their own retry pass. If all did, the first stays."""
         runs = self.find(spec)

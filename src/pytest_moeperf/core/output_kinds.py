@@ -1,0 +1,100 @@
+"""The kinds of file that we write, and how each is known by its content. Every pytest run imports this."""
+
+import json
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+# No output of ours that is read whole comes near this size.
+MAX_BYTES = 1 << 30
+# The start of a file rules out most others, and has all that tells of a page or a PNG.
+HEAD_BYTES = 4096
+
+# Every release's result has at least these keys, for `ab` or `compare`, `history`, `bisect`, `pick`, `tune`, `replay`.
+RESULT_KEYS = (
+    {"base", "new", "threshold", "cases", "unmatched", "notes"},
+    {"threshold", "steps", "drifts", "unmatched", "runs", "notes"},
+    {"good", "bad", "verdict", "culprit", "suspects", "notes"},
+    {"model", "moe_layers", "prompt_tokens", "candidates", "recommended", "notes"},
+    {"kernel", "case", "best", "wrong", "not_run", "notes"},
+    {"kernel", "case", "right", "failure", "repeats", "notes"},
+)
+# `show`, `record` and a command without a result have so few keys that a file must have no others.
+SHORT_RESULT_KEYS = ({"rows", "failed"}, {"file", "tokens", "layers"}, {"broken", "notes"})
+RUN_KEYS = {"machine_info", "commit_info", "benchmarks", "datetime"}
+# The report and the page of `pick` each have such a title, and begin their styles in this way.
+PAGE_HEADS = (
+    (b"<title>moeperf report</title>", b"body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px;"),
+    (b"<title>Kernels for ", b"body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem;"),
+)
+# A picture of the charts names only Matplotlib as its maker, so its unusual size tells it from a user's own plot.
+PICTURE_INCHES, PICTURE_DPI = 11, 120
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    recognizes: Callable[[Path], bool]
+    is_cleared: bool = False
+    """Programs read it for a verdict, so an earlier one must not outlive a run that writes none."""
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(HEAD_BYTES)
+
+
+def _json_keys(path: Path) -> set[str]:
+    if not _head(path).lstrip().startswith(b"{") or path.stat().st_size > MAX_BYTES:
+        return set()
+    try:
+        return set(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError):
+        return set()
+
+
+def _is_result(path: Path) -> bool:
+    keys = _json_keys(path)
+    return keys in SHORT_RESULT_KEYS or any(required <= keys for required in RESULT_KEYS)
+
+
+def _is_report(path: Path) -> bool:
+    head = _head(path)
+    if head.startswith(b"\x89PNG"):
+        width = b"IHDR" + struct.pack(">I", PICTURE_INCHES * PICTURE_DPI)
+        pixels_per_metre = b"pHYs" + struct.pack(">I", round(PICTURE_DPI / 0.0254))
+        return all(chunk in head for chunk in (width, pixels_per_metre, b"tEXtSoftware\0Matplotlib"))
+    if head.startswith(b"<?xml"):
+        return path.stat().st_size <= MAX_BYTES and _is_svg_of_charts(path)
+    return any(title in head and style in head for title, style in PAGE_HEADS)
+
+
+def _is_svg_of_charts(path: Path) -> bool:
+    from xml.etree import ElementTree
+
+    try:
+        picture = ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, LookupError, ValueError):
+        return False
+    maker = picture.findtext(".//{*}creator//{*}title", "")
+    # Matplotlib draws letters as paths unless it is told to keep them as text.
+    has_text = picture.find(".//{*}text") is not None
+    return picture.get("width") == f"{PICTURE_INCHES * 72}pt" and maker.startswith("Matplotlib") and has_text
+
+
+def _tensor_metadata(path: Path) -> dict[str, str]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except SafetensorError:
+        return {}
+
+
+RESULT = Kind("result of a moeperf command", _is_result, is_cleared=True)
+RUN = Kind("run of pytest-benchmark", lambda path: _json_keys(path) >= RUN_KEYS, is_cleared=True)
+REPORT = Kind("page or picture of moeperf's", _is_report)
+TRACE = Kind("trace", lambda path: "moeperf_trace" in _tensor_metadata(path))
+DUMP = Kind("dump", lambda path: "moeperf_dump" in _tensor_metadata(path))
