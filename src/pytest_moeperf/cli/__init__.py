@@ -1,7 +1,9 @@
 """The `moeperf` command. Each command has a module of its name here, with `add_arguments` and `run`."""
 
 import argparse
+import io
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -33,21 +35,33 @@ WITH_PYTEST_ARGUMENTS = ("ab", "history", "bisect")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given, options = sys.argv[1:] if arguments is None else arguments, argparse.Namespace()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Tables have signs such as ±, which the output's encoding may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     undo = interrupt_when_told_to_end()
     try:
         options = _parse(given)
         claim_outputs(options)
-        return int(options.run(options))
+        return _run(options)
     except KeyboardInterrupt:
         return _end("interrupted", INTERRUPTED, options)
     except NotEmulated as error:
         return _end(cannot_emulate("cuda", error), COULD_NOT_TELL, options)
     except Exception as error:
         if not (cause := str(error) if isinstance(error, BadInput | OSError | KernelFailure) else exhaustion(error)):
-            raise
+            traceback.print_exc()
+            cause = f"internal error: {type(error).__name__}: {error}"
         return _end(cause, COULD_NOT_TELL, options)
     finally:
         undo()
+
+
+def _run(options: argparse.Namespace) -> int:
+    try:
+        return int(options.run(options))
+    except SystemExit as error:
+        # The status of an adapter or a library that exits would be read as our verdict.
+        raise RuntimeError(f"code that the command ran called sys.exit({error.code!r})") from error
 
 
 def _end(cause: str, status: int, options: argparse.Namespace) -> int:
