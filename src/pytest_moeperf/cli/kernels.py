@@ -36,8 +36,11 @@ def split_choices(choices: Sequence[str]) -> list[str]:
 
 
 def one_kernel(choice: str, op: str = DEFAULT_OPERATION) -> KernelSpec:
+    return only_kernel(chosen_kernels([choice]), choice, op)
+
+
+def only_kernel(specs: Sequence[KernelSpec], choice: str, op: str) -> KernelSpec:
     """Of a kernel's operations, this one if it has it."""
-    specs = chosen_kernels([choice])
     if len(titles := {spec.title for spec in specs}) > 1:
         raise BadInput(f"it takes one setting of one kernel, and {choice} stands for {len(titles)}")
     return next((spec for spec in specs if spec.adapter.operation == op), specs[0])

@@ -1,6 +1,7 @@
 """`moeperf replay`: one call, in this very process."""
 
 import faulthandler
+import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ from ..core.errors import BadInput, KernelFailure, by_machine
 from ..core.memory import BUDGETS
 from ..core.outcome import Outcome, exit_status
 from ..core.progress import ProgressBar
+from ..core.text import printable
 from ..core.units import parse_seconds, show_error
+from ..kernels.registry import registered, select
+from ..kernels.spec import KernelSpec
 from ..measure.admission import why_not_run
 from ..measure.checks import bind, check
 from ..measure.diagnosis import cause_of
@@ -25,7 +29,7 @@ from ..ops import Case
 from ..ops.forward import model_notes
 from ..worker.host import Host
 from .arguments import MAX_TOKENS, MODEL, add_json, checked, count_from, print_result
-from .kernels import add_format_and_threads, one_format, one_kernel, with_threads
+from .kernels import add_format_and_threads, one_format, one_kernel, only_kernel, with_threads
 
 NOT_AGAIN = "The saved call failed, so the kernel has changed, or its fault depends on earlier calls or on chance."
 
@@ -53,7 +57,7 @@ class Replayed:
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("dump", help="a folder that --moe-dump wrote; or a kernel, to run it on a drawn case")
-    add("--kernel", help="run this kernel on the dump instead")
+    add("--kernel", help="the kernel to run on the dump (default: its own, if that is registered)")
     add("--loop", type=checked(parse_seconds), default=0, metavar="SECONDS", help="repeat the call, for a profiler")
     add("--tokens", type=count_from(1, MAX_TOKENS), metavar="N", help="of a drawn case (default: 1)")
     add("--model", help=f"{MODEL} (default: {EXAMPLE})")
@@ -79,9 +83,18 @@ def run(options: Namespace) -> int:
 def _dumped_job(dump: Dump, options: Namespace) -> Job:
     if options.tokens or options.format or options.model:
         raise BadInput("a dump has its own case, so it takes no --tokens, --format or --model")
-    (spec,) = with_threads([one_kernel(options.kernel or dump.kernel, dump.case.op)], options)
+    kernel = one_kernel(options.kernel, dump.case.op) if options.kernel else _registered_kernel(dump)
+    (spec,) = with_threads([kernel], options)
     threads = replace(spec.process.threads, count=dump.threads, numa_nodes=dump.numa_nodes)
     return Job(dump.case, spec if options.threads else spec.with_process(threads=threads))
+
+
+def _registered_kernel(dump: Dump) -> KernelSpec:
+    """A dump may come from a stranger, so nothing is imported on its word, and the working folder is not searched."""
+    if dump.kernel.partition("@")[0] not in {spec.name for spec in registered()}:
+        option = printable(shlex.quote(f"--kernel={dump.kernel}"))
+        raise BadInput(f"the dump's kernel is not a registered one; if you trust its code, give {option}")
+    return only_kernel(select([dump.kernel]), dump.kernel, dump.case.op)
 
 
 def _drawn_job(options: Namespace) -> Job:

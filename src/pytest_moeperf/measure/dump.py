@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..core.errors import BadInput
 from ..core.files import replace_file
+from ..core.output_kinds import DUMP
+from ..core.outputs import Output, claim
 from ..kernels.registry import registered
 from ..kernels.spec import KernelSpec
 from ..models.model import ACTIVATION_SETTINGS, Model
@@ -68,13 +70,13 @@ def _error(call: Call) -> float:
 
 def kernel_name(spec: KernelSpec) -> str:
     """As --moe-kernel takes it, with its setting."""
-    is_registered = any(other.name == spec.name for other in registered())
+    is_registered = any((other.name, other.base) == (spec.name, spec.base) for other in registered())
     name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
     return name + "".join(f"@{key}={value}" for key, value in spec.tunable_values.items())
 
 
 def write_dump(failed: Check, pool: WorkerPool, parent: Path) -> Path:
-    """Returns the folder, which is named after the kernel and the case."""
+    """Returns the folder, which is named after the kernel, the case and any seed but 0."""
     from safetensors.torch import save
 
     spec, case = failed.job.spec, failed.job.case
@@ -90,8 +92,9 @@ def write_dump(failed: Check, pool: WorkerPool, parent: Path) -> Path:
         "numa_nodes": spec.process.threads.numa_nodes,
         "case": own | {"model": model, "plan": asdict(case.plan)},
     }
-    folder = parent / re.sub(r"[^\w.@=-]", "_", failed.job.label)[:200]
-    folder.mkdir(parents=True, exist_ok=True)
+    name = re.sub(r"[^\w.@=-]", "_", failed.job.label)[:200]
+    folder = parent / (f"{name}-seed{case.seed}" if case.seed else name)
+    claim([Output("--moe-dump", folder / FILE, DUMP)], inputs=[])
     replace_file(folder / FILE, save(tensors, {"moeperf_dump": VERSION, "call": json.dumps(described)}))
     return folder
 

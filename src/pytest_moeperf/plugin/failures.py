@@ -4,10 +4,10 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..core.errors import FailureKind
+from ..core.errors import BadInput, FailureKind
 from ..measure.checks import Check
 from ..measure.diagnosis import c_frames, cause_of
-from ..measure.dump import write_dump
+from ..measure.dump import kernel_name, write_dump
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 
@@ -39,6 +39,9 @@ class Examiner:
     def _dump(self, failed: Check) -> Iterator[str]:
         if self._settings.dump and not failed.job.own_batch:
             try:
-                yield f"Replay: moeperf replay {shlex.quote(str(write_dump(failed, self._pool, self._settings.dump)))}"
-            except OSError as error:
+                folder = write_dump(failed, self._pool, self._settings.dump)
+            except (BadInput, OSError) as error:
                 yield f"The case could not be dumped: {error}"
+            else:
+                command = ["moeperf", "replay", str(folder), f"--kernel={kernel_name(failed.job.spec)}"]
+                yield f"Replay: {shlex.join(command)}"
