@@ -35,7 +35,7 @@ def claim_outputs(options: Namespace) -> None:
     values = vars(options) | {"command": None, "pytest_arguments": other_arguments}
     named = [
         ("--json", values.pop("json", None), RESULT),
-        ("--output", values.pop("output", None), values.pop("output_kind", REPORT)),
+        ("--output", values.pop("output", None), getattr(options, "output_kind", REPORT)),
         ("--benchmark-json", for_pytest.benchmark_json, RUN),
     ]
     # The --json of `model` is a switch.

@@ -47,10 +47,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     # xdist's workers save nothing, and cannot report bad usage.
     if config.pluginmanager.has_plugin(SESSION) and not hasattr(config, "workerinput"):
-        claim_json(config)
+        try:
+            claim_json(config)
+        except pytest.UsageError:
+            # pytest would still print the header, which loads the library of every test.
+            items.clear()
+            raise
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,8 @@
 """An output is checked before any work, and an old one never passes for a new one."""
 
 import json
+import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 from made_runs import RELEASED
 from projects import BENCH
 
-OLD = '{"old": true}'
+OLD = '{"broken": false, "notes": ["It is from an earlier command."]}'
 
 
 @pytest.mark.parametrize(
@@ -30,11 +32,24 @@ def test_a_command_that_fails_says_so_in_its_json(moeperf, arguments):
     assert json.loads(Path("r.json").read_text())["broken"]
 
 
-@pytest.mark.parametrize("option", [["--json=r.json"], ["--", "--benchmark-json", "r.json"]])
-def test_a_mistake_in_the_arguments_leaves_no_old_json(moeperf, option):
+@pytest.mark.parametrize(("mistake", "is_kept"), [("--time=soon", True), ("--typo", True), ("--time=1", False)])
+def test_old_results_go_once_the_arguments_have_parsed(moeperf, mistake, is_kept):
     Path("r.json").write_text(OLD)
-    assert moeperf("ab", "HEAD", "--time=soon", *option)[0] == 2
-    assert not Path("r.json").exists()
+    shutil.copy(RELEASED, "run.json")
+    assert moeperf("bisect", "no", "such", "--json=r.json", mistake, "--", "--benchmark-json", "run.json")[0] == 2
+    assert (Path("r.json").read_text() == OLD, Path("run.json").exists()) == (is_kept, is_kept)
+
+
+def test_an_old_result_goes_although_another_output_is_refused(moeperf):
+    Path("r.json").write_text(OLD)
+    Path("history.html").write_text("<title>My history</title>")
+    assert moeperf("history", "a..b", "--json=r.json")[0] == 2
+    assert "history.html exists" in json.loads(Path("r.json").read_text())["notes"][0]
+
+
+def test_two_outputs_may_not_share_a_file(moeperf):
+    code, _, said = moeperf("history", "a..b", "--json=both.html", "-o", "./both.html")
+    assert (code, "is also the file of --output" in said) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -57,15 +72,15 @@ def test_an_output_that_cannot_be_written_is_refused_first(moeperf, arguments):
     ("options", "is_kept"),
     [
         (["--moe-kernel=nosuch"], False),
-        (["--moe-typo"], False),
+        (["--moe-typo"], True),
         (["--moe-memory=1MiB"], False),
         (["-knone"], False),
-        (["--moe-compare=r.json"], True),
+        (["--collect-only"], True),
     ],
 )
-def test_pytest_leaves_no_old_json_but_a_baseline(run_here, pytester, options, is_kept):
+def test_pytest_leaves_no_old_json_once_it_has_begun_a_run(run_here, pytester, options, is_kept):
     pytester.makepyfile(BENCH)
-    Path("r.json").write_text(OLD)
+    shutil.copy(RELEASED, "r.json")
     run_here("--benchmark-json=r.json", *options)
     assert Path("r.json").exists() == is_kept
 
@@ -85,3 +100,11 @@ def test_an_open_descriptor_is_added_to_and_not_replaced(moeperf):
         print("earlier", file=log, flush=True)
         assert moeperf("show", str(RELEASED), f"--json=/dev/fd/{log.fileno()}")[0] == 0
     assert Path("log").read_text().startswith('earlier\n{\n  "rows"')
+
+
+def test_a_pipe_and_the_null_device_are_written_to(moeperf):
+    os.mkfifo("pipe")
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert [moeperf("show", str(RELEASED), f"--json={path}")[0] for path in ("pipe", os.devnull)] == [0, 0]
+        assert json.load(reader)["rows"]
+    assert Path("pipe").is_fifo()

@@ -1,9 +1,13 @@
 """Dumps that `moeperf replay` opens, and those that it refuses."""
 
+import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 RELEASED = str(Path(__file__).parents[1] / "released/dump-1.safetensors")
 
@@ -25,3 +29,30 @@ def test_what_is_no_dump_is_named(moeperf, tmp_path, content, cause):
 def test_a_dump_takes_no_other_case(moeperf):
     code, _, err = moeperf("replay", RELEASED, "--kernel=torch.int4", "--tokens=9")
     assert (code, "has its own case" in err) == (2, True)
+
+
+def save_dump_of(kernel):
+    with safe_open(RELEASED, "pt") as file:
+        metadata = file.metadata()
+    call = json.loads(metadata["call"]) | {"kernel": kernel}
+    save_file(load_file(RELEASED), "case.safetensors", metadata | {"call": json.dumps(call)})
+
+
+@pytest.mark.parametrize("kernel", ["sent:Kernel", "torch.int4,sent:Kernel", "torch.int4@a=1,sent:Kernel", "torch.*"])
+def test_no_module_is_imported_on_the_word_of_a_dump(moeperf, tmp_path, monkeypatch, kernel):
+    Path("sent.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    save_dump_of(kernel)
+    assert (moeperf("replay", ".")[0], Path("imported").exists()) == (2, False)
+
+
+def test_the_refusal_gives_the_option_that_runs_the_kernel(moeperf):
+    save_dump_of("planted_bugs:SoundBf16")
+    option = moeperf("replay", ".")[2].split()[-1]
+    assert (option, moeperf("replay", ".", option)[0]) == ("--kernel=planted_bugs:SoundBf16", 0)
+
+
+def test_a_registered_kernel_needs_no_option_and_no_library_from_the_working_folder(moeperf, tmp_path):
+    save_dump_of("torch.int4")
+    assert moeperf("replay", ".")[0] == 0
+    assert str(tmp_path) not in sys.path

@@ -35,12 +35,13 @@ def test_the_cause_is_named_and_a_dump_is_replayed_from_its_own_bytes(moeperf, r
     result.stdout.fnmatch_lines(["mine.kernel: in all its failing layer cases, *, intermediate is 32 mod 64"])
     assert not re.search("Falsifying|units.py|'shape'|concentrated", result.stdout.str())
 
-    dump = "my dumps/layer-mine.kernel-int4-e4k2h256i352-t24"
-    result.stdout.fnmatch_lines([f"Replay: moeperf replay '*{dump}'"])
+    dump = "my dumps/layer-mine.kernel-int4-e4k2h256i352-t24-seed5"
+    result.stdout.fnmatch_lines([f"Replay: moeperf replay '*{dump}' --kernel=mine:Mine"])
     file = pytester.path / dump / "case.safetensors"
     assert {"weights.down.scales", "batch.ids", "expected", "got"} <= load_file(file).keys()
-    # A new process must find the adapter from the dump alone.
-    wrong = pytester.run(sys.executable, "-m", "pytest_moeperf", "replay", dump, "--json=wrong.json")
+    # A new process must find the adapter in the working folder.
+    line = ["replay", dump, "--kernel=mine:Mine", "--json=wrong.json"]
+    wrong = pytester.run(sys.executable, "-m", "pytest_moeperf", *line)
     cause = json.loads((pytester.path / "wrong.json").read_text())["cause"]
     assert (wrong.ret, cause) == (1, "down, inputs 320 to 351, scales")
 
@@ -54,7 +55,7 @@ def test_the_cause_is_named_and_a_dump_is_replayed_from_its_own_bytes(moeperf, r
     (pytester.mkdir("mended") / "one").mkdir()
     (pytester.path / "mended/one" / file.name).write_bytes(file.read_bytes().replace(scales, bytes(len(scales))))
     pytester.syspathinsert()
-    code, out, _ = moeperf("replay", "mended")
+    code, out, _ = moeperf("replay", "mended", "--kernel=mine:Mine")
     assert (code, "The saved call failed" in out) == (0, True)
 
 
