@@ -39,7 +39,7 @@ USERS_FILES = {
 }
 # Each of these lines is right as it stands.
 LINES = {
-    "pick": "pick a.gguf link.gguf --json out.json -o out.html --prompt 16",
+    "pick": "pick -o out.html --json out.json link.gguf a.gguf",
     "tune": "tune torch.int4 --json out.json --model config.json",
     "replay": "replay case.safetensors --json out.json --kernel torch.int4",
     "record": "record weights.safetensors -o out.safetensors --text text.txt --json out.json",
