@@ -28,8 +28,6 @@ COMMANDS = {
     "readme": f"pytest tests/perf --benchmark-only {TOX['testenv:bench']['chosen']}",
     "correctness": "pytest tests/correctness --moe-kernel=kt.*,torch.*",
     "ab": f"pytest_moeperf ab {{ggml}}/base {{ggml}}/build/bin --storage={{ggml}}/runs -- {GGML_CASE}",
-    "list": "pytest_moeperf list",
-    "model": "pytest_moeperf model qwen3-30b-a3b",
     "help": "pytest_moeperf --help",
 }
 LOOP = "for (int ir1 = 0; ir1 < nr1; ir1++) {"
@@ -54,7 +52,7 @@ def timed(name, checkout, ggml):
     command = [sys.executable, "-m", *(word.format(ggml=ggml) for word in COMMANDS[name].split())]
     with tempfile.TemporaryDirectory() as cache:
         variables = os.environ | {"PYTHONPATH": str(checkout / "src"), "XDG_CACHE_HOME": cache}
-        for _ in range(2 if name in ("list", "model", "help") else 1):
+        for _ in range(2 if name == "help" else 1):
             start = time.monotonic()
             done = subprocess.run(command, cwd=checkout, env=variables, capture_output=True, text=True)
         return time.monotonic() - start, done.returncode, len(done.stdout.splitlines())

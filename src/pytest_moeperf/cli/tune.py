@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, product
 
 from ..core.errors import BadInput, Interrupted
-from ..core.outcome import Outcome, exit_status
+from ..core.outcome import Outcome, could_not_run, exit_status, explained
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
 from ..core.units import show_time
 from ..kernels.tunables import parse_choices, with_settings
@@ -15,13 +15,14 @@ from ..measure.job import Job
 from ..measure.measurement import Measurement, admitted, measure
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
+from ..measure.sweeps import Scope
 from ..measure.timing import BRIEF, SURVEY
 from ..models.presets import EXAMPLE, parse_model
 from ..ops import Case
 from ..ops.forward import model_notes
 from ..plugin.sweep import few_experts, quick_sweep, summed_up
 from ..stats.rules import Fastest, Once
-from .arguments import INTERRUPTED, MAX_TOKENS, MODEL, add_json, add_time, count_from, print_result
+from .arguments import INTERRUPTED, MAX_TOKENS, MODEL, add_allowances, add_json, add_time, count_from, print_result
 from .kernels import add_format_and_threads, one_format, one_kernel, with_threads, without_advice, workers
 
 # Timing every setting once, and the accuracy sweeps, usually take the rest of the time.
@@ -68,6 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--model", default=EXAMPLE, help=f"{MODEL} (default: {EXAMPLE})")
     add_time(parser, 90)
     add_format_and_threads(parser)
+    add_allowances(parser, [Outcome.UNCHECKED])
     add_json(parser)
 
 
@@ -81,13 +83,14 @@ def run(options: Namespace) -> int:
     case = Case(op=spec.adapter.operation, model=model, format=one_format(spec, options))
     found = Tuning(spec.name, f"{case.op} {model}, {case.format}", notes=[*model_notes(model)])
     with workers(options.time) as pool:
-        tuner = _Tuner(found, Settings(specs, (case.format,)), pool)
+        tuner = _Tuner(found, Settings(specs, (case.format,), Scope(models=(model,))), pool)
         tuner.run(case, options.tokens, options.time)
-    found.notes += tuner.problems
+    problems = could_not_run([*tuner.unchecked_cases.values()]) | tuner.problems
+    found.notes += explained(problems, options.allowed)
     print_result(tuning_text(found), "\n\n", asdict(found), options)
     # A wrong setting is what `tune` is there to find, so it counts only if there is no other.
     outcomes = [Outcome.RIGHT] if found.best else [] if found.not_run else [Outcome.WRONG] * len(found.wrong)
-    return INTERRUPTED if found.interrupted else exit_status([*outcomes, *tuner.problems.values()])
+    return INTERRUPTED if found.interrupted else exit_status([*outcomes, *problems.values()], options.allowed)
 
 
 class _Tuner:
@@ -99,6 +102,7 @@ class _Tuner:
         self._winners: dict[int, tuple[str, Best | None]] = {}
         self._swept: set[str] = set()
         self._unchecked: set[str] = set()
+        self.unchecked_cases: dict[Job, str] = {}
         self.problems: dict[str, Outcome] = {}
 
     def run(self, case: Case, tokens: Sequence[int], seconds: float) -> None:
@@ -158,6 +162,9 @@ class _Tuner:
                 raise BadInput(each.reason)
             if each.outcome is Outcome.STOPPED:
                 self._not_judged(title, each.reason, each.outcome)
+            elif each.outcome is Outcome.UNCHECKED:
+                self._found.not_run.setdefault(title, without_advice(each.reason))
+                self.unchecked_cases[each.job] = without_advice(each.reason)
             elif each.refusal:
                 self._found.not_run.setdefault(title, without_advice(each.reason))
             elif reason := each.reason or each.possible_fault:

@@ -1,14 +1,13 @@
 """The kinds of file that we write, and how each is known by its content. Every pytest run imports this."""
 
 import json
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 # No output of ours that is read whole comes near this size.
 MAX_BYTES = 1 << 30
-# The start of a file rules out most others, and has all that tells of a page or a PNG.
+# The start of a file rules out most others, and has all that tells of a page or a picture.
 HEAD_BYTES = 4096
 
 # Every release's result has at least these keys, for `ab` or `compare`, `history`, `bisect`, `pick`, `tune`, `replay`.
@@ -28,8 +27,8 @@ PAGE_HEADS = (
     (b"<title>moeperf report</title>", b"body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px;"),
     (b"<title>Kernels for ", b"body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem;"),
 )
-# A picture of the charts names only Matplotlib as its maker, so its unusual size tells it from a user's own plot.
-PICTURE_INCHES, PICTURE_DPI = 11, 120
+PICTURE_MARK = "Drawn by pytest-moeperf"
+"""The description in the metadata of a PNG or an SVG."""
 
 
 @dataclass(frozen=True)
@@ -61,26 +60,9 @@ def _is_result(path: Path) -> bool:
 
 def _is_report(path: Path) -> bool:
     head = _head(path)
-    if head.startswith(b"\x89PNG"):
-        width = b"IHDR" + struct.pack(">I", PICTURE_INCHES * PICTURE_DPI)
-        pixels_per_metre = b"pHYs" + struct.pack(">I", round(PICTURE_DPI / 0.0254))
-        return all(chunk in head for chunk in (width, pixels_per_metre, b"tEXtSoftware\0Matplotlib"))
-    if head.startswith(b"<?xml"):
-        return path.stat().st_size <= MAX_BYTES and _is_svg_of_charts(path)
+    if head.startswith((b"\x89PNG", b"<?xml")):
+        return PICTURE_MARK.encode() in head
     return any(title in head and style in head for title, style in PAGE_HEADS)
-
-
-def _is_svg_of_charts(path: Path) -> bool:
-    from xml.etree import ElementTree
-
-    try:
-        picture = ElementTree.parse(path).getroot()
-    except (ElementTree.ParseError, LookupError, ValueError):
-        return False
-    maker = picture.findtext(".//{*}creator//{*}title", "")
-    # Matplotlib draws letters as paths unless it is told to keep them as text.
-    has_text = picture.find(".//{*}text") is not None
-    return picture.get("width") == f"{PICTURE_INCHES * 72}pt" and maker.startswith("Matplotlib") and has_text
 
 
 def _tensor_metadata(path: Path) -> dict[str, str]:

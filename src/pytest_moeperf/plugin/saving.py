@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from ..core.outcome import Ground, Outcome
+from ..core.outcome import Outcome
 from ..measure.results import Timing
 from ..runs.journal import Journal
 from ..runs.saved import Failure, Selection, case_name
@@ -59,7 +59,7 @@ class RunSaver:
 
     def add_skip(self, item: pytest.Item, reason: str) -> None:
         self._journal.status.selection.benchmarks[_saved_name(item)] = reason
-        if record_of(item).stopped or record_of(item).ground is Ground.BUSY:
+        if record_of(item).stopped or record_of(item).could_not_run:
             self._journal.status.stopped.append(_saved_name(item))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ..core.outcome import MOVED
+from ..core.output_kinds import PICTURE_MARK
 from ..core.row import Row
 from ..core.text import counted, printable
 from ..core.units import show_time
@@ -194,7 +195,7 @@ def render(charts: Sequence[Chart], kind: str, titles: bool = False) -> bytes:
                 )
             )
         picture = io.BytesIO()
-        figure.savefig(picture, format=kind, dpi=120)
+        figure.savefig(picture, format=kind, dpi=120, metadata={"Description": PICTURE_MARK})
     return picture.getvalue()
 
 
