@@ -1,7 +1,7 @@
 """What the everyday commands cost, in this checkout and in an earlier release, which take turns.
 
-Both run in this environment, which needs kt-kernel and ONNX Runtime, and each run begins with an empty cache. `list`,
-`model` and `--help` are timed on their second call. For `ab`, ggml is built twice, the second time with a spin that
+Both run in this environment, which needs kt-kernel and ONNX Runtime, and each run begins with an empty cache.
+`--help` is timed on its second call. For `ab`, ggml is built twice, the second time with a spin that
 adds a tenth to each repacked product.
 """
 
