@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.errors import BadInput
 from ..formats import nibbles
-from ..models.gguf_file import EXPERTS, read_gguf
+from ..models.gguf_file import read_gguf
 from ..models.model import Model
 from .reader import Reader, RouterTensors, matrix_shape, own_rows, refuse_unknown
 from .stored import Blocks, E2m1, Floats, Stored, rescaled
@@ -23,8 +23,9 @@ PARTS = ("weight", "bias", "scale", "input_scale")
 
 class GgufReader(Reader):
     def __init__(self, path: Path, layer: int | None) -> None:
-        self._tensors = read_gguf(path).tensors
-        if not (layers := {int(found[1]) for name in self._tensors if (found := EXPERTS.fullmatch(name))}):
+        head = read_gguf(path)
+        self._tensors, layers = head.tensors, head.experts()
+        if not layers:
             raise BadInput("no tensor is named like the experts', such as blk.0.ffn_down_exps.weight")
         self.choose(layers, layer)
         self._fused = f"blk.{self.layer}.ffn_gate_up_exps.weight" in self._tensors

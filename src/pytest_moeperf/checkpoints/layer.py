@@ -26,7 +26,7 @@ from .router import RealRouter
 from .stored import Floats, Rescaled, Stored
 
 # What a config's activation means in a layer whose experts have no gate.
-UNGATED = {"relu2": "relu2", "gelu": "ungated_gelu"}
+UNGATED = {"relu2": "relu2", "gelu": "ungated_gelu", "ungated_gelu": "ungated_gelu"}
 UNFINISHED = "is the file an unfinished download?"
 # The first few rows of a sound matrix show that it is not empty, so little needs decoding.
 ROWS_AT_ONCE = 128
@@ -46,6 +46,10 @@ class RealLayer:
             )
         if reader.has("gate") and model.activation == "relu2":
             model = replace(model, activation="gated_relu2")
+        if reader.has("gate") and model.activation == "ungated_gelu":
+            raise BadInput(
+                f"the config says that the experts have no gate, but there is {reader.tensor_name('gate', 0)}"
+            )
         self._names = [name for name in ("gate", "up", "down") if reader.has(name) or name != "gate"]
         with_bias = [name for name in self._names if reader.has(name, bias=True)]
         self.model: Model = replace(

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import BadInput, one_of
-from ..core.text import grouped
 from ..formats import FORMATS, MATRICES, mix_of, parts_of
 from ..formats.gguf import GGUF, RARER_GGUF
 from ..kernels.base import Kernel
-from ..models.gguf_file import EXPERTS, read_gguf
+from ..models.gguf_file import read_gguf
 from ..models.model import Model
 
 # For each of llama-quantize's usual types, the formats that it gives the experts, in equal shares of the layers.
@@ -67,20 +66,21 @@ def usual_storages(adapter: type[Kernel], model: Model) -> Iterator[Storage]:
 
 def storage_of_file(path: Path) -> Storage | None:
     """Returns None for a file whose experts are not quantized."""
-    tensors = read_gguf(path).tensors
-    experts = {(int(found[1]), found[2]): each for name, each in tensors.items() if (found := EXPERTS.fullmatch(name))}
-    if all(each.type_name in ("F32", "F16", "BF16") for each in experts.values()):
+    head = read_gguf(path)
+    tensors, blocks, experts = head.tensors, head.by_main_block(), head.main_experts()
+    absent = [block for block in range(head.main_blocks or 0) if block not in blocks]
+    if absent:
+        raise BadInput(f"{path} is not a whole model: it has no tensor of layer {absent[0]}, of {head.main_blocks}")
+    if all(tensor.type_name in ("F32", "F16", "BF16") for matrices in experts.values() for tensor in matrices.values()):
         return None
     layers: Counter[str] = Counter()
-    for layer in grouped(experts, lambda key: key[0]):
-        parts = [
-            next(experts[layer, n] for n in (name, "gate_up", "up", "down") if (layer, n) in experts)
-            for name in MATRICES
-        ]
-        if unknown := [each.type_name for each in parts if each.type_id not in GGUF_NAMES]:
+    for layer, matrices in experts.items():
+        # Gate and up may share a tensor, and experts without a gate have up's format named in its place.
+        parts = [matrices.get(name) or matrices.get("gate_up") or matrices["up"] for name in MATRICES]
+        if unknown := [tensor.type_name for tensor in parts if tensor.type_id not in GGUF_NAMES]:
             raise BadInput(f"{path}: layer {layer} has experts in {unknown[0]}, which no kernel here takes as stored")
-        layers[mix_of([GGUF_NAMES[each.type_id] for each in parts])] += 1
-    others = [each for name, each in tensors.items() if name.startswith("blk.") and "_exps." not in name]
+        layers[mix_of([GGUF_NAMES[tensor.type_id] for tensor in parts])] += 1
+    others = [tensor for block in blocks.values() for name, tensor in block.items() if "_exps." not in name]
     # A model without an output matrix uses its embeddings for that.
     output = tensors.get("output.weight") or tensors.get("token_embd.weight")
     storage = Storage(str(path), dict(layers))

@@ -9,7 +9,10 @@ from .facts import layers_with_experts
 from .model import MAX_LIMIT, Model
 from .section import NOT_UNDERSTOOD, Section
 
-NAMES = ("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function", "ffn_act_fn", "dense_act_fn")
+NAMES = (
+    *("mlp_hidden_act", "hidden_act", "hidden_activation"),
+    *("activation_function", "activation_func", "ffn_act_fn", "dense_act_fn"),
+)
 SYNONYMS = dict.fromkeys(("swish", "swiglu"), "silu") | {"geglu": "gelu", "squared_relu": "relu2"}
 SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh") | {"swigluoai": "swiglu_oai"}
 # GGUF's reader gives this. No config.json has it.
@@ -22,7 +25,7 @@ NUMBERS = (
     ("mlp_gate_softcap", "activation_situ_beta"),
     ("mlp_up_softcap", "activation_situ_linear_beta"),
 )
-BIASES, ON_INPUT = ("expert_biases", "mlp_bias"), "moe_apply_router_weight_on_input"
+BIASES, ON_INPUT = ("expert_biases", "mlp_bias", "add_bias_linear"), "moe_apply_router_weight_on_input"
 SUSPICIOUS = re.compile(r"glu|clamp|(mlp|moe|expert|ffn).*(limit|clip|softcap|_cap$|_act|alpha|beta|bias|norm|multipl)")
 # These concern the router, shared experts, training, or what comes before and after the layer.
 HARMLESS = re.compile(
@@ -39,6 +42,8 @@ def with_activation(model: Model, section: Section, layer: int | None) -> Model:
         size_up_to(key, value or 0, MAX_LIMIT) for key, value in (section.find(*keys) for keys in NUMBERS)
     )
     name = "silu" if name == "situ" and gate_cap else name
+    if section.value("gated_linear_unit") is False and name != "relu2":
+        name = f"ungated_{name}"
     own_limit = _limit_of_layer(section, layer, notes)
     model = replace(model, biases=bool(section.value(*BIASES)), weights_on_input=bool(section.value(ON_INPUT)))
     if name not in ("silu", "swiglu_oai") and (limit or own_limit or alpha or gate_cap or up_cap):

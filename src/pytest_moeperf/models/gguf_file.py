@@ -8,11 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import BadInput
+from ..core.errors import BadInput, whole_number
 from .activation import LIMITS_BEFORE_SILU
 from .section import NOT_UNDERSTOOD
 
 EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|gate_up|down)_exps\.weight")
+BLOCK = re.compile(r"blk\.(\d+)\.")
 PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # Only a tokenizer has longer lists.
 LONGEST_LIST = 4096
@@ -40,8 +41,7 @@ FAMILIES = {"gpt-oss": "gpt_oss", "llama4": "llama4_text", "nemotron_h_moe": "ne
 FAMILIES |= {"qwen2moe": "qwen2_moe", "lfm2moe": "lfm2_moe", "ernie4_5-moe": "ernie4_5_moe"}
 # llama.cpp has these in its code for each architecture, so that no file says them.
 IN_CODE: dict[str, Mapping[str, object]] = {
-    **{family: {"hidden_act": "gelu_tanh"} for family in ("gemma4", "grok")},
-    "nomic-bert-moe": {"hidden_act": "ungated_gelu_tanh"},
+    **{family: {"hidden_act": "gelu_tanh"} for family in ("gemma4", "grok", "nomic-bert-moe")},
     "smallthinker": {"hidden_act": "gated_relu"},
     "minimax-m3": {"swiglu_alpha": 1.702, "swiglu_limit": 7},
     **{family: {"norm_topk_prob": False} for family in ("deepseek", "llada-moe", "zaya1")},
@@ -72,6 +72,40 @@ class GgufHead:
     settings: Mapping[str, object]
     tensors: Mapping[str, GgufTensor]
 
+    @property
+    def main_blocks(self) -> int | None:
+        """The count of blocks that every token passes. The NextN blocks after them only draft for speculation."""
+        start = f"{self.settings.get('general.architecture')}."
+        if start + "block_count" not in self.settings:
+            return None
+        blocks = whole_number("block_count", self.settings[start + "block_count"], 0, LONGEST_LIST)
+        drafting = self.settings.get(start + "nextn_predict_layers", 0)
+        return blocks - whole_number("nextn_predict_layers", drafting, 0, blocks)
+
+    def by_main_block(self) -> dict[int, dict[str, GgufTensor]]:
+        blocks: dict[int, dict[str, GgufTensor]] = {}
+        count = self.main_blocks
+        for name, tensor in self.tensors.items():
+            match = BLOCK.match(name)
+            if match and (count is None or int(match[1]) < count):
+                blocks.setdefault(int(match[1]), {})[name] = tensor
+        return blocks
+
+    def experts(self) -> dict[int, dict[str, GgufTensor]]:
+        """For each block with experts, their matrices: gate, up, gate_up or down."""
+        blocks: dict[int, dict[str, GgufTensor]] = {}
+        for match in filter(None, map(EXPERTS.fullmatch, self.tensors)):
+            blocks.setdefault(int(match[1]), {})[match[2]] = self.tensors[match[0]]
+        return blocks
+
+    def main_experts(self) -> dict[int, dict[str, GgufTensor]]:
+        main = self.by_main_block()
+        return {block: matrices for block, matrices in self.experts().items() if block in main}
+
+    @property
+    def has_gate(self) -> bool:
+        return any("gate" in matrices or "gate_up" in matrices for matrices in self.experts().values())
+
 
 def is_gguf(path: Path | str) -> bool:
     return isinstance(path, Path) and path.suffix.lower() == ".gguf"
@@ -87,7 +121,35 @@ def read_gguf(path: Path) -> GgufHead:
             raise BadInput(f"there is no file {path}")
         raise BadInput(f"{path} is one of {len(files)} parts, and {missing[0].name} is missing")
     heads = [_head(file, file.stat().st_mtime_ns) for file in files]
-    return GgufHead(heads[0].settings, {name: tensor for head in heads for name, tensor in head.tensors.items()})
+    whole = GgufHead(heads[0].settings, {name: tensor for head in heads for name, tensor in head.tensors.items()})
+    _refuse_missing_parts(path, whole, len(files))
+    _refuse_missing_matrices(path, whole)
+    return whole
+
+
+def _refuse_missing_parts(path: Path, head: GgufHead, files: int) -> None:
+    # A file that was merged from its parts has a count of 0.
+    parts = head.settings.get("split.count") or 1
+    if parts != 1 and parts != files:
+        raise BadInput(
+            f"{path} is one of {parts} parts of a split file. "
+            f"Put them all in one folder, named like NAME-00001-of-{parts!s:0>5}.gguf"
+        )
+    tensors = head.settings.get("split.tensors.count", len(head.tensors))
+    if parts != 1 and tensors != len(head.tensors):
+        raise BadInput(
+            f"the parts of {path} hold {len(head.tensors)} tensors and not {tensors}; "
+            "one is a copy of another, or is of another file"
+        )
+
+
+def _refuse_missing_matrices(path: Path, head: GgufHead) -> None:
+    separate = ("gate", "up", "down") if head.has_gate else ("up", "down")
+    for block, matrices in head.experts().items():
+        needed = ("down",) if "gate_up" in matrices else separate
+        missing = [f"blk.{block}.ffn_{matrix}_exps.weight" for matrix in needed if matrix not in matrices]
+        if missing:
+            raise BadInput(f"{path} is incomplete: layer {block} has experts, but no {' and no '.join(missing)}")
 
 
 def gguf_config(path: Path) -> Mapping[str, object]:
@@ -96,14 +158,16 @@ def gguf_config(path: Path) -> Mapping[str, object]:
     family = str(head.settings.get("general.architecture"))
     start = f"{family}."
     own = {name.removeprefix(start): value for name, value in head.settings.items() if name.startswith(start)}
-    experts = [(found, tensor) for name, tensor in head.tensors.items() if (found := EXPERTS.fullmatch(name))]
+    experts = head.main_experts()
     config = {FIELDS[name]: value for name, value in own.items() if name in FIELDS}
     config["model_type"] = FAMILIES.get(family, family)
     if gating := own.get("expert_gating_func"):
         config["scoring_func"] = SCORINGS.get(str(gating), f"gating function {gating}")
-    config["moe_layers"] = layers = sorted({int(found[1]) for found, _ in experts})
+    config["moe_layers"] = sorted(experts)
+    config["gated_linear_unit"] = head.has_gate if head.experts() else None
     if limits := config.pop("swiglu_limits", None):
-        by_layer = limits if isinstance(limits, list) else [limits] * min(max(layers, default=0) + 1, LONGEST_LIST)
+        layers = min(max(head.experts(), default=0) + 1, LONGEST_LIST)
+        by_layer = limits if isinstance(limits, list) else [limits] * layers
         config[LIMITS_BEFORE_SILU if family in CLAMP_BEFORE_SILU else "swiglu_limits"] = by_layer
     unknown = [start + key for key in own.keys() - FIELDS if OF_EXPERTS.search(key) and not HARMLESS.search(key)]
     # Such weights give the right products only of inputs that have been through a Hadamard transform.
@@ -111,7 +175,8 @@ def gguf_config(path: Path) -> Mapping[str, object]:
         unknown.append(FOLDED)
     config[NOT_UNDERSTOOD] = sorted(unknown) or None
     config["expert_biases"] = any(name.endswith("_exps.bias") for name in head.tensors)
-    config["quantization_config"] = {"quant_method": " ".join(["GGUF", *sorted({t.type_name for _, t in experts})])}
+    types = {tensor.type_name for matrices in experts.values() for tensor in matrices.values()}
+    config["quantization_config"] = {"quant_method": " ".join(["GGUF", *sorted(types)])}
     return {**IN_CODE.get(family, {}), **config}
 
 

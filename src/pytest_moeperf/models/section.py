@@ -13,6 +13,7 @@ SPELLINGS = {
     "top_k": [
         ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "num_selected_experts"),
         ("moe_topk", "moe_top_k", "moe_k", "top_k_experts", "moe_router_topk", "router_top_k"),
+        ("n_activated_experts",),
     ],
     # Some families project tokens to a narrower space before the experts.
     "hidden": [
@@ -22,11 +23,13 @@ SPELLINGS = {
     ],
     "intermediate": [
         ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size"),
-        ("expert_hidden_dim",),
+        ("expert_hidden_dim", "moe_inter_dim"),
         ("intermediate_size",),
         ("ffn_hidden_size", "ffn_dim", "d_ff", "hidden_dim"),
     ],
 }
+# In these families, `ffn_hidden_size` is the width of so many matrices: of up alone, or of gate and up together.
+MATRICES_IN_FFN_HIDDEN_SIZE = {"dbrx": 1, "zaya": 2}
 NOT_LANGUAGE = re.compile(r"vision|visual|audio|talker|speech|image|quantization")
 # Real configs nest their experts at most three sections deep.
 MAX_DEPTH = 6
@@ -41,6 +44,7 @@ IMPLIED: dict[str, Mapping[str, object]] = {
     | _UNSCALED,
     **{family: {NOT_UNDERSTOOD: ["post_expert_norm"]} for family in ("ergo", "muse_spark_text", "muse-spark")},
     "nemotron_h": {"mlp_hidden_act": "relu2"},
+    "zaya": {"zero_expert_num": 1},
     "lfm2_moe": {"scoring_func": "sigmoid"},
     "ernie4_5_moe": {"scoring_func": "softmax"},
     "longcat_flash": {"scoring_func": "softmax"} | _UNSCALED,
@@ -54,13 +58,18 @@ class Section:
     fields: Mapping[str, object]
     parent: "Section | None" = None
 
+    @property
+    def family(self) -> str:
+        return str(self.fields.get("model_type") or (self.parent.family if self.parent else ""))
+
     def number(self, what: str) -> int | None:
         for tier in SPELLINGS[what]:
             given = {name: self._one(name, what) for name in tier if self.fields.get(name) not in (None, 0)}
             if len(set(given.values())) > 1:
                 raise BadInput(f"it is ambiguous: {' but '.join(f'{self.path}{n} is {v}' for n, v in given.items())}")
             if given:
-                return given.popitem()[1]
+                name, number = given.popitem()
+                return self._width_of_up(name, number) if what == "intermediate" else number
         # DBRX and Mistral keep widths outside their experts' section.
         outside = what == "hidden" or (what == "intermediate" and self.path.endswith("moe."))
         return self.parent.number(what) if self.parent and outside else None
@@ -85,6 +94,23 @@ class Section:
         for name, value in self.fields.items():
             if isinstance(value, dict) and depth < MAX_DEPTH and not NOT_LANGUAGE.search(name):
                 yield from Section(f"{self.path}{name}.", value, self).with_inner(depth + 1)
+
+    def _width_of_up(self, name: str, width: int) -> int:
+        """Two of the spellings mean one thing in some families and another in others."""
+        advice = "Give the shape instead, or add the width of one matrix to the config as moe_intermediate_size"
+        if name == "hidden_dim" and "dim" not in self.fields:
+            raise BadInput(f"it is ambiguous: {self.path}{name} may be the width of a token or of an expert. {advice}")
+        # Such a family may repeat its number as `intermediate_size`.
+        if name not in ("ffn_hidden_size", "intermediate_size") or self.fields.get("ffn_hidden_size") != width:
+            return width
+        if self.value("gated_linear_unit") is False:
+            return width
+        if self.family not in MATRICES_IN_FFN_HIDDEN_SIZE:
+            raise BadInput(
+                f"it is ambiguous: some families count gate and up together in {self.path}ffn_hidden_size, and this "
+                f"one is not known, so an expert is either {width} or {width // 2} wide. {advice}"
+            )
+        return width // MATRICES_IN_FFN_HIDDEN_SIZE[self.family]
 
     def _one(self, name: str, what: str) -> int:
         value = self.fields[name]
