@@ -14,7 +14,8 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        environments: ["lint,unit", "brief-accuracy,emulated,bench-quick,installed", makers, oldest]
+        # `all` and `oldest` install the lowest declared versions, and the others the newest.
+        environments: [all, "lint,unit", "brief-accuracy,emulated,bench-quick,installed", makers, oldest]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     env:

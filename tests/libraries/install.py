@@ -8,9 +8,12 @@ import ast
 import os
 import subprocess
 import sys
+import sysconfig
+import tomllib
 from pathlib import Path
 
 PIP = [sys.executable, "-m", "pip"]
+PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 UV = Path(sys.executable).with_name("uv")
 # For each setting of pip, uv's variable and what separates its values.
 VARIABLES = {
@@ -45,6 +48,23 @@ def pip_settings():
     }
 
 
+def lowest_versions(pyproject, python, but=None):
+    """With pins, a tool that needs a later release fails to install. uv's `lowest-direct` would silently move up."""
+    project = tomllib.loads(pyproject.read_text())["project"]
+    if project["requires-python"] != f">={python}":
+        print(f"The newest versions are installed, since the lowest may have no wheels for Python {python}")
+        return []
+    extras = [requirement for extra in project["optional-dependencies"].values() for requirement in extra]
+    pins = []
+    for requirement in project["dependencies"] + extras:
+        name, _, version = requirement.partition(">=")
+        if not version:
+            sys.exit(f"{pyproject} gives {requirement} no lower bound to test")
+        if name != but:
+            pins.append(f"{name}=={version}")
+    return pins
+
+
 def install(python, arguments):
     settings = pip_settings()
     if unknown := sorted(settings.keys() - VARIABLES.keys() - WITHOUT_EFFECT_ON_PACKAGES):
@@ -60,5 +80,10 @@ def install(python, arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--lowest", action="store_true", help="also install our dependencies at their lower bounds")
+    parser.add_argument("--but", metavar="NAME", help="leave this dependency out of --lowest")
     options, for_pip = parser.parse_known_args()
+    # tox reinstalls our own wheel on every run, and the pins would be reinstalled with it.
+    if options.lowest and "--no-deps" not in for_pip:
+        for_pip += lowest_versions(PYPROJECT, sysconfig.get_python_version(), options.but)
     sys.exit(install(options.python, for_pip))
