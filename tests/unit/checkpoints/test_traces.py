@@ -120,8 +120,9 @@ def without_a_layer(file):
 def test_a_record_that_cannot_be_made_costs_no_file(moeperf, tmp_path, damage, output, cause):
     save_tiny(tmp_path / "tiny")
     damage(tmp_path / "tiny/model.safetensors")
-    for name in ("text.txt", "old"):
-        Path(name).write_text(TEXT)
+    Path("text.txt").write_text(TEXT)
+    Path("old").write_bytes((Path(__file__).parents[1] / "released/trace-1.safetensors").read_bytes())
+    before = Path(output).read_bytes()
     code, _, said = moeperf("record", "tiny", f"--text={tmp_path / 'text.txt'}", "-o", output)
-    assert (code, Path(output).read_text()) == (2, TEXT)
+    assert (code, Path(output).read_bytes()) == (2, before)
     assert cause in said
