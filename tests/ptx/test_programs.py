@@ -250,3 +250,27 @@ def test_an_edit_is_picked_up_however_its_header_came_to_be_included(tmp_path, e
         ptx = Compiler(L40S, [f"-I{tmp_path / folder}" for folder in ("early", "late")]).ptx(source)
         emulate(ptx, "value", 1, 1, out=(out := numbers(-1)))
         assert out.tolist() == [value]
+
+
+def test_the_variables_that_nvcc_reads_are_followed(tmp_path, emulate, monkeypatch):
+    source = '#include <a.h>\nextern "C" __global__ void value(int *out) { *out = VALUE + ADDED; }'
+
+    def value():
+        _files_under.cache_clear()
+        emulate(Compiler(L40S).ptx(source), "value", 1, 1, out=(out := numbers(-1)))
+        return out.item()
+
+    def write_header(folder, number):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.h").write_text(f"#define VALUE {number}")
+
+    write_header("one", 1), write_header("two", 2)
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-DADDED=10")
+    monkeypatch.setenv("CPATH", str(tmp_path / "one"))
+    assert value() == 11
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-DADDED=20")
+    assert value() == 21
+    monkeypatch.setenv("CPATH", f"{tmp_path / 'early'}:{tmp_path / 'two'}")
+    assert value() == 22
+    write_header("early", 3)
+    assert value() == 23

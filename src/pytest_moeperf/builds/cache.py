@@ -12,11 +12,15 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
+from ..core.compilers import compiler_key
 from ..core.hardware import cpu_flags
 from ..core.row import digest
 
-# Compilers and build systems read these, besides any that the command names itself.
-BUILD_VARIABLES = re.compile(r"CC|CXX|\w*FLAGS|CMAKE_\w+|CUDA\w+|TORCH_CUDA_ARCH_LIST|CPUINFER_\w+")
+# Build systems read these, besides any that the command names itself.
+BUILD_VARIABLES = re.compile(r"CC|CXX|\w*FLAGS|CMAKE_\w+|CUDA\w+|TORCH_CUDA_ARCH_LIST|CPUINFER_\w+|PKG_CONFIG_PATH")
+# A command does not say which compilers it will run, so all that it may find count.
+COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "icx", "icpx", "nvcc", "rustc")
+NAMING_A_COMPILER = ("CC", "CXX", "CUDACXX", "CUDAHOSTCXX", "NVCC_CCBIN")
 BUILD_FOLDER = re.compile(r"([0-9a-f]{40,64}|working\d+)-[0-9a-f]{12}")
 # A base moves on with every rebase, and a build may take gigabytes.
 UNUSED_DAYS = 30
@@ -52,8 +56,14 @@ def _folder(cache: Path, source: str, command: str | None) -> Path:
     named = re.findall(r"\$\{?(\w+)", command or "")
     variables = sorted(pair for pair in os.environ.items() if pair[0] in named or BUILD_VARIABLES.fullmatch(pair[0]))
     # A home folder may be shared between machines, and builds are often for the native CPU or for one torch.
-    key = digest(command, sys.executable, Path.cwd().resolve(), variables, sorted(cpu_flags()), version("torch"))
+    machine = sys.executable, sorted(cpu_flags()), version("torch")
+    key = digest(command, Path.cwd().resolve(), variables, machine, command and compiler_key(*_compilers()))
     return cache.resolve() / f"{source}-{key >> 16:012x}"
+
+
+def _compilers() -> list[str]:
+    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
+    return [*COMPILERS, str(toolkit / "bin/nvcc"), *(os.environ.get(name, "") for name in NAMING_A_COMPILER)]
 
 
 @contextmanager

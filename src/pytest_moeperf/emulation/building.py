@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from ..core.compilers import compiler_key
 from ..core.errors import KernelFailure, NotEmulated
 from ..core.hardware import cpu_flags
 from ..core.machine import cache_folder
@@ -19,9 +20,12 @@ from ..core.row import digest
 
 
 def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
-    """The file for this key. If there is none yet, `make` writes it, in a folder that is then thrown away."""
+    """The file for this key. If there is none yet, `make` writes it, in a folder that is then thrown away.
+
+    The C compiler and the variables that compilers read are part of every key.
+    """
     stem, dot, suffix = name.partition(".")
-    path = cache_folder() / "emulation" / f"{stem}-{digest(key):016x}{dot}{suffix}"
+    path = cache_folder() / "emulation" / f"{stem}-{digest(key, compiler_key(_c_command())):016x}{dot}{suffix}"
     if os.access(path, os.R_OK):
         return path
     try:
@@ -55,8 +59,12 @@ def output_of(*command: object) -> str:
     return done.stdout + done.stderr
 
 
+def _c_command() -> str:
+    return os.environ.get("CC", "").strip() or "cc"
+
+
 def c_compiler() -> list[str]:
-    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    compiler = shlex.split(_c_command())
     if not shutil.which(compiler[0]):
         raise NotEmulated(f"it takes a C compiler, and {compiler[0]} was not found; install gcc, or name one in CC")
     return compiler

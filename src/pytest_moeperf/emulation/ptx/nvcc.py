@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from ...core.compilers import compiler_key
 from ...core.errors import NotEmulated
 from ..building import cached, content_of, output_of
 from .host_code import HostCode
@@ -34,9 +36,9 @@ def nvcc() -> Path:
     return Path(found)
 
 
-@cache
-def _version() -> str:
-    return output_of(nvcc(), "--version") + output_of("g++", "--version")
+def _compilers() -> object:
+    """nvcc has the host's compiler preprocess even the device's code."""
+    return compiler_key(shlex.quote(str(nvcc())), "gcc", "g++", os.environ.get("NVCC_CCBIN", ""))
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Compiler:
             options = (f"-arch=sm_{self._target}", f"-Xptxas=-v,-e,{kernel}", "-o", report.with_suffix(".cubin"))
             report.write_text(re.findall(r"Used (\d+) registers", output_of(nvcc(), "-cubin", text, *options))[0])
 
-        return int(cached("registers.txt", (ptx, kernel, _version()), make).read_text())
+        return int(cached("registers.txt", (ptx, kernel, _compilers()), make).read_text())
 
     def host_code(self, source: str, libraries: Sequence[str] = (), definitions: str = "") -> tuple[Path, HostCode]:
         """`source` may only declare a kernel template, if it is defined in `definitions`.
@@ -94,6 +96,14 @@ class Compiler:
     def _all_flags(self) -> list[str]:
         return [f"-gencode=arch=compute_{self._target},code=compute_{self._target}", "-lineinfo", "-w", *self.flags]
 
+    @property
+    def _include_folders(self) -> list[str]:
+        added = " ".join(os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")).split()
+        folders = [flag[2:] for flag in (*self.flags, *added) if flag.startswith("-I")]
+        for name in ("CPATH", "CPLUS_INCLUDE_PATH"):
+            folders += os.environ.get(name, "").split(os.pathsep)
+        return [folder for folder in folders if folder]
+
     def _run(self, *arguments: object) -> str:
         return output_of(nvcc(), *self._all_flags, *arguments)
 
@@ -103,7 +113,7 @@ class Compiler:
 
     def _built(self, name: str, source: str, make: Callable[[Path, Path], object], more: object = ()) -> Path:
         """The key covers every header that is included. Only compiling shows which those are, so their list is kept."""
-        key, found = (source, self._all_flags, _version(), more), list[str]()
+        key, found = (source, self._all_flags, _compilers(), more), list[str]()
 
         def build(made: Path) -> None:
             (unit := made.with_name("unit.cu")).write_text(source)
@@ -119,7 +129,7 @@ class Compiler:
 
         def listed(read: set[str]) -> list[str]:
             # A new file may hide a header of the same name in a later folder.
-            files = [_files_under(flag[2:]) for flag in self.flags if flag.startswith("-I")]
+            files = [_files_under(folder) for folder in self._include_folders]
             contents = {header: content_of(header) for header in sorted(read)}
             return cached("headers.txt", (key, files, contents), list_headers).read_text().splitlines()
 
