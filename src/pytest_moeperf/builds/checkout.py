@@ -7,15 +7,22 @@ import sys
 import sysconfig
 import venv
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ..core.errors import BadInput
-from .git import git
+from . import submodules
+from .cache import BUILD_FOLDER
+from .git import git, listed, reset
 from .shell import run_shell
 
 # A compiler's error and make's own last words fit in this many lines.
 LAST_LINES = 30
+# pytest looks for no tests in a folder that has this file.
+ENVIRONMENT_MARK = "pyvenv.cfg"
 
 
 class BuildFailed(BadInput):
@@ -57,6 +64,9 @@ class Checkout:
     def create(self, commit: str, with_pip: bool) -> None:
         """git's record of the worktree moves into it at once, so that even a kill leaves none in the repository."""
         shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # The cache may lie in the project, whose tests would then be found again in each copy.
+        (self.folder / ENVIRONMENT_MARK).touch()
         git("worktree", "add", "--detach", "--no-checkout", self.worktree, commit)
         record, common = git("-C", self.worktree, "rev-parse", "--absolute-git-dir", "--git-common-dir").splitlines()
         (own := self.worktree / ".git").unlink()
@@ -64,22 +74,40 @@ class Checkout:
         (own / "commondir").write_text(f"{self.worktree / common}\n")
         venv.create(self.environment, symlinks=True, with_pip=with_pip)
 
-    def reset(self, commit: str, mode: str) -> None:
-        git("-C", self.worktree, "-c", "core.hooksPath=/dev/null", "reset", "--quiet", mode, commit)
+    def check_out(self, commit: str) -> None:
+        reset(self.worktree, commit, "--hard")
+        submodules.check_out_recorded(self.repository, self.worktree)
 
-    def follow_working_tree(self) -> None:
+    def follow_working_tree(self, head: str) -> None:
         """Only files that differ are written, and they get the present time, so that make rebuilds just those."""
-        listed = git("-C", self.repository, "ls-files", "--cached", "--others", "--exclude-standard", "-z").split("\0")
-        names, record = {name for name in listed if self._is_source(self.repository / name)}, self.folder / ".copied"
+        files = {str(path.relative_to(self.repository)) for path in self._sources_in(self.repository)}
+        folders = {f"{path.relative_to(self.repository)}/" for path in submodules.checked_out(self.repository)}
+        record = self.folder / ".copied"
         earlier = set(record.read_text().split("\0")) - {""} if record.exists() else set()
-        for name in earlier - names:
+        # An earlier build may have filled a submodule that the user had left empty until now.
+        for name in (earlier - files) ^ folders:
             _remove(self.worktree / name)
-        record.write_text("\0".join(names))
-        for name in names:
+        record.write_text("\0".join(files | folders))
+        reset(self.worktree, head, "--mixed")
+        submodules.follow_commits(self.repository, self.worktree)
+        for name in files:
             if not _is_copy(source := self.repository / name, target := self.worktree / name):
                 _remove(target)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source, target, follow_symlinks=False)
+
+    @contextmanager
+    def keeping_edits(self) -> Iterator[None]:
+        """A build that resets a submodule would have another code measured than the user's."""
+        copies = [self.counterpart(path) for path in submodules.checked_out(self.repository)]
+        before = {copy: (submodules.head_of(copy), submodules.edited_files(copy)) for copy in copies}
+        yield
+        for copy, (head, edited) in before.items():
+            if not copy.is_dir() or submodules.head_of(copy) != head or edited - submodules.edited_files(copy):
+                raise BuildFailed(
+                    f"the build reset the submodule {copy.relative_to(self.worktree)}, so the working tree's own "
+                    "code would not run; leave out the step that does so, such as `git submodule update --force`"
+                )
 
     def build(self, name: str, command: str) -> None:
         log, folder = self.folder.with_suffix(".log"), self.counterpart(Path.cwd())
@@ -94,12 +122,25 @@ class Checkout:
                 print(*deque(lines, LAST_LINES), sep="", end="", file=sys.stderr)
             raise BuildFailed(f"the build of {name} failed with status {status}")
 
-    def _is_source(self, path: Path) -> bool:
+    def _sources_in(self, repository: Path) -> Iterator[Path]:
+        """git lists a repository within another, such as a submodule, as one entry."""
+        for name in listed(repository, "ls-files", "--cached", "--others", "--exclude-standard"):
+            if self._is_ours(path := repository / name):
+                continue
+            if submodules.is_repository(path):
+                yield from self._sources_in(path)
+            elif path.is_symlink() or path.is_file():
+                yield path
+
+    def _is_ours(self, path: Path) -> bool:
         """A repository may hold our own environment or the cache, without ignoring them."""
-        ours = (Path(sys.prefix).resolve(), self.folder.parent)
-        return (path.is_symlink() or path.is_file()) and not any(
-            path.is_relative_to(each) and each.is_relative_to(self.repository) for each in ours
-        )
+        if path.is_relative_to(self._own_environment) and self._own_environment.is_relative_to(self.repository):
+            return True
+        return any(BUILD_FOLDER.fullmatch(part.partition(".")[0]) for part in path.relative_to(self.repository).parts)
+
+    @cached_property
+    def _own_environment(self) -> Path:
+        return Path(sys.prefix).resolve()
 
 
 def _is_copy(source: Path, target: Path) -> bool:

@@ -34,6 +34,15 @@ def git(*arguments: str | Path, given: str = "") -> str:
     return done.stdout.strip("\n")
 
 
+def listed(repository: Path, command: str, *arguments: str) -> list[str]:
+    """The entries that a command such as `ls-files` prints, whatever characters their names have."""
+    return git("-C", repository, command, "-z", *arguments).split("\0")[:-1]
+
+
+def reset(repository: Path, commit: str, mode: str) -> None:
+    git("-C", repository, "-c", "core.hooksPath=/dev/null", "reset", "--quiet", "--no-recurse-submodules", mode, commit)
+
+
 def commit_of(ref: str) -> str | None:
     try:
         return git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")

@@ -11,7 +11,7 @@ import msgspec
 
 from .cache import commit_folder, working_folder
 from .checkout import Checkout
-from .git import Commit, commit_of, describe, git, unknown_ref
+from .git import Commit, commit_of, describe, git, listed, unknown_ref
 
 WORKING_TREE = "."
 
@@ -63,7 +63,7 @@ def cached(ref: str, command: str | None, cache: Path) -> Side:
         checkout, name = _checkout(folder), ref[:8] if ref == commit.id else ref
         if not (finished := folder / ".finished").exists():
             checkout.create(commit.id, with_pip=bool(command))
-            checkout.reset(commit.id, "--hard")
+            checkout.check_out(commit.id)
             _build(checkout, name, command)
             finished.touch()
     checkout.link_paths()
@@ -77,9 +77,9 @@ def _working_tree(folder: Path, command: str | None) -> Side:
     if not (created := folder / ".created").exists():
         checkout.create(commit.id, with_pip=bool(command))
         created.touch()
-    checkout.follow_working_tree()
-    checkout.reset(commit.id, "--mixed")
-    _build(checkout, name, command)
+    checkout.follow_working_tree(commit.id)
+    with checkout.keeping_edits():
+        _build(checkout, name, command)
     return Side(name, str(checkout.environment / "bin/python"), commit, checkout)
 
 
@@ -103,4 +103,6 @@ def changed_files(base: Side, new: Side) -> list[str]:
     if not (base.checkout and new.checkout):
         return ["the commit"]
     commits = [side.commit.id for side in (base, new) if not side.commit.dirty]
-    return git("diff", "--name-only", "--no-relative", "-z", *commits, "--").split("\0")[:-1] if commits else []
+    # A project's settings may tell git to overlook edits in its submodules.
+    options = ("--name-only", "--ignore-submodules=none")
+    return listed(base.checkout.repository, "diff", *options, *commits, "--") if commits else []

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ..builds.checkout import ENVIRONMENT_MARK
 from ..core.errors import BadInput
 from ..core.outcome import Outcome
 from .items import FOUND, is_timed
@@ -55,10 +56,14 @@ def _has_signs(path: Path) -> bool:
             path.suffix == ".py" and os.access(path, os.R_OK) and bool(SIGNS_OF_A_BENCHMARK.search(path.read_bytes()))
         )
     for folder, inner, files in os.walk(path):
-        inner[:] = [name for name in inner if not NOT_SEARCHED.fullmatch(name)]
+        inner[:] = [name for name in inner if _is_searched(Path(folder, name))]
         if any(_has_signs(Path(folder, name)) for name in files if name.endswith(".py")):
             return True
     return False
+
+
+def _is_searched(folder: Path) -> bool:
+    return not (NOT_SEARCHED.fullmatch(folder.name) or os.access(folder / ENVIRONMENT_MARK, os.F_OK))
 
 
 class Collector:

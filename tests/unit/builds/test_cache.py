@@ -40,6 +40,23 @@ def test_a_commit_is_built_once_for_each_command_and_compiler(build, monkeypatch
     assert build("HEAD")[1] == ["a.c", "b.c"]
 
 
+@pytest.mark.parametrize("variable", ["CPATH", "LIBRARY_PATH", "NVCC_CCBIN"])
+def test_a_variable_that_only_the_compiler_reads_makes_another_build(build, monkeypatch, variable):
+    build("HEAD")
+    monkeypatch.setenv(variable, "/elsewhere")
+    assert build("HEAD")[1] == ["a.c", "b.c"]
+
+
+@pytest.mark.parametrize("name", ["g++", "nvcc", "named-in-cc"])
+def test_a_compiler_that_changes_under_its_name_makes_another_build(build, monkeypatch, tmp_path, name):
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CC", "named-in-cc -m64")
+    for version in (12, 13):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {version}")
+        (tmp_path / name).chmod(0o755)
+        assert [build("HEAD")[1] for _ in range(2)] == [["a.c", "b.c"], []]
+
+
 def test_the_working_tree_rebuilds_just_what_changed(build, commit):
     assert [build(".")[1] for _ in range(2)] == [["a.c", "b.c"], []]
     Path("a.c").write_text("new")
@@ -63,8 +80,9 @@ def test_the_working_tree_follows_files_that_go_or_change_their_kind(build):
     assert os.access(folder / "b.c", os.X_OK)
 
 
-def test_a_working_tree_in_use_is_not_shared_and_the_cache_is_not_copied(build):
-    with prepared(".", None, Path("cache")) as first, prepared(".", None, Path("cache")) as second:
+@pytest.mark.parametrize("cache", [Path("cache"), Path()], ids=["inside", "the project itself"])
+def test_a_working_tree_in_use_is_not_shared_and_the_cache_is_not_copied(build, cache):
+    with prepared(".", None, cache) as first, prepared(".", None, cache) as second:
         assert first.checkout.worktree != second.checkout.worktree
         assert {each.name for each in second.checkout.worktree.iterdir()} == {".git", "a.c", "b.c"}
 

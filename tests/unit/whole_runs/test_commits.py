@@ -99,6 +99,15 @@ def test_a_mistake_is_refused_before_the_first_build(series, moeperf, pytester, 
     assert not (pytester.path / "built").exists()
 
 
+def test_a_cache_in_the_project_is_not_searched_for_tests(series, command, run_here, pytester):
+    pytester.makeini("[pytest]\nnorecursedirs = docs")
+    series(1, 1)
+    code, _, found = command("ab", "HEAD", ".", "--cache=builds")
+    assert (code, [case["case"] for case in found["cases"]]) == (0, [CASE])
+    collected = run_here("--moe-kernel=torch.int4", "--collect-only", "-q")
+    assert (collected.ret, [line for line in collected.outlines if "::" in line]) == (0, [f"test_it.py::{CASE}"])
+
+
 def test_benchmarks_under_a_broken_conftest_are_missed(series, command, pytester):
     (pytester.mkdir("more") / "conftest.py").write_text("import not_installed")
     (pytester.path / "more/test_more.py").write_text(BENCH)
