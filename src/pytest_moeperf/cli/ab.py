@@ -63,7 +63,7 @@ def run(options: Namespace) -> int:
     notes = timed.notes if options.format == "markdown" else notes + timed.notes
     found = Comparison(base.name, new.name, options.threshold, cases, timed.found.unmatched, notes, cpu=cpu_name())
     found.base_origin, found.new_origin = (timed.origins.get(side, "") for side in (base, new))
-    status = print_comparison(found, timed.found.problems, options)
+    status = print_comparison(found, timed.found.all_problems(), options)
     return INTERRUPTED if timed.interrupted else status
 
 

@@ -9,13 +9,13 @@ from functools import cache, cached_property, partial
 from ..builds import git
 from ..builds.search import search
 from ..builds.sides import Side, cached
-from ..core.outcome import Ground, Outcome
+from ..core.outcome import Outcome
 from ..core.text import printable
 from ..measure.job import Job
 from ..measure.measurement import admitted, measure
 from ..measure.pool import WorkerPool
 from ..measure.results import Result
-from ..measure.sides import NOT_RIGHT, SIDE_LIMITS, admitted_sides, compare_timings, on_side, time_sides
+from ..measure.sides import NOT_RIGHT, SIDE_LIMITS, UNJUDGED, admitted_sides, compare_timings, on_side, time_sides
 from ..runs.comparison import Compared, error_grew
 from ..runs.gate import decide
 from ..stats.rules import Once, Steps
@@ -30,7 +30,6 @@ CULPRITS_SHARE = 0.6
 # The change is also spread if the other commits clearly add this share, which is more than noise makes.
 OTHERS_SHARE = 0.2
 SEARCHED = (Outcome.WRONG, Outcome.LOST, Outcome.LESS_ACCURATE, Outcome.SLOWER)
-UNJUDGED = (Outcome.REFUSED, Outcome.BROKEN, Outcome.STOPPED)
 
 
 @dataclass
@@ -77,7 +76,7 @@ def run(options: Namespace) -> int:
     cases = [each for each, _ in bisector.changes]
     if found.verdict in SEARCHED:
         cases.append(Compared(found.case or "", found.verdict))
-    decision = decide(cases, ends.found.unmatched, ends.found.problems, options.threshold, options.allowed)
+    decision = decide(cases, ends.found.unmatched, ends.found.all_problems(), options.threshold, options.allowed)
     found.notes += [*map(str, ends.found.unmatched), *ends.notes, *decision.notes]
     found.broken = decision.broken
     print_result(bisection_text(found, decision.status), "\n", asdict(found), options)
@@ -193,7 +192,7 @@ class _Bisector:
         if formats and name in set(adapter.formats) - set(formats):
             return True
         result = self._timed_alone(job, side)
-        if result.refusal and result.refusal.ground is not Ground.BUSY:
+        if result.outcome is Outcome.REFUSED:
             return True
         return False if result.timing else result.reason
 

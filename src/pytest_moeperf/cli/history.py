@@ -3,13 +3,13 @@
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from ..builds.checkout import BuildFailed
 from ..builds.git import commits_in
 from ..builds.sides import Side, prepared
 from ..core.errors import BadInput
-from ..core.outcome import MOVED, Outcome
+from ..core.outcome import Outcome
 from ..core.text import counted, grouped, printable, text_table
 from ..core.units import show_time
 from ..measure.results import Result, Timing
@@ -45,7 +45,7 @@ class History:
     threshold: float
     steps: list[Step] = field(default_factory=list)
     drifts: list[Step] = field(default_factory=list)
-    """For the cases that have no single step, a clear change from the first build to the last."""
+    """For each case that was timed on more than two builds, the last of them against the first."""
     unmatched: list[Unmatched] = field(default_factory=list)
     runs: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -78,7 +78,7 @@ def run(options: Namespace) -> int:
             raise BadInput("a history needs at least two builds")
         labels = [f"history-{side.commit.id[:7] if side.checkout else n}" for n, side in enumerate(sides, 1)]
         timed = run_benchmarks(options, sides, labels, pool)
-    files, problems = [paths[0] for paths in timed.saved if paths], timed.found.problems | unbuilt
+    files, problems = [paths[0] for paths in timed.saved if paths], timed.found.all_problems() | unbuilt
     found = History(options.threshold, unmatched=timed.found.unmatched, runs=[*map(str, files)])
     for benchmark, results in timed.results:
         _add_case(found, benchmark.name, dict(zip(sides, results, strict=True)))
@@ -115,13 +115,9 @@ def _add_case(found: History, name: str, results: dict[Side, Result]) -> None:
         elif result.outcome in NOT_RIGHT:
             steps.append(Step(name, Outcome.WRONG, note=result.reason, commit=_id(side), message=_message(side)))
     found.steps += steps
-    if len(timed) > 2 and not any(map(_stands_out, steps)):
-        drift = across([each for each in steps if each.ratio], step(timed[0], timed[-1]), found.threshold)
-        found.drifts += [drift] if _stands_out(drift) else []
-
-
-def _stands_out(step: Step) -> bool:
-    return step.verdict in MOVED or step.less_accurate
+    if len(timed) > 2:
+        timed_steps = [neighbours for neighbours in steps if neighbours.ratio]
+        found.drifts.append(across(timed_steps, step(timed[0], timed[-1]), found.threshold))
 
 
 def _id(side: Side) -> str:
@@ -140,21 +136,26 @@ def history_text(found: History) -> Iterator[str]:
             if first
             else []
         )
-        for step in steps:
+        ends = [replace(drift, message="(the last against the first)") for drift in found.drifts if drift.case == case]
+        for step in (*steps, *ends):
             _, _, new, ratio, interval, *_, verdict = cells(step)
             lines.append([_short(step.commit), printable(step.message)[:44], new, ratio, interval, verdict])
         table = text_table(lines, ["commit", "message", "time", "ratio", "interval", "verdict"], text_columns=2)
         yield f"{printable(case)}\n{table}"
     remarks = [f"{step.case} at {_short(step.commit)}: {step.note}" for step in found.steps if step.note]
     remarks += [str(each) for each in found.unmatched]
-    for step in found.drifts:
-        remarks.append(f"{step.case}: no commit stands out, but the last over the first is {step.ratio:.3f}")
     if remarks:
         yield "\n".join(f"- {printable(remark)}" for remark in remarks)
-    counts = [f"{len(steps)} {verdict}" for verdict, steps in grouped(found.steps, lambda step: step.verdict).items()]
-    tally = ", ".join(counts) or "nothing was compared"
-    yield f"Each build against the one before it, at a threshold of {100 * found.threshold:g}%: {tally}."
+    summary = (
+        f"Each build against the one before it, at a threshold of {100 * found.threshold:g}%: {_tally(found.steps)}."
+    )
+    yield f"{summary}\nThe last against the first: {_tally(found.drifts)}." if found.drifts else summary
     yield from map(printable, found.notes)
+
+
+def _tally(steps: list[Step]) -> str:
+    counts = [f"{len(alike)} {verdict}" for verdict, alike in grouped(steps, lambda step: step.verdict).items()]
+    return ", ".join(counts) or "nothing was compared"
 
 
 def _short(commit: str) -> str:

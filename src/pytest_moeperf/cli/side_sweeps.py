@@ -17,8 +17,9 @@ from .sides import SidesRun
 def swept(job: Job, side: Side, run: SidesRun, pool: WorkerPool) -> Swept:
     """A kernel that takes none of the sweep's shapes is swept at the widths of its timed case."""
     spec, settings = on_side(job.spec, side), run.found.settings
-    if (found := summed_up(quick_sweep(spec, settings, pool))).outcome is not Outcome.UNCHECKED:
-        return found
+    usual = summed_up(quick_sweep(spec, settings, pool))
+    if usual.outcome is not Outcome.UNCHECKED or usual.unchecked:
+        return usual
     note = f"The accuracy sweep checked nothing of {spec.name} at its own shapes, so it ran at the timed widths."
     run.notes += [] if note in run.notes else [note]
     return summed_up(quick_sweep(spec, settings, pool, (few_experts(job.case.model),)))
@@ -29,7 +30,9 @@ def objection(job: Job, base: Side, new: Side, run: SidesRun, pool: WorkerPool) 
     found = swept(job, new, run, pool)
     if found.outcome in (Outcome.WRONG, Outcome.BROKEN):
         return Compared(found.test, Outcome.WRONG, note=f"the new side is wrong: {found.reason}")
-    if found.outcome is not Outcome.RIGHT:
+    if found.unchecked:
+        run.found.unchecked |= found.unchecked
+    elif found.outcome is not Outcome.RIGHT:
         run.found.problems[f"The accuracy sweep could not check {job.spec.name}: {found.reason}"] = found.outcome
     changes = (less_accurate(each, base, new, pool) for each in dict.fromkeys(found.passed) if not new.kernel)
     return next(filter(None, changes), None)

@@ -121,14 +121,17 @@ def _note_gaps(run: SidesRun, benchmark: Benchmark, results: Mapping[Side, Resul
     found, name, earlier = run.found, benchmark.name, len(run.found.unmatched)
     could_run = False
     for side, each in results.items():
-        if each.outcome is Outcome.STOPPED or (each.refusal and each.refusal.ground is Ground.BUSY):
+        if each.outcome is Outcome.STOPPED:
             found.problems[f"{name} was not judged on {side.name}: {each.reason}"] = Outcome.STOPPED
+        elif each.outcome is Outcome.UNCHECKED:
+            found.unchecked.setdefault(name, each.reason)
+            found.unmatched.append(Unmatched(name, f"on {side.name}: {each.reason}"))
         elif could_run and side.build and each.refusal and each.refusal.ground is Ground.UNAVAILABLE:
             found.problems[f"{side.name} does not seem to hold a build: {each.reason}"] = Outcome.UNCHECKED
         elif each.refusal and (could_run or len(found.unmatched) == earlier):
             found.unmatched.append(Unmatched(name, f"on {side.name}: {each.reason}", could_run))
             run.lost |= {name: benchmark.job} if could_run else {}
-        could_run = each.outcome is Outcome.RIGHT or (could_run and not each.refusal)
+        could_run = each.outcome is Outcome.RIGHT or (could_run and each.outcome is not Outcome.REFUSED)
     if any(each.timing or each.outcome in NOT_RIGHT for each in results.values()):
         run.results.append((benchmark, [*results.values()]))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..kernels.spec import KernelSpec
 from ..runs.comparison import Compared, compare_results
 from ..runs.saved import SavedResult
 from ..stats.evidence import Evidence
-from ..stats.rules import Steps
+from ..stats.rules import Steps, steps_of
 from .admission import Refusal
 from .checks import check
 from .job import NO_KERNEL, Job, memory_together
@@ -33,6 +32,8 @@ WAITING_SHARE = 0.05
 SIDE_LIMITS = replace(BRIEF, checking=5)
 NOT_RIGHT = (Outcome.WRONG, Outcome.KNOWN_FAULT, Outcome.BROKEN)
 """A side with one of these is wrong. Its library is part of what is judged, and a fault is no excuse beside a rival."""
+UNJUDGED = (Outcome.REFUSED, Outcome.UNCHECKED, Outcome.BROKEN, Outcome.STOPPED)
+"""The kernel's result was never seen."""
 
 
 def on_side(spec: KernelSpec, side: Side) -> KernelSpec:
@@ -61,13 +62,15 @@ def admitted_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: Wo
         return refused(start, f"every side has a {start.results[-1].reason}", settings, pool)
     if len(start.evidence.running) > 1 and job.takes_the_card:
         reason = "builds cannot take turns on a GPU in exclusive-process mode; `nvidia-smi -c DEFAULT` changes that"
-        return refused(start, reason, settings, pool)
+        return refused(start, reason, settings, pool, Ground.BLOCKED)
     return start
 
 
-def refused(start: Measurement, reason: str, settings: Settings, pool: WorkerPool) -> Measurement:
+def refused(
+    start: Measurement, reason: str, settings: Settings, pool: WorkerPool, ground: Ground = Ground.UNSUPPORTED
+) -> Measurement:
     """No side is to run. Those that cannot anyway keep their own reasons."""
-    refusal, kept = Refusal(Ground.UNSUPPORTED, reason), (Outcome.BROKEN, Outcome.REFUSED, Outcome.STOPPED)
+    refusal, kept = Refusal(ground, reason), UNJUDGED
     results = [each if each.outcome in kept else classify(each.job, refusal, settings, pool) for each in start.results]
     return Measurement(results, Evidence(()))
 
@@ -76,8 +79,8 @@ def time_sides(start: Measurement, rule: Steps, settings: Settings, pool: Worker
     """A result for each side. One that had no other to take turns with is only checked, and has no time."""
     jobs = [start.results[number].job for number in start.evidence.running]
     limits = replace(SIDE_LIMITS, patience=WAITING_SHARE * rule.seconds)
-    # Neighbours must take turns, even where two do not fit.
-    room = max([_room(settings) - SERVER * int(pool.most_servers - 2), *map(memory_together, pairwise(jobs))])
+    # The two sides of a step must be interleaved, even where two do not fit.
+    room = max([_room(settings) - SERVER * int(pool.most_servers - 2), *map(memory_together, steps_of(jobs))])
     try:
         results = measure(start, rule, limits, replace(settings, budget=room), pool).paired(rule.risk)
     except Interrupted as interruption:

@@ -9,7 +9,7 @@ import pytest
 
 from ..builds.sides import Side
 from ..core.errors import KernelFailure, by_machine
-from ..core.outcome import Ground, Outcome
+from ..core.outcome import Ground, Outcome, could_not_run
 from ..measure.job import NO_KERNEL, Job
 from ..measure.pool import WorkerPool
 from ..measure.results import admit
@@ -51,6 +51,11 @@ class Found:
     """What went wrong other than a kernel."""
     skipped: list[tuple[str, str | None]] = field(default_factory=list)
     """For `never_ran`, the tests that no side could run."""
+    unchecked: dict[str, str] = field(default_factory=dict)
+    """By name, the cases that apply and could not run, each with the reason."""
+
+    def all_problems(self) -> dict[str, Outcome]:
+        return could_not_run([*self.unchecked.values()]) | self.problems
 
 
 def find_benchmarks(search: Search, sides: Sequence[Side], pool: WorkerPool) -> Found:
@@ -94,8 +99,11 @@ class _Finder(Collector):
         job, pool, self._side = parameter_of(item), self._pool, self._sides[-1]
         for side in reversed(self._sides if job.spec is not NO_KERNEL else ()):
             there = Job(job.case, on_side(job.spec, side))
-            if admit(there, self._config.stash[SETTINGS], pool).outcome is Outcome.UNMEASURED:
+            outcome = admit(there, self._config.stash[SETTINGS], pool).outcome
+            # If none can, a side to which the case applies keeps it from being taken for one that does not.
+            if outcome in (Outcome.UNMEASURED, Outcome.UNCHECKED):
                 getattr(item, "callspec").params["moe_case"], self._side = there, side  # noqa: B009
+            if outcome is Outcome.UNMEASURED:
                 break
         yield
 
@@ -130,5 +138,6 @@ class _Finder(Collector):
             self.found.problems |= {f"{name} is a broken test.": Outcome.BROKEN} if report.failed else {}
             if (record := record_of(item)).skip and record.ground is not Ground.NO_HARDWARE:
                 self.found.skipped.append((record.kernel, record.skip))
-                self.found.problems |= {f"{name}: {reason}": Outcome.STOPPED} if record.ground is Ground.BUSY else {}
+            if record.could_not_run:
+                self.found.unchecked[name] = reason
         return report

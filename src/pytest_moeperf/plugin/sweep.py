@@ -2,13 +2,13 @@
 
 import inspect
 import runpy
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import pytest
 
-from ..core.errors import KernelFailure, NotEmulated, cannot_emulate
+from ..core.errors import CouldNotRun, KernelFailure, NotEmulated, cannot_emulate
 from ..core.outcome import Ground, Outcome
 from ..kernels.spec import KernelSpec
 from ..measure.admission import Refusal
@@ -34,10 +34,12 @@ class Swept:
     """What a sweep showed."""
 
     outcome: Outcome
-    """RIGHT, UNCHECKED if it ran no test, or that of the first test which failed."""
+    """RIGHT, that of the first test which failed, or UNCHECKED if it ran no test or could not run one that applies."""
     test: str = ""
     reason: str = ""
     passed: tuple[Job, ...] = ()
+    unchecked: Mapping[str, str] = field(default_factory=dict)
+    """By name, the tests that apply and could not run, each with the reason."""
 
 
 def quick_sweep(
@@ -56,12 +58,17 @@ def quick_sweep(
 
 def summed_up(results: Iterable[tuple[str, Result]]) -> Swept:
     """It stops at the first test that fails."""
-    passed, reason = [], "it has no test for this kernel"
+    passed, unchecked, reason = [], {}, "it has no test for this kernel"
     for name, result in results:
         if result.outcome in (Outcome.WRONG, Outcome.BROKEN, Outcome.STOPPED):
             return Swept(result.outcome, name, result.reason)
         passed += [result.job] if result.outcome is Outcome.RIGHT else []
+        if result.outcome is Outcome.UNCHECKED:
+            unchecked[name] = result.reason
         reason = result.reason or reason
+    if unchecked:
+        name, reason = next(iter(unchecked.items()))
+        return Swept(Outcome.UNCHECKED, name, reason, tuple(passed), unchecked)
     return Swept(Outcome.RIGHT, passed=tuple(passed)) if passed else Swept(Outcome.UNCHECKED, reason=reason)
 
 
@@ -104,5 +111,7 @@ def _run(test: Test, fixtures: list[str], job: Job, settings: Settings, pool: Wo
     except pytest.skip.Exception as skip:
         found = Refusal(Ground.UNSUPPORTED, str(skip))
     except NotEmulated as error:
-        found = Refusal(Ground.UNAVAILABLE, cannot_emulate("cuda", error))
+        found = Refusal(Ground.BLOCKED, cannot_emulate("cuda", error))
+    except CouldNotRun as error:
+        found = Refusal(Ground.BLOCKED, str(error))
     return classify(job, found, settings, pool)

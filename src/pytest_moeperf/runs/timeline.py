@@ -146,15 +146,20 @@ def _steps(series: Series, threshold: float, repeats: Repeats) -> Iterator[Step]
     steps = [
         Step(series, a, b, compare_results(results[a], results[b], threshold, repeats)) for a, b in pairwise(points)
     ]
-    if len(points) > 2 and not any(map(_is_notable, steps)):
-        # A slow drift shows only between the ends.
-        ends = compare_results(results[points[0]], results[points[-1]], threshold, repeats)
-        steps = [Step(series, points[0], points[-1], across([step.compared for step in steps], ends, threshold))]
-    return filter(_is_notable, steps)
+    yield from (step for step in steps if _findings(step.compared))
+    if len(points) > 2:
+        # A slow drift shows only between the ends. They are left out if some step has already said the same.
+        neighbours = [step.compared for step in steps]
+        ends = across(
+            neighbours, compare_results(results[points[0]], results[points[-1]], threshold, repeats), threshold
+        )
+        if _findings(ends).difference(*map(_findings, neighbours)):
+            yield Step(series, points[0], points[-1], ends)
 
 
-def _is_notable(step: Step) -> bool:
-    return step.compared.verdict in MOVED or bool(step.compared.accuracy) or step.compared.coarser
+def _findings(compared: Compared) -> set[str]:
+    speed = compared.verdict if compared.verdict in MOVED else ""
+    return {speed, compared.accuracy, "coarser" if compared.coarser else ""} - {""}
 
 
 def _machine_of(run: Run) -> str:

@@ -1,15 +1,17 @@
 """Stopping rules. Each is a value that says which jobs have yet to take turns with one another."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ..core.outcome import Outcome
 from .evidence import LOOKS, Evidence
 from .intervals import LEAST_VALUES, STEADY_MARGIN, THRESHOLD, is_open
 
 Group = tuple[int, ...]
+T = TypeVar("T")
 # This is the chance of any wrong interval in one command. Its cases and their looks share it.
 RISK = 0.05
 # In a series, steps that look like noise get only this share of the time. A real one needs the rest on a busy machine.
@@ -22,6 +24,12 @@ LEAST_SHARE = 1 / 3
 CLEAR_LOSS = 0.1
 # More rivals would leave each too few repetitions to settle anything.
 MOST_RIVALS = 3
+
+
+def steps_of(series: Sequence[T]) -> list[tuple[T, T]]:
+    """Its neighbours, and its two ends."""
+    ends = [(series[0], series[-1])] if len(series) > 2 else []
+    return [*pairwise(series), *ends]
 
 
 class Rule(Protocol):
@@ -77,7 +85,10 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Steps:
-    """Each job takes turns with the one before it, until their difference is clear or the time is up."""
+    """Each job takes turns with the one before it, until their difference is clear or the time is up.
+
+    So does the last with the first, since steps that each pass can add up to a slowdown.
+    """
 
     threshold: float
     seconds: float
@@ -98,7 +109,7 @@ class Steps:
         return RISK / self.cases / (len(LOOKS) + 1)
 
     def wanted(self, evidence: Evidence) -> list[Group]:
-        steps: list[Group] = sorted(pairwise(evidence.running), key=lambda step: len(evidence.shared(*step)))
+        steps: list[Group] = sorted(steps_of(evidence.running), key=lambda step: len(evidence.shared(*step)))
         # Fewer repetitions give no interval at all, so these are made even if they overrun the time.
         if short := [step for step in steps if len(evidence.shared(*step)) < LEAST_VALUES]:
             return short

@@ -232,6 +232,15 @@ def test_a_drift_is_followed_through_runs_that_were_paired_only_with_their_neigh
     assert "1.06 (1.05 to 1.07)" in (tmp_path / "report.html").read_text()
 
 
+def test_a_speed_up_does_not_hide_a_drift_from_the_report(tmp_path, moeperf):
+    for number, level in enumerate([0, -0.05, -0.03, -0.01, 0.01, 0.03, 0.05], 1):
+        paired = {"together": [level + (-1) ** number * step / 2000 for step in range(-3, 4)]}
+        make_run(tmp_path, number, {"case": 1 + level}, commit=str(number) * 40, paired=paired, paired_risk=0.005)
+    moeperf("report")
+    opening = (tmp_path / "report.html").read_text().partition('id="cases"')[0]
+    assert ("1111111 → 2222222" in opening, "1111111 → 7777777" in opening) == (True, True)
+
+
 def test_the_latest_run_says_whether_a_case_is_wrong(tmp_path, moeperf):
     failed = {"failed": [{"name": "case", "message": "wrong result"}]}
     make_run(tmp_path, 1, {"case": 1})

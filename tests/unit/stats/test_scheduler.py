@@ -106,6 +106,12 @@ def test_a_series_marks_its_one_real_step_and_spends_most_on_it(seed, room):
     assert evidence.seconds < 250
 
 
+def test_the_ends_of_a_series_are_interleaved_even_where_only_two_fit():
+    rule = Steps(0.03, 360)
+    evidence = scheduled(rule, FakeSampler([1.01**number for number in range(8)], room=2, noise=0.005))
+    assert evidence.change_over_repetitions(0, 7, 0.03, rule.risk).outcome == "slower"
+
+
 @pytest.mark.parametrize(("overtime", "outcome", "repetitions"), [(0, "unclear", 9), (500, "slower", 37)])
 def test_a_case_that_a_gate_can_neither_pass_nor_fail_gets_the_overtime(overtime, outcome, repetitions):
     rule = Steps(0.03, seconds=1, overtime=overtime)

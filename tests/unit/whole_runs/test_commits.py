@@ -170,10 +170,23 @@ def test_history_marks_the_steps_and_bisect_reuses_its_builds(series, command, p
     assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1
 
 
-def test_history_shows_a_drift_that_no_one_commit_makes(series, command):
-    series(1, 1.02, 1.04, 1.06)
-    code, _, found = command("history", "HEAD~3..HEAD", "-o", "trend.svg")
-    assert (code, [(each["verdict"], round(each["ratio"], 2)) for each in found["drifts"]]) == (1, [("slower", 1.06)])
+@pytest.mark.parametrize(
+    ("milliseconds", "code", "verdict", "ratio"),
+    [
+        pytest.param((1, 1.02, 1.04, 1.06), 1, "slower", 1.06, id="a drift"),
+        pytest.param((1, 0.95, 0.97, 0.99, 1.01, 1.03, 1.05), 1, "slower", 1.05, id="a drift after a speed-up"),
+        pytest.param((1, 1.02, 1), 0, "same", 1, id="none"),
+    ],
+)
+def test_history_compares_its_ends(series, command, milliseconds, code, verdict, ratio):
+    first, *_ = series(*milliseconds)
+    status, out, found = command("history", f"{first}..HEAD", "-o", "trend.svg")
+    assert "slower" not in [step["verdict"] for step in found["steps"]]
+    assert (status, [(ends["verdict"], round(ends["ratio"], 2)) for ends in found["drifts"]]) == (
+        code,
+        [(verdict, ratio)],
+    )
+    assert f"The last against the first: 1 {verdict}." in out
 
 
 @pytest.mark.parametrize(
