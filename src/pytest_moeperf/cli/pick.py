@@ -14,6 +14,7 @@ from ..kernels.spec import KernelSpec
 from ..measure.picking import Picker
 from ..measure.settings import Settings
 from ..measure.storages import Storage, storage_named, storage_of_file, usual_storages
+from ..measure.sweeps import Scope
 from ..models.gguf_file import is_gguf
 from ..models.model import Model
 from ..models.presets import parse_model
@@ -53,7 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", type=checked(page), metavar="FILE.html", help="also plot speed against error")
     add_time(parser, 900, "the most that it may take")
     add_format_and_threads(parser)
-    add_allowances(parser, [Outcome.UNCHECKED])
+    add_allowances(parser, [Outcome.UNCHECKED, Outcome.UNCLEAR])
     add_json(parser)
 
 
@@ -71,12 +72,11 @@ def run(options: Namespace) -> int:
     if not model.facts.moe_layers:
         found.notes.append("The count of layers is not known, so sizes and speeds are those of one layer.")
     with workers(options.time) as pool:
-        picker = Picker(found, model, offers, Settings(specs), pool)
+        picker = Picker(found, model, offers, Settings(specs, scope=Scope(models=(model,))), pool)
         picker.run(must_fit=bool(options.memory))
     unoffered = ((spec.name, "it takes none of these formats") for spec in specs if spec not in dict(offers))
     problems = never_ran(names_by_choice(split_choices(options.kernel)), [*picker.attempts(), *unoffered])
-    if picker.was_stopped:
-        problems["The machine stopped a candidate, which may have been the best."] = Outcome.STOPPED
+    problems |= picker.problems()
     found.notes += [] if found.interrupted else map(without_advice, explained(problems, options.allowed))
     found.candidates.sort(key=lambda each: (list(Standing).index(each.verdict), each.request_seconds or 0))
     for each in found.candidates:

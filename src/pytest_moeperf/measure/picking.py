@@ -8,12 +8,14 @@ from functools import cache, partial
 import numpy as np
 
 from ..core.errors import Interrupted
-from ..core.outcome import Ground, Outcome
+from ..core.outcome import Ground, Outcome, could_not_run
+from ..core.text import counted
 from ..kernels.spec import KernelSpec
 from ..models.model import Model
 from ..ops import Case
 from ..ops.base import formats_of
-from ..runs.candidates import Candidate, Picked, Standing
+from ..runs.candidates import Candidate, Picked, Standing, inconclusive
+from ..stats.evidence import LOOKS
 from ..stats.rules import Again, Once, Rule
 from .admission import Refusal
 from .checks import check
@@ -30,6 +32,8 @@ from .timing import SURVEY
 LIMITS = replace(SURVEY, keeps_starved=True, checking=0.5)
 # Decode may use this share of the time that is left, and the choices' further turns the second.
 DECODE_SHARE, FINAL_SHARE = 0.55, 0.1
+# The choices must be checked with all the model's experts however late it is, so this share is kept for that.
+CHECK_SHARE = 0.1
 # A server also decodes for several users at once, which is where some faults lie.
 SMALL_BATCHES = (4, 16)
 # So many candidates get their prefill timed before the others are looked at again.
@@ -79,15 +83,17 @@ class Picker:
         self._token_counts = (1, *SMALL_BATCHES, found.prompt_tokens)
         self._measured: list[Measurement] = []
         self._failures: dict[int, Result] = {}
+        self._partly_checked: dict[int, str] = {}
+        self._checked: set[int] = set()
+        self._ties: list[list[Candidate]] = []
+        self._seconds_for_checks = CHECK_SHARE * pool.progress.seconds_left
         self._format_error = cache(partial(format_error, model))
         found.candidates = [offer.candidate for offer in self._offers]
 
     def run(self, must_fit: bool) -> None:
         try:
             self._admit()
-            seconds = DECODE_SHARE * self._pool.progress.seconds_left
-            self._measure(DECODE, self._with(Standing.UNMEASURED), Once(seconds))
-            self._prefill()
+            self._survey()
             self._decide(must_fit)
         except KeyboardInterrupt:
             self._found.interrupted = True
@@ -99,9 +105,21 @@ class Picker:
         elif margins and np.median(margins) > WIDE_MARGIN:
             self._found.notes.append(UNSTEADY)
 
-    @property
-    def was_stopped(self) -> bool:
-        return any(each.outcome is Outcome.STOPPED for each in self._failures.values())
+    def problems(self) -> dict[str, Outcome]:
+        """Why a better candidate than the choices may exist."""
+        problems = could_not_run([reason for reason in map(self._why_unchecked, self._offers) if reason])
+        if any(failure.outcome is Outcome.STOPPED for failure in self._failures.values()):
+            problems["The machine stopped a candidate, which may have been the best."] = Outcome.STOPPED
+        if pairs := inconclusive(self._ties):
+            choice, rival = max(pairs, key=lambda pair: pair[0].highest_ratio_to(pair[1]))
+            rivals = counted(len({rival for _, rival in pairs}), "rival")
+            line = (
+                f"The choice is inconclusive against {rivals}: {choice.kernel} on {choice.format} may take up to "
+                f"{choice.highest_ratio_to(rival):.2f} times as long as {rival.kernel} on {rival.format}. "
+                "A longer --time or a quieter machine would settle it."
+            )
+            problems[line] = Outcome.UNCLEAR
+        return problems
 
     def attempts(self) -> Iterable[tuple[str, str | None]]:
         """For `never_ran`."""
@@ -111,6 +129,15 @@ class Picker:
                 unrun = each.verdict in (Standing.UNAVAILABLE, Standing.UNMEASURED)
                 name = self._jobs[min(offer.layers)].spec.name
                 yield name, (each.reason or "its turn did not come") if unrun else None
+
+    def _why_unchecked(self, offer: _Offer) -> str | None:
+        candidate = offer.candidate
+        if candidate.verdict is Standing.UNMEASURED:
+            return f"--time ran out before {candidate.kernel} on {candidate.format} was measured"
+        if failures := [self._failures[number] for number in offer.layers if number in self._failures]:
+            # One that is wrong or does not apply in some format is out of the running anyway.
+            return failures[0].reason if {failure.outcome for failure in failures} == {Outcome.UNCHECKED} else None
+        return next(filter(None, map(self._partly_checked.get, offer.layers)), None)
 
     def _offer(self, spec: KernelSpec, storage: Storage) -> _Offer:
         model, facts = self._model, self._model.facts
@@ -155,33 +182,63 @@ class Picker:
             if card := self._pool.usable_library(self._jobs[min(offer.layers)]).card:
                 each.fits = each.model_bytes <= card.free_memory
 
+    @property
+    def _seconds_left(self) -> float:
+        return self._pool.progress.seconds_left - self._seconds_for_checks
+
+    def _has_time_for(self, phase: int) -> bool:
+        """Whether a repetition like the last one would end in time. Prefill takes at least as long as decode."""
+        repetitions = self._measured[phase].evidence.repetitions or self._measured[DECODE].evidence.repetitions
+        return self._seconds_left > (repetitions[-1].seconds if repetitions else 0)
+
+    def _survey(self) -> None:
+        """Time that prefill leaves goes back to decode. Past the time, it goes on only until it has an answer."""
+        while unmeasured := self._with(Standing.UNMEASURED):
+            waiting = [offer for offer in unmeasured if not offer.candidate.decode_tokens_per_s]
+            if waiting and (self._has_time_for(DECODE) or not self._with(Standing.RIGHT)):
+                self._measure(DECODE, waiting, Once(DECODE_SHARE * self._seconds_left))
+            self._prefill()
+            if self._with(Standing.UNMEASURED) == unmeasured:
+                return
+
     def _prefill(self) -> None:
         """Prefill is timed for the quickest in decode first, so that it can be left out for the clear losers."""
-        progress, tried = self._pool.progress, set[_Offer]()
-        while (progress.seconds_left > 0 or not self._with(Standing.RIGHT)) and (
-            waiting := [
-                o for o in self._with(Standing.UNMEASURED) if o.candidate.decode_tokens_per_s and o not in tried
-            ]
-        ):
+        tried: set[_Offer] = set()
+        while self._has_time_for(PREFILL) or not self._with(Standing.RIGHT):
+            waiting = [o for o in self._with(Standing.UNMEASURED) if o.candidate.decode_tokens_per_s and o not in tried]
+            if not waiting:
+                return
             waiting.sort(key=lambda offer: -(offer.candidate.decode_tokens_per_s or 0))
-            tried.update(waiting[:AT_ONCE])
-            self._measure(PREFILL, waiting[:AT_ONCE], Once(progress.seconds_left))
+            group = waiting[: AT_ONCE if self._has_time_for(PREFILL) else 1]
+            tried.update(group)
+            self._measure(PREFILL, group, Once(self._seconds_left))
 
     def _decide(self, must_fit: bool) -> None:
-        """Those that tie for a choice take more turns. Each choice must also be right with all the model's experts."""
-        close = {each for tied in self._found.choose(must_fit) for each in tied[: AT_ONCE // 2]}
+        """Those that tie for a choice are timed again, and then those against which a choice is still inconclusive."""
+        self._time_again({each for tied in self._found.choose(must_fit) for each in tied[: AT_ONCE // 2]}, 3)
+        self._choose(must_fit)
+        for count in LOOKS[:3]:
+            self._time_again({candidate for pair in inconclusive(self._ties) for candidate in pair}, count)
+            self._choose(must_fit)
+
+    def _time_again(self, candidates: set[Candidate], count: int) -> None:
+        offers = [offer for offer in self._offers if offer.candidate in candidates]
         for phase in (DECODE, PREFILL):
-            rule = Again(3, FINAL_SHARE * self._pool.progress.seconds_left)
-            self._measure(phase, [offer for offer in self._offers if offer.candidate in close], rule)
-        checked: set[int] = set()
+            if offers and self._has_time_for(phase):
+                self._measure(phase, offers, Again(count, FINAL_SHARE * self._seconds_left))
+
+    def _choose(self, must_fit: bool) -> None:
+        """Each choice must also be right with all the model's experts."""
         while True:
             # One that was dropped for a rival which then proved wrong is in the running again.
-            self._prefill()
-            chosen = [tied[0] for tied in self._found.choose(must_fit) if tied]
-            if not (numbers := {n for o in self._offers if o.candidate in chosen for n in o.layers} - checked):
+            self._survey()
+            self._ties = self._found.choose(must_fit)
+            chosen = [tied[0] for tied in self._ties if tied]
+            numbers = {number for offer in self._offers if offer.candidate in chosen for number in offer.layers}
+            if not (unchecked := sorted(numbers - self._checked)):
                 return
-            checked |= numbers
-            self._note((number, self._with_all_experts(number)) for number in sorted(numbers))
+            self._checked |= numbers
+            self._note((number, self._with_all_experts(number)) for number in unchecked)
 
     def _measure(self, phase: int, offers: Iterable[_Offer], rule: Rule) -> None:
         """They take turns with the fastest so far. What is finished is kept, even if it is then interrupted."""
@@ -208,8 +265,12 @@ class Picker:
                     result = classify(job, check(job, self._pool), self._settings, self._pool)
                     break
             results.append(result)
+        blocked = [result for result in results if result.outcome is Outcome.UNCHECKED]
         if not (ran := [each for each in results if not each.refusal]):
-            return replace(results[0], reason=f"with all the model's experts, {results[0].reason}")
+            refused = (blocked or results)[0]
+            return replace(refused, reason=f"with all the model's experts, {refused.reason}")
+        if blocked:
+            self._partly_checked[number] = f"with all the model's experts, {blocked[0].reason}"
         return next((each for each in ran if each.outcome is not Outcome.RIGHT), ran[0])
 
     def _note(self, results: Iterable[tuple[int, Result]]) -> None:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+from ..stats.intervals import LARGE_SLOWDOWN
+
 # Sizes, errors and times that are within this factor count as equal, as the sizes of q4_0 and iq4_xs do.
 ALIKE = 1.07
 # These lie just above the errors of llama.cpp's Q6_K, Q4_0 and Q3_K_M. docs/choosing.md sets them beside KL divergence.
@@ -67,8 +69,12 @@ class Candidate:
         return self.model_bytes <= ALIKE * other.model_bytes and self.error <= ALIKE * other.error
 
     def is_clearly_faster_than(self, other: "Candidate") -> bool:
-        lead = math.log((other.request_seconds or 1) / (self.request_seconds or 1))
-        return lead > math.log(ALIKE) + math.hypot(math.log1p(self.margin), math.log1p(other.margin))
+        return self.highest_ratio_to(other) < 1 / ALIKE
+
+    def highest_ratio_to(self, other: "Candidate") -> float:
+        """The upper end of the interval of its request's time over the other's."""
+        spread = math.exp(math.hypot(math.log1p(self.margin), math.log1p(other.margin)))
+        return spread * (self.request_seconds or 1) / (other.request_seconds or 1)
 
 
 @dataclass
@@ -108,6 +114,12 @@ class Picked:
             rivals = (rival for rival in right if rival.is_as_small_and_exact_as(each))
             each.unbeaten = each in right and not any(rival.is_clearly_faster_than(each) for rival in rivals)
         return ties
+
+
+def inconclusive(ties: list[list[Candidate]]) -> list[tuple[Candidate, Candidate]]:
+    """Each choice with each of its rivals that may be far faster. A regression check allows the same doubt."""
+    pairs = ((tied[0], rival) for tied in ties for rival in tied[1:])
+    return [(choice, rival) for choice, rival in pairs if choice.highest_ratio_to(rival) > 1 + LARGE_SLOWDOWN]
 
 
 def _tied_for_fastest(candidates: list[Candidate]) -> list[Candidate]:

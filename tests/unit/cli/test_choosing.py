@@ -198,10 +198,42 @@ def test_a_file_type_falls_back_where_a_width_has_no_whole_blocks(model, formats
     assert [*storage_named("Q4_K_M", PRESETS[model]).layers] == formats
 
 
-def test_pick_says_what_it_had_no_time_for(command, monkeypatch):
+@pytest.mark.parametrize(("options", "code"), [([], 2), (["--allow-unclear"], 2), (["--allow-unchecked"], 0)])
+def test_pick_out_of_time_stops_at_its_first_answer_and_does_not_pass(command, monkeypatch, options, code):
     monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
-    _, out, _ = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1")
-    assert "1 of the candidates were not measured for lack of --time, and may be better: torch.expert" in out
+    status, out, found = command(
+        "pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1", *options
+    )
+    assert (status, [each["verdict"] for each in found["candidates"]]) == (code, ["right", "unmeasured", "unmeasured"])
+    assert "2 cases could not run. The first reason: --time ran out" in out
+    assert "2 of the candidates were not measured for lack of --time" in out
+    assert found["recommended"] == found["candidates"][0]
+
+
+def test_pick_gives_the_time_that_prefill_leaves_to_decode(command, monkeypatch):
+    monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
+    monkeypatch.setattr("pytest_moeperf.measure.picking.DECODE_SHARE", 0)
+    code, _, found = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16")
+    assert (code, [each["verdict"] for each in found["candidates"]]) == (0, ["right"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("rival", "options", "code", "is_said"),
+    [(1, [], 2, True), (1, ["--allow-unchecked"], 2, True), (1, ["--allow-unclear"], 0, True), (9, [], 0, False)],
+)
+def test_pick_does_not_pass_while_a_rival_may_be_far_faster(command, times, monkeypatch, rival, options, code, is_said):
+    monkeypatch.setattr("pytest_moeperf.measure.measurement.LOAD_MARGIN", 0.8)
+    times.of = lambda job: 1e-3 if job.spec.name == "torch.int8" else rival * 1e-3
+    status, out, found = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1", *options)
+    assert (status, "The choice is inconclusive against 1 rival" in out) == (code, is_said)
+    assert found["recommended"]["kernel"] == "torch.int8"
+
+
+def test_pick_times_a_rival_again_until_the_choice_is_conclusive(command, monkeypatch):
+    # Three loads then leave the choice inconclusive, and more repetitions settle it.
+    monkeypatch.setattr("pytest_moeperf.stats.intervals.LOAD_MARGIN", 0.8)
+    code, _, found = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1")
+    assert (code, found["recommended"]["kernel"]) == (0, "torch.int8")
 
 
 def test_a_kernel_is_not_chosen_unless_the_experts_fit_on_its_card():
