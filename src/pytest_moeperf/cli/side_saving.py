@@ -30,6 +30,9 @@ class SideJournal:
         elif result.outcome in NOT_RIGHT:
             name = case_name(benchmark.described["name"])
             self._journal.status.failed.append(Failure(name, result.reason, benchmark.test_file))
+        elif result.outcome in (Outcome.UNCHECKED, Outcome.STOPPED):
+            name = f"{benchmark.test_file}::{case_name(benchmark.described['name'])}"
+            self._journal.status.stopped.append(name)
         self._journal.write(self._document)
 
     def finish(self, complete: bool) -> list[Path]:

@@ -102,7 +102,7 @@ class _Tuner:
         self._winners: dict[int, tuple[str, Best | None]] = {}
         self._swept: set[str] = set()
         self._unchecked: set[str] = set()
-        self.unchecked_cases: dict[Job, str] = {}
+        self.unchecked_cases: dict[str, str] = {}
         self.problems: dict[str, Outcome] = {}
 
     def run(self, case: Case, tokens: Sequence[int], seconds: float) -> None:
@@ -164,7 +164,7 @@ class _Tuner:
                 self._not_judged(title, each.reason, each.outcome)
             elif each.outcome is Outcome.UNCHECKED:
                 self._found.not_run.setdefault(title, without_advice(each.reason))
-                self.unchecked_cases[each.job] = without_advice(each.reason)
+                self.unchecked_cases[each.job.label] = without_advice(each.reason)
             elif each.refusal:
                 self._found.not_run.setdefault(title, without_advice(each.reason))
             elif reason := each.reason or each.possible_fault:
@@ -202,6 +202,8 @@ class _Tuner:
             self._swept.add(title)
             if found.outcome in (Outcome.WRONG, Outcome.BROKEN):
                 self._found.wrong[title] = f"{found.reason}, in {found.test}"
+            elif found.unchecked and found.passed:
+                self.unchecked_cases |= {name: without_advice(reason) for name, reason in found.unchecked.items()}
             elif found.outcome is not Outcome.RIGHT:
                 self._unchecked.add(title)
                 self._not_judged(title, f"the accuracy sweep could not check it: {found.reason}", found.outcome)

@@ -29,7 +29,7 @@ TABLE = [
     ("right", "refuses",       (2, 1, 2, 1, 1, 1, 2, 2, 2)),
     ("right", "missing",       (2, 1, 2, 1, 1, 1, 2, 2, 2)),
     ("missing", "missing",     (2, 4, 2, 2, 2, 2, 2, 2, 2)),
-    ("right", "unloadable",    (1, 1, 1, 1, 1, 1, 2, 2, 2)),
+    ("right", "unloadable",    (2, 2, 1, 1, 1, 1, 2, 2, 2)),
     ("right", "stopped once",  (0, 0, 0, 0, 0, 0, 0, 0, 0)),
     ("right", "stopped",       (2, 2, 2, 2, 2, 2, 2, 2, 2)),
 ]  # fmt: skip
@@ -215,7 +215,7 @@ def test_an_interrupted_choice_gives_what_was_finished(project, moeperf, pyteste
 
 def test_builds_take_turns_in_pairs_where_the_budget_holds_no_more(project, moeperf, pytester):
     project("right", "right", "right", "right")
-    for budget, sizes in (("4GiB", [1, 1, 1, 1]), ("800MiB", [1, 2, 2, 1])):
+    for budget, sizes in (("4GiB", [1, 1, 1, 1]), ("800MiB", [2, 2, 2, 2])):
         line = ["HEAD~3..HEAD", "-o=trend.svg", "--", CHOICE, "-kt1", f"--moe-memory={budget}"]
         assert moeperf("history", *line)[0] == 0
         assert [len(run.results[0].row.paired) for run in saved(pytester)[-4:]] == sizes

@@ -72,6 +72,13 @@ def test_a_timed_case_is_counted_and_neither_lost_nor_passed(project, command, n
     assert command(name, *options, "--allow-unchecked")[0] == 0
 
 
+def test_the_saved_sides_do_not_call_it_lost_either(project, command, moeperf):
+    project("free", "busy")
+    command("ab", "--no-accuracy")
+    code, out, _ = moeperf("compare", "1", "2")
+    assert (code, ": lost" in out) == (2, False)
+
+
 @pytest.mark.parametrize("name", ["ab", "bisect"])
 def test_a_case_of_the_accuracy_sweep_is_counted(project, command, name):
     project("free", "busy", tokens=65)
