@@ -10,6 +10,9 @@ from typing import Any
 from ..core.hardware import EMULATORS, Needs, why_unusable
 from .base import Kernel
 
+# Under these, the threads of OpenMP sleep while they wait. Each runtime reads them once, as it is loaded.
+NO_SPINNING = (("OMP_WAIT_POLICY", "passive"), ("GOMP_SPINCOUNT", "0"), ("KMP_BLOCKTIME", "0"))
+
 
 @dataclass(frozen=True)
 class Threads:
@@ -17,7 +20,7 @@ class Threads:
     interop: int = 1
     numa_nodes: tuple[int, ...] = (0,)
     share_a_core: bool = False
-    """There are too few free cores, so the threads take turns on one."""
+    """There may be too few free cores, so the threads are oversubscribed on one."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Process:
 
     threads: Threads = Threads()
     usual_threads: Threads | None = None
-    """Where a case has threads of its own, those of the options. Their fork server serves it too."""
+    """Where a case has threads of its own, those of the options."""
     python: str = sys.executable
     launcher: tuple[str, ...] = ()
     """A command to put in front of the interpreter."""
@@ -47,6 +50,13 @@ class Process:
     def usual(self) -> "Process":
         """With the threads of the options, where it had those of a case."""
         return replace(self, threads=self.usual_threads, usual_threads=None) if self.usual_threads else self
+
+    @property
+    def server(self) -> "Process":
+        """How the fork server of such a worker is started. One serves all the cases that have threads of their own."""
+        if not self.threads.share_a_core:
+            return self.usual
+        return replace(self.usual, environment=self.environment + NO_SPINNING)
 
 
 @dataclass(frozen=True)

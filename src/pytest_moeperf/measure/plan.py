@@ -166,7 +166,8 @@ def _with_pools(job: Job) -> Job:
     # Many libraries can start their threads only once in a process.
     if case.sub_pools or (case.threads and not process.in_process):
         nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.threads
-        crowded = case.threads > default_threads() // parallel_runs()
+        # A soak lasts so long that other programs may take the cores, so it always has this to fall back on.
+        crowded = case.threads > (1 if case.soak else default_threads() // parallel_runs())
         threads = replace(usual, count=case.threads or case.sub_pools, numa_nodes=nodes, share_a_core=crowded)
         process = replace(process, threads=threads, usual_threads=usual)
     return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))

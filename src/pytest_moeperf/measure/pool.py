@@ -74,7 +74,7 @@ class WorkerPool:
 
     def worker(self, job: Job) -> Worker:
         worker = self._worker(job.spec.process, _library_of(job), job.replica, job.spec.adapter.preloads)
-        self._make_room_for(job.spec.process.usual)
+        self._make_room_for(job.spec.process.server)
         if job.takes_the_card and worker is not self._on_card:
             if self._on_card:
                 self._stop(self._on_card)
@@ -84,7 +84,7 @@ class WorkerPool:
     def _make_room_for(self, process: Process) -> None:
         *others, _ = self._recent = [*(each for each in self._recent if each != process), process]
         for other in others:
-            workers = [worker for key, worker in self._workers.items() if key[0].usual == other]
+            workers = [worker for key, worker in self._workers.items() if key[0].server == other]
             if len(self._recent) > self.most_servers and not set(workers) & set(self._together):
                 self._recent.remove(other)
                 for worker in workers:
@@ -108,9 +108,9 @@ class WorkerPool:
 
     def _worker(self, process: Process, library: str, replica: int, preloads: tuple[str, ...] = ()) -> Worker:
         if (key := (process, library, replica)) not in self._workers:
-            if (usual := process.usual) not in self._servers:
-                self._servers[usual] = ForkServer(usual)
-            server = self._servers[usual]
+            if process.server not in self._servers:
+                self._servers[process.server] = ForkServer(process.server)
+            server = self._servers[process.server]
             self._workers[key] = InProcess(process) if process.in_process else Subprocess(process, server, preloads)
         return self._workers[key]
 

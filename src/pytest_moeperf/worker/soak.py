@@ -6,7 +6,6 @@ import mmap
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -18,8 +17,6 @@ from .time_sharing import TimeSharing
 
 # A stage ends early once it has taken this much more memory, so that a large leak is named before the machine runs out.
 MOST_GROWTH = 64 * MIB
-# A call on a tiny layer that takes this many seconds has waited for the scheduler. A few such calls are chance.
-STALLED_CALL, GRACE_CALLS = 2e-3, 50
 
 
 @dataclass(frozen=True)
@@ -33,28 +30,23 @@ class Stage:
 class Soak:
     def __init__(self, rotation: Rotation, seed: int, sharing: TimeSharing | None) -> None:
         self._rotation, self._order = rotation, random.Random(seed)
-        self._idle_sharing = sharing
-        """Threads that do not spin are quicker on all the cores, and race better. So they share one only at need."""
+        self._paced = sharing.paced if sharing else range
         self._first: dict[int, int] = {}
 
     def stage(self, calls: int) -> Stage:
         """Memory is read before the calls, when the outputs of the previous stage have been handed over."""
         rotation, memory, outputs, done = self._rotation, _memory(self._rotation.device.is_card), [], 0
         seen = set(self._first.items())
-        if self._idle_sharing:
-            self._idle_sharing.spread()
-        start = perf_counter()
-        while done < calls and (done % 8 or _pages()["resident"] - memory["resident"] < MOST_GROWTH):
+        for number in self._paced(calls):
+            if number % 8 == 0 and _pages()["resident"] - memory["resident"] >= MOST_GROWTH:
+                break
             place = self._order.randrange(len(rotation.calls))
             output, draw = rotation.repeat(place), rotation.draw_of(place)
             if (key := (draw, checksum(output))) not in seen:
                 seen.add(key)
                 self._first.setdefault(*key)
-                outputs.append((done, draw, rotation.kept(place, output)))
+                outputs.append((number, draw, rotation.kept(place, output)))
             done += 1
-            if self._idle_sharing and perf_counter() - start > (done + GRACE_CALLS) * STALLED_CALL:
-                self._idle_sharing.gather()
-                self._idle_sharing = None
         for held in rotation.batches:
             held.check()
         return Stage(done, outputs, memory)
