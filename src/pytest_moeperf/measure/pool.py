@@ -11,7 +11,7 @@ from typing import TypeVar
 import psutil
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import FailureKind, KernelFailure, by_machine, headline
+from ..core.errors import FailureKind, KernelFailure, NotEmulated, by_machine, headline
 from ..core.hardware import why_unusable
 from ..core.machine import available_memory, cache_capacity, parallel_runs
 from ..core.progress import ProgressLine
@@ -63,7 +63,7 @@ class WorkerPool:
         self._recent: list[Process] = []
         self._workers: dict[tuple[Process, str, int], Worker] = {}
         self._fresh_memory: dict[int | None, int] = {}
-        self._libraries: dict[tuple[object, ...], Library | KernelFailure | str] = {}
+        self._libraries: dict[tuple[object, ...], Library | KernelFailure | NotEmulated | str] = {}
         self._peaks: dict[tuple[object, ...], float] = {}
         self._declared: dict[Job, Arithmetic] = {}
         self._on_card: Worker | None = None
@@ -74,7 +74,7 @@ class WorkerPool:
 
     def worker(self, job: Job) -> Worker:
         worker = self._worker(job.spec.process, _library_of(job), job.replica, job.spec.adapter.preloads)
-        self._make_room_for(job.spec.process.usual)
+        self._make_room_for(job.spec.process.server)
         if job.takes_the_card and worker is not self._on_card:
             if self._on_card:
                 self._stop(self._on_card)
@@ -84,7 +84,7 @@ class WorkerPool:
     def _make_room_for(self, process: Process) -> None:
         *others, _ = self._recent = [*(each for each in self._recent if each != process), process]
         for other in others:
-            workers = [worker for key, worker in self._workers.items() if key[0].usual == other]
+            workers = [worker for key, worker in self._workers.items() if key[0].server == other]
             if len(self._recent) > self.most_servers and not set(workers) & set(self._together):
                 self._recent.remove(other)
                 for worker in workers:
@@ -108,9 +108,9 @@ class WorkerPool:
 
     def _worker(self, process: Process, library: str, replica: int, preloads: tuple[str, ...] = ()) -> Worker:
         if (key := (process, library, replica)) not in self._workers:
-            if (usual := process.usual) not in self._servers:
-                self._servers[usual] = ForkServer(usual)
-            server = self._servers[usual]
+            if process.server not in self._servers:
+                self._servers[process.server] = ForkServer(process.server)
+            server = self._servers[process.server]
             self._workers[key] = InProcess(process) if process.in_process else Subprocess(process, server, preloads)
         return self._workers[key]
 
@@ -155,12 +155,16 @@ class WorkerPool:
             worker = self.worker(job)
             try:
                 self._libraries[key] = worker.call_within(IMPORT_SECONDS, Host.library, _address(job))
+            except NotEmulated as gap:
+                self._libraries[key] = gap
             except KernelFailure as failure:
                 if by_machine(failure):
                     raise
                 self._libraries[key] = KernelFailure(f"{failure}\n{worker.take_output()}".rstrip())
         if isinstance(found := self._libraries[key], KernelFailure):
             raise KernelFailure(f"{job.spec.name} is installed but cannot be used: {found}", FailureKind.UNUSABLE)
+        if isinstance(found, NotEmulated):
+            raise NotEmulated(str(found))
         return found
 
     def usable_library(self, job: Job) -> Library:
