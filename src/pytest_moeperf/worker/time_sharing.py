@@ -33,11 +33,11 @@ class TimeSharing:
         self._core = {here if (here := libc.sched_getcpu()) in cores else cores[0]}
         # Linux would lengthen each sleep by 50 µs. The library's threads start later, and inherit this.
         libc.prctl(*map(ctypes.c_long, (PR_SET_TIMERSLACK, 1, 0, 0, 0)))
-        self._handle_signals_with(libc.getpid)
+        _handle_signals_with("getpid")
         cost = min(timeit.repeat(lambda: signal.raise_signal(signal.SIGALRM), number=1, repeat=20))
         self._slice = max(SHORTEST_SLICE, cost / SIGNAL_SHARE)
         # A handler is passed the signal's number, so this one sleeps for 14 µs.
-        self._handle_signals_with(libc.usleep)
+        _handle_signals_with("usleep")
         self._timers.timer_create(time.CLOCK_MONOTONIC, None, ctypes.byref(self._timer))
 
     def __enter__(self) -> None:
@@ -72,11 +72,12 @@ class TimeSharing:
         self._set_timer(0)
         move_threads(self._allowed)
 
-    @staticmethod
-    def _handle_signals_with(function: "ctypes._CFuncPtr") -> None:
-        """A handler in Python would run only in the main thread, so it is a function of the C library itself."""
-        ctypes.CDLL(None).signal(signal.SIGALRM, ctypes.cast(function, ctypes.c_void_p))
-
     def _set_timer(self, seconds: float) -> None:
         period = divmod(round(seconds * 1e9), 10**9)
         self._timers.timer_settime(self._timer, 0, struct.pack("4l", *period, *period), None)
+
+
+def _handle_signals_with(c_function: str) -> None:
+    """A handler in Python would run only in the main thread, so it is a function of the C library itself."""
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGALRM, ctypes.cast(libc[c_function], ctypes.c_void_p))
