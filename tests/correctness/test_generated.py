@@ -48,7 +48,7 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
                 try:
                     checked.append(kernel.check())
                 except KernelFailure as failure:
-                    failures.append(str(failure))
+                    failures.append(failure)
                     raise
                 return
 
@@ -59,6 +59,6 @@ def test_generated_cases(moe_kernel, moe_case, pytestconfig):
             raise
     if failures:
         # The last failure is that of the smallest case. Hypothesis would add the numbers that the case was made from.
-        raise KernelFailure(failures[-1])
+        raise KernelFailure(str(failures[-1]), failures[-1].kind)
     if not checked:
         pytest.skip("the kernel takes none of the generated shapes")

@@ -16,7 +16,7 @@ from pathlib import Path
 from ..core.errors import BadInput
 from . import submodules
 from .cache import BUILD_FOLDER
-from .git import git, listed, reset
+from .git import git, listed, reset, unbound_environment
 from .shell import run_shell
 
 # A compiler's error and make's own last words fit in this many lines.
@@ -99,8 +99,8 @@ class Checkout:
     @contextmanager
     def keeping_edits(self) -> Iterator[None]:
         """A build that resets a submodule would have another code measured than the user's."""
-        copies = [self.counterpart(path) for path in submodules.checked_out(self.repository)]
-        before = {copy: (submodules.head_of(copy), submodules.edited_files(copy)) for copy in copies}
+        changed = filter(submodules.is_changed, submodules.checked_out(self.repository))
+        before = {self.counterpart(path): (submodules.head_of(path), submodules.edited_files(path)) for path in changed}
         yield
         for copy, (head, edited) in before.items():
             if not copy.is_dir() or submodules.head_of(copy) != head or edited - submodules.edited_files(copy):
@@ -114,7 +114,7 @@ class Checkout:
         if not folder.is_dir():
             raise BuildFailed(f"{name} has no folder {folder.relative_to(self.worktree)} to build in")
         print(f"building {name}; the log is {log}", file=sys.stderr, flush=True)
-        variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        variables = {key: value for key, value in unbound_environment().items() if key != "PYTHONPATH"}
         variables["VIRTUAL_ENV"] = str(self.environment)
         variables["PATH"] = f"{self.environment / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         if status := run_shell(command, folder, variables, log):

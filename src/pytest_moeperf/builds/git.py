@@ -1,5 +1,6 @@
 """The few things that are asked of git."""
 
+import os
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +11,12 @@ from pathlib import Path
 import msgspec
 
 from ..core.errors import BadInput
+
+# git sets these for a hook, and they would turn a command that is meant for a copy on the user's own repository.
+REPOSITORY_VARIABLES = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_IMPLICIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX"),
+    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"),
+)
 
 
 class Commit(msgspec.Struct, frozen=True):
@@ -22,10 +29,21 @@ class Commit(msgspec.Struct, frozen=True):
     message: str | None = None
 
 
+def unbound_environment() -> dict[str, str]:
+    """Our variables, but for those that tie git to one repository, whatever the folder."""
+    return {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
+
+
 def git(*arguments: str | Path, given: str = "") -> str:
     try:
         done = subprocess.run(
-            ["git", *arguments], input=given, capture_output=True, encoding="utf-8", errors="replace", check=False
+            ["git", *arguments],
+            input=given,
+            env=unbound_environment(),
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
         )
     except OSError as error:
         raise BadInput(f"cannot run git: {error.strerror}") from error

@@ -67,7 +67,14 @@ def head_of(repository: Path) -> str:
 
 
 def edited_files(repository: Path) -> set[str]:
-    return set(listed(repository, "diff", "--name-only", "--ignore-submodules", "HEAD"))
+    """New files count too. A repository within it is listed with a slash, and is no file of its own."""
+    new = (name for name in listed(repository, "ls-files", "--others", "--exclude-standard") if not name.endswith("/"))
+    return {*listed(repository, "diff", "--name-only", "--ignore-submodules", "HEAD"), *new}
+
+
+def is_changed(submodule: Path) -> bool:
+    """It has edits, or is on another commit than its parent's last one records."""
+    return bool(git("-C", submodule.parent, "status", "--porcelain", "--ignore-submodules=none", "--", submodule))
 
 
 def _clone(source: Path, copy: Path) -> None:

@@ -40,8 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     undo = interrupt_when_told_to_end()
     try:
-        options = _parse(given)
-        claim_outputs(options)
+        parsed = _parse(given)
+        claim_outputs(parsed)
+        # Only now may a failure be reported in the file of --json.
+        options = parsed
         return _run(options)
     except KeyboardInterrupt:
         return _end("interrupted", INTERRUPTED, options)

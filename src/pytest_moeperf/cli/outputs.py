@@ -1,6 +1,7 @@
 """The files that a command writes. They are checked before any work."""
 
 import json
+import os
 import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -15,6 +16,8 @@ def output_file(text: str) -> Path:
     path = Path(text)
     if path.is_dir():
         raise BadInput(f"it takes a file, and {text} is a folder")
+    if Path(os.path.realpath(path)).is_symlink():
+        raise BadInput(f"{text} is a symbolic link that leads in a circle")
     if not path.exists() or path.is_file():
         folder = next(filter(Path.exists, path.resolve().parents))
         if not folder.is_dir():

@@ -71,8 +71,10 @@ def run(options: Namespace) -> int:
     found.notes += model.facts.notes
     if not model.facts.moe_layers:
         found.notes.append("The count of layers is not known, so sizes and speeds are those of one layer.")
+    # No option raises this command's budget, so a kernel that needs more counts only if it was asked for.
+    scope = Scope(models=(model,)) if options.kernel else Scope()
     with workers(options.time) as pool:
-        picker = Picker(found, model, offers, Settings(specs, scope=Scope(models=(model,))), pool)
+        picker = Picker(found, model, offers, Settings(specs, scope=scope), pool)
         picker.run(must_fit=bool(options.memory))
     unoffered = ((spec.name, "it takes none of these formats") for spec in specs if spec not in dict(offers))
     problems = never_ran(names_by_choice(split_choices(options.kernel)), [*picker.attempts(), *unoffered])

@@ -101,7 +101,7 @@ class _Tuner:
         self._surveys: list[Measurement] = []
         self._winners: dict[int, tuple[str, Best | None]] = {}
         self._swept: set[str] = set()
-        self._unchecked: set[str] = set()
+        self._unswept: set[str] = set()
         self.unchecked_cases: dict[str, str] = {}
         self.problems: dict[str, Outcome] = {}
 
@@ -176,7 +176,7 @@ class _Tuner:
         self.problems[f"{title} was not judged, and may have been the best."] = outcome
 
     def _is_out(self, title: str) -> bool:
-        return title in self._found.wrong or title in self._unchecked
+        return title in self._found.wrong or title in self._unswept
 
     def _winner(self, survey: Measurement, threads: int, rule: Fastest) -> tuple[str, Best | None]:
         """The title of the best setting with so many threads, and its row. There is none if all are wrong."""
@@ -205,7 +205,7 @@ class _Tuner:
             elif found.unchecked and found.passed:
                 self.unchecked_cases |= {name: without_advice(reason) for name, reason in found.unchecked.items()}
             elif found.outcome is not Outcome.RIGHT:
-                self._unchecked.add(title)
+                self._unswept.add(title)
                 self._not_judged(title, f"the accuracy sweep could not check it: {found.reason}", found.outcome)
         return not self._is_out(title)
 

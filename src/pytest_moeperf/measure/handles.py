@@ -78,7 +78,9 @@ class KernelHandle:
         if why_not_run(job):
             return None
         result = admit(self._settings.planner.size(job, timed=False), self._settings, self._pool)
-        if result.outcome in (Outcome.UNCHECKED, Outcome.STOPPED):
+        if result.check and result.check.failure:
+            raise result.check.failure
+        if result.outcome is Outcome.UNCHECKED:
             raise CouldNotRun(result.reason)
         if result.outcome is not Outcome.UNMEASURED or result.faults:
             return None

@@ -100,3 +100,23 @@ def test_an_edit_counts_as_a_change_although_git_is_told_to_overlook_it(sources,
     Path("outer/new.c").touch()
     with prepared("HEAD", None, tmp_path / "cache") as base, prepared(".", None, tmp_path / "cache") as new:
         assert changed_files(base, new) == ["outer"]
+
+
+def test_a_build_may_move_a_submodule_that_the_user_has_not_changed(sources):
+    assert sources(".", "git -C outer reset -q HEAD~1") == RECORDED
+
+
+def test_a_build_that_removes_a_new_file_is_refused(sources):
+    Path("outer/new.c").touch()
+    with pytest.raises(BuildFailed, match="the build reset the submodule outer"):
+        sources(".", "git -C outer clean -fq")
+
+
+@pytest.mark.parametrize("spec", [".", "HEAD"])
+def test_in_a_hook_the_users_index_is_left_alone(sources, monkeypatch, spec):
+    Path("project.c").write_text("staged")
+    git("add", "project.c")
+    monkeypatch.setenv("GIT_INDEX_FILE", str(Path(".git/index").absolute()))
+    monkeypatch.setenv("GIT_DIR", str(Path(".git").absolute()))
+    assert sources(spec, "git reset -q") == RECORDED
+    assert git("diff", "--cached", "--name-only") == "project.c\n"

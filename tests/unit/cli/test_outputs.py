@@ -44,7 +44,7 @@ def test_an_old_result_goes_although_another_output_is_refused(moeperf):
     Path("r.json").write_text(OLD)
     Path("history.html").write_text("<title>My history</title>")
     assert moeperf("history", "a..b", "--json=r.json")[0] == 2
-    assert "history.html exists" in json.loads(Path("r.json").read_text())["notes"][0]
+    assert not Path("r.json").exists()
 
 
 def test_two_outputs_may_not_share_a_file(moeperf):
@@ -108,3 +108,14 @@ def test_a_pipe_and_the_null_device_are_written_to(moeperf):
         assert [moeperf("show", str(RELEASED), f"--json={path}")[0] for path in ("pipe", os.devnull)] == [0, 0]
         assert json.load(reader)["rows"]
     assert Path("pipe").is_fifo()
+
+
+def test_a_refused_output_is_not_created(moeperf):
+    assert moeperf("history", "HEAD~1", "HEAD", "--json=out.html", "-o=out.html")[0] == 2
+    assert not Path("out.html").exists()
+
+
+def test_a_link_that_leads_in_a_circle_is_named(moeperf):
+    Path("loop").symlink_to("loop")
+    code, _, errors = moeperf("compare", "1", "2", "--json=loop")
+    assert (code, "leads in a circle" in errors, "Traceback" in errors) == (2, True, False)

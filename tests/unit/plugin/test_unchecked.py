@@ -175,3 +175,10 @@ def test_runxfail_gives_the_whole_failure(run_here, pytester):
     result = run_here(CHOICE, "--moe-faults=faults.toml", "--runxfail", "--moe-dump=dumps")
     result.stdout.fnmatch_lines(["*wrong result*", "Cause: *", "Replay: *", "Rerun: * --runxfail"])
     assert result.ret == 1
+
+
+def test_a_generated_case_keeps_the_kind_of_its_failure(run, pytester, correctness):
+    pytester.makepyfile(mine=kernel(gain="self.gain()", more="def gain(self): raise MemoryError"))
+    result = run(correctness / "test_generated.py", CHOICE, "--moe-sweep=quick", "--tb=no")
+    result.stdout.fnmatch_lines(["The machine stopped mine.kernel*"])
+    assert result.ret == 2

@@ -123,3 +123,18 @@ def test_pick_counts_a_candidate_and_still_answers(refuse, moeperf, pytester, to
     verdicts = {each["kernel"]: each["verdict"] for each in json_of(pytester, "found.json")["candidates"]}
     assert verdicts == {"torch.int4": "right", "torch.int8": verdict}
     assert moeperf(*line, "--allow-unchecked")[0] == 0
+
+
+def test_pick_only_lists_a_kernel_over_its_budget_that_nobody_named(refuse, moeperf, pytester):
+    refuse(lambda job: Refusal(Ground.TOO_LARGE, "too large") if job.spec.name != "torch.int4" else None)
+    code, out, _ = moeperf("pick", TINY, "--format=int4", "--prompt=32", "--threads=1")
+    assert (code, "too large" in out) == (0, True)
+
+
+def test_tune_counts_a_case_and_still_answers(refuse, moeperf, pytester):
+    refuse(lambda job: BUSY if job.spec.process.threads.count == 2 else None)
+    line = ["tune", "torch.int8", f"--model={TINY}", "--tokens=1", "--threads=1,2", "--json=found.json"]
+    assert moeperf(*line)[0] == 2
+    assert ONE_CASE in json_of(pytester, "found.json")["notes"]
+    assert len(json_of(pytester, "found.json")["best"]) == 1
+    assert moeperf(*line, "--allow-unchecked")[0] == 0
