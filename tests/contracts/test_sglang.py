@@ -3,12 +3,14 @@ import inspect
 import os
 import re
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import torch
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.adapters.sglang import marlin as adapters
+from pytest_moeperf.adapters.sglang.imports import provide_sgl_kernel
 from pytest_moeperf.adapters.shared.marlin import TYPE_IDS
 
 ROUTED = Case(op="routed_gemm", model=Model(3, 2, 384, 256), format="int4_fp16", tokens=5, multiply=True, draws=1)
@@ -59,3 +61,23 @@ def test_the_aot_calls_bind_to_the_schema_in_its_binary(bound_call):
     aligned = dict(zip((each.name for each in torch._C.parse_schema(align_schema).arguments), *alignments, strict=True))
     assert [aligned[name] for name in ("num_experts", "block_size", "pad_sorted_token_ids")] == [4, 8, True]
     assert aligned["sorted_token_ids"] is calls[1][names.index("sorted_token_ids")]
+
+
+def test_without_sgl_kernel_a_large_batch_is_aligned_by_the_jit_kernel(monkeypatch):
+    provide_sgl_kernel(may_be_real=False)
+    jit = import_module("sglang.kernels.ops.moe.moe_align")
+    call, signature = {}, inspect.signature(jit.moe_align_block_size)
+    monkeypatch.setattr(jit, "moe_align_block_size", lambda *given: call.update(signature.bind(*given).arguments))
+    import_module("sglang.kernels.ops.moe").moe_align_block_size(
+        "ids", 5, 16, "slots", "owners", "length", "sums", True
+    )
+    assert call == {
+        "topk_ids": "ids",
+        "num_experts": 5,
+        "block_size": 16,
+        "sorted_token_ids": "slots",
+        "expert_ids": "owners",
+        "num_tokens_post_pad": "length",
+        "cumsum_buffer": "sums",
+        "pad_sorted_token_ids": True,
+    }

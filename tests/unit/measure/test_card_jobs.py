@@ -48,3 +48,9 @@ def test_a_card_in_exclusive_mode_has_one_worker_at_a_time(monkeypatch):
     pool.worker(second)
     assert stopped == ["first"]
     assert not fit_together([first, second], 64 * GIB)
+
+
+def test_a_gpu_kernel_is_soaked_and_gets_no_other_case_with_threads():
+    cases = [Case(format="bf16", threads=3, soak=calls) for calls in (0, 3500)]
+    jobs = Planner(select(["torch.cuda.expert"]), (), 4 * GIB).jobs(cases, with_kernel=True, timed=False)
+    assert [(job.case.soak, job.case.threads) for job in jobs] == [(3500, 0)]
