@@ -142,7 +142,7 @@ class Session:
 
     def twin_for(self, item: pytest.Item) -> KernelHandle:
         if isinstance(twin := twin_of(parameter_of(item), self.settings, self.pool), Refusal):
-            _skip(item, twin)
+            _skip(item, classify(parameter_of(item), twin, self._settings_for(item), self.pool).refusal or twin)
         return KernelHandle(twin, self.settings, self.pool, [])
 
     def benchmark(self, item: pytest.Item, job: Job) -> None:

@@ -85,9 +85,9 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Steps:
-    """Each job takes turns with the one before it, until their difference is clear or the time is up.
+    """Each job is interleaved with the one before it, until their difference is clear or the time is up.
 
-    So does the last with the first, since steps that each pass can add up to a slowdown.
+    So is the last with the first, since steps that each pass can add up to a slowdown.
     """
 
     threshold: float

@@ -182,3 +182,14 @@ def test_a_generated_case_keeps_the_kind_of_its_failure(run, pytester, correctne
     result = run(correctness / "test_generated.py", CHOICE, "--moe-sweep=quick", "--tb=no")
     result.stdout.fnmatch_lines(["The machine stopped mine.kernel*"])
     assert result.ret == 2
+
+
+def test_a_twin_that_does_not_fit_the_users_size_is_counted(run_here, pytester, monkeypatch):
+    pytester.makepyfile(
+        test_it="def test_it(moe_kernel, moe_twin):\n    moe_twin.check()\n\n" + ONE_CHECK.replace("_it", "_alone")
+    )
+    too_large = admission.Refusal(admission.Ground.TOO_LARGE, "its twin needs more")
+    monkeypatch.setattr("pytest_moeperf.plugin.session.twin_of", lambda *_: too_large)
+    result = run_here("--moe-kernel=torch.int8_prequantized")
+    result.assert_outcomes(passed=1, skipped=1)
+    assert result.ret == 2
