@@ -95,7 +95,8 @@ def test_the_accuracy_suite_spreads_over_ssh(tmp_path, ssh_config, with_xdist):
         f"--tx=ssh={host}//python={tools}/python//ssh_config={ssh_config}//chdir={tmp_path / host}" for host in hosts
     ]
     suite = ["--pyargs", "pytest_moeperf.suite.correctness.test_quantization", "--dist=worksteal", "-v"]
-    choice = ["--moe-kernel=torch.int4,kt.AMXInt4_KGroup", "--moe-require=torch.*,kt.*"]
+    # ONNX Runtime is not installed there. It needs no special CPU, so it skips for the same reason on all of them.
+    choice = ["--moe-kernel=torch.int4,onnxruntime.qmoe", "--moe-require=torch.*,onnxruntime.*"]
     done = subprocess.run(
         [tools / "pytest", *suite, *gateways, *choice], cwd=tmp_path, capture_output=True, text=True, timeout=600
     )
@@ -103,9 +104,9 @@ def test_the_accuracy_suite_spreads_over_ssh(tmp_path, ssh_config, with_xdist):
     assert ssh_config.with_name("sshd.log").read_text().count("Accepted publickey") == len(hosts)
     assert set(re.findall(r"\[(gw\d)\] .* PASSED", done.stdout)) == {"gw0", "gw1"}
     assert re.search(r"= 4 passed, 1 skipped.* in ", done.stdout)
-    # The summary and the requirements are made of what the workers sent back. kt-kernel is not installed there.
+    # The summary and the requirements are made of what the workers sent back.
     assert re.search(r"^torch.int4 .*%", done.stdout, re.MULTILINE)
-    assert re.findall(r"^(\S+) is required, but", done.stdout, re.MULTILINE) == ["kt.*"]
+    assert re.findall(r"^(\S+) is required, but", done.stdout, re.MULTILINE) == ["onnxruntime.*"]
     assert done.returncode == pytest.ExitCode.TESTS_FAILED
 
 
