@@ -167,6 +167,13 @@ class WorkerPool:
             raise NotEmulated(str(found))
         return found
 
+    def lacks_library(self, job: Job) -> bool:
+        """An emulator that lacks a tool does not count, since its cases apply."""
+        try:
+            return isinstance(self.library(job), str)
+        except NotEmulated:
+            return False
+
     def usable_library(self, job: Job) -> Library:
         """For a job that has been admitted."""
         if isinstance(library := self.library(job), str):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from ..core.errors import BadInput, KernelFailure, NotEmulated
+from ..core.errors import BadInput, KernelFailure
 from ..core.text import grouped
 from ..measure.admission import why_not_run
 from ..measure.job import NO_KERNEL, Job
@@ -71,6 +71,6 @@ def needless_skips(items: Sequence[pytest.Item], settings: Settings, pool: Worke
     kinds = grouped(admitted, lambda item: (jobs[item].spec.name, jobs[item].case.op, jobs[item].device))
     for first, *others in kinds.values():
         # The tests of a library that is broken say so themselves.
-        with suppress(KernelFailure, NotEmulated):
-            if others and isinstance(pool.library(jobs[first]), str):
+        with suppress(KernelFailure):
+            if others and pool.lacks_library(jobs[first]):
                 yield from others

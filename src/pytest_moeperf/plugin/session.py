@@ -124,7 +124,7 @@ class Session:
         job: Job = parameter_of(item)
         result = admit(job, self._settings_for(item), self.pool)
         if result.refusal:
-            if job.spec.adapter.optional and isinstance(self.pool.library(job), str):
+            if job.spec.adapter.optional and self.pool.lacks_library(job):
                 record_of(item).hardware = []
             _skip(item, result.refusal)
         if result.check and result.check.failure:

@@ -6,6 +6,7 @@ import torch
 from idle_kernels import Plain
 
 from pytest_moeperf import Needs
+from pytest_moeperf.core.errors import NotEmulated
 from pytest_moeperf.emulation.ptx.kernel import H100, PtxKernel
 
 COPY = """.visible .entry copy(.param .u64 from, .param .u64 to) {
@@ -59,6 +60,17 @@ class Absent(Right):
 
     def use_emulator(self, card):
         import_module(self.requires)
+
+
+class LacksATool(Right):
+    name = "card.lacks_a_tool"
+
+    def use_emulator(self, card):
+        raise NotEmulated("it takes nvcc")
+
+
+class OptionalAndLacksATool(LacksATool):
+    name, optional = "card.optional_and_lacks_a_tool", True
 
 
 class FallsBack(Right):

@@ -10,6 +10,7 @@ from projects import CHOICE, kernel
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.core.errors import exhaustion
+from pytest_moeperf.core.hardware import why_unusable
 from pytest_moeperf.core.units import GIB
 from pytest_moeperf.measure import admission, pool
 
@@ -91,6 +92,17 @@ def test_a_gap_in_the_emulator_is_not_a_pass_although_other_cases_ran(pytester):
         pytest.skip("this machine has the GPU, so nothing is emulated")
     result.assert_outcomes(passed=3, skipped=1)
     result.stdout.fnmatch_lines(["1 case could not run. * does not know the instruction at `novel.u32`"])
+    assert result.ret == 2
+
+
+@pytest.mark.parametrize("adapter", ["LacksATool", "OptionalAndLacksATool"])
+def test_an_emulator_that_lacks_a_tool_is_no_fault_of_the_kernel(pytester, adapter):
+    if not why_unusable("sm100"):
+        pytest.skip("this machine has the GPU, so nothing is emulated")
+    pytester.makepyfile(test_it=ONE_CHECK)
+    result = run_inline(pytester, f"--moe-kernel=card_kernels:{adapter}", "--moe-emulate=cuda")
+    result.assert_outcomes(skipped=1)
+    result.stdout.fnmatch_lines(["1 case could not run. * it takes nvcc"])
     assert result.ret == 2
 
 
