@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from ..core.errors import NotEmulated, cannot_emulate
+from ..core.errors import CouldNotRun, NotEmulated, cannot_emulate
 from ..core.hardware import cpu_flags
 from ..core.machine import allowed_cpus, total_memory
 from ..core.outcome import Ground
@@ -36,6 +36,11 @@ EMULATED = "{} is emulated, so a time would mean nothing"
 class Refusal:
     ground: Ground
     reason: str
+
+
+def blocked_by(error: NotEmulated | CouldNotRun) -> Refusal:
+    reason = cannot_emulate("cuda", error) if isinstance(error, NotEmulated) else str(error)
+    return Refusal(Ground.BLOCKED, reason)
 
 
 def why_not_run(job: Job, budget: int | None = None, pool: WorkerPool | None = None) -> Refusal | None:
@@ -146,7 +151,7 @@ def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
         try:
             library = pool.library(job)
         except NotEmulated as gap:
-            yield Refusal(Ground.BLOCKED, cannot_emulate("cuda", gap))
+            yield blocked_by(gap)
             return
         if isinstance(library, str):
             yield Refusal(Ground.UNAVAILABLE, library)

@@ -70,8 +70,11 @@ def refused(
     start: Measurement, reason: str, settings: Settings, pool: WorkerPool, ground: Ground = Ground.UNSUPPORTED
 ) -> Measurement:
     """No side is to run. Those that cannot anyway keep their own reasons."""
-    refusal, kept = Refusal(ground, reason), UNJUDGED
-    results = [each if each.outcome in kept else classify(each.job, refusal, settings, pool) for each in start.results]
+    refusal = Refusal(ground, reason)
+    results = [
+        result if result.outcome in UNJUDGED else classify(result.job, refusal, settings, pool)
+        for result in start.results
+    ]
     return Measurement(results, Evidence(()))
 
 

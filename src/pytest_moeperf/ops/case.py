@@ -159,6 +159,10 @@ class Case:
         return self.plan.resident_experts or self.model.experts
 
     @property
+    def has_fewer_experts(self) -> bool:
+        return self.experts < self.model.experts
+
+    @property
     def top_k(self) -> int:
         """The experts for each token in this run, which for a stand-in may be fewer than the model's."""
         return self.model.top_k // self.plan.scale
@@ -267,7 +271,7 @@ class Case:
 
     def true_label(self, kernel: str = "") -> str:
         """With the experts that the kernel gets, where those are fewer than the model's."""
-        reduction = f"-{self.experts}of{self.model.experts}experts" if self.experts < self.model.experts else ""
+        reduction = f"-{self.experts}of{self.model.experts}experts" if self.has_fewer_experts else ""
         return self.label(kernel) + reduction + (f"-top{self.top_k}" if self.plan.scale > 1 else "")
 
     def __str__(self) -> str:

@@ -8,21 +8,12 @@ from typing import NoReturn
 
 import pytest
 
-from ..core.errors import (
-    BadInput,
-    CouldNotRun,
-    KernelFailure,
-    NotEmulated,
-    by_machine,
-    cannot_emulate,
-    exhaustion,
-    headline,
-)
+from ..core.errors import BadInput, CouldNotRun, KernelFailure, NotEmulated, by_machine, exhaustion, headline
 from ..core.outcome import Ground, Outcome
 from ..core.progress import ProgressLine
 from ..core.signals import interrupt_when_told_to_end
 from ..core.text import first_few
-from ..measure.admission import EMULATED, Refusal, why_not_timed
+from ..measure.admission import EMULATED, Refusal, blocked_by, why_not_timed
 from ..measure.checks import Check, whole_test
 from ..measure.handles import KernelHandle, twin_of
 from ..measure.job import NO_KERNEL, Job
@@ -172,10 +163,8 @@ class Session:
         __tracebackhide__ = True
         try:
             yield
-        except NotEmulated as error:
-            _skip(item, Refusal(Ground.BLOCKED, cannot_emulate("cuda", error)))
-        except CouldNotRun as error:
-            _skip(item, Refusal(Ground.BLOCKED, str(error)))
+        except (NotEmulated, CouldNotRun) as error:
+            _skip(item, blocked_by(error))
         except KernelFailure as failure:
             self._conclude(item, failure)
             raise

@@ -8,10 +8,10 @@ from functools import cache
 
 import pytest
 
-from ..core.errors import CouldNotRun, KernelFailure, NotEmulated, cannot_emulate
+from ..core.errors import CouldNotRun, KernelFailure, NotEmulated
 from ..core.outcome import Ground, Outcome
 from ..kernels.spec import KernelSpec
-from ..measure.admission import Refusal
+from ..measure.admission import Refusal, blocked_by
 from ..measure.checks import Check, whole_test
 from ..measure.handles import KernelHandle, ReferenceHandle, twin_of
 from ..measure.job import Job
@@ -110,8 +110,6 @@ def _run(test: Test, fixtures: list[str], job: Job, settings: Settings, pool: Wo
         found = whole_test(job, failure, checks)
     except pytest.skip.Exception as skip:
         found = Refusal(Ground.UNSUPPORTED, str(skip))
-    except NotEmulated as error:
-        found = Refusal(Ground.BLOCKED, cannot_emulate("cuda", error))
-    except CouldNotRun as error:
-        found = Refusal(Ground.BLOCKED, str(error))
+    except (NotEmulated, CouldNotRun) as error:
+        found = blocked_by(error)
     return classify(job, found, settings, pool)
