@@ -4,12 +4,15 @@ import json
 import os
 import tempfile
 from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import BadInput
 from ..core.files import replace_file
 from ..core.output_kinds import REPORT, RESULT, RUN
 from ..core.outputs import Output, claim, paths_named
+from ..core.report import Report
 
 
 def output_file(text: str) -> Path:
@@ -49,3 +52,16 @@ def claim_outputs(options: Namespace) -> None:
 def write_json(document: object, path: Path | None) -> None:
     if path:
         replace_file(path, f"{json.dumps(document, indent=2)}\n".encode())
+
+
+def document_of(report: Report[Any]) -> dict[str, object]:
+    """The JSON of a report whose result is a dataclass."""
+    ending = {"broken": report.broken, "interrupted": report.interrupted, "exit_status": report.exit_status}
+    return {**asdict(report.result), "notes": report.remarks(), **ending}
+
+
+def deliver(report: Report[Any], text: str, options: Namespace) -> int:
+    """How a command ends: it prints its tables, writes the file of --json, and returns the exit status."""
+    print(text.removesuffix("\n"), flush=True)
+    write_json(document_of(report), options.json)
+    return report.exit_status

@@ -11,7 +11,7 @@ from pytest_moeperf import Case, Model
 from pytest_moeperf.core import machine
 from pytest_moeperf.measure.faults import read_faults
 
-RELEASED = Path(__file__).parents[1] / "released"
+RELEASED = Path(__file__).parents[1] / "unit/released"
 BRIEF = ["--moe-kernel=torch.grouped_mm,torch.copy", "--benchmark-max-time=0.001", "--moe-threads=2"]
 ONE_POOL, TWO_POOLS = "--moe-numa=0", "--moe-numa=0,0"
 

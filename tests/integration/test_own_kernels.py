@@ -10,7 +10,7 @@ from checking import run_inline
 
 from pytest_moeperf.kernels.registry import installed
 
-EXAMPLE = Path(__file__).parents[3] / "examples/acme-moe"
+EXAMPLE = Path(__file__).parents[2] / "examples/acme-moe"
 BRIEF = ["--moe-layers=1", "--benchmark-max-time=0.01"]
 FUNCTION = """
 import pytest, torch
