@@ -88,7 +88,7 @@ def test_another_projects_tests_and_settings_are_left_alone(series, moeperf, pyt
     (line,) = [[cell.strip() for cell in each.split("|")[1:-1]] for each in out.splitlines() if "torch.int4" in each]
     assert line[:4] + line[-1:] == ["granite-1b", "torch.int4", "int4", "layer, 2 tokens", "faster"]
     assert [float(cell.replace(",", "").rstrip("x")) for cell in line[4:7]] == pytest.approx([2000, 4000, 2], rel=0.01)
-    assert f"base: HEAD\\~1 (commit {base[:8]})\n- new: HEAD (commit {new[:8]})" in out
+    assert f"baseline: HEAD\\~1 (commit {base[:8]})\n- candidate: HEAD (commit {new[:8]})" in out
     assert str(pytester.path) not in out
 
 

@@ -39,7 +39,7 @@ def test_the_summary_and_requirements_survive_xdist(run, correctness):
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.assert_outcomes(passed=4, skipped=1)
     result.stdout.fnmatch_lines(
-        ["ramp_scale on *, 10 draws", "torch.int4 *%*%*%*%*%", "absent.[*] is required, but 1 *"]
+        ["ramp_scale on *, mean of 10 *", "torch.int4 *%*%*%*%*%", "absent.[*] is required, but 1 *"]
     )
 
 
@@ -89,7 +89,7 @@ def test_finished_rows_outlive_a_kill_and_the_later_cases_are_lost(run, run_here
     assert ([result.row.details["tokens"] for result in killed.results], killed.status.complete) == ([1, 2], False)
     code, out, _ = moeperf("compare", "1", "2", "--threshold=1000%")
     assert code == 1
-    assert "t3]: lost, only in the base; the run ended before it" in out
+    assert "t3]: lost, only in the baseline; the run ended before it" in out
 
 
 def test_under_xdist_kernels_are_checked_and_not_timed(run, pytester):

@@ -41,7 +41,7 @@ def test_both_suites_replay_a_record(moeperf, run, pytester, saved_rows, correct
     quick = ["--moe-sweep=quick", "--moe-tokens=8", "--moe-layers=1", "--benchmark-max-time=0.01"]
     result = run(correctness, perf, *real, *quick, "--moe-kernel=torch.int4", "--benchmark-json=run.json")
     assert result.ret == 0
-    result.stdout.fnmatch_lines(["*replay the routing and inputs of 36 tokens in layer 1*", "*quantization"])
+    result.stdout.fnmatch_lines(["*replay the routing and inputs of 36 tokens in layer 1*", "*quant. error"])
     (row,) = (row["extra_info"] for row in saved_rows())
     assert (row["routing"], row["variations"]) == ("trace", ["traced"])
 

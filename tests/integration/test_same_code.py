@@ -76,7 +76,7 @@ def test_a_folder_is_a_side_if_the_library_comes_from_it(run, pytester, moeperf,
     pytester.makepyfile(test_it=BENCH, mine=scaled)
     status, out, _ = moeperf("ab", "old", "new", "--no-accuracy", "--", "--moe-kernel=mine:Mine")
     assert (status, said in out) == (code, True)
-    assert re.search(r"base: old \(code \w{8}\)", out)
+    assert re.search(r"baseline: old \(code \w{8}\)", out)
 
 
 def test_a_compiled_library_from_elsewhere_is_noticed_although_its_wrapper_changes(

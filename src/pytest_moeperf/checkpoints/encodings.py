@@ -71,13 +71,13 @@ class Spelling:
 
     def scales(self, codes: str, dtypes: tuple[torch.dtype, ...]) -> tuple[str, Tensor]:
         """The suffix and the two-dimensional values of the scales that go with these codes."""
-        if not (found := next(filter(self.has, SCALES), None)):
+        if not (scales_key := next(filter(self.has, SCALES), None)):
             raise BadInput(f"{self.name(codes)} is {self.tensors[self.name(codes)].get_dtype()}, but has no scales")
-        scales = self.read(found, dtypes=dtypes)
+        scales = self.read(scales_key, dtypes=dtypes)
         scales = _powers(scales) if scales.dtype in POWERS else scales
         if scales.dim() < 2 or scales.shape == (self.rows, 1):
-            return found, scales.reshape(-1, 1)
-        return found, scales.flatten(1).T if self.transposed else scales.flatten(1)
+            return scales_key, scales.reshape(-1, 1)
+        return scales_key, scales.flatten(1).T if self.transposed else scales.flatten(1)
 
     def group(self, suffix: str, groups: int, width: int) -> int:
         """The size of the groups into which so many scales cut a width. Only blocks of 128 may leave a short one."""
@@ -98,20 +98,20 @@ def _plain(matrix: Spelling, suffix: str) -> Stored:
     # Symmetric files may store zero points that say nothing.
     if matrix.has(ZEROS) and matrix.read(ZEROS).float().any():
         refuse_unknown([matrix.name(ZEROS)])
-    found, scales = matrix.scales(suffix, (*FLOATS, *POWERS))
-    row_group, group = matrix.group(found, len(scales), rows), matrix.group(found, scales.shape[1], columns)
+    scales_key, scales = matrix.scales(suffix, (*FLOATS, *POWERS))
+    row_group, group = matrix.group(scales_key, len(scales), rows), matrix.group(scales_key, scales.shape[1], columns)
     return Scaled(data, scales.float().repeat_interleave(row_group, 0)[:rows], group, row_group)
 
 
 def _packed_fp4(matrix: Spelling, suffix: str) -> Stored:
     """With powers of two for scales it is MXFP4, as in DeepSeek-V4. With e4m3 it is NVFP4."""
     data = matrix.codes(suffix, matrix.columns // 2, BYTES).view(torch.uint8)
-    found, scales = matrix.scales(suffix, (*POWERS, torch.float8_e4m3fn))
+    scales_key, scales = matrix.scales(suffix, (*POWERS, torch.float8_e4m3fn))
     is_nvfp4 = scales.dtype == torch.float8_e4m3fn
     # With fp8 activations, ModelOpt gives NVFP4 groups of 32 too.
     group = 16 if is_nvfp4 and scales.shape[1] * 32 != matrix.columns else 32
     if [*scales.shape] != (wanted := [matrix.rows, matrix.columns // group]):
-        raise BadInput(f"{matrix.name(found)} is {[*scales.shape]} for an expert, but FP4 makes it {wanted}")
+        raise BadInput(f"{matrix.name(scales_key)} is {[*scales.shape]} for an expert, but FP4 makes it {wanted}")
     if not is_nvfp4:
         return E2m1(data, scales, group)
     if not (outer := next(filter(matrix.has, GLOBAL_SCALES), None)):
@@ -157,7 +157,7 @@ def _gptq_or_awq(matrix: Spelling, suffix: str) -> Stored:
     zeros = nibbles.unpack(matrix.read(".qzeros", scales.shape[1], rows // 8, dtypes=words))
     if matrix.read(suffix, None, None).shape[0] == columns:
         codes = nibbles.unpack(matrix.read(suffix, columns, rows // 8, dtypes=words))
-        codes, zeros = (each.unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for each in (codes, zeros))
+        codes, zeros = (packed.unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1) for packed in (codes, zeros))
         data = nibbles.pack(codes.T).view(torch.int32)
     else:
         data = matrix.read(suffix, columns // 8, rows, dtypes=words).T

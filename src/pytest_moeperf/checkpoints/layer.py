@@ -116,7 +116,7 @@ class RealLayer:
     def stored_format(self) -> str:
         """The GGUF format, or the mix of them, that holds all the matrices as they are. Otherwise it is empty."""
         stored = [self._reader.stored(name if name in self._names else "up", 0, self.model) for name in MATRICES]
-        names = [next((each.name for each in (*GGUF, *RARER_GGUF) if matrix.fits(each)), "") for matrix in stored]
+        names = [next((fmt.name for fmt in (*GGUF, *RARER_GGUF) if matrix.fits(fmt)), "") for matrix in stored]
         return mix_of(names) if all(names) else ""
 
     def treatment(self, *formats: Format) -> str:
@@ -130,8 +130,8 @@ class RealLayer:
                 return "cast" if isinstance(stored, Floats) else "decoded"
             return "quantized" if isinstance(stored, Floats) else "requantized"
 
-        found = set(map(of, self._names))
-        return found.pop() if len(found) == 1 else f"partly {max(found)}"
+        values = set(map(of, self._names))
+        return values.pop() if len(values) == 1 else f"partly {max(values)}"
 
     def _parts(self, name: str, matrices: Matrices, expert: int) -> Iterator[tuple[Stored, Tensor]]:
         """Some rows of the first tensor-parallel rank, as they are stored and decoded."""

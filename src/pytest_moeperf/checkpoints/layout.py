@@ -63,7 +63,7 @@ class SafetensorsReader(Reader):
         spelling, suffix = self._spelling(matrix, expert, model), self._codes_suffix(matrix)
         whole = ENCODINGS[suffix](spelling, suffix)
         unused = self._suffixes[spelling.name("")] - spelling.used - {self._suffix(spelling.stem, _BIASES)}
-        refuse_unknown(spelling.name(each) for each in unused if not _HARMLESS.fullmatch(each))
+        refuse_unknown(spelling.name(key) for key in unused if not _HARMLESS.fullmatch(key))
         return whole.of_rows(own_rows(matrix, model, self._fused, self._interleaved))
 
     def bias(self, matrix: str, expert: int, model: Model) -> Tensor:
@@ -114,7 +114,7 @@ class SafetensorsReader(Reader):
         suffixes = defaultdict(set)
         for name in self._tensors.shards:
             if name.startswith(self._prefix) and _OF_EXPERTS.match(own := name.removeprefix(self._prefix)):
-                stem = found[0] if (found := _MATRIX.match(own)) else ""
+                stem = match[0] if (match := _MATRIX.match(own)) else ""
                 if self._prefix + re.sub(r"\.\d+\.", ".{}.", stem) not in self._stems.values():
                     refuse_unknown([name])
                 suffixes[self._prefix + stem].add(own.removeprefix(stem))
@@ -130,7 +130,7 @@ class SafetensorsReader(Reader):
         """A layer without a gate is ungated."""
         for naming in _NAMINGS:
             stems = {matrix: self._prefix + name for matrix, name in zip(("gate", "up", "down"), naming, strict=True)}
-            found = {matrix: stem for matrix, stem in stems.items() if self._suffix(stem, (*ENCODINGS,)) is not None}
-            if found.keys() >= {"up", "down"}:
-                return found
+            present = {matrix: stem for matrix, stem in stems.items() if self._suffix(stem, (*ENCODINGS,)) is not None}
+            if present.keys() >= {"up", "down"}:
+                return present
         raise BadInput(f"the experts under {self._prefix} have no up and down matrices by any known name")

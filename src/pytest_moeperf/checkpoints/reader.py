@@ -63,7 +63,7 @@ def refuse_unknown(names: Iterable[str]) -> None:
     if name := min(names, default=""):
         raise BadInput(
             f"{printable(name[:200])} belongs to the experts and is not understood, so their weights cannot be read. "
-            "--moe-model runs the layer on drawn weights"
+            "--moe-model runs the layer on random weights"
         )
 
 

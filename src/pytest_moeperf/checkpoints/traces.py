@@ -37,7 +37,7 @@ class Recorded:
 def record_bytes(layers: Mapping[int, Recorded], model: str) -> bytes:
     from safetensors.torch import save
 
-    tensors = {f"layers.{n}.{name}": t.contiguous() for n, each in layers.items() for name, t in vars(each).items()}
+    tensors = {f"layers.{n}.{name}": t.contiguous() for n, layer in layers.items() for name, t in vars(layer).items()}
     return save(tensors, VERSION | {"model": model})
 
 
@@ -52,7 +52,7 @@ def open_trace(path: Path, model: Model, layer: int | None, moe_layers: Sequence
     if hidden not in (0, model.hidden):
         raise BadInput(f"{path} has inputs that are {hidden} wide, but those of {model} are {model.hidden}")
     digest = hashlib.sha256()
-    for tensor in (each for each in vars(recorded).values() if each is not None):
+    for tensor in (value for value in vars(recorded).values() if value is not None):
         digest.update(tensor.contiguous().view(torch.uint8).numpy())
     return Trace(path.absolute(), layer, model.experts, model.top_k, digest.hexdigest()[:12], hidden)
 
@@ -99,7 +99,7 @@ def _from_record(path: Path, layer: int | None) -> tuple[int, Recorded]:
             if not VERSION.items() <= (file.metadata() or {}).items():
                 raise BadInput(f"{path} is not a trace that this release knows; {KINDS}")
             names = file.keys()
-            layers = sorted(int(found[1]) for name in names if (found := re.fullmatch(r"layers\.(\d+)\.ids", name)))
+            layers = sorted(int(match[1]) for name in names if (match := re.fullmatch(r"layers\.(\d+)\.ids", name)))
             layer = min(layers, default=0) if layer is None else layer
             if layer not in layers:
                 raise BadInput(f"{path} has no layer {layer}; it has {first_few([*map(str, layers)], 6) or 'none'}")

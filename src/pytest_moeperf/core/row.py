@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .arithmetic import Arithmetic
-from .units import show_error
+from .units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, show_error
 
 SCHEMA = 1
 # A kernel is crowded out if it goes without this share of the core time that it wants.
@@ -22,7 +22,7 @@ Detail = object
 
 
 def digest(*content: object) -> int:
-    """64 bits that depend on the content alone: not on the process, nor on what was drawn before."""
+    """64 bits that depend on the content alone: not on the process, nor on what was generated before."""
     return int.from_bytes(hashlib.sha256(repr(content).encode()).digest()[:8], "little")
 
 
@@ -53,7 +53,7 @@ class Workload:
     source: str | None = None
     """The fingerprint of a checkpoint's layer."""
     stands_for: list[int] | None = None
-    """For a stand-in, the experts and top-k of the model whose load it has."""
+    """For a reduced layer, the experts and top-k of the model whose load it has."""
     draws: int
     seed: int
     threads: int
@@ -98,14 +98,14 @@ class DeviceState:
 
 @dataclass(frozen=True, kw_only=True)
 class MachineState:
-    """How the machine did at fixed work between the kernel's turns."""
+    """How the machine did at the calibration workloads, which are interleaved with the kernel's calls."""
 
     controls: dict[str, float] | None = None
-    """The median seconds of each piece of that work."""
+    """The median seconds of each calibration workload."""
     controls_version: str | None = None
-    """The release of torch that did it."""
+    """The release of torch that ran them."""
     controls_spread: float | None = None
-    """The upper quartile over the lower, for the piece that varied most."""
+    """The upper quartile over the lower, for the workload that varied most."""
     other_load: float | None = None
     """The cores that other programs kept busy, on average."""
     starved: float | None = None
@@ -116,7 +116,7 @@ class MachineState:
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """How a kernel did against the others that it took turns with."""
+    """How a kernel did against the others that it was interleaved with."""
 
     speedup: float | None = None
     speedup_low: float | None = None
@@ -126,7 +126,7 @@ class Standing:
     tied_with: list[str] | None = None
     """The `case` of each row in the table that cannot be told apart from this one."""
     paired: dict[str, list[float]] | None = None
-    """For builds that took turns, by an id that they share: each repetition's log time, less the others'."""
+    """For interleaved builds, by an id that they share: each repetition's log time, less the others'."""
     paired_risk: float | None = None
     """The chance of a wrong interval that each comparison of those builds was allowed."""
 
@@ -154,7 +154,7 @@ class Row(Standing, MachineState, DeviceState, Workload):
     layers: int
     interop_threads: int
     device: str | None = None
-    """The name of the card, for a kernel that does not run on the CPU."""
+    """The name of the GPU, for a kernel that does not run on the CPU."""
     environment: dict[str, str] | None = None
     """The variables of the library's server, with which it was timed."""
     test_file: str | None = None
@@ -174,14 +174,14 @@ class Row(Standing, MachineState, DeviceState, Workload):
     peak_tflops: float
     gb_per_s: float = column("GB/s", "{:.3g}".format)
     tflops: float = column("TFLOP/s", "{:.3g}".format)
-    rel_error: float = column("error", show_error)
+    rel_error: float = column(KERNEL_ERROR, show_error)
     arithmetic: str
     """The declared arithmetic in words, for readers. Comparisons use `declared`."""
-    declared: Arithmetic | None = column("declared", lambda each: each.brief, default=None)  # noqa: RUF009
+    declared: Arithmetic | None = column("declared arithmetic", str, default=None)  # noqa: RUF009
     weights_from: str | None = column("weights", str, default=None)
     """For a checkpoint, what was done to its stored weights."""
-    quantization_error: float | None = column("quantization", show_error, default=None)
-    total_error: float | None = column("total", show_error, default=None)
+    quantization_error: float | None = column(QUANTIZATION_ERROR, show_error, default=None)
+    total_error: float | None = column(TOTAL_ERROR, show_error, default=None)
     roofline_share: float = column("roofline", "{:.0%}".format)
     caveats: list[str] | None = None
     """What a reader must know to trust its time."""
@@ -220,8 +220,8 @@ class Row(Standing, MachineState, DeviceState, Workload):
         return name, self.number(name)
 
     def cells(self) -> dict[str, str]:
-        shown = (f for f in fields(self) if f.metadata and getattr(self, f.name) is not None)
-        return {f.metadata["heading"]: f.metadata["show"](getattr(self, f.name)) for f in shown}
+        columns = (f for f in fields(self) if f.metadata and getattr(self, f.name) is not None)
+        return {f.metadata["heading"]: f.metadata["show"](getattr(self, f.name)) for f in columns}
 
     def why_impossible(self, unproven: bool = False) -> str | None:
         """Weights in the cache come faster than the peak, but that is no excuse for a call that is `unproven`."""

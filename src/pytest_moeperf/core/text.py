@@ -17,8 +17,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def first_few(names: Sequence[str], most: int = 3) -> str:
-    shown = ", ".join(names[:most])
-    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
 
 
 def printable(text: str) -> str:
@@ -47,5 +47,8 @@ def table_width() -> int:
     return max(shutil.get_terminal_size().columns, WIDTH)
 
 
-def wrapped(text: str, width: int) -> str:
-    return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+def wrapped(text: str, width: int, bullet: bool = False) -> str:
+    first, rest = ("- ", "  ") if bullet else ("", "")
+    return textwrap.fill(
+        text, width, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )

@@ -7,6 +7,13 @@ from .errors import BadInput
 
 MIB = 1 << 20
 GIB = 1 << 30
+# Three quantities are errors, and they differ tenfold. Every table calls them by these names.
+KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR = "kernel error", "quant. error", "total error"
+ERROR_MEANINGS = {
+    KERNEL_ERROR: "relative error against a float64 reference on the same quantized weights",
+    QUANTIZATION_ERROR: "relative error of the output from quantizing the original weights alone",
+    TOTAL_ERROR: "that of the kernel and quantization together",
+}
 
 
 def parse_size(text: str) -> int:
@@ -49,6 +56,10 @@ def show_time(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
+
+
+def error_legend(*names: str) -> list[str]:
+    return [f"{name}: {ERROR_MEANINGS[name]}" for name in names]
 
 
 def show_error(fraction: float) -> str:

@@ -1,4 +1,4 @@
-"""What a config says that an expert computes between its products."""
+"""What a config says that an expert computes between its matmuls."""
 
 import re
 from dataclasses import replace
@@ -81,7 +81,7 @@ def _limit_of_layer(section: Section, layer: int | None, notes: list[str]) -> fl
         return 0
     if not isinstance(given, list):
         raise BadInput(f"{key} must be a list with a number for each layer")
-    limits = dict(enumerate(size_up_to(key, each or 0, MAX_LIMIT) for each in given))
+    limits = dict(enumerate(size_up_to(key, limit or 0, MAX_LIMIT) for limit in given))
     layer = next(iter(layers_with_experts(section)), 0) if layer is None else layer
     if layer not in limits:
         raise BadInput(f"there is no layer {layer}: {key} lists {len(limits)}")

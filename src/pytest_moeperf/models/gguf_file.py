@@ -170,7 +170,7 @@ def gguf_config(path: Path) -> Mapping[str, object]:
         by_layer = limits if isinstance(limits, list) else [limits] * layers
         config[LIMITS_BEFORE_SILU if family in CLAMP_BEFORE_SILU else "swiglu_limits"] = by_layer
     unknown = [start + key for key in own.keys() - FIELDS if OF_EXPERTS.search(key) and not HARMLESS.search(key)]
-    # Such weights give the right products only of inputs that have been through a Hadamard transform.
+    # Such weights are correct only for inputs that have been through a Hadamard transform.
     if "prism.hadamard.version" in head.settings and "_exps" in str(head.settings.get(FOLDED, "_exps")):
         unknown.append(FOLDED)
     config[NOT_UNDERSTOOD] = sorted(unknown) or None

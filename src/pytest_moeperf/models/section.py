@@ -115,7 +115,7 @@ class Section:
     def _one(self, name: str, what: str) -> int:
         value = self.fields[name]
         if isinstance(value, list) and value:
-            if any(each != value[0] for each in value):
+            if any(item != value[0] for item in value):
                 raise BadInput(f"it is ambiguous: {self.path}{name} lists different values; give the shape instead")
             value = value[0]
         whole = int(value) if isinstance(value, float) and value.is_integer() else value

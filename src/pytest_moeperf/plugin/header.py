@@ -28,7 +28,7 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
     *fewer, most = sorted({spec.process.threads.count for spec in settings.specs} or {process.threads.count})
     threads = ", ".join([*map(str, fewer), counted(most, "thread")])
     setting = f"{scope.sweep} sweep, seed {scope.seed}, {threads}"
-    yield f"{setting}, budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
+    yield f"{setting}, memory budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
     yield f"{hardware.cpu_name()}; {_amx(settings, jobs)}; {_gpu(settings)}"
     if "amx" in settings.emulated and (reason := amx.why_no_cpuid()):
         yield f"libraries that ask CPUID, such as torch, will not see the emulated tiles: {reason}"
@@ -39,7 +39,7 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
         tokens = counted(len(recorded_layer(scope.trace).ids), "token")
         yield f"cases marked `traced` replay the {recorded} of {tokens} in layer {scope.trace.layer} of the trace"
     elif scope.source and not scope.source.has_router:
-        yield "the checkpoint's layer has no router by a known name, so routing is drawn"
+        yield "the checkpoint's layer has no router by a known name, so routing is random"
     yield from dict.fromkeys(_library(pool, job) for job in libraries.values())
 
 
@@ -50,7 +50,7 @@ def _amx(settings: Settings, jobs: Sequence[Job]) -> str:
         return "no AMX, and it cannot be emulated" if isinstance(amx.built(), str) else "amx (emulated)"
     tiled = {job.spec.adapter for job in jobs if job.needs and job.needs.marker == "amx"}
     flags = [{"avx512f", *adapter.amx_cpu_flags} for adapter in tiled]
-    helps = flags and all(each <= hardware.cpu_flags() for each in flags)
+    helps = flags and all(needed <= hardware.cpu_flags() for needed in flags)
     return "no AMX (--moe-emulate=amx checks tile code)" if helps else "no AMX"
 
 

@@ -1,15 +1,16 @@
 """The tables at the end of a run."""
 
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import pytest
 
+from ..core.arithmetic import PLAIN
 from ..core.outcome import Ground
 from ..core.text import first_few, grouped, table_width, text_table, wrapped
-from ..core.units import show_error
-from ..render.comparison import HEADERS, cells
+from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_error
+from ..render.comparison import HEADERS, cells, remark
 from ..runs.comparison import WEAK_EVIDENCE
 from .options import listed
 from .record import Record
@@ -44,29 +45,49 @@ def _accuracy(records: list[Record], width: int) -> Iterator[str]:
     ran = [record for record in ran if not record.row and (record.outcome != "skipped" or record.refused_timing)]
     if all(record.outcome == "xfailed" for record in ran):
         return
-    lines = []
-    for names, group in sorted(grouped(ran, lambda record: (record.op, record.kernel, record.format)).items()):
-        outcomes = Counter("passed" if r.refused_timing else r.outcome for r in group)
-        judged = [r for r in group if r.outcome != "xfailed" and r.rel_error is not None]
-        errors = [r.rel_error or 0 for r in judged]
-        costs = [r.quantization_error for r in judged if r.quantization_error is not None]
-        line: list[object] = [*names, _widest({isa for r in group for isa in r.isas})]
-        line += [outcomes["passed"], outcomes["failed"], outcomes["xfailed"]]
-        if any(errors):
-            line += [show_error(statistics.median(errors)), f"{max(r.share_of_limit for r in judged):.0%}"]
-        else:
-            line += ["bit-exact" if errors and not outcomes["failed"] else "-", "-"]
-        line.insert(-1, _longest(each for r in group for each in r.arithmetics))
-        lines.append([*line, show_error(statistics.median(costs)) if costs else "-"])
-    headings = ["op", "kernel", "format", "isa", "passed", "failed", "known", "error", "declared", "worst/limit"]
+    groups = grouped(ran, lambda record: (record.op, record.kernel, record.format))
+    lines = [[*names, *_accuracy_cells(group)] for names, group in sorted(groups.items())]
+    headings = ["op", "kernel", "format", "isa", "passed", "failed", "xfailed", KERNEL_ERROR, "tolerance used"]
+    errors = [KERNEL_ERROR]
     if any(line[-1] != "-" for line in lines):
-        headings.append("quantization")
+        headings.append(QUANTIZATION_ERROR)
+        errors.append(QUANTIZATION_ERROR)
     lines = [line[: len(headings)] for line in lines]
-    if max(map(len, (whole := text_table(lines, headings, text_columns=4)).splitlines())) <= width:
-        yield whole
-        return
-    for op, group_lines in grouped(lines, lambda line: line[0]).items():
-        yield f"\n{op}\n{text_table([line[1:] for line in group_lines], headings[1:], text_columns=3)}"
+    table = text_table(lines, headings, text_columns=4)
+    if max(map(len, table.splitlines())) <= width:
+        yield table
+    else:
+        for op, op_lines in grouped(lines, lambda line: line[0]).items():
+            yield f"\n{op}\n{text_table([line[1:] for line in op_lines], headings[1:], text_columns=3)}"
+    yield ""
+    yield from (f"{line} (L2, median over tests)" for line in error_legend(*errors))
+    yield "tolerance used: the worst error in any test, as a share of that test's tolerance; over 100% fails"
+    if any(record.outcome == "xfailed" for record in ran):
+        yield "xfailed: cases that hit a known fault of the library, as listed below"
+    yield "In test ids, e9k3h384i256-t1 means 9 experts, top-k 3, hidden size 384, intermediate size 256 and 1 token."
+    yield from _declarations(ran, width)
+
+
+def _accuracy_cells(records: list[Record]) -> list[object]:
+    outcomes = Counter("passed" if record.refused_timing else record.outcome for record in records)
+    judged = [record for record in records if record.outcome != "xfailed" and record.rel_error is not None]
+    errors = [record.rel_error or 0 for record in judged]
+    if any(errors):
+        kernel_error = show_error(statistics.median(errors))
+        tolerance_used = f"{max(record.share_of_limit for record in judged):.0%}"
+    else:
+        kernel_error = "bit-exact" if errors and not outcomes["failed"] else "-"
+        tolerance_used = "-"
+    quantization = [record.quantization_error for record in judged if record.quantization_error is not None]
+    return [
+        _widest({isa for record in records for isa in record.isas}),
+        outcomes["passed"],
+        outcomes["failed"],
+        outcomes["xfailed"],
+        kernel_error,
+        tolerance_used,
+        show_error(statistics.median(quantization)) if quantization else "-",
+    ]
 
 
 def _widest(isas: set[str]) -> str:
@@ -74,9 +95,28 @@ def _widest(isas: set[str]) -> str:
     return ", ".join(sorted(isa for isa in isas if not any(other.startswith(f"{isa}_") for other in isas))) or "-"
 
 
-def _longest(declarations: Iterable[str]) -> str:
+def _declarations(records: list[Record], width: int) -> Iterator[str]:
+    """A kernel that declares coarser arithmetic gets a larger tolerance, so the reader must see what it declared."""
+    declaring = [record for record in records if record.arithmetics]
+    if not declaring:
+        return
+    yield "\nTolerances are derived from the arithmetic that each kernel declares:"
+    names_by_declaration = defaultdict(list)
+    for kernel, own in sorted(grouped(declaring, lambda record: record.kernel or "function").items()):
+        formats_by_declaration = defaultdict(list)
+        for format_name, group in sorted(grouped(own, lambda record: record.format).items()):
+            formats_by_declaration[_longest(group)].append(format_name)
+        for declaration, formats in formats_by_declaration.items():
+            is_uniform = len(formats_by_declaration) == 1
+            names_by_declaration[declaration].append(kernel if is_uniform else f"{kernel} ({', '.join(formats)})")
+    for declaration, names in names_by_declaration.items():
+        yield wrapped(f"{', '.join(names)}: {declaration}", width, bullet=True)
+
+
+def _longest(records: list[Record]) -> str:
     """A declaration may depend on the group or the widths, so a sweep has several."""
-    return max(declarations, key=lambda text: (text != "plain", len(text), text), default="-")
+    declarations = (text for record in records for text in record.arithmetics)
+    return max(declarations, key=lambda text: (text != PLAIN, len(text), text))
 
 
 def _reductions(records: list[Record]) -> Iterator[str]:
@@ -118,18 +158,20 @@ def _idle(records: list[Record]) -> Iterator[str]:
 
 
 def _patterns(records: list[Record]) -> Iterator[str]:
-    measured = [(r, *r.pattern) for r in sorted(records, key=lambda r: (r.format, r.kernel)) if r.pattern]
-    tables = grouped((each for each in measured if each[0].outcome == "passed"), lambda each: each[1:3])
-    for (model, pattern), group in sorted(tables.items()):
-        lines = []
-        for record, _, _, errors in group:
+    tables = defaultdict(list)
+    for record in sorted(records, key=lambda record: (record.format, record.kernel)):
+        if record.pattern and record.outcome == "passed":
+            model, pattern, errors = record.pattern
             means = map(statistics.fmean, (errors.kernel, errors.quantization, errors.total))
             figures = map(show_error, (*means, max(errors.total), min(errors.total)))
-            lines.append([record.kernel, record.format, _longest(record.arithmetics), *figures])
-        yield f"\n{pattern} on {model}, {len(errors.total)} draws"
-        yield text_table(
-            lines, ["kernel", "format", "declared", "kernel error", "quantization", "total: mean", "max", "min"], 3
-        )
+            tables[model, pattern, len(errors.total)].append([record.kernel, record.format, *figures])
+    headings = ["kernel", "format", KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, "max total", "min total"]
+    for (model, pattern, batches), lines in sorted(tables.items()):
+        yield f"\n{pattern} on {model}, mean of {batches} random inputs"
+        yield text_table(lines, headings, text_columns=2)
+    if tables:
+        yield ""
+        yield from error_legend(QUANTIZATION_ERROR, TOTAL_ERROR)
 
 
 def _speed(records: list[Record], width: int, verbose: bool) -> Iterator[str]:
@@ -143,7 +185,7 @@ def _speed(records: list[Record], width: int, verbose: bool) -> Iterator[str]:
 def _compared(records: list[Record]) -> Iterator[str]:
     if compared := [record.compared for record in records if record.compared]:
         yield text_table([*map(cells, compared)], HEADERS, text_columns=1)
-        yield from (f"{each.case}: {each.note}" for each in compared if each.note)
+        yield from (f"{case.case}: {remark(case)}" for case in compared if remark(case))
         yield wrapped(WEAK_EVIDENCE, table_width())
     yield from (f"not compared: {record.unmatched}" for record in records if record.unmatched)
 

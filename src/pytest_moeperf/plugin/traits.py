@@ -10,8 +10,16 @@ from .record import Shape
 LEAST_CASES = 2
 # A trait that more of the passing cases have than this says little.
 MOST_PASSING = 1 / 3
-WORDS = {"dirty": "a batch of NaN came before", "skipped": "some ids are skipped", "mapped": "there is an expert map"}
-WORDS |= {"ep": "some experts lie on other ranks"}
+WORDS = {
+    "dirty": "a batch of NaN came before",
+    "skipped": "some ids are skipped",
+    "mapped": "there is an expert map",
+    "ep": "some experts lie on other ranks",
+    "fenced_end": "a guard page follows each tensor",
+    "fenced_start": "a guard page precedes each tensor",
+    "neighbour": "another layer runs between the calls",
+    "reloaded": "other weights were at the same addresses before",
+}
 
 
 class Traits(NamedTuple):
@@ -24,18 +32,20 @@ def common_traits(failing: Sequence[Shape], passing: Sequence[Shape]) -> Traits 
     """One trait, or else two together, that all the failing cases have and the fewest passing ones."""
     if len(failing) < LEAST_CASES or not passing:
         return None
-    wrong, right = ([dict.fromkeys(_traits(shape)) for shape in shapes] for shapes in (failing, passing))
-    shared = [trait for trait in wrong[0] if all(trait in each for each in wrong)]
+    wrong, correct = ([dict.fromkeys(_traits(shape)) for shape in shapes] for shapes in (failing, passing))
+    shared = [trait for trait in wrong[0] if all(trait in traits for traits in wrong)]
     singles, pairs = (
         [
-            Traits(", and ".join(chosen), sum(all(trait in each for trait in chosen) for each in right))
+            Traits(", and ".join(chosen), sum(all(trait in traits for trait in chosen) for traits in correct))
             for chosen in combinations(shared, count)
         ]
         for count in (1, 2)
     )
     # Some second trait always rules out a few more cases, so a pair is named only if it rules out all.
-    best = min([*singles, *(pair for pair in pairs if not pair.passing)], key=lambda each: each.passing, default=None)
-    return best if best and best.passing <= MOST_PASSING * len(right) else None
+    best = min(
+        [*singles, *(pair for pair in pairs if not pair.passing)], key=lambda traits: traits.passing, default=None
+    )
+    return best if best and best.passing <= MOST_PASSING * len(correct) else None
 
 
 def _traits(shape: Shape) -> Iterator[str]:

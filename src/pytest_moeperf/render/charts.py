@@ -59,12 +59,12 @@ class CaseChart:
 
     @classmethod
     def of(cls, series: Series, steps: Sequence[Step]) -> "CaseChart":
-        points, shown = list(series.results), _with_histograms(series)
+        points, plotted = list(series.results), _with_histograms(series)
         # A few very slow calls would squeeze all the rest into one bin. They are counted in the last.
-        ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in shown])
+        ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in plotted])
         edges = np.geomspace(ends.min() / 1.02, ends.max() * 1.02, BINS + 1)
         shares = []
-        for point in shown:
+        for point in plotted:
             counts, _ = np.histogram(series.samples(point).clip(max=edges[-1]), edges)
             message = f"{point.message[:24]}…" if len(point.message) > 24 else point.message
             label = f"{point.label} {message} ({show_time(series.median(point))})"
@@ -200,7 +200,7 @@ def render(charts: Sequence[Chart], kind: str, titles: bool = False) -> bytes:
 
 
 def _with_histograms(series: Series) -> list[Point]:
-    """Both sides of the largest step, and the latest commits."""
+    """The commits before and after the largest step, and the latest commits."""
     points = list(series.results)
     step = max(
         pairwise(points), key=lambda pair: abs(np.log(series.median(pair[1]) / series.median(pair[0]))), default=()

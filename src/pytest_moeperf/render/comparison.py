@@ -12,21 +12,28 @@ from tabulate import tabulate
 
 from ..core.outcome import Outcome
 from ..core.text import counted, grouped, printable
-from ..core.units import show_error, show_rate, show_time
+from ..core.units import KERNEL_ERROR, show_error, show_rate, show_time
 from ..runs.comparison import Compared, Comparison
 
-HEADERS = ("case", "base", "new", "ratio", "interval", "runs", "error", "declared", "verdict")
+HEADERS = ("case", "baseline", "candidate", "time ratio", "interval", "runs", KERNEL_ERROR, "verdict")
 MARKDOWN_HEADERS = (
-    *("model", "kernel", "format", "test", "base tokens/s", "new tokens/s", "speed-up", "interval", "error", "verdict"),
+    *("model", "kernel", "format", "test"),
+    *("baseline tokens/s", "candidate tokens/s", "speed-up", "interval", KERNEL_ERROR, "verdict"),
 )
 MARKDOWN_LEGEND = " Tokens/s are those of one layer's experts, and not of the whole model."
+
+
+def verdict_text(verdict: Outcome) -> str:
+    """JSON and CSV keep the verdict's own value."""
+    return "inconclusive" if verdict == Outcome.UNCLEAR else verdict.replace("_", " ")
 
 
 def cells(case: Compared) -> list[str]:
     errors = " -> ".join(dict.fromkeys(show_error(error or 0) for error in (case.base_error, case.new_error)))
     if case.ratio is None:
-        return [case.case, *["-"] * 5, errors if case.less_accurate else "-", "-", case.verdict.replace("_", " ")]
+        return [case.case, *["-"] * 5, errors if case.less_accurate else "-", verdict_text(case.verdict)]
     digits = 3 if case.paired else 2
+    verdicts = (verdict_text(case.verdict), case.accuracy, "coarser arithmetic" if case.coarser else "")
     return [
         case.case,
         *(show_time(seconds or 0) for seconds in (case.base_seconds, case.new_seconds)),
@@ -34,15 +41,22 @@ def cells(case: Compared) -> list[str]:
         f"{case.low:.{digits}f} to {case.high:.{digits}f}",
         f"{case.base_runs}+{case.new_runs}",
         errors,
-        " -> ".join(dict.fromkeys(text or "-" for text in (case.base_declared, case.new_declared))),
-        ", ".join(filter(None, (case.verdict, case.accuracy, "coarser" if case.coarser else ""))),
+        ", ".join(filter(None, verdicts)),
     ]
+
+
+def remark(case: Compared) -> str:
+    """The case's note already names arithmetic that became coarser, and this adds any other change to it."""
+    if case.coarser or case.base_arithmetic == case.new_arithmetic:
+        return case.note
+    change = f"its declared arithmetic changed: {case.base_arithmetic} -> {case.new_arithmetic}"
+    return f"{case.note}; {change}" if case.note else change
 
 
 def _terminal_table(cases: Sequence[Compared]) -> str:
     headings = ["repetitions" if name == "runs" and any(case.paired for case in cases) else name for name in HEADERS]
     rows = [[*map(printable, cells(case))] for case in cases]
-    return tabulate(rows, headings, colalign=("left", *["right"] * 6, "left", "left"), disable_numparse=True)
+    return tabulate(rows, headings, colalign=("left", *["right"] * 6, "left"), disable_numparse=True)
 
 
 def _markdown_table(cases: Sequence[Compared]) -> str:
@@ -50,8 +64,8 @@ def _markdown_table(cases: Sequence[Compared]) -> str:
     alike, rows = Counter(map(_workload, cases)), []
     for case in cases:
         *names, test = _workload(case)
-        *_, errors, _, verdict = cells(case)
-        # The ratio of sides that took turns is free of the machine's drift, and the quotient of their medians is not.
+        *_, errors, verdict = cells(case)
+        # The ratio of interleaved builds is free of the machine's drift, and the quotient of their medians is not.
         new = case.base_seconds * case.ratio if case.paired and case.base_seconds and case.ratio else case.new_seconds
         rates = [_rate(case.tokens, seconds) for seconds in (case.base_seconds, new)]
         test = test if case.op and alike[_workload(case)] == 1 else case.case
@@ -61,7 +75,7 @@ def _markdown_table(cases: Sequence[Compared]) -> str:
 
 def _workload(case: Compared) -> tuple[str, ...]:
     test = f"{case.op}, {counted(case.tokens, 'token')}" if case.tokens else case.op
-    return tuple(each or "-" for each in (case.model, case.kernel, case.format, test))
+    return tuple(name or "-" for name in (case.model, case.kernel, case.format, test))
 
 
 def _rate(tokens: int | None, seconds: float | None) -> str:
@@ -76,8 +90,11 @@ def _speedup(case: Compared) -> list[str]:
 
 
 def _setting(comparison: Comparison) -> Iterator[str]:
-    for role in ("base", "new"):
-        name, origin = getattr(comparison, role), getattr(comparison, f"{role}_origin")
+    builds = {
+        "baseline": (comparison.base, comparison.base_origin),
+        "candidate": (comparison.new, comparison.new_origin),
+    }
+    for role, (name, origin) in builds.items():
         yield f"{role}: {name} ({origin})" if origin else f"{role}: {name}"
     threads = sorted({case.threads for case in comparison.cases if case.threads and not case.device})
     if comparison.cpu:
@@ -90,10 +107,8 @@ def _text(
 ) -> str:
     cases = sorted(comparison.cases, key=lambda case: list(Outcome).index(case.verdict))
     counts = Counter(case.verdict for case in cases)
-    tally = (
-        ", ".join(f"{count} {verdict.replace('_', ' ')}" for verdict, count in counts.items()) or "nothing was compared"
-    )
-    by_note = grouped((case for case in cases if case.note), lambda case: case.note)
+    tally = ", ".join(f"{count} {verdict_text(verdict)}" for verdict, count in counts.items()) or "nothing was compared"
+    by_note = grouped((case for case in cases if remark(case)), remark)
     # A remark about the machine is often the same for every case.
     remarks = [
         f"{'every case' if len(group) == len(cases) > 1 else case.case}: {note}"
@@ -105,7 +120,7 @@ def _text(
     blocks = [
         "\n".join(f"- {escape(line)}" for line in _setting(comparison)),
         table(cases) if cases else "",
-        "\n".join(f"- {escape(remark)}" for remark in remarks),
+        "\n".join(f"- {escape(line)}" for line in remarks),
         f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}",
         *map(escape, comparison.notes),
     ]
@@ -122,8 +137,8 @@ def _csv(comparison: Comparison) -> str:
     writer = csv.DictWriter(output, [field.name for field in fields(Compared)], lineterminator="\n")
     writer.writeheader()
     unmatched = [
-        {"case": each.case, "verdict": "lost" if each.lost else "unmatched", "note": each.reason}
-        for each in comparison.unmatched
+        {"case": missing.case, "verdict": "lost" if missing.lost else "unmatched", "note": missing.reason}
+        for missing in comparison.unmatched
     ]
     for line in (*map(asdict, comparison.cases), *unmatched):
         writer.writerow({name: _inert(value) for name, value in line.items()})

@@ -41,7 +41,7 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         raise BadInput(f"no timed case's name contains {keyword!r}" if keyword else "these runs have no timed case")
     workloads = list(workload_charts(series))
     by_series = grouped(steps, lambda step: step.series)
-    charts: list[Chart] = [*(CaseChart.of(each, by_series.get(each, [])) for each in series), *workloads]
+    charts: list[Chart] = [*(CaseChart.of(case, by_series.get(case, [])) for case in series), *workloads]
     if kind in ("svg", "png"):
         if len(charts) > MOST_IN_A_PICTURE:
             raise BadInput(f"a picture holds {MOST_IN_A_PICTURE} charts, and there are {len(charts)}; choose with -k")
@@ -63,8 +63,8 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         steps=steps[:MOST_CHANGES],
         more_steps=len(steps) - MOST_CHANGES,
         tally=Counter(word for step in steps for word in (step.compared.verdict, step.compared.accuracy)),
-        machines=list(dict.fromkeys(each.machine for each in series)),
-        caveat="" if all(each.row.paired for run in runs for each in run.results) else WEAK_EVIDENCE.replace("`", ""),
+        machines=list(dict.fromkeys(case.machine for case in series)),
+        caveat="" if all(saved.row.paired for run in runs for saved in run.results) else WEAK_EVIDENCE.replace("`", ""),
     )
     replace_file(output, page.encode())
 

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 from ..core.row import Row
 from ..core.text import counted, first_few, grouped
-from ..core.units import show_rate, show_time
+from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_rate, show_time
 
 STARVED = "!"
-# A quiet machine stays below both: the cores that others use, and the quartile ratio of fixed work.
+# A quiet machine stays below both: the cores that others use, and the quartile ratio of a calibration workload.
 BUSY_CORES, UNSTEADY = 0.3, 1.25
 # Two tables are timed apart, and so differ by about this much even where the controls show no drift.
 CLIFF = 1.15
@@ -21,7 +21,7 @@ def notes(rows: Sequence[Row], verbose: bool) -> Iterator[str]:
         yield f"{first_few([*dict.fromkeys(kernel for _, kernel in pairs)])}: {warning}"
     if busy := " ".join(_busy(rows)):
         yield busy
-    yield " ".join(_legend(rows, verbose))
+    yield from _legend(rows, verbose)
 
 
 def _cliffs(rows: Sequence[Row]) -> Iterator[str]:
@@ -50,7 +50,7 @@ def _slowing(first: Row, second: Row) -> float:
 
 def _warnings(row: Row, rows: Sequence[Row]) -> Iterator[str]:
     if row.left_out:
-        seconds = max(each.bind_seconds or 0 for each in rows if each.left_out == row.left_out)
+        seconds = max(other.bind_seconds or 0 for other in rows if other.left_out == row.left_out)
         cost = f", which takes up to {show_time(seconds)} in bind()" if seconds else ""
         yield f"its time leaves out preparing {', '.join(row.left_out)}{cost}"
     if row.launcher:
@@ -66,7 +66,7 @@ def _busy(rows: Sequence[Row]) -> Iterator[str]:
     if (load := max(row.other_load or 0 for row in rows)) > BUSY_CORES:
         yield f"The machine was busy: other programs used up to {load:.1f} of its cores."
     elif (spread := max(row.controls_spread or 1 for row in rows)) > UNSTEADY:
-        yield f"The machine was busy or unsteady: the time of fixed work varied by {spread:.1f}x."
+        yield f"The machine was busy or unsteady: the time of a calibration workload varied by {spread:.1f}x."
     if any(row.was_starved for row in rows):
         yield f"A time marked {STARVED} is too long, since other programs took that kernel's cores."
 
@@ -74,9 +74,13 @@ def _busy(rows: Sequence[Row]) -> Iterator[str]:
 def _legend(rows: Sequence[Row], verbose: bool) -> Iterator[str]:
     yield "Times are medians, and like tokens/s are those of one layer."
     if any(row.speedup for row in rows):
-        yield "Speed-ups are over the kernel marked *. Kernels that share a rank cannot be told apart."
+        yield "speed-up: over the kernel marked *, with its 99% confidence interval; kernels that share a rank are tied"
     if any(row.projected for row in rows):
-        yield "A projected time is a multiple of a smaller call's, in which each expert has the model's own load."
+        yield "projected: the time of a reduced layer with the model's own load on each expert, scaled up"
+    yield from error_legend(KERNEL_ERROR)
+    if any(row.total_error is not None for row in rows):
+        yield from error_legend(QUANTIZATION_ERROR, TOTAL_ERROR)
+    yield "roofline: the share of this machine's peak bandwidth or FLOP/s, as plain torch reaches them"
     if not verbose:
         yield "-v shows more."
         return

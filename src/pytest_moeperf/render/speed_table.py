@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from ..core.row import Row
 from ..core.text import counted, grouped, printable, text_table, wrapped
-from ..core.units import show_time
+from ..core.units import QUANTIZATION_ERROR, show_time
 from ..ops.base import Operation
 from ..ops.case import OPERATIONS
 from .speed_notes import STARVED, notes
 
 # Only -v shows these, and the one of GB/s and TFLOP/s that does not bound the workload.
-DETAILS = ("declared", "valid rows")
+DETAILS = ("declared arithmetic", "valid rows")
 # A table that is still too wide loses these columns, in this order.
-OPTIONAL = ("scaled", "weights", "isa", "roofline")
+OPTIONAL = ("scaled", "weights", "isa", "roofline", QUANTIZATION_ERROR)
 TEXT_COLUMNS = ("#", "kernel", "format", "isa", "cache")
 
 
@@ -35,7 +35,7 @@ def speed_tables(rows: Sequence[Row], width: int, verbose: bool = False) -> Iter
 def _title(row: Row) -> str:
     experts = f"{row.experts} of {row.model_experts}" if row.experts < row.model_experts else row.experts
     name, count = row.size
-    top_k = f" at top {row.details['top_k']}" if row.projected else ""
+    top_k = f" at top-k {row.details['top_k']}" if row.projected else ""
     details = [
         f"{experts} experts{top_k}",
         f"{row.hidden} x {row.intermediate}",
@@ -48,8 +48,8 @@ def _title(row: Row) -> str:
 def _cache_words(caches: set[str], asked_warm: bool) -> str:
     """The title already says so if a warm cache was asked for, and a column tells mixed states apart."""
     if asked_warm:
-        return ", but too large to stay in the cache" * (caches == {"cold"})
-    return f", {min(caches)} cache" * (len(caches) == 1)
+        return ", but too large to stay in the cache" if caches == {"cold"} else ""
+    return f", {min(caches)} cache" if len(caches) == 1 else ""
 
 
 def _ranks(table: Sequence[Row]) -> Iterator[int | None]:
@@ -66,9 +66,14 @@ def _cells(row: Row, rank: int | None, with_cache: bool) -> dict[str, str]:
     operation = OPERATIONS[row.op]() if row.op in OPERATIONS else None
     own = operation.columns(row) if isinstance(operation, Operation) else {}
     heading = f"projected x{row.scale}" if row.projected else "latency"
+    name = [row.kernel]
+    if row.case == row.speedup_over:
+        name.append("*")
+    if row.was_starved:
+        name.append(STARVED)
     cells: dict[str, str | None] = {
         "#": str(rank) if rank else None,
-        "kernel": row.kernel + " *" * (row.case == row.speedup_over) + f" {STARVED}" * row.was_starved,
+        "kernel": " ".join(name),
         "format": row.format,
         "isa": row.isa,
         "cache": row.cache if with_cache else None,

@@ -1,4 +1,4 @@
-"""Comparing a base with a new side, case by case."""
+"""Comparing a baseline with a candidate, case by case."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -16,12 +16,12 @@ from .provenance import Machine, differences
 from .saved import Run, SavedResult, repeated_names, told_apart
 from .separate import Repeats, from_separate_runs
 
-# Inputs are the same bytes on both sides. Rounding in another order moves the error of one narrow token by about a
+# Inputs are the same bytes for both builds. Rounding in another order moves the error of one narrow token by about a
 # tenth, and the least further rounding step adds two fifths. The floor is float32's own noise.
 ACCURACY_FACTOR, ACCURACY_FLOOR = 1.25, 1e-6
 WEAK_EVIDENCE = (
     "Separate runs are weak evidence, because a shared machine changes speed between them. "
-    "`moeperf ab` and `moeperf history` time the builds together, and resolve a few per cent."
+    "`moeperf ab` and `moeperf history` interleave the builds, and resolve a few per cent."
 )
 
 
@@ -42,16 +42,16 @@ class Compared:
     new_runs: int = 0
     note: str = ""
     paired: bool = False
-    """The sides took turns. The counts of runs are then counts of repetitions."""
+    """The builds were interleaved. The counts of runs are then counts of repetitions."""
     base_arithmetic: str | None = None
     new_arithmetic: str | None = None
     coarser: bool = False
-    """The new side declares more rounding, and so is allowed a larger error."""
+    """The candidate declares more rounding, and so is allowed a larger error."""
     base_declared: str | None = None
     new_declared: str | None = None
-    """The arithmetic of each side in brief, for tables."""
+    """The arithmetic of each build in brief."""
     less_accurate: bool = False
-    """The sides are builds of one kernel, and its error clearly grew."""
+    """Both are builds of one kernel, and its error clearly grew."""
     op: str | None = None
     model: str | None = None
     kernel: str | None = None
@@ -59,7 +59,7 @@ class Compared:
     tokens: int | None = None
     threads: int | None = None
     device: str | None = None
-    """The workload, as the new side ran it."""
+    """The workload, as the candidate ran it."""
 
     @property
     def accuracy(self) -> str:
@@ -87,13 +87,16 @@ class Comparison:
     cpu: str = ""
     base_origin: str = ""
     new_origin: str = ""
-    """The commit and the code of each side, where its name does not give them."""
+    """The commit and the code of each build, where its name does not give them."""
 
 
 def results_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[SavedResult]]:
     """Each case's results, from the runs that had the same build of its kernel as the latest."""
-    found = grouped((each for run in sorted(runs, key=lambda run: run.saved) for each in run.results), lambda r: r.key)
-    return {key: [each for each in group if each.row.build == group[-1].row.build] for key, group in found.items()}
+    results = (result for run in sorted(runs, key=lambda run: run.saved) for result in run.results)
+    return {
+        key: [result for result in group if result.row.build == group[-1].row.build]
+        for key, group in grouped(results, lambda result: result.key).items()
+    }
 
 
 def compare_results(
@@ -116,9 +119,9 @@ def compare_results(
     if coarser := _is_coarser(before[-1], after[-1]):
         remarks.append(f"its declared arithmetic became coarser: {before[-1].arithmetic} -> {after[-1].arithmetic}")
     if variables := (before[-1].environment or {}).items() ^ (after[-1].environment or {}).items():
-        remarks.append(f"the sides' servers differ in {', '.join(sorted(dict(variables)))}")
+        remarks.append(f"the libraries' server environments differ in {', '.join(sorted(dict(variables)))}")
     if moved := [name for name in after[-1].left_out or () if name not in (before[-1].left_out or ())]:
-        remarks.append(f"only the new side's time is known to leave out preparing {', '.join(moved)}")
+        remarks.append(f"only the candidate's time is known to leave out preparing {', '.join(moved)}")
     return Compared(
         new[-1].name,
         change.outcome,
@@ -136,8 +139,8 @@ def compare_results(
         base_arithmetic=before[-1].arithmetic,
         new_arithmetic=after[-1].arithmetic,
         coarser=coarser,
-        base_declared=before[-1].cells().get("declared"),
-        new_declared=after[-1].cells().get("declared"),
+        base_declared=before[-1].declared.brief if before[-1].declared else None,
+        new_declared=after[-1].declared.brief if after[-1].declared else None,
         less_accurate=before[-1].kernel == after[-1].kernel and error_grew(before[-1].rel_error, after[-1].rel_error),
         op=after[-1].op,
         model=after[-1].model_name,
@@ -158,7 +161,7 @@ def _is_coarser(base: Row, new: Row) -> bool:
 
 
 def across(steps: Sequence[Compared], ends: ComparedT, threshold: float) -> ComparedT:
-    """The first build against the last. If only neighbours took turns, their steps are multiplied."""
+    """The first build against the last. If only neighbours were interleaved, their steps are multiplied."""
     if ends.paired or not all(step.paired for step in steps):
         return ends
     change = chained(((step.ratio or 1, step.high or 1) for step in steps), threshold)
@@ -167,8 +170,8 @@ def across(steps: Sequence[Compared], ends: ComparedT, threshold: float) -> Comp
 
 def measured_together(base: Sequence[SavedResult], new: Sequence[SavedResult]) -> list[tuple[str, Row, Row]]:
     """The rows that were measured together, each pair with the id that it shares."""
-    earlier = {key: each.row for each in base for key in each.row.paired or {} if each.row.paired_risk}
-    shared = ((key, earlier[key], each.row) for each in new for key in each.row.paired or {} if key in earlier)
+    earlier = {key: old.row for old in base for key in old.row.paired or {} if old.row.paired_risk}
+    shared = ((key, earlier[key], now.row) for now in new for key in now.row.paired or {} if key in earlier)
     return [
         (key, first, second) for key, first, second in shared if len(first.offsets(key)) == len(second.offsets(key)) > 0
     ]
@@ -176,12 +179,12 @@ def measured_together(base: Sequence[SavedResult], new: Sequence[SavedResult]) -
 
 def check_hardware(runs: Sequence[Run], machine: Machine, override: str | None) -> list[str]:
     """The differences from `machine`. They are refused, naming the `override` option, unless that is None."""
-    found = list(dict.fromkeys(line for run in runs for line in differences(run.machine, machine)))
-    if found and override:
+    lines = list(dict.fromkeys(line for run in runs for line in differences(run.machine, machine)))
+    if lines and override:
         raise BadInput(
-            "\n  ".join([f"the runs are from different hardware ({override} compares them anyway):", *found])
+            "\n  ".join([f"the runs are from different hardware ({override} compares them anyway):", *lines])
         )
-    return found
+    return lines
 
 
 def compare_runs(
@@ -190,7 +193,7 @@ def compare_runs(
     """The `others` are further runs, from which the machine's noise is learnt."""
     result = Comparison(_side_name(base), _side_name(new), threshold, cpu=str(new[-1].machine.get("cpu", "")))
     if shared := {run.path.resolve() for run in base} & {run.path.resolve() for run in new}:
-        result.notes.append(f"{min(shared).name} is on both sides.")
+        result.notes.append(f"{min(shared).name} is both a baseline and a candidate.")
     if hardware := check_hardware([*base, *new], new[-1].machine, override):
         result.notes.append(f"The hardware differs: {'; '.join(hardware)}.")
     result.notes += [f"Run {run.label} is incomplete." for run in (*base, *new) if not run.status.complete]
@@ -204,13 +207,13 @@ def compare_runs(
     matched = [key for key in after if key in before and key[0] not in new_failed]
     result.cases += [compare_results(before[key], after[key], threshold, repeats) for key in matched]
     fixed = [name for name, _ in after.keys() - before.keys() if name in base_failed and name not in new_failed]
-    result.cases += [Compared(name, Outcome.FIXED, note="it was wrong in the base") for name in sorted(fixed)]
-    result.unmatched += (each for each in unmatched_cases(base, new) if each.case not in fixed)
+    result.cases += [Compared(name, Outcome.FIXED, note="it was wrong in the baseline") for name in sorted(fixed)]
+    result.unmatched += (missing for missing in unmatched_cases(base, new) if missing.case not in fixed)
     result.notes += [
-        f"{each.name} failed in run {run.label}, and passed in a later one."
+        f"{failure.name} failed in run {run.label}, and passed in a later one."
         for run in new
-        for each in run.status.failed
-        if each.name not in new_failed
+        for failure in run.status.failed
+        if failure.name not in new_failed
     ]
     if any(case.ratio and not case.paired for case in result.cases):
         result.notes.append(WEAK_EVIDENCE)

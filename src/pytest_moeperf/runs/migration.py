@@ -64,14 +64,14 @@ def _is_ours(name: str, value: object) -> bool:
 
 
 def _declared(text: str) -> dict[str, object] | None:
-    if not (found := _WORDS.fullmatch("" if text == _PLAIN else text)):
+    if not (match := _WORDS.fullmatch("" if text == _PLAIN else text)):
         return None
-    words = {name: word for name, word in found.groupdict().items() if word}
+    words = {name: word for name, word in match.groupdict().items() if word}
     return {name: name in _SWITCHES or (int(word) if word.isdecimal() else word) for name, word in words.items()}
 
 
 def _from_first_release(row: Row) -> Row:
-    """It had no audit and no stand-ins, and its fingerprints left out the NUMA nodes."""
+    """It had no audit and no reduced layers, and its fingerprints left out the NUMA nodes."""
     caveats = []
     if row.computes and row.experts < row.model_experts:
         caveats.append("it is from the first release, whose smaller layers did not have the model's load")

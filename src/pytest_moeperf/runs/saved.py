@@ -112,7 +112,7 @@ def case_name(test: str) -> str:
 
 def repeated_names(runs: Iterable[Run]) -> set[str]:
     """The names that more than one test of a run has."""
-    counts = (Counter(each.name for each in (*run.results, *run.status.failed)) for run in runs)  # type: ignore[attr-defined]
+    counts = (Counter(entry.name for entry in (*run.results, *run.status.failed)) for run in runs)  # type: ignore[attr-defined]
     return {name for count in counts for name in count if count[name] > 1}
 
 
@@ -124,8 +124,10 @@ def told_apart(runs: Iterable[Run], repeated: Collection[str]) -> list[Run]:
     """Put the test's file before each repeated name."""
     renamed = []
     for run in runs:
-        results = [replace(each, name=qualified(each.name, each.row.test_file, repeated)) for each in run.results]
-        failed = [Failure(qualified(each.name, each.test_file, repeated), each.message) for each in run.status.failed]
+        results = [replace(entry, name=qualified(entry.name, entry.row.test_file, repeated)) for entry in run.results]
+        failed = [
+            Failure(qualified(entry.name, entry.test_file, repeated), entry.message) for entry in run.status.failed
+        ]
         renamed.append(replace(run, results=results, status=msgspec.structs.replace(run.status, failed=failed)))
     return renamed
 
@@ -163,8 +165,8 @@ def _parse(path: Path, document: object) -> Run:
     if strange := [date for date in (time, when) if date and not FIRST_YEAR <= date.year <= LAST_YEAR]:
         raise ValueError(f"its date, {strange[0].date()}, is not between the years {FIRST_YEAR} and {LAST_YEAR}")
     results = [*map(_result, ours)]
-    rows = with_files([each.name for each in results], [each.row for each in results])
-    results = [replace(each, row=row) for each, row in zip(results, rows, strict=True)]
+    rows = with_files([entry.name for entry in results], [entry.row for entry in results])
+    results = [replace(entry, row=row) for entry, row in zip(results, rows, strict=True)]
     return Run(path, when, commit, saved.machine_info.moeperf, status, results)
 
 

@@ -68,12 +68,12 @@ def from_separate_runs(
     low = estimate - margin - max([0, *drifts]) - _lost_to_others(after)
     high = estimate + margin - min([0, *drifts]) + _lost_to_others(before)
     remarks = [
-        f"other programs took cores from the {name} side"
-        for name, rows in (("base", before), ("new", after))
+        f"other programs took cores from the {name}"
+        for name, rows in (("baseline", before), ("candidate", after))
         if rows[0].was_starved
     ]
     if not drifts:
-        remarks.append("the runs have no controls in common, so the interval is wide")
+        remarks.append("the runs have no calibration workload in common, so the interval is wide")
     elif abs(drift := statistics.median(drifts)) > math.log(NOTABLE_DRIFT):
         remarks.append(f"the machine was {math.exp(abs(drift)):.1f}x {'slower' if drift > 0 else 'faster'}")
     return change_within(estimate, low, high, threshold), remarks

@@ -57,11 +57,11 @@ class Storage:
         return [*named, *in_folders, *(file for _, file in numbered_files(self.folder))]
 
     def baseline(self, spec: str) -> list[Run]:
-        """Without the runs that failed a gate, which would let their own retry pass. If all did, the first stays."""
+        """Without the runs that failed a regression check, whose retry would then pass. If all did, the first stays."""
         runs = self.find(spec)
         kept = [run for run in runs if not run.status.gate_failed] or [min(runs, key=lambda run: run.saved)]
         if failed := [run.label for run in runs if run not in kept]:
-            self._warn(f"left out of the baseline for having failed a gate: {', '.join(failed)}")
+            self._warn(f"left out of the baseline for having failed a regression check: {', '.join(failed)}")
         return kept
 
     def _of_commit(self, ref: str, commit: str) -> list[Run]:

@@ -45,17 +45,17 @@ class Series:
 
     @cached_property
     def _levels(self) -> dict[Point, float]:
-        """Where all neighbours took turns, their ratios set the levels, and so keep drift out of the trend."""
-        sides = list(self.results.values())
-        logs = np.log([statistics.median(each.row.layer_seconds for each in side) for side in sides])
-        if len(sides) > 1 and all(measured_together(*pair) for pair in pairwise(sides)):
-            chained = np.cumsum(np.log([1, *(compare_results(a, b, 0).ratio or 1 for a, b in pairwise(sides))]))
+        """Where all neighbours were interleaved, their ratios set the levels and keep drift out of the trend."""
+        builds = list(self.results.values())
+        logs = np.log([statistics.median(result.row.layer_seconds for result in build) for build in builds])
+        if len(builds) > 1 and all(measured_together(*pair) for pair in pairwise(builds)):
+            chained = np.cumsum(np.log([1, *(compare_results(a, b, 0).ratio or 1 for a, b in pairwise(builds))]))
             logs = chained + np.mean(logs - chained)
         return dict(zip(self.results, np.exp(logs).tolist(), strict=True))
 
     def samples(self, point: Point) -> np.ndarray:
         return np.concatenate(
-            [each.samples * (each.row.layer_seconds / each.row.seconds) for each in self.results[point]]
+            [result.samples * (result.row.layer_seconds / result.row.seconds) for result in self.results[point]]
         )
 
 
@@ -100,21 +100,21 @@ def points_of(runs: Sequence[Run]) -> list[Point]:
 
 
 def series_of(points: Sequence[Point], keyword: str) -> list[Series]:
-    found: dict[tuple[str, ...], Series] = {}
+    by_key: dict[tuple[str, ...], Series] = {}
     for point in points:
         for run in point.runs:
             machine = _machine_of(run)
-            for result in (each for each in run.results if keyword in each.name):
-                series = found.setdefault((*result.key, machine), Series(printable(result.name), machine))
+            for result in (saved for saved in run.results if keyword in saved.name):
+                series = by_key.setdefault((*result.key, machine), Series(printable(result.name), machine))
                 series.results.setdefault(point, []).append(result)
-    machines = list(dict.fromkeys(series.machine for series in found.values()))
-    workloads = Counter((series.title, series.machine) for series in found.values())
-    for series in found.values():
+    machines = list(dict.fromkeys(series.machine for series in by_key.values()))
+    workloads = Counter((series.title, series.machine) for series in by_key.values())
+    for series in by_key.values():
         if workloads[series.title, series.machine] > 1:
             series.title += f", workload {series.latest.workload}"
         if len(machines) > 1:
             series.title += f", machine {machines.index(series.machine) + 1}"
-    return sorted(found.values(), key=lambda s: (s.latest.op, s.latest.kernel, s.latest.size, s.title))
+    return sorted(by_key.values(), key=lambda s: (s.latest.op, s.latest.kernel, s.latest.size, s.title))
 
 
 def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str, threshold: float) -> list[Step]:
@@ -138,7 +138,7 @@ def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str,
 
 def _last_right(points: Sequence[Point], point: Point, name: str) -> Point | None:
     earlier = reversed(points[: point.index])
-    return next((p for p in earlier if any(each.name == name for run in p.runs for each in run.results)), None)
+    return next((p for p in earlier if any(result.name == name for run in p.runs for result in run.results)), None)
 
 
 def _steps(series: Series, threshold: float, repeats: Repeats) -> Iterator[Step]:

@@ -53,6 +53,7 @@ def test_verdicts_unmatched_rows_and_exit_codes(tmp_path, moeperf):
     assert [each["case"] for each in result["unmatched"]] == ["new", "gone"]
     for words in ("1 ms", "2.000", "1.00% -> 2.00%", "slower, less accurate", "0002 is incomplete", "moeperf ab"):
         assert words in out
+    assert "1 inconclusive" in out
     assert [moeperf("compare", "1", "3", *more)[0] for more in ([], ["--allow-unclear"])] == [2, 0]
 
 
@@ -160,12 +161,12 @@ def verdict(tmp_path, moeperf):
         (1.8, controls(1.8, 1), "unclear", "the machine was 1.3x slower"),
         (0.5, controls(0.5, 0.5), "unclear", "the machine was 2.0x faster"),
         (3.6, controls(1.2, 1.2, spread=1.9), "slower", "the machine was 1.2x slower"),
-        (1.85, {}, "unclear", "no controls in common"),
-        (1.85, {**controls(), "controls_version": "2"}, "unclear", "no controls in common"),
-        (3, {}, "slower", "no controls in common"),
-        (30, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 2}, "unclear", "took cores from the new"),
-        (2, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 1}, "unclear", "took cores from the new"),
-        (3, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 1}, "slower", "took cores from the new"),
+        (1.85, {}, "unclear", "no calibration workload"),
+        (1.85, {**controls(), "controls_version": "2"}, "unclear", "no calibration workload"),
+        (3, {}, "slower", "no calibration workload"),
+        (30, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 2}, "unclear", "from the candidate"),
+        (2, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 1}, "unclear", "from the candidate"),
+        (3, {**controls(), "starved": 0.5, "other_load": 1, "cores_wanted": 1}, "slower", "from the candidate"),
         (2, {**controls(), "starved": 0.5, "other_load": 0, "cores_wanted": 2}, "slower", ""),
     ],
 )
@@ -179,7 +180,7 @@ def test_only_a_change_beyond_the_machines_own_is_called(tmp_path, verdict, seco
 def test_a_change_in_the_variables_of_a_server_is_named(tmp_path, verdict):
     make_run(tmp_path, 1, {"case": 1}, environment={"KEPT": "1", "CHANGED": "1"})
     make_run(tmp_path, 2, {"case": 1}, environment={"KEPT": "1", "CHANGED": "2", "ADDED": "1"})
-    assert "the sides' servers differ in ADDED, CHANGED" in verdict(1, 2)[1]
+    assert "server environments differ in ADDED, CHANGED" in verdict(1, 2)[1]
 
 
 @pytest.mark.parametrize(
@@ -276,9 +277,10 @@ def test_a_coarser_declaration_is_flagged(tmp_path, moeperf, base, new, coarser)
         path = make_run(tmp_path, number, {"case": 1}, arithmetic=str(declared), format="int4", **saved)
         assert read_run(path).results[0].row.declared == declared
     _, out, _ = moeperf("compare", "1", "2", "--json=out.json")
-    assert json.loads((tmp_path / "out.json").read_text())["cases"][0]["coarser"] == coarser
+    (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert (case["coarser"], case["new_declared"]) == (coarser, Arithmetic(**new).brief)
     assert ("became coarser" in out) == coarser
-    assert f"{Arithmetic(**base).brief} -> {Arithmetic(**new).brief}" in out
+    assert f"{Arithmetic(**base)} -> {Arithmetic(**new)}" in out
 
 
 def leaves(value, path=()):

@@ -178,7 +178,7 @@ def test_a_stand_in_is_saved_as_it_ran_and_shown_as_projected(run_here, pytester
     assert (facts["experts"], facts["top_k"], facts["scale"], facts["stands_for"]) == (16, 1, 8, [128, 8])
     assert facts["layer_seconds"] == 8 * row["stats"]["median"]
     result.stdout.fnmatch_lines(
-        ["layer qwen3-30b-a3b: 16 of 128 experts at top 1*", "kernel * projected x8 *", "*A projected time is *"]
+        ["layer qwen3-30b-a3b: 16 of 128 experts at top-k 1*", "kernel * projected x8 *", "projected: the time of *"]
     )
 
 

@@ -23,10 +23,10 @@ def test_a_lost_case_fails_the_gates(run_here, pytester, baseline, moeperf, chan
     pytester.makepyfile(mine=kernel(more=change))
     gated = run_here(*MINE, "--moe-compare=1")
     assert gated.ret == pytest.ExitCode.TESTS_FAILED
-    gated.stdout.fnmatch_lines([f"*mine.kernel*t3] was lost: only in the base; {reason}*", "*--moe-allow-lost*"])
+    gated.stdout.fnmatch_lines([f"*mine.kernel*t3] was lost: only in the baseline; {reason}*", "*--moe-allow-lost*"])
     code, out, _ = moeperf("compare", "1", "2")
     assert code == 1
-    assert f"t3]: lost, only in the base; {reason}" in out
+    assert f"t3]: lost, only in the baseline; {reason}" in out
     assert moeperf("compare", "1", "2", "--allow-lost")[0] == 0
 
 
@@ -47,7 +47,7 @@ def test_the_gate_shows_its_whole_table(run_here, baseline, times):
     lines = result.stdout.get_lines_after("*moeperf: against the baseline*")[2:5]
     assert [(round(float(line.split()[5]), 2), line.split()[-1]) for line in lines] == [
         (0.50, "faster"),
-        (1.05, "unclear"),
+        (1.05, "inconclusive"),
         (1.50, "slower"),
     ]
 
@@ -62,7 +62,7 @@ def test_a_failed_gate_does_not_join_the_baseline_of_its_commit(run_here, pytest
     for _ in range(3):
         result = run_here(*options, "--moe-compare=HEAD")
         result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["*left out of the baseline for having failed a gate: 0002, 0003"])
+    result.stdout.fnmatch_lines(["*left out of the baseline for having failed a regression check: 0002, 0003"])
 
 
 def test_the_stock_gate_fails_if_our_benchmarks_were_all_deselected(run_here, pytester):

@@ -226,7 +226,9 @@ def test_the_summary_counts_the_errors_of_failed_tests(run_here, pytester):
         mine=kernel(gain="(2 if len(output) == 9 else 1)"),
         test_it="import pytest\n@pytest.mark.moe_cases(tokens=[1, 2, 9])\n" + CHECK,
     )
-    (line,) = (line for line in run_here(CHOICE).outlines if line.startswith("layer  mine.kernel"))
-    *_, passed, failed, _, _, declared, worst = line.split()
-    assert (passed, failed, declared) == ("2", "1", "plain")
+    lines = run_here(CHOICE).outlines
+    (line,) = (line for line in lines if line.startswith("layer  mine.kernel"))
+    *_, passed, failed, _, _, worst = line.split()
+    assert (passed, failed) == ("2", "1")
+    assert "- mine.kernel: the batch's dtype throughout" in lines
     assert int(worst.rstrip("%")) > 1000

@@ -16,7 +16,7 @@ from pytest_moeperf.render.speed_table import speed_tables
             {"left_out": ["ids"], "bind_seconds": 2e-3},
             "its time leaves out preparing ids, which takes up to 2 ms in bind()",
         ),
-        ({"controls_spread": 1.6}, "the time of fixed work varied by 1.6x"),
+        ({"controls_spread": 1.6}, "the time of a calibration workload varied by 1.6x"),
         ({"other_load": 0.9, "starved": 0.5}, "A time marked ! is too long"),
     ],
 )
