@@ -43,7 +43,8 @@ def test_a_change_gets_its_table_at_the_first_attempt(shell, tmp_path):
     for lines in (AFTER, WITH_REFS):
         done = shell(lines)
         said = done.stdout[-3000:] + done.stderr[-3000:]
-        assert re.search(rf"- base: .*commit {commit}.*\n- new: .*commit {commit}\w?-dirty, code \w+", said), said
+        builds = rf"- baseline: .*commit {commit}.*\n- candidate: .*commit {commit}\w?-dirty, code \w+"
+        assert re.search(builds, said), said
         assert re.search(r"- CPU: .+, \d+ threads?\n", said)
         row = re.search(
             r"\| qwen3-30b-a3b +\| ggml.repack +\| q4\\_k +\| layer, 1 token +\|.*\dx \|.* (\w+) *\|\n", said

@@ -77,7 +77,7 @@ class Arithmetic:
 
     @property
     def brief(self) -> str:
-        """For tables. docs/accuracy.md explains the parts."""
+        """For the JSON of a comparison. docs/comparing.md explains the parts."""
         parts = [
             f"{self.activations}/{self.group or 'row'}" if self.quantizes else self.activations,
             self.activation_scales and f"s:{self.activation_scales}",

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.arithmetic import Arithmetic
 from ..core.errors import whole_number
 from ..core.row import Detail, Row
-from ..core.units import show_time
+from ..core.units import KERNEL_ERROR, show_time
 from ..models.model import MAX_RANKS
 from .base import Cost, Operation, Progress, Reference, format_of
 from .case import Case
@@ -125,6 +125,6 @@ class Export(Operation[LayerWeights, ExportBatch]):
         return {
             "per pass": show_time(row.seconds * row.model_experts),
             "TFLOP/s": None,
-            "error": "none",
-            "declared": None,
+            KERNEL_ERROR: "none",
+            "declared arithmetic": None,
         }

@@ -107,7 +107,7 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     record.build, record.emulated = pool.usable_library(job).build, pool.emulated(job)
     record.isas = sorted({isa for each in checks for isa in each.isas})
     record.tiles = dict(sum((Counter(dict(each.tiles)) for each in checks), Counter[str]()))
-    record.arithmetics = sorted({each.arithmetic.brief for each in checks if each.arithmetic and each.verdicts})
+    record.arithmetics = sorted({str(each.arithmetic) for each in checks if each.arithmetic and each.verdicts})
     reduced = (check.job.case for check in checks if check.job.case.has_fewer_experts)
     record.reductions = [Reduction(str(case.model), case.model.experts, case.experts) for case in reduced]
     verdicts = [verdict for each in checks for verdict in each.verdicts]
