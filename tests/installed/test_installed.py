@@ -133,4 +133,4 @@ def test_ab_builds_each_ref_of_the_example_with_pip(tmp_path):
     done = subprocess.run([*ab, "--", *choice], cwd=project, env=variables, capture_output=True, text=True, check=False)
     assert done.returncode == 1, done.stderr
     (case,) = json.loads(done.stdout)["cases"]
-    assert case["note"].startswith("the new side is wrong")
+    assert case["note"].startswith("the candidate is wrong")

@@ -47,7 +47,7 @@ def test_ab_of_a_commit_and_the_working_tree(command, pytester, commit, run_here
     assert (swept["verdict"], swept["case"]) == ("wrong", "test_token_counts[layer-mine.kernel-int4-e9k3h384i256-t65]")
     assert [(each["reason"], each["lost"]) for each in found["unmatched"]] == [
         ("on the working tree: too hard", True),
-        ("the new side no longer takes the format", True),
+        ("the candidate no longer takes the format", True),
     ]
     assert [(run.commit.dirty, run.results[0].row.details["mine"]) for run in saved(pytester)] == [
         (False, 1),
@@ -60,7 +60,7 @@ def test_ab_of_a_commit_and_the_working_tree(command, pytester, commit, run_here
     assert stock.ret == 0
     assert all(f"({number}_" in next(pytester.path.glob("plot-layer-*.svg")).read_text() for number in ("0001", "0002"))
     gated = run_here(CHOICE, "--benchmark-compare", "--benchmark-max-time=0.01", "-kt1")
-    gated.stdout.fnmatch_lines(["*0002_ab-new.json is a side of `moeperf ab` *, so it is not the baseline"])
+    gated.stdout.fnmatch_lines(["*0002_ab-new.json was saved by `moeperf ab` *, so it is not the baseline"])
 
 
 def test_ab_refuses_to_time_one_file_against_itself(command, pytester, commit):
@@ -68,7 +68,7 @@ def test_ab_refuses_to_time_one_file_against_itself(command, pytester, commit):
     pytester.makepyfile(mine=kernel())
     code, found = command("ab", "HEAD", "HEAD", "--", CHOICE)
     assert (code, found["cases"]) == (2, [])
-    assert re.search(r"both sides load .*mine\.py.* so they would run the same code", found["notes"][0])
+    assert re.search(r"both builds load .*mine\.py.* so they would run the same code", found["notes"][0])
 
 
 def test_ab_of_two_settings_runs_the_suites_benchmarks_and_saves_nothing(command, pytester):

@@ -1,6 +1,7 @@
 """`ab`, `history` and `bisect` in a real repository, whose commits each have a made-up time in a file."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ CASE = "test_it[layer-torch.int4-int4-e4k2h256i128-t2]"
 def series(run_here, pytester, commit, times, monkeypatch):
     """Makes commits with these times in milliseconds. A text is a failure, and None does not build."""
     # Every side runs the installed kernel here, which the commands would otherwise refuse.
-    monkeypatch.setattr("pytest_moeperf.cli.sides.code_of", lambda *_: None)
+    monkeypatch.setattr("pytest_moeperf.measure.same_code.code_of", lambda *_: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
     pytester.makepyfile(test_it=BENCH)
     (pytester.path / ".gitignore").write_text("*\n!*.py\n!time\n")
@@ -57,7 +58,7 @@ def test_ab_gives_its_verdict_and_compare_agrees(series, command, moeperf, pytes
     status, _, found = command("ab", "HEAD~1", "HEAD")
     assert (status, [(case["case"], case["verdict"]) for case in found["cases"]]) == (code, [(CASE, verdict)])
     if "bad" in (base, new):
-        assert found["cases"][0]["note"] == f"the {'new' if new == 'bad' else 'base'} side is wrong: bad"
+        assert found["cases"][0]["note"] == f"the {'candidate' if new == 'bad' else 'baseline'} is wrong: bad"
         assert [run.results for run in saved(pytester)] == [[]]
     else:
         assert moeperf("compare", "1", "2", "--json=again.json")[0] == code
@@ -71,6 +72,24 @@ def test_ab_finds_a_benchmark_behind_a_fixture_and_passes_over_other_tests(serie
     series(1, 2)
     code, _, found = command("ab", "HEAD~1", "HEAD")
     assert (code, found["broken"], [case["verdict"] for case in found["cases"]]) == (1, False, ["slower"])
+
+
+def test_a_benchmark_may_have_any_fixture_and_parameter(series, command, pytester, monkeypatch):
+    monkeypatch.setenv("SET_BY_CONFTEST", "")
+    pytester.makeconftest("import os; os.environ['SET_BY_CONFTEST'] = 'yes'")
+    marked = "@pytest.mark.parametrize('how', [lambda: 1], ids=['own'])\ndef test_it(tmp_path, how, "
+    pytester.makepyfile(test_it=BENCH.replace("def test_it(", marked))
+    series(1, 2)
+    code, _, found = command("ab", "HEAD~1", "HEAD")
+    assert (code, [case["case"] for case in found["cases"]]) == (1, [CASE.replace("]", "-own]")])
+    # The command's own workers inherit this.
+    assert os.environ["SET_BY_CONFTEST"] == "yes"
+
+
+def test_a_projects_tests_are_imported_outside_the_command(series, command, pytester):
+    pytester.makepyfile(test_it=f"{BENCH}\nimport sys; sys.was_imported = True")
+    series(1, 1)
+    assert (command("ab", "HEAD~1", "HEAD")[0], hasattr(sys, "was_imported")) == (0, False)
 
 
 def test_another_projects_tests_and_settings_are_left_alone(series, moeperf, pytester):

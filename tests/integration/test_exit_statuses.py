@@ -10,7 +10,6 @@ from scripted_kernel import FolderWorker, behaviour
 
 from pytest_moeperf.measure import pool
 from pytest_moeperf.ops.layer import Layer
-from pytest_moeperf.plugin import sweep
 
 KERNEL, TINY = "scripted_kernel:Scripted", "experts=4,top_k=2,hidden=256,intermediate=128"
 CHOICE = f"--moe-kernel={KERNEL}"
@@ -36,14 +35,12 @@ TABLE = [
 
 
 @pytest.fixture
-def project(run_here, pytester, commit, times, monkeypatch):
+def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
     """Makes a commit for each behaviour. pytest saves a run of the first."""
     monkeypatch.setattr(pool, "Subprocess", lambda process, *_: FolderWorker(process))
     # Every side runs the installed adapter here. What they load is the subject of test_same_code.py.
-    monkeypatch.setattr("pytest_moeperf.cli.sides.code_of", lambda *_: None)
+    monkeypatch.setattr("pytest_moeperf.measure.same_code.code_of", lambda *_: None)
     monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
-    token_counts = [each for each in sweep._tests() if each[0].__name__ == "test_token_counts"]
-    monkeypatch.setattr(sweep, "_tests", lambda: token_counts)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
     pytester.makepyfile(test_it=BENCH.replace("tokens=2", "tokens=[1, 3]"))
     (pytester.path / ".gitignore").write_text("*\n!*.py\n!behaviour\n")
@@ -145,10 +142,49 @@ def test_a_kernel_of_one_width_is_swept_at_that_width(project, moeperf, new, cod
     assert moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE, f"--moe-model={TINY.replace('256', '640')}")[0] == code
 
 
-def test_a_sweep_that_checks_nothing_is_not_green(project, status, monkeypatch):
-    monkeypatch.setattr(sweep, "_tests", list)
+def test_a_sweep_that_checks_nothing_is_not_green(project, status, own_sweep):
+    own_sweep("")
     project("right", "right")
     assert [status("ab"), status("bisect"), status("tune"), status("ab", "--allow-unchecked")] == [2, 2, 2, 0]
+
+
+SWEEP = """
+import os, pytest
+
+@pytest.mark.parametrize("name", ["a", "b"])
+@pytest.mark.moe_cases(tokens=[2, 65])
+def test_it(moe_kernel, tmp_path, name):
+    (tmp_path / name).touch()
+    {last_line}
+"""
+
+
+@pytest.mark.parametrize(
+    ("last_line", "code"),
+    [
+        ("moe_kernel.check()", 0),
+        ("assert name == 'a'", 1),
+        ("pytest.exit('enough', 0)", 2),
+        ("os._exit(0)", 2),
+        ("not python(", 2),
+    ],
+)
+def test_the_sweep_is_real_pytest_and_passes_only_if_all_of_it_did(project, status, own_sweep, last_line, code):
+    own_sweep(SWEEP.format(last_line=last_line))
+    project("right", "right")
+    assert [status("ab"), status("bisect"), status("tune")] == [code] * 3
+
+
+def test_a_build_that_fixes_a_known_fault_of_the_sweep_is_not_wrong(project, moeperf, pytester):
+    pytester.makefile(".toml", faults='[[fault]]\nkernel = "mine.*"\nwhen = "tokens == 65"\ndescription = "off"')
+    project("right", "right")
+    assert moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE, "--moe-faults=faults.toml")[0] == 0
+
+
+def test_the_environment_cannot_narrow_the_sweep(project, moeperf, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--deselect=test_layer.py")
+    project("one width", "one width, wrong at 65")
+    assert moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE, f"--moe-model={TINY.replace('256', '640')}")[0] == 1
 
 
 def test_pick_confirms_a_kernel_of_one_width_at_that_width(project, moeperf, monkeypatch):

@@ -59,7 +59,7 @@ def test_commits_that_differ_must_be_what_runs(
 @pytest.mark.parametrize(
     ("holders", "code", "said"),
     [
-        (["old", "new"], 1, "the new side is wrong"),
+        (["old", "new"], 1, "the candidate is wrong"),
         (["old", "."], 2, "and not a build in"),
         (["."], 2, "and not a build in"),
         (["old"], 2, "and not a build in"),
@@ -90,4 +90,4 @@ def test_a_compiled_library_from_elsewhere_is_noticed_although_its_wrapper_chang
         commit("Change")
     code, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--", "--moe-kernel=mine:Mine")
     assert code == 2
-    assert f"acme.c differs, but both sides load {library}" in out
+    assert f"acme.c differs, but both builds load {library}" in out

@@ -3,11 +3,9 @@
 import pytest
 from projects import BENCH, json_of
 
-from pytest_moeperf.core.errors import CouldNotRun, NotEmulated
 from pytest_moeperf.core.outcome import Ground
 from pytest_moeperf.measure import results
 from pytest_moeperf.measure.admission import Refusal, why_not_run
-from pytest_moeperf.plugin import sweep
 
 COMMANDS = ("ab", "history", "bisect")
 TINY = "experts=4,top_k=2,hidden=256,intermediate=128"
@@ -28,11 +26,9 @@ def refuse(times, monkeypatch):
 
 
 @pytest.fixture
-def project(run_here, pytester, commit, refuse, monkeypatch):
+def project(run_here, pytester, commit, short_sweep, refuse, monkeypatch):
     """Makes a commit for each state, which decides what becomes of the cases with so many tokens."""
-    monkeypatch.setattr("pytest_moeperf.cli.sides.code_of", lambda *_: None)
-    token_counts = [test for test in sweep._tests() if test[0].__name__ == "test_token_counts"]
-    monkeypatch.setattr(sweep, "_tests", lambda: token_counts)
+    monkeypatch.setattr("pytest_moeperf.measure.same_code.code_of", lambda *_: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
     pytester.makepyfile(test_it=BENCH.replace("tokens=2", "tokens=[1, 11]"))
     (pytester.path / ".gitignore").write_text("*\n!*.py\n!state\n")
@@ -83,20 +79,28 @@ def test_the_saved_sides_do_not_call_it_lost_either(project, command, moeperf):
 def test_a_case_of_the_accuracy_sweep_is_counted(project, command, name):
     project("free", "busy", tokens=65)
     code, _, found = command(name)
-    assert (code, ONE_CASE in found["notes"]) == (2, True)
+    assert code == 2
+    assert ONE_CASE.replace("case", "case of the accuracy sweep of torch.int8") in found["notes"]
     assert command(name, "--allow-unchecked")[0] == 0
 
 
-@pytest.mark.parametrize("error", [CouldNotRun, NotEmulated])
-def test_a_test_of_the_sweep_that_cannot_go_on_is_counted(project, command, monkeypatch, error):
-    def test_stuck(moe_kernel):
-        raise error("no way on")
+STUCK = """
+from pytest_moeperf.core.errors import {error}
 
-    tests = [*sweep._tests(), (test_stuck, [pytest.mark.moe_cases(tokens=1).mark])]
-    monkeypatch.setattr(sweep, "_tests", lambda: tests)
+def test_fine(moe_kernel):
+    moe_kernel.check()
+
+def test_stuck(moe_kernel):
+    raise {error}("no way on")
+"""
+
+
+@pytest.mark.parametrize("error", ["CouldNotRun", "NotEmulated"])
+def test_a_test_of_the_sweep_that_cannot_go_on_is_counted(project, command, own_sweep, error):
+    own_sweep(STUCK.format(error=error))
     project("free", "free")
     code, out, _ = command("ab")
-    assert (code, "1 case could not run" in out, "no way on" in out) == (2, True, True)
+    assert (code, "1 case of the accuracy sweep" in out, "no way on" in out) == (2, True, True)
 
 
 def test_a_commit_that_could_not_run_hides_no_loss_and_gets_no_blame(project, command):

@@ -57,7 +57,7 @@ def test_a_change_gets_its_table_at_the_first_attempt(shell, tmp_path):
     source.write_text(code.replace(LOOP, LOOP.replace("ir1 < nr1", "ir1 < std::min<int64_t>(nr1, 4)")))
     for lines in (AFTER, WITH_REFS):
         done = shell(lines)
-        assert (done.returncode, "the new side is wrong" in done.stdout) == (1, True), done.stdout + done.stderr
+        assert (done.returncode, "the candidate is wrong" in done.stdout) == (1, True), done.stdout + done.stderr
     (log,) = re.findall(r"the log is (.*)", done.stderr)
     assert "repack.cpp.o" in Path(log).read_text()
     assert "ops.cpp.o" not in Path(log).read_text()

@@ -11,14 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..core.errors import BadInput, KernelFailure, NotEmulated, cannot_emulate, exhaustion
-from ..core.outcome import COULD_NOT_TELL
+from ..core.report import COULD_NOT_TELL, INTERRUPTED
 from ..core.signals import interrupt_when_told_to_end
-from .arguments import INTERRUPTED
 from .outputs import claim_outputs, write_json
 
 COMMANDS = {
     "pick": "Find the kernel, format and thread count that should run a model here.",
-    "tune": "Find a kernel's fastest setting that is right.",
+    "tune": "Find a kernel's fastest correct setting.",
     "replay": "Make one call in the foreground, for a debugger, a sanitizer or a profiler.",
     "record": "Run a transformers model on a text, and save what its experts are given, for --moe-trace.",
     "list": "Show the hardware, kernels and formats, and what cannot run here.",
@@ -26,8 +25,8 @@ COMMANDS = {
     "compare": "Compare two saved runs, or all the runs of two commits.",
     "report": "Write one self-contained page about saved runs.",
     "show": "Print the speed tables of a saved run again.",
-    "ab": "Run two builds, kernels or settings in turns, for a verdict that can be trusted.",
-    "history": "Time a series of commits in turns, save a run for each, and draw the trend.",
+    "ab": "Check and time two builds, kernels or settings, interleaved.",
+    "history": "Time a series of commits, interleaved, save a run for each, and plot the trend.",
     "bisect": "Find the commit that made a case slower, wrong, less accurate or lost.",
 }
 WITH_PYTEST_ARGUMENTS = ("ab", "history", "bisect")
@@ -78,7 +77,7 @@ def _parse(given: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="moeperf",
         description="Inspect and compare Mixture-of-Experts kernels.",
-        epilog="Exit 0: shown to be fine. 1: slower, wrong, less accurate or lost. 2: bad usage, or it could not tell.",
+        epilog="Exit 0: passed. 1: slower, wrong, less accurate or lost. 2: bad usage, could not run, or inconclusive.",
     )
     parser.add_argument("--version", action="version", version=version("pytest-moeperf"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")

@@ -1,35 +1,36 @@
-"""`moeperf ab`: every benchmark on two builds, which take turns."""
+"""`moeperf ab`: every benchmark on two builds, interleaved."""
 
 import re
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..builds.git import commit_of
-from ..builds.sides import kernel_side, prepared
+from ..builds.sides import Side, kernel_side
 from ..core.hardware import cpu_name
 from ..core.outcome import Outcome
+from ..core.report import Report
 from ..measure.job import Job
-from ..measure.results import Result
 from ..measure.sides import NOT_RIGHT, compare_timings
 from ..ops import operation_of
-from ..plugin.finding import Benchmark
+from ..runner.benchmarks import Benchmark
 from ..runs.comparison import Compared, Comparison
-from .arguments import INTERRUPTED, add_storage
-from .compare import add_output_format, print_comparison
+from .arguments import add_storage
+from .compare import add_output_format, deliver_comparison
 from .kernels import one_kernel
-from .side_arguments import SIDE, add_accuracy, add_side_arguments, building
-from .side_sweeps import objection
-from .sides import SidesRun, run_benchmarks
+from .side_arguments import SIDE, add_accuracy, add_side_arguments, workbench
+from .side_findings import findings_in, notes_in, origin_in, unmatched_in
+from .side_sweeps import Accuracy, accuracy_of
+from .sides import CaseRun, SidesRun, run_benchmarks
 
-ROLES = ("base", "new")
+ROLES = ("baseline", "candidate")
+LABELS = ("ab-base", "ab-new")
 KERNEL = re.compile(r"([a-z_]\w*(\.[A-Za-z_]\w*)+|[\w.]+:\w+)(@.+)?")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    for name in ROLES:
+    for name in ("base", "new"):
         parser.add_argument(name, help=f"{SIDE}; or a kernel, such as kt.llamafile@m_block=16")
     add_side_arguments(parser, "BASE NEW", 90)
     add_output_format(parser)
@@ -39,51 +40,64 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     texts = [options.base, options.new]
-    if are_kernels := all(map(_is_kernel, texts)):
+    are_kernels = all(map(_is_kernel, texts))
+    if are_kernels:
         options.pytest_arguments.insert(0, f"--moe-kernel={options.new}")
         for text in texts:
             one_kernel(text)
-    with building(options, [sys.executable] if are_kernels else texts) as (stack, pool):
-        if are_kernels:
-            # Two kernels are not two points in one kernel's history, so their runs are not saved.
-            (base, new), labels = map(kernel_side, texts), []
-        else:
-            base, new = (stack.enter_context(prepared(text, options.build, options.cache)) for text in texts)
-            labels = [f"ab-{role}" for role in ROLES]
-        timed = run_benchmarks(options, [base, new], labels, pool)
-        cases = [each for pair in timed.results if (each := _compared(*pair, options.threshold, are_kernels))]
+    with workbench(options, [sys.executable] if are_kernels else texts) as bench:
+        base, new = map(kernel_side if are_kernels else bench.build, texts)
+        # Two kernels are not two points in one kernel's history, so their runs are not saved.
+        timed = run_benchmarks(options, [base, new], () if are_kernels else LABELS, bench)
+        sweeps: list[Accuracy] = []
+        interrupted = timed.interrupted
         try:
-            for job in _to_sweep(timed) if options.accuracy and not timed.interrupted else ():
-                cases += filter(None, [objection(job, base, new, timed, pool)])
+            for job in _to_sweep(timed, new) if options.accuracy and not interrupted else ():
+                sweeps.append(accuracy_of(job, base, new, bench))
         except KeyboardInterrupt:
-            timed.interrupt()
-    saved = zip(ROLES, timed.saved, strict=False)
-    notes = [f"The {role} side is saved in {path}" for role, paths in saved for path in paths]
+            interrupted = True
+
+    compared = [_compared(case, options.threshold, are_kernels) for case in timed.cases]
+    comparison = Comparison(
+        base.name,
+        new.name,
+        options.threshold,
+        cases=list(filter(None, [*compared, *(sweep.objection for sweep in sweeps)])),
+        unmatched=unmatched_in(timed),
+        cpu=cpu_name(),
+        base_origin=origin_in(timed, base),
+        new_origin=origin_in(timed, new),
+    )
+    findings, notes = findings_in(timed, bench.collection), notes_in(timed)
+    for sweep in sweeps:
+        findings += sweep.findings
+        notes += sweep.notes
     # A path on this machine means nothing in a pull request.
-    notes = timed.notes if options.format == "markdown" else notes + timed.notes
-    found = Comparison(base.name, new.name, options.threshold, cases, timed.found.unmatched, notes, cpu=cpu_name())
-    found.base_origin, found.new_origin = (timed.origins.get(side, "") for side in (base, new))
-    status = print_comparison(found, timed.found.all_problems(), options)
-    return INTERRUPTED if timed.interrupted else status
+    if options.format != "markdown":
+        saved = zip(ROLES, timed.saved, strict=False)
+        notes = [f"The {role} is saved in {path}" for role, paths in saved for path in paths] + notes
+    return deliver_comparison(Report(comparison, findings, notes, options.allowed, interrupted), options)
 
 
 def _is_kernel(text: str) -> bool:
     return bool(KERNEL.fullmatch(text)) and not (commit_of(text) or shutil.which(text) or Path(text).is_dir())
 
 
-def _compared(benchmark: Benchmark, results: Sequence[Result], threshold: float, are_kernels: bool) -> Compared | None:
+def _compared(case: CaseRun, threshold: float, are_kernels: bool) -> Compared | None:
     """A build is not blamed for its predecessor. Of two kernels, neither may be wrong or have a possible fault."""
-    base, new = results
+    base, new = case.results.values()
     faults = {
-        role: f"the {role} side is wrong: {each.reason or each.possible_fault}"
-        for role, each in zip(ROLES, results, strict=True)
-        if each.outcome in NOT_RIGHT or (are_kernels and each.possible_fault)
+        role: f"the {role} is wrong: {result.reason or result.possible_fault}"
+        for role, result in zip(ROLES, (base, new), strict=True)
+        if result.outcome in NOT_RIGHT or (are_kernels and result.possible_fault)
     }
-    if "new" in faults or (faults and are_kernels):
-        return _untimed(benchmark, Outcome.WRONG, "; ".join(faults.values()))
+    if "candidate" in faults or (faults and are_kernels):
+        return _untimed(case.benchmark, Outcome.WRONG, "; ".join(faults.values()))
     if base.timing and new.timing:
-        return compare_timings(benchmark.name, base.timing, new.timing, threshold)
-    return _untimed(benchmark, Outcome.FIXED, faults["base"]) if faults and new.outcome is Outcome.RIGHT else None
+        return compare_timings(case.benchmark.name, base.timing, new.timing, threshold)
+    if faults and new.outcome is Outcome.RIGHT:
+        return _untimed(case.benchmark, Outcome.FIXED, faults["baseline"])
+    return None
 
 
 def _untimed(benchmark: Benchmark, verdict: Outcome, note: str) -> Compared:
@@ -100,7 +114,8 @@ def _untimed(benchmark: Benchmark, verdict: Outcome, note: str) -> Compared:
     )
 
 
-def _to_sweep(timed: SidesRun) -> list[Job]:
-    """A job of each kernel. One that is wrong on a timed case already needs no sweep."""
-    wrong = {benchmark.job.spec for benchmark, results in timed.results if results[-1].outcome in NOT_RIGHT}
-    return [*{each.job.spec: each.job for each, _ in timed.results if each.job.spec not in wrong}.values()]
+def _to_sweep(timed: SidesRun, new: Side) -> list[Job]:
+    """A job of each kernel that passed a timed case. One that is wrong on another needs no sweep."""
+    wrong = {case.benchmark.job.spec for case in timed.cases if case.results[new].outcome in NOT_RIGHT}
+    passed = [case.benchmark.job for case in timed.cases if case.results[new].outcome is Outcome.RIGHT]
+    return list({job.spec: job for job in passed if job.spec not in wrong}.values())

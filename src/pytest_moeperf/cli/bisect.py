@@ -3,26 +3,37 @@
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 from ..builds import git
 from ..builds.search import search
-from ..builds.sides import Side, cached
+from ..builds.sides import Side
+from ..core.errors import FailureKind
 from ..core.outcome import Outcome
+from ..core.report import Finding, Report
 from ..core.text import printable
 from ..measure.job import Job
 from ..measure.measurement import admitted, measure
-from ..measure.pool import WorkerPool
 from ..measure.results import Result
-from ..measure.sides import NOT_RIGHT, SIDE_LIMITS, UNJUDGED, admitted_sides, compare_timings, on_side, time_sides
+from ..measure.sides import (
+    NOT_RIGHT,
+    SIDE_LIMITS,
+    UNJUDGED,
+    admitted_sides,
+    compare_timings,
+    formats_on,
+    job_on,
+    time_sides,
+)
 from ..runs.comparison import Compared, error_grew
-from ..runs.gate import decide
+from ..runs.findings import judged
 from ..stats.rules import Once, Steps
-from .arguments import INTERRUPTED, print_result
-from .side_arguments import add_accuracy, add_side_arguments, building
-from .side_sweeps import less_accurate, objection, swept
-from .sides import SidesRun, formats_on, run_benchmarks
+from .outputs import deliver
+from .side_arguments import Workbench, add_accuracy, add_side_arguments, workbench
+from .side_findings import findings_in, lost_in, notes_in, unmatched_in
+from .side_sweeps import accuracy_of, first_less_accurate, swept
+from .sides import SidesRun, run_benchmarks
 
 # Measuring the culprit again goes on until it clearly makes more or less than this share of the slowdown. It is well
 # below the whole, so that a true culprit is soon shown.
@@ -47,8 +58,6 @@ class Bisection:
     step: Compared | None = None
     """The commit that the search ended on, against the last good one."""
     tested: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    broken: bool = False
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,49 +73,53 @@ def run(options: Namespace) -> int:
         raise git.unknown_ref(f"{options.bad if good else options.good!r} is not a git ref of this repository")
     if good == bad or git.count_between(bad, good):
         raise git.unknown_ref("the good commit must be an ancestor of the bad one")
-    with building(options, [good, bad]) as (_, pool):
-        build = cache(partial(cached, command=options.build, cache=options.cache))
-        ends = run_benchmarks(options, [build(good), build(bad)], [], pool)
-        bisector = _Bisector(found := Bisection(good, bad), ends, build, options, pool)
+    with workbench(options, [good, bad]) as bench:
+        build = cache(bench.build)
+        ends = run_benchmarks(options, [build(good), build(bad)], [], bench)
+        bisector, interrupted = _Bisector(Bisection(good, bad), ends, build, options, bench), ends.interrupted
         try:
-            if not ends.interrupted:
+            if not interrupted:
                 bisector.find()
         except KeyboardInterrupt:
-            ends.interrupt()
-    cases = [each for each, _ in bisector.changes]
-    if found.verdict in SEARCHED:
-        cases.append(Compared(found.case or "", found.verdict))
-    decision = decide(cases, ends.found.unmatched, ends.found.all_problems(), options.threshold, options.allowed)
-    found.notes += [*map(str, ends.found.unmatched), *ends.notes, *decision.notes]
-    found.broken = decision.broken
-    print_result(bisection_text(found, decision.status), "\n", asdict(found), options)
-    return INTERRUPTED if ends.interrupted else decision.status
+            interrupted = True
+
+    bisection, unmatched = bisector.bisection, unmatched_in(ends)
+    cases = [change for change, _ in bisector.changes]
+    if bisection.verdict in SEARCHED:
+        cases.append(Compared(bisection.case or "", bisection.verdict))
+    findings = findings_in(ends, bench.collection) + bisector.findings
+    notes = [*bisector.notes, *map(str, unmatched), *notes_in(ends)]
+    report = Report(bisection, findings, notes, options.allowed, interrupted)
+    report = judged(report, cases, unmatched, options.threshold)
+    return deliver(report, "\n".join(bisection_text(report)), options)
 
 
-@dataclass(frozen=True)
 class _Bisector:
-    found: Bisection
-    ends: SidesRun
-    build: Callable[[str], Side]
-    options: Namespace
-    pool: WorkerPool
+    """It fills in the bisection as it goes, so that an interruption leaves what is known."""
 
-    @cached_property
-    def changes(self) -> list[tuple[Compared, Result]]:
-        """For each case that both ends ran, how they compare, and the good end's result."""
-        return [
-            (compare_timings(benchmark.name, good.timing, bad.timing, self.options.threshold), good)
-            for benchmark, (good, bad) in self.ends.results
-            if good.timing and bad.timing
-        ]
+    def __init__(
+        self, bisection: Bisection, ends: SidesRun, build: Callable[[str], Side], options: Namespace, bench: Workbench
+    ) -> None:
+        self.bisection, self.ends, self.build, self.options = bisection, ends, build, options
+        self.bench, self.settings, self.pool = bench, bench.settings, bench.pool
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.changes: list[tuple[Compared, Result]] = []
+        """For each case that both ends timed, how they compare, and the good end's result."""
+        for case in ends.cases:
+            good, bad = case.results.values()
+            if good.timing and bad.timing:
+                change = compare_timings(case.benchmark.name, good.timing, bad.timing, options.threshold)
+                self.changes.append((change, good))
 
     def find(self) -> None:
         """It searches for the gravest thing that the bad end has, and that the user has not allowed."""
-        if self._find_wrong():
+        if self._find_wrong() or (self.options.accuracy and self._find_in_the_sweep()):
             return
         worse = [(change.case, good) for change, good in self.changes if change.less_accurate]
-        if self.ends.lost and Outcome.LOST not in self.options.allowed:
-            name, job = next(iter(self.ends.lost.items()))
+        lost = lost_in(self.ends)
+        if lost and Outcome.LOST not in self.options.allowed:
+            name, job = next(iter(lost.items()))
             self._search_for(Outcome.LOST, name, partial(self._has_lost, job))
         elif worse and Outcome.LESS_ACCURATE not in self.options.allowed:
             name, good = worse[0]
@@ -115,72 +128,82 @@ class _Bisector:
             self._find_slower()
 
     def _find_wrong(self) -> bool:
-        found, jobs, good_side = self.found, {}, self.build(self.found.good)
-        for benchmark, (good, bad) in self.ends.results:
+        for case in self.ends.cases:
+            good, bad = case.results.values()
             if good.outcome in NOT_RIGHT:
                 outcome = Outcome.WRONG if bad.outcome in NOT_RIGHT else Outcome.FIXED
-                self.ends.found.problems[f"The good commit is wrong already: {good.reason}"] = outcome
+                self.findings.append(Finding(outcome, f"The good commit is wrong already: {good.reason}"))
             elif bad.outcome in NOT_RIGHT:
-                found.notes.append(bad.reason)
-                self._search_for(Outcome.WRONG, benchmark.name, partial(self._is_wrong, benchmark.job, bad))
+                self.notes.append(bad.reason)
+                self._search_for(Outcome.WRONG, case.benchmark.name, partial(self._is_wrong, case.benchmark.job, bad))
                 return True
-            if self.options.accuracy and bad.outcome is Outcome.RIGHT:
-                jobs[benchmark.job.spec] = benchmark.job
-        for job in jobs.values():
-            seen = objection(job, good_side, self.build(found.bad), self.ends, self.pool)
-            if not seen or seen.verdict in self.options.allowed:
+        return False
+
+    def _find_in_the_sweep(self) -> bool:
+        good, bad = self.build(self.bisection.good), self.build(self.bisection.bad)
+        passed = [case.benchmark.job for case in self.ends.cases if case.results[bad].outcome is Outcome.RIGHT]
+        for job in {job.spec: job for job in passed}.values():
+            accuracy = accuracy_of(job, good, bad, self.bench)
+            self.findings += accuracy.findings
+            self.notes += accuracy.notes
+            objection = accuracy.objection
+            if not objection or objection.verdict in self.options.allowed:
                 continue
-            if swept(job, good_side, self.ends, self.pool).outcome is not Outcome.WRONG:
-                found.notes += filter(None, [seen.note])
-                self._search_for(seen.verdict, seen.case, partial(self._fails_the_sweep, job, seen.verdict))
+            sweep_of_good, _ = swept(job, good, self.bench)
+            if sweep_of_good.outcome is not Outcome.WRONG:
+                self.notes += [objection.note] if objection.note else []
+                is_bad = partial(self._fails_the_sweep, job, objection.verdict)
+                self._search_for(objection.verdict, objection.case, is_bad)
                 return True
-            self.ends.found.problems[f"{job.spec.name} fails the accuracy sweep on the good commit too."] = seen.verdict
+            message = f"{job.spec.name} fails the accuracy sweep on the good commit too."
+            self.findings.append(Finding(objection.verdict, message))
         return False
 
     def _find_slower(self) -> None:
-        found, threshold = self.found, self.options.threshold
+        bisection, threshold = self.bisection, self.options.threshold
         if not self.changes:
             return
         total, good = max(self.changes, key=lambda pair: pair[0].low or 0)
-        found.case, found.total, found.verdict = total.case, total, total.verdict
+        bisection.case, bisection.total, bisection.verdict = total.case, total, total.verdict
         ratio, low = total.ratio or 0, total.low or 0
         # A slowdown that is certain can be searched for, even if it is not certain to pass the threshold.
         if low <= 1 or ratio <= 1 + threshold:
             return
-        found.verdict = Outcome.SLOWER
+        bisection.verdict = Outcome.SLOWER
 
         def past_halfway(side: Side) -> bool | str:
-            step = self._step(good.job, self.build(found.good), side, math.sqrt(ratio) - 1)
+            step = self._step(good.job, self.build(bisection.good), side, math.sqrt(ratio) - 1)
             return step if isinstance(step, str) else (step.ratio or 1) > math.sqrt(ratio)
 
         last_good = self._search(past_halfway)
-        if found.culprit:
-            step = self._step(good.job, last_good, self.build(found.culprit), ratio**CULPRITS_SHARE - 1)
+        if bisection.culprit:
+            step = self._step(good.job, last_good, self.build(bisection.culprit), ratio**CULPRITS_SHARE - 1)
             self._confirm(step, ratio, low)
 
     def _search(self, is_bad: Callable[[Side], bool | str]) -> Side:
         """Returns the last commit that was found good."""
-        found, last_good = self.found, self.found.good
-        for state in search(found.good, found.bad, lambda commit: is_bad(self.build(commit))):
-            found.suspects, last_good, found.tested = state
-        if len(found.suspects) == 1:
-            found.culprit = found.suspects.pop()
+        bisection, last_good = self.bisection, self.bisection.good
+        for state in search(bisection.good, bisection.bad, lambda commit: is_bad(self.build(commit))):
+            bisection.suspects, last_good, bisection.tested = state
+        if len(bisection.suspects) == 1:
+            bisection.culprit = bisection.suspects.pop()
         return self.build(last_good)
 
     def _search_for(self, verdict: Outcome, case: str, is_bad: Callable[[Side], bool | str]) -> None:
-        found = self.found
-        found.verdict, found.case = verdict, case
-        found.suspects = git.oldest_first(git.bisection_order(found.bad, [found.good]))
-        if is_bad(self.build(found.bad)) is True:
+        bisection = self.bisection
+        bisection.verdict, bisection.case = verdict, case
+        bisection.suspects = git.oldest_first(git.bisection_order(bisection.bad, [bisection.good]))
+        if is_bad(self.build(bisection.bad)) is True:
             self._search(is_bad)
         else:
             # It may depend on chance, or on a check in the test's own body. Every commit would then look good.
-            found.notes.append("The failure did not show again outside its test, so it cannot be searched for.")
+            self.notes.append("The failure did not show again outside its test, so it cannot be searched for.")
 
     def _is_wrong(self, job: Job, bad: Result, side: Side) -> bool | str:
         """A library that does not import is stepped over, unless that is the very fault of the bad commit."""
         result = self._timed_alone(job, side)
-        if bad.outcome is Outcome.BROKEN and not (result.refusal or result.outcome is Outcome.STOPPED):
+        does_not_load = bad.check and bad.check.failure and bad.check.failure.kind is FailureKind.UNUSABLE
+        if does_not_load and not (result.refusal or result.outcome is Outcome.STOPPED):
             return result.outcome is Outcome.BROKEN
         return result.reason if result.outcome in UNJUDGED else result.outcome in NOT_RIGHT
 
@@ -202,65 +225,68 @@ class _Bisector:
         return error_grew(good.timing.row.rel_error, result.timing.row.rel_error) if result.timing else result.reason
 
     def _fails_the_sweep(self, job: Job, verdict: Outcome, side: Side) -> bool | str:
-        found = swept(job, side, self.ends, self.pool)
-        if found.outcome is Outcome.RIGHT:
-            worse = (less_accurate(each, self.build(self.found.good), side, self.pool) for each in found.passed)
-            return verdict is Outcome.LESS_ACCURATE and any(worse)
-        return True if found.outcome is verdict else found.reason
+        sweep, _ = swept(job, side, self.bench)
+        if sweep.outcome is not Outcome.RIGHT:
+            return True if sweep.outcome is verdict else sweep.reason
+        good = self.build(self.bisection.good)
+        return verdict is Outcome.LESS_ACCURATE and bool(first_less_accurate(sweep.passed, good, side, self.pool))
 
     def _timed_alone(self, job: Job, side: Side) -> Result:
         """A kernel may be wrong only while it is timed."""
-        settings = self.ends.found.settings
-        start = admitted([Job(job.case, on_side(job.spec, side))], settings, self.pool)
-        return measure(start, Once(), SIDE_LIMITS, settings, self.pool).results[0]
+        start = admitted([job_on(job, side)], self.settings, self.pool)
+        return measure(start, Once(), SIDE_LIMITS, self.settings, self.pool).results[0]
 
     def _step(self, job: Job, before: Side, after: Side, threshold: float) -> Compared | str:
-        """The two take turns until it is clear whether they differ by so much. A text says why they cannot."""
-        settings = self.ends.found.settings
-        start = admitted_sides(job, [before, after], settings, self.pool)
-        base, new = time_sides(start, Steps(threshold, self.options.time), settings, self.pool)
+        """The two are interleaved until it is clear whether they differ by so much. A text says why they cannot."""
+        start = admitted_sides(job, [before, after], self.settings, self.pool)
+        base, new = time_sides(start, Steps(threshold, self.options.time), self.settings, self.pool)
         if base.timing and new.timing:
-            return compare_timings(self.found.case or "", base.timing, new.timing, self.options.threshold)
+            return compare_timings(self.bisection.case or "", base.timing, new.timing, self.options.threshold)
         return new.reason or base.reason
 
     def _confirm(self, step: Compared | str, total: float, least_total: float) -> None:
         """Fresh workers show whether that one commit makes the whole difference."""
-        found = self.found
+        bisection = self.bisection
         if isinstance(step, str):
-            found.notes.append(f"The step could not be measured again: {step}")
+            self.notes.append(f"The step could not be measured again: {step}")
             return
-        found.step, ended = step, (found.culprit or "")[:8]
-        if len(suspects := git.oldest_first(git.bisection_order(found.bad, [found.good]))) == 1:
+        bisection.step, ended = step, (bisection.culprit or "")[:8]
+        if len(suspects := git.oldest_first(git.bisection_order(bisection.bad, [bisection.good]))) == 1:
             return
-        found.spread = (step.high or 0) < max(total**CULPRITS_SHARE, least_total ** (1 - OTHERS_SHARE))
-        if found.spread or (step.low or 0) <= 1:
+        bisection.spread = (step.high or 0) < max(total**CULPRITS_SHARE, least_total ** (1 - OTHERS_SHARE))
+        if bisection.spread or (step.low or 0) <= 1:
             spread = f"The change is spread over several commits. {ended} is halfway through it."
-            unclear = f"The search ended on {ended}, but its step is not clear; raise --time."
-            found.notes.append(spread if found.spread else unclear)
-            found.culprit, found.suspects = None, suspects
+            inconclusive = f"The search ended on {ended}, but its step is not clear; raise --time."
+            self.notes.append(spread if bisection.spread else inconclusive)
+            bisection.culprit, bisection.suspects = None, suspects
 
 
-def bisection_text(found: Bisection, status: int) -> Iterator[str]:
+def bisection_text(report: Report[Bisection]) -> Iterator[str]:
+    bisection = report.result
+
     def described(commit: str) -> str:
         return printable(f"{commit} {git.describe(commit).message}")
 
     def change(compared: Compared) -> str:
         return f"{compared.ratio:.3f} times as long ({compared.low:.3f} to {compared.high:.3f})"
 
-    if found.total:
-        yield f"{printable(found.total.case)}: against the good commit, the bad one takes {change(found.total)}."
-    yield from map(printable, found.notes)
-    if found.culprit:
-        yield f"The culprit is {described(found.culprit)}"
+    if bisection.total:
+        case = printable(bisection.total.case)
+        yield f"{case}: against the good commit, the bad one takes {change(bisection.total)}."
+    yield from map(printable, report.remarks())
+    if bisection.culprit:
+        yield f"The culprit is {described(bisection.culprit)}"
         yield (
-            f"With it the case takes {change(found.step)}."
-            if found.step
-            else f"With it {printable(found.case or '')} is {str(found.verdict).replace('_', ' ')}."
+            f"With it the case takes {change(bisection.step)}."
+            if bisection.step
+            else f"With it {printable(bisection.case or '')} is {str(bisection.verdict).replace('_', ' ')}."
         )
-    elif found.step and found.suspects:
-        yield f"`moeperf history {found.good[:8]}..{found.bad[:8]}` shows every step."
-    elif found.suspects:
+    elif bisection.step and bisection.suspects:
+        yield f"`moeperf history {bisection.good[:8]}..{bisection.bad[:8]}` shows every step."
+    elif bisection.suspects:
         yield "Some commits were not tested, so the culprit is one of:"
-        yield from (f"  {described(commit)}" for commit in found.suspects)
+        yield from (f"  {described(commit)}" for commit in bisection.suspects)
+    elif report.exit_status:
+        yield "No commit was searched for."
     else:
-        yield "No commit was searched for." if status else "No case is slower or wrong, so there is nothing to find."
+        yield "No case is slower or wrong, so there is nothing to find."

@@ -1,17 +1,18 @@
 """`moeperf compare`: two saved runs, case by case."""
 
+import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ..core.outcome import Outcome
+from ..core.report import Report
 from ..render.comparison import FORMATS
 from ..runs.comparison import Comparison, compare_runs
-from ..runs.gate import decide, stopped_in
+from ..runs.findings import judged, stopped_in
 from ..runs.storage import Storage
 from ..stats.intervals import THRESHOLD
 from .arguments import SAVED_RUN, add_allowances, add_json, add_percent, add_storage, warn
-from .outputs import write_json
+from .outputs import deliver, document_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,21 +27,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def add_output_format(parser: ArgumentParser) -> None:
-    parser.add_argument("--format", choices=FORMATS, default="terminal", help="of the standard output")
+    parser.add_argument("--format", choices=[*FORMATS, "json"], default="terminal", help="of the standard output")
 
 
 def run(options: Namespace) -> int:
     storage = Storage(options.storage, warn)
     base, new = storage.baseline(options.base), storage.find(options.new)
     override = None if options.allow_other_hardware else "--allow-other-hardware"
-    found = compare_runs(base, new, options.threshold, override, storage.latest())
-    return print_comparison(found, stopped_in(max(new, key=lambda run: run.saved).status), options)
+    comparison = compare_runs(base, new, options.threshold, override, storage.latest())
+    findings = stopped_in(max(new, key=lambda run: run.saved).status)
+    return deliver_comparison(Report(comparison, findings, comparison.notes, options.allowed), options)
 
 
-def print_comparison(found: Comparison, problems: Mapping[str, Outcome], options: Namespace) -> int:
-    """Returns the exit status."""
-    decision = decide(found.cases, found.unmatched, problems, found.threshold, options.allowed)
-    found = replace(found, notes=found.notes + decision.notes, broken=decision.broken)
-    print(FORMATS[options.format](found), end="", flush=True)
-    write_json(asdict(found), options.json)
-    return decision.status
+def deliver_comparison(report: Report[Comparison], options: Namespace) -> int:
+    comparison = report.result
+    report = judged(report, comparison.cases, comparison.unmatched, comparison.threshold)
+    if options.format == "json":
+        return deliver(report, json.dumps(document_of(report), indent=2), options)
+    return deliver(report, FORMATS[options.format](replace(comparison, notes=report.remarks())), options)

@@ -1,4 +1,4 @@
-"""Saving each side of `ab` or `history` as a run."""
+"""Saving each build of `ab` or `history` as a run."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,19 +9,22 @@ from ..core.outcome import Outcome
 from ..measure.results import Result
 from ..measure.sides import NOT_RIGHT
 from ..plugin.bridge import run_of_commit, saved_benchmark
-from ..plugin.finding import Benchmark, Found
+from ..runner.benchmarks import Benchmark
+from ..runner.collection import Collection
 from ..runs.journal import Destination, Journal
 from ..runs.saved import Failure, case_name
 
 
 class SideJournal:
-    """One side's run, which is saved again after each result."""
+    """One build's run, which is saved again after each result."""
 
-    def __init__(self, found: Found, side: Side, label: str, is_last: bool) -> None:
-        numbered = [Destination(found.runs_folder, label)] if found.runs_folder else []
-        self._journal = Journal(numbered + found.destinations * is_last, found.selection, ab_side=True)
-        self._found, self._benchmarks = found, list[dict[str, object]]()
-        self._document = partial(run_of_commit, found.empty_run, side.commit, self._benchmarks)
+    def __init__(self, collection: Collection, side: Side, label: str, is_last: bool) -> None:
+        destinations = [Destination(collection.runs_folder, label)] if collection.runs_folder else []
+        if is_last:
+            destinations += collection.destinations
+        self._journal = Journal(destinations, collection.selection, ab_side=True)
+        self._benchmarks: list[dict[str, object]] = []
+        self._document = partial(run_of_commit, collection.empty_run, side.commit, self._benchmarks)
 
     def add(self, benchmark: Benchmark, result: Result) -> None:
         if timing := result.timing:
@@ -38,5 +41,7 @@ class SideJournal:
     def finish(self, complete: bool) -> list[Path]:
         self._journal.status.complete = complete
         self._journal.write(self._document, last=True)
-        self._found.problems |= dict.fromkeys(self._journal.problems(), Outcome.BROKEN)
         return self._journal.saved()
+
+    def problems(self) -> list[str]:
+        return self._journal.problems()

@@ -3,6 +3,7 @@
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, product
 
@@ -20,7 +21,8 @@ from ..measure.timing import BRIEF, SURVEY
 from ..models.presets import EXAMPLE, parse_model
 from ..ops import Case
 from ..ops.forward import model_notes
-from ..plugin.sweep import few_experts, quick_sweep, summed_up
+from ..runner.accuracy import few_experts, quick_sweep, summed_up
+from ..runner.process import PytestRunner
 from ..stats.rules import Fastest, Once
 from .arguments import INTERRUPTED, MAX_TOKENS, MODEL, add_allowances, add_json, add_time, count_from, print_result
 from .kernels import add_format_and_threads, one_format, one_kernel, with_threads, without_advice, workers
@@ -82,8 +84,9 @@ def run(options: Namespace) -> int:
         raise BadInput(f"{spec.name} is for a GPU and runs on the CPU here, so its times would mean nothing")
     case = Case(op=spec.adapter.operation, model=model, format=one_format(spec, options))
     found = Tuning(spec.name, f"{case.op} {model}, {case.format}", notes=[*model_notes(model)])
-    with workers(options.time) as pool:
+    with closing(PytestRunner()) as runner, workers(options.time) as pool:
         tuner = _Tuner(found, Settings(specs, (case.format,), Scope(models=(model,))), pool)
+        tuner.runner = runner
         tuner.run(case, options.tokens, options.time)
     problems = could_not_run([*tuner.unchecked_cases.values()]) | tuner.problems
     found.notes += explained(problems, options.allowed)
@@ -94,6 +97,8 @@ def run(options: Namespace) -> int:
 
 
 class _Tuner:
+    runner: PytestRunner
+
     def __init__(self, found: Tuning, settings: Settings, pool: WorkerPool) -> None:
         self._found, self._planner, self._pool = found, settings.planner, pool
         # Each setting fits the budget, so any two fit twice that.
@@ -198,7 +203,9 @@ class _Tuner:
         """A setting may be right on the timed cases alone. It is swept on the usual shapes, and at these widths."""
         if (title := job.spec.title) not in self._swept:
             shapes = ((), (few_experts(job.case.model),))
-            found = summed_up(chain(*(quick_sweep(job.spec, self._settings, self._pool, each) for each in shapes)))
+            found = summed_up(
+                [*chain(*(quick_sweep(job.spec, self._settings, self.runner, self._pool, e) for e in shapes))]
+            )
             self._swept.add(title)
             if found.outcome in (Outcome.WRONG, Outcome.BROKEN):
                 self._found.wrong[title] = f"{found.reason}, in {found.test}"

@@ -66,12 +66,12 @@ class Report(Generic[T]):
         return list(dict.fromkeys(lines))
 
 
-def could_not_run(reasons: Sequence[str]) -> list[Finding]:
+def could_not_run(reasons: Sequence[str], of_what: str = "") -> list[Finding]:
     """One finding for all the cases that apply and could not run. `reasons` has one for each."""
     if not reasons:
         return []
-    message = f"{counted(len(reasons), 'case')} could not run. The first reason: {reasons[0]}"
-    return [Finding(Outcome.UNCHECKED, message)]
+    cases = f"{counted(len(reasons), 'case')} {of_what}".rstrip()
+    return [Finding(Outcome.UNCHECKED, f"{cases} could not run. The first reason: {reasons[0]}")]
 
 
 def never_ran(named: Mapping[str, Collection[str]], attempts: Iterable[tuple[str, str | None]]) -> list[Finding]:

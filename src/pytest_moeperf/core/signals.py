@@ -42,7 +42,24 @@ def end_with_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.SIG_DFL)
-    ctypes.CDLL(None).prctl(*map(ctypes.c_long, (PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)))
+    _when_the_parent_ends(signal.SIGKILL)
+
+
+def interrupt_with_parent() -> None:
+    """For a helper process that must clean up. SIGTERM interrupts it, and so does the end of its parent."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGTERM, _interrupt_once)
+    _when_the_parent_ends(signal.SIGTERM)
+
+
+def _interrupt_once(number: int, _: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _when_the_parent_ends(number: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(*map(ctypes.c_long, (PR_SET_PDEATHSIG, number, 0, 0, 0)))
 
 
 def _is_hung_up(descriptor: int) -> bool:

@@ -68,6 +68,10 @@ class KernelSpec:
     setting: tuple[tuple[str, object], ...] = ()
     """The parameters, or the thread count, by which the user set it apart from others of the same name."""
 
+    def __getstate__(self) -> dict[str, object]:
+        """The derived class cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "adapter"}
+
     @cached_property
     def adapter(self) -> type[Kernel]:
         """The class with the parameters applied. pytest and the worker each derive it, so it needs no import path."""

@@ -273,10 +273,14 @@ class WorkerPool:
             if process.launcher:
                 yield shlex.join(process.launcher), server.status, server.log.since(0).strip()
 
-    def close(self) -> None:
+    def stop_workers(self) -> None:
+        """Their fork servers stay, so they soon start again."""
         self._loaded.clear()
         for worker in self._workers.values():
             worker.close()
+
+    def close(self) -> None:
+        self.stop_workers()
         for server in self._servers.values():
             server.close()
 

@@ -1,8 +1,10 @@
-"""Whether two sides really run the code of their commits. Otherwise a comparison times one binary against itself."""
+"""Whether two builds really run the code of their commits. Otherwise a comparison times one binary against itself."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from ..builds.sides import Side, changed_files
@@ -16,6 +18,38 @@ from .job import Job
 from .pool import WorkerPool
 
 REMEDY = "Give a --build that compiles or installs the kernel from each commit, such as 'pip install --no-deps .'."
+
+
+@dataclass(frozen=True)
+class LoadedBuilds:
+    """What the builds turned out to load for one job."""
+
+    origins: Mapping[Side, str] = field(default_factory=dict)
+    stale: Sequence[str] = ()
+    """Why timing two neighbours would not show what their commits changed."""
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    are_one_binary: bool = False
+    """All load the same code, although their commits differ."""
+
+
+def loaded_builds(jobs: Mapping[Side, Job], pool: WorkerPool) -> LoadedBuilds:
+    # Two kernels or settings come from one build.
+    jobs = {side: job for side, job in jobs.items() if not side.kernel}
+    codes = {side: code for side, job in jobs.items() if len(jobs) > 1 and (code := code_of(job, pool))}
+    origins = {side: origin_of(side, codes.get(side), pool.usable_library(job).commit) for side, job in jobs.items()}
+    stale, notes, warnings, indistinguishable = [], [], [], []
+    for base, new in pairwise(codes):
+        name, same = jobs[new].spec.name, is_same(codes[base], codes[new])
+        reason = why_not_built((base, new), (codes[base], codes[new]))
+        if reason:
+            stale.append(f"{name}: {reason}")
+        elif same:
+            notes.append(f"{new.name} loads the same code for {name} as {base.name}.")
+            if new.build:
+                warnings.append(f"{notes[-1]} Has it been built since your last edit?")
+        indistinguishable.append(bool(reason) and same)
+    return LoadedBuilds(origins, stale, notes, warnings, bool(indistinguishable) and all(indistinguishable))
 
 
 def code_of(job: Job, pool: WorkerPool) -> LoadedCode | None:
@@ -62,11 +96,11 @@ def why_not_built(sides: tuple[Side, Side], codes: tuple[LoadedCode, LoadedCode]
         built = {file for file in code.kernel if Path(file).is_relative_to(checkout.worktree.parent.resolve())}
         if same and not built:
             shown = first_few(sorted(code.named or code.kernel)) or "only what is installed"
-            return f"both sides load {shown}, so they would run the same code. {REMEDY}"
+            return f"both builds load {shown}, so they would run the same code. {REMEDY}"
         if stale := shared & _suspects(code, built, same, checkout.environment.resolve()):
             for name in changed_files(*sides):
                 if not any(str(root / name) in loaded for root in roots):
-                    return f"{name} differs, but both sides load {min(stale)}, which was built from neither. {REMEDY}"
+                    return f"{name} differs, but both builds load {min(stale)}, which was built from neither. {REMEDY}"
     return None
 
 

@@ -1,13 +1,14 @@
-"""One job on several builds, which take turns."""
+"""One job on several builds, which are interleaved."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ..builds.sides import Side
-from ..core.errors import Interrupted
+from ..core.errors import Interrupted, KernelFailure, NotEmulated
 from ..core.memory import PROCESSES, SERVER
 from ..core.outcome import Ground, Outcome
 from ..kernels.registry import select
@@ -30,8 +31,8 @@ WAITING_SHARE = 0.05
 # A side that has become far slower would take many minutes over a rotation that was planned for a fast kernel. Five
 # seconds is far longer than a repetition times it for.
 SIDE_LIMITS = replace(BRIEF, checking=5)
-NOT_RIGHT = (Outcome.WRONG, Outcome.KNOWN_FAULT, Outcome.BROKEN)
-"""A side with one of these is wrong. Its library is part of what is judged, and a fault is no excuse beside a rival."""
+NOT_RIGHT = (Outcome.WRONG, Outcome.KNOWN_FAULT)
+"""A build with one of these is wrong, since a known fault is no excuse beside a rival."""
 UNJUDGED = (Outcome.REFUSED, Outcome.UNCHECKED, Outcome.BROKEN, Outcome.STOPPED)
 """The kernel's result was never seen."""
 
@@ -40,7 +41,7 @@ def on_side(spec: KernelSpec, side: Side) -> KernelSpec:
     if side.kernel:
         # A kernel without this operation is refused later, with the reason.
         rivals = select([side.kernel])
-        rival = next((each for each in rivals if each.adapter.operation == spec.adapter.operation), rivals[0])
+        rival = next((rival for rival in rivals if rival.adapter.operation == spec.adapter.operation), rivals[0])
         spec = replace(rival, process=spec.process)
     if side.checkout is None:
         return spec.with_process(python=side.python, folder=None, build=side.build, environment=())
@@ -49,19 +50,30 @@ def on_side(spec: KernelSpec, side: Side) -> KernelSpec:
     return spec.with_process(python=side.python, folder=folder, build=None, environment=(("PYTHONPATH", ""),))
 
 
+def job_on(job: Job, side: Side) -> Job:
+    return Job(job.case, on_side(job.spec, side))
+
+
+def formats_on(job: Job, side: Side, pool: WorkerPool) -> tuple[str, ...]:
+    """There are none if the build's library cannot be used."""
+    with suppress(KernelFailure, NotEmulated):
+        return pool.usable_library(job_on(job, side)).formats
+    return ()
+
+
 def start_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> None:
     """The interpreters of all builds stay if they leave half of the memory for the kernels. Starting takes seconds."""
     pool.most_servers = len(sides) if PROCESSES + SERVER * len(sides) <= _room(settings) / 2 else 2
     for side in sides[-int(pool.most_servers) :] if job.spec is not NO_KERNEL else ():
-        pool.worker(Job(job.case, on_side(job.spec, side))).warm_up()
+        pool.worker(job_on(job, side)).warm_up()
 
 
 def admitted_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> Measurement:
-    start = admitted([Job(job.case, on_side(job.spec, side)) for side in sides], settings, pool)
-    if all(each.outcome is Outcome.KNOWN_FAULT for each in start.results):
-        return refused(start, f"every side has a {start.results[-1].reason}", settings, pool)
+    start = admitted([job_on(job, side) for side in sides], settings, pool)
+    if all(result.outcome is Outcome.KNOWN_FAULT for result in start.results):
+        return refused(start, f"every build has a {start.results[-1].reason}", settings, pool)
     if len(start.evidence.running) > 1 and job.takes_the_card:
-        reason = "builds cannot take turns on a GPU in exclusive-process mode; `nvidia-smi -c DEFAULT` changes that"
+        reason = "builds cannot be interleaved on a GPU in exclusive-process mode; `nvidia-smi -c DEFAULT` changes that"
         return refused(start, reason, settings, pool, Ground.BLOCKED)
     return start
 
@@ -79,7 +91,7 @@ def refused(
 
 
 def time_sides(start: Measurement, rule: Steps, settings: Settings, pool: WorkerPool) -> list[Result]:
-    """A result for each side. One that had no other to take turns with is only checked, and has no time."""
+    """A result for each side. One that had no other to be interleaved with is only checked, and has no time."""
     jobs = [start.results[number].job for number in start.evidence.running]
     limits = replace(SIDE_LIMITS, patience=WAITING_SHARE * rule.seconds)
     # The two sides of a step must be interleaved, even where two do not fit.
@@ -89,11 +101,21 @@ def time_sides(start: Measurement, rule: Steps, settings: Settings, pool: Worker
     except Interrupted as interruption:
         finished = interruption.finished.paired(rule.risk)
         raise Interrupted(
-            [each if each.timing and each.timing.row.paired else replace(each, timing=None) for each in finished]
+            [done if done.timing and done.timing.row.paired else replace(done, timing=None) for done in finished]
         ) from None
-    if sum(bool(each.timing) for each in results) > 1:
+    if sum(bool(result.timing) for result in results) > 1:
         return results
-    return [_only_checked(each, settings, pool) for each in results]
+    return [_only_checked(result, settings, pool) for result in results]
+
+
+def with_blame_for_loading(results: Sequence[Result]) -> list[Result]:
+    """A build whose library does not load is wrong if an earlier one shows that it could have."""
+    blamed, one_loaded = [], False
+    for result in results:
+        is_broken = result.outcome is Outcome.BROKEN
+        blamed.append(replace(result, outcome=Outcome.WRONG) if is_broken and one_loaded else result)
+        one_loaded = one_loaded or not is_broken
+    return blamed
 
 
 def _room(settings: Settings) -> int:

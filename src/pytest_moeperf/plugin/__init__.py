@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from ..core.markers import HARDWARE
-from . import options
+from . import hooks, options
 from .collector import ResultCollector
 from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
 from .items import SESSION, is_ours
@@ -13,6 +13,10 @@ from .old_json import claim_json
 from .suite_paths import with_suite_folders
 
 __all__ = ["moe_batch", "moe_benchmark", "moe_case", "moe_kernel", "moe_reference", "moe_twin", "moe_weights"]
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -12,27 +12,33 @@ from ..core.errors import BadInput
 from ..kernels.function import function_spec
 from ..measure.handles import KernelHandle
 from ..measure.job import Job
-from ..ops import Case
-from .session import Session
+from .running_test import RunningTest
 
 
 class BenchmarkHandle:
     """Call it once in a test."""
 
-    def __init__(self, session: Session, request: pytest.FixtureRequest, case: Case) -> None:
-        self._session, self._request, self._case = session, request, case
+    def __init__(self, test: RunningTest, request: pytest.FixtureRequest) -> None:
+        self._test, self._request, self._case = test, request, test.job.case
+        self._was_called = False
 
     def __call__(
         self, kernel: KernelHandle | Callable[..., object], *arguments: object, arithmetic: Arithmetic | None = None
     ) -> None:
         """Check and time `moe_kernel`, or a function that returns or fills the output for `moe_batch`."""
+        if self._was_called:
+            raise BadInput("moe_benchmark can be called only once in a test")
+        self._was_called = True
         if not isinstance(kernel, KernelHandle):
             job = self._function_job(kernel, arguments, arithmetic or Arithmetic())
         elif arguments or arithmetic:
             raise BadInput("moe_benchmark(moe_kernel) takes nothing more: its adapter declares the arithmetic")
         else:
             job = kernel._job
-        self._session.benchmark(self._request.node, job)
+        if job.case.plan.resident_experts and not job.case.plan.stand_in and job != self._test.job:
+            # `moe_kernel.on` plans for checking, which drops experts without keeping their load.
+            job = self._test.settings.planner.size(job, timed=True)
+        self._test.item.ihook.pytest_moeperf_benchmark(item=self._test.item, job=job)
 
     def _function_job(self, function: object, arguments: tuple[object, ...], arithmetic: Arithmetic) -> Job:
         if not callable(function):
@@ -41,5 +47,5 @@ class BenchmarkHandle:
             raise BadInput(f"{self._case.op} can be timed only through an adapter")
         title = getattr(function, "__name__", type(function).__name__)
         spec = function_spec(partial(function, *arguments), title, self._case, arithmetic)
-        spec = replace(spec, process=replace(self._session.settings.process, in_process=True))
+        spec = replace(spec, process=replace(self._test.settings.process, in_process=True))
         return Job(self._case.planned(draws=1, layers=1), spec, own_batch=batch)

@@ -199,6 +199,16 @@ class _OthersOnly:
         return None if "workload" in result["extra_info"] else self.check.fails(result, saved)
 
 
+def save_nothing(config: pytest.Config) -> None:
+    """This must come before pytest-benchmark is configured."""
+    config.option.benchmark_save = config.option.benchmark_autosave = config.option.benchmark_json = None
+
+
+def as_json(document: dict[str, Any]) -> dict[str, Any]:
+    """As it would be saved. A test's parameters may be anything, such as functions."""
+    return dict(json.loads(json.dumps(document, default=lambda value: f"UNSERIALIZABLE[{value!r}]")))
+
+
 def describe(item: pytest.Item) -> Described:
     fixture, options = _fixture_of(item), {name: benchmark_option(item, name) for name in OPTIONS}
     own = {name: getattr(fixture, name) for name in ("group", "name", "param", "params", "extra_info")}

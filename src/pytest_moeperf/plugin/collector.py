@@ -1,24 +1,29 @@
-"""Gathers the tests' records, prints their summary, and fails a run that did not meet its requirements."""
+"""Gathers the tests' records into the run's report, from which its summary and its exit status follow."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..core.outcome import Outcome, exit_status, explained
-from .items import FOUND, LAUNCHED, PROBLEMS, RECORD, SESSION, is_timed
+from ..core.outcome import Outcome
+from ..core.report import Finding, Report
+from .items import FINDINGS, LAUNCHED, RECORD, SESSION, ends_the_test, is_timed
 from .options import allowed, any_given, listed, value_of
 
-NOTHING_COMPARED = "the gate compared nothing: no benchmark was timed that the baseline has with the same workload"
+if TYPE_CHECKING:
+    from .record import Record
+
+RAN_ITS_COURSE = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class ResultCollector:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._attached: list[object] = []
-        self.problems = config.stash[PROBLEMS] = {}
         self._launched = config.stash[LAUNCHED] = []
         self._found_benchmarks = False
+        self._report: Report[list[Record]] | None = None
+        config.stash[FINDINGS] = []
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._found_benchmarks |= is_timed(item)
@@ -26,7 +31,7 @@ class ResultCollector:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if RECORD in item.stash and (report.when == "call" or (report.when == "setup" and not report.passed)):
+        if RECORD in item.stash and ends_the_test(report):
             from .record import attach_record
 
             attach_record(item, report)
@@ -46,45 +51,41 @@ class ResultCollector:
         config = self._config
         if hasattr(config, "workeroutput"):
             config.workeroutput["moeperf_launched"] = self._launched
-            return
-        self.problems |= {
-            f"{name} exited with status {code}": Outcome.UNMET for name, code, _ in self._launched if code
-        }
-        if config.option.collectonly or FOUND in config.stash:
-            return
-        unjudged = 0
+        elif not config.option.collectonly:
+            self._report = self._report_of(session)
+            if self._report.exit_status and session.exitstatus in RAN_ITS_COURSE:
+                session.exitstatus = self._report.exit_status
+
+    def _report_of(self, session: pytest.Session) -> Report[list["Record"]]:
+        config, records = self._config, list["Record"]()
+        findings = list(config.stash[FINDINGS])
+        for launcher, status, _ in self._launched:
+            if status:
+                findings.append(Finding(Outcome.UNMET, f"{launcher} exited with status {status}"))
         if self._attached or self._found_benchmarks or listed(config, "moe_require") or value_of(config, "moe_compare"):
             from .record import read_records
-            from .requirements import compared_nothing, not_shown, unmet_requirements
+            from .requirements import findings_of
 
             records = read_records(self._attached)
-            unmet = unmet_requirements(config, records)
-            self.problems |= dict.fromkeys(unmet, Outcome.UNMET) | not_shown(config, records)
-            if compared_nothing(config, records, self._found_benchmarks):
-                self.problems[NOTHING_COMPARED] = Outcome.BROKEN
-            unjudged = sum(record.stopped or record.broken for record in records)
+            findings += findings_of(config, records, self._found_benchmarks)
         # pytest has judged the tests themselves, but to it a test that judged no kernel is a failure too.
-        passed = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-        status = exit_status([Outcome.RIGHT, *self.problems.values()], allowed(config))
-        if status and (
-            passed or (session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == unjudged > 0)
-        ):
-            session.exitstatus = status
+        unjudged = sum(not record.was_judged for record in records)
+        only_those_failed = unjudged > 0 and session.testsfailed == unjudged
+        tests_failed = session.exitstatus == pytest.ExitCode.TESTS_FAILED and not only_those_failed
+        findings.append(Finding(Outcome.WRONG if tests_failed else Outcome.RIGHT))
+        allowances = allowed(config)
+        return Report(records, [finding for finding in findings if finding.outcome not in allowances])
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
-        found_ours = self._config.pluginmanager.has_plugin(SESSION)
         for launcher, _, output in self._launched:
             if output:
                 terminalreporter.write_sep("=", f"moeperf: output of {launcher}")
                 terminalreporter.write_line(output)
-        if FOUND in self._config.stash:
-            return
-        if self._attached or self.problems:
-            from .record import read_records
+        found_ours = self._config.pluginmanager.has_plugin(SESSION)
+        if self._report and (self._report.result or self._report.remarks()):
             from .summary import write_summary
 
-            counted = {text: each for text, each in self.problems.items() if each not in allowed(self._config)}
-            write_summary(terminalreporter, read_records(self._attached), explained(counted, (), "--moe-"))
+            write_summary(terminalreporter, self._report.result, self._report.remarks("--moe-"))
         elif exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any_given(self._config) and not found_ours:
             terminalreporter.write_line("moeperf: no MoE test is here; add --pyargs pytest_moeperf.suite for ours")

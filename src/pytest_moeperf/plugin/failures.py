@@ -1,28 +1,63 @@
-"""What is added to the report of a kernel that failed: the cause, the frames of a crash, and a dump."""
+"""What a failed test shows, and what is added to its report: the cause, a crash's frames, a dump and a command."""
 
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..core.errors import BadInput, FailureKind
+import pytest
+
+from ..core.errors import BadInput, FailureKind, KernelFailure, exhaustion, headline
+from ..core.outcome import Outcome
 from ..measure.checks import Check
 from ..measure.diagnosis import c_frames, cause_of
 from ..measure.dump import kernel_name, write_dump
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
+from . import options
+from .blame import outcome_of_error
+from .running_test import RunningTest
 
 # Probing takes seconds, and a broken kernel fails dozens of tests alike.
 PROBES_PER_KERNEL = 3
 
 
 class Examiner:
-    def __init__(self, settings: Settings, pool: WorkerPool, diagnoses: bool) -> None:
-        self._settings, self._pool, self._diagnoses = settings, pool, diagnoses
+    def __init__(self, config: pytest.Config, settings: Settings, pool: WorkerPool) -> None:
+        self._config, self._settings, self._pool = config, settings, pool
+        self._diagnoses = config.option.tbstyle != "no"
         self._probes: Counter[tuple[str, str, FailureKind]] = Counter()
 
-    def examine(self, checks: Sequence[Check]) -> tuple[str | None, list[str]]:
+    def explain(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
+        """Our own errors get a message in place of a traceback."""
+        record = test.record
+        record.failure = record.failure or outcome_of_error(error)
+        printed = "".join(check.printed for check in test.checks) + self._pool.take_output()
+        if printed:
+            report.sections.append(("Captured worker output", printed))
+        if record.failure is Outcome.STOPPED:
+            cause = error if isinstance(error, KernelFailure | BadInput) else exhaustion(error)
+            lines = [str(cause), "That shows nothing about the kernel."]
+        elif isinstance(error, KernelFailure):
+            record.wrong = headline(error)
+            record.cause, details = self._examine(test.checks)
+            lines = [str(error), *details, *test.advice]
+        elif isinstance(error, BadInput):
+            lines = [str(error)]
+        else:
+            return
+        report.longrepr = "\n".join([*lines, "", f"Rerun: {self._rerun_command(test)}"])
+
+    def _rerun_command(self, test: RunningTest) -> str:
+        item, here = test.item, self._config.invocation_params.dir
+        path = item.path.relative_to(here) if item.path.is_relative_to(here) else item.path
+        runxfail = ["--runxfail"] if test.record.faults and self._config.option.runxfail else []
+        node = f"{path}::{item.nodeid.partition('::')[2]}"
+        return shlex.join(["pytest", node, *options.as_given(self._config), *runxfail])
+
+    def _examine(self, checks: Sequence[Check]) -> tuple[str | None, list[str]]:
         """For a test's last failing call: the cause, if one is found, and the lines to add to the message."""
-        if not (failed := next((each for each in reversed(checks) if each.batches), None)) or not failed.failure:
+        failed = next((check for check in reversed(checks) if check.batches), None)
+        if failed is None or failed.failure is None:
             return None, []
         key, cause, frames = (failed.job.spec.title, failed.job.case.format, failed.failure.kind), None, []
         if self._diagnoses and self._probes[key] < PROBES_PER_KERNEL:
@@ -31,8 +66,6 @@ class Examiner:
             elif failed.failure.kind is FailureKind.WRONG_RESULT:
                 cause = cause_of(failed, self._pool)
                 self._probes[key] += PROBES_PER_KERNEL if cause else 1
-            # What the probes printed is no part of the failure.
-            self._pool.take_output()
         lines = [f"Cause: {cause}"] if cause else ["C frames, from gdb:", *frames] if frames else []
         return cause, [*lines, *self._dump(failed)]
 

@@ -1,33 +1,35 @@
-"""The public fixtures. Every pytest run imports this, so each fixture leaves its work to the session."""
+"""The public fixtures. Every pytest run imports this, so each imports what it needs when it runs."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .items import SESSION, parameter_of
+from .items import RUNNING
 
 if TYPE_CHECKING:
     from ..measure.handles import KernelHandle, ReferenceHandle
     from ..ops import Case
     from .benchmark_handle import BenchmarkHandle
-    from .session import Session
+    from .running_test import RunningTest
 
 
-def _session(request: pytest.FixtureRequest) -> "Session":
-    return request.config.pluginmanager.get_plugin(SESSION)  # type: ignore[return-value]
+def _test(request: pytest.FixtureRequest) -> "RunningTest":
+    test: RunningTest = request.node.stash[RUNNING]
+    return test
 
 
 @pytest.fixture
 def moe_case(request: pytest.FixtureRequest) -> "Case":
     """The case: operation, shape, format and kind of inputs. Choose cases with the `moe_cases` marker."""
-    return _session(request).admit(request.node).case
+    _test(request).admit()
+    return _test(request).job.case
 
 
 @pytest.fixture
 def moe_weights(request: pytest.FixtureRequest, moe_case: "Case") -> Any:
     """The case's seeded weights. They are shared between tests, so do not write to them."""
-    return _session(request).pool.inputs.weights(moe_case)
+    return _test(request).pool.inputs.weights(moe_case)
 
 
 @pytest.fixture
@@ -41,13 +43,13 @@ def moe_batch(moe_case: "Case") -> Any:
 @pytest.fixture
 def moe_kernel(request: pytest.FixtureRequest, moe_case: "Case") -> "KernelHandle":
     """Each chosen kernel in turn, in its worker: `check()` it, or `run(batch)` it."""
-    return _session(request).kernel_for(request.node)
+    return _test(request).kernel()
 
 
 @pytest.fixture
 def moe_twin(request: pytest.FixtureRequest, moe_kernel: "KernelHandle") -> "KernelHandle":
     """The other build of `moe_kernel`, on the same case. Only kernels that name a twin get such a test."""
-    return _session(request).twin_for(request.node)
+    return _test(request).twin()
 
 
 @pytest.fixture
@@ -55,7 +57,7 @@ def moe_reference(request: pytest.FixtureRequest, moe_case: "Case") -> "Referenc
     """The right answer for `moe_batch`: `check(output)` against it, or read it as `exact`."""
     from ..measure.handles import ReferenceHandle
 
-    return ReferenceHandle(parameter_of(request.node), _session(request).pool)
+    return ReferenceHandle(_test(request).job, _test(request).pool)
 
 
 @pytest.fixture
@@ -64,5 +66,5 @@ def moe_benchmark(request: pytest.FixtureRequest, moe_case: "Case", benchmark: A
     from .benchmark_handle import BenchmarkHandle
     from .bridge import allow_unused
 
-    yield BenchmarkHandle(_session(request), request, moe_case)
+    yield BenchmarkHandle(_test(request), request)
     allow_unused(benchmark)

@@ -6,18 +6,16 @@ from typing import Any
 
 import pytest
 
-from ..core.outcome import Outcome
+from ..core.report import Finding
 
 SESSION = "moeperf-session"
 RECORD = pytest.StashKey[Any]()
-PROBLEMS = pytest.StashKey[dict[str, Outcome]]()
+RUNNING = pytest.StashKey[Any]()
+"""The state of a test of ours, while it runs."""
+FINDINGS = pytest.StashKey[list[Finding]]()
 """The reasons, other than failed tests, for which the run fails."""
 LAUNCHED = pytest.StashKey[list[tuple[str, int, str]]]()
 """Each launcher that has ended, with its exit status and the end of what it printed."""
-FOUND = pytest.StashKey[dict[pytest.Item, Any]]()
-"""For a command that has pytest find its benchmarks, the job that each test asked to have timed."""
-POOL = pytest.StashKey[Any]()
-"""The workers of such a command, which outlive the run."""
 
 
 def is_ours(item: pytest.Item) -> bool:
@@ -26,6 +24,11 @@ def is_ours(item: pytest.Item) -> bool:
 
 def is_timed(item: pytest.Item) -> bool:
     return "moe_benchmark" in getattr(item, "fixturenames", ())
+
+
+def ends_the_test(report: pytest.TestReport) -> bool:
+    """Each test has one such report: that of its call, or that of a set-up which did not get so far."""
+    return report.when == "call" or (report.when == "setup" and not report.passed)
 
 
 def parameter_of(item: pytest.Item) -> Any:

@@ -13,17 +13,16 @@ from ..measure.job import NO_KERNEL, Job
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..measure.sweeps import expand
-from .items import FOUND, is_ours, is_timed, parameter_of
+from .items import is_ours, is_timed, parameter_of
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    wanted = "moe_benchmark" if FOUND in metafunc.config.stash else "benchmark" * metafunc.config.option.benchmark_only
-    if wanted and wanted not in metafunc.fixturenames:
+    if metafunc.config.option.benchmark_only and "benchmark" not in metafunc.fixturenames:
         # Planning an accuracy suite takes seconds, and its skips would fill the screen.
         metafunc.parametrize("moe_case", [None], indirect=True)
         return
     try:
-        jobs = jobs_of([*metafunc.definition.iter_markers("moe_cases")][::-1], metafunc.fixturenames, settings)
+        jobs = _jobs_of([*metafunc.definition.iter_markers("moe_cases")][::-1], metafunc.fixturenames, settings)
     except BadInput as error:
         # The failure is raised outside this handler, so that pytest shows no chain of causes.
         problem = f"{metafunc.definition.name}: {error}"
@@ -43,7 +42,7 @@ def _id(job: Job, labels: Counter[str], is_benchmark: bool) -> str:
     return label if labels[job.label] == 1 else f"{label}-d{job.case.plan.draws}l{job.case.plan.layers}"
 
 
-def jobs_of(markers: Sequence[pytest.Mark], fixtures: Collection[str], settings: Settings) -> list[Job]:
+def _jobs_of(markers: Sequence[pytest.Mark], fixtures: Collection[str], settings: Settings) -> list[Job]:
     """For a test with these `moe_cases` markers, which takes these fixtures."""
     if any(marker.args for marker in markers):
         raise BadInput("moe_cases takes keyword arguments only, such as moe_cases(tokens=[1, 16])")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 import pytest
 
-from ..core.outcome import Ground
+from ..core.outcome import Ground, Outcome
 from ..core.row import L1Errors, Row
 from ..runs.comparison import Compared
 from .items import RECORD
@@ -51,10 +51,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     skip: str | None = None
     ground: Ground | None = None
     """What kind of reason the skip had."""
-    stopped: bool = False
-    """It failed because of the machine."""
-    broken: bool = False
-    """It failed for another cause that says nothing about the kernel, such as bad input or an internal error."""
+    failure: Outcome | None = None
+    """What a failed test shows: WRONG, STOPPED, BROKEN, or FIXED if a known fault did not show."""
     build: str | None = None
     """The library's instruction set. It is known once the test has reached its kernel."""
     isas: list[str] = []
@@ -92,6 +90,11 @@ class Record(msgspec.Struct, omit_defaults=True):
         return self.ground is not None and self.ground.leaves_unchecked
 
     @property
+    def was_judged(self) -> bool:
+        """If it failed, that is no fault of the machine or of the test itself."""
+        return self.failure not in (Outcome.STOPPED, Outcome.BROKEN)
+
+    @property
     def idle(self) -> bool:
         """The test took a kernel, and passed without ever calling it."""
         return bool(self.kernel) and self.outcome == "passed" and not self.isas
@@ -105,19 +108,19 @@ def record_of(item: pytest.Item) -> Record:
 def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "WorkerPool") -> None:
     """Sum up what the test's calls showed."""
     record.build, record.emulated = pool.usable_library(job).build, pool.emulated(job)
-    record.isas = sorted({isa for each in checks for isa in each.isas})
-    record.tiles = dict(sum((Counter(dict(each.tiles)) for each in checks), Counter[str]()))
-    record.arithmetics = sorted({each.arithmetic.brief for each in checks if each.arithmetic and each.verdicts})
+    record.isas = sorted({isa for check in checks for isa in check.isas})
+    record.tiles = dict(sum((Counter(dict(check.tiles)) for check in checks), Counter[str]()))
+    record.arithmetics = sorted({check.arithmetic.brief for check in checks if check.arithmetic and check.verdicts})
     reduced = (check.job.case for check in checks if check.job.case.has_fewer_experts)
     record.reductions = [Reduction(str(case.model), case.model.experts, case.experts) for case in reduced]
-    verdicts = [verdict for each in checks for verdict in each.verdicts]
-    failed = [each for each in checks if each.batches][-1:]
-    sizes = {count for each in checks if each.job == job for count in each.token_counts}
+    verdicts = [verdict for check in checks for verdict in check.verdicts]
+    failed = [check for check in checks if check.batches][-1:]
+    sizes = {count for check in checks if check.job == job for count in check.token_counts}
     if failed or (sizes == {job.case.tokens} and verdicts):
         shown = failed[0].job if failed else job
-        case, busiest = shown.case, max(each.busiest for each in failed or checks)
+        case, busiest = shown.case, max(check.busiest for check in failed or checks)
         counts = (case.experts, case.top_k, case.hidden, case.intermediate, case.tokens)
-        words = [*case.variations, *["ep"] * (case.ep > 1)]
+        words = [*case.variations, *(["ep"] if case.ep > 1 else [])]
         record.shape = Shape(case.format, *counts, words, shown.spec.process.threads.count, busiest)
     if verdicts:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
@@ -125,6 +128,11 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
         record.quantization_error = verdicts[-1].quantization_error
         if verdicts[-1].l1_errors and not job.case.sub_pools:
             record.pattern = str(job.case.model), job.case.weights, verdicts[-1].l1_errors
+
+
+def first_line(error: BaseException | None) -> str:
+    """Of the error with which a test did not pass."""
+    return str(error or "it passed, and was expected to fail").partition("\n")[0] or type(error).__name__
 
 
 def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
@@ -135,11 +143,11 @@ def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
 
 def tried_by(records: Iterable[Record]) -> Iterator[tuple[str, str | None]]:
     """For `never_ran`: each test's kernel, with the reason if it was refused."""
-    for each in records:
-        if each.outcome != "skipped" or each.refused_timing:
-            yield each.kernel, None
-        elif each.skip and each.ground is not Ground.NO_HARDWARE:
-            yield each.kernel, each.skip
+    for record in records:
+        if record.outcome != "skipped" or record.refused_timing:
+            yield record.kernel, None
+        elif record.skip and record.ground is not Ground.NO_HARDWARE:
+            yield record.kernel, record.skip
 
 
 def read_records(attached: list[object]) -> list[Record]:

@@ -1,4 +1,4 @@
-"""A gate fails a benchmark that got slower. There are two: --moe-compare and --benchmark-compare-fail."""
+"""--moe-compare and --benchmark-compare-fail, which fail a benchmark that got slower or less accurate."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,13 +11,14 @@ import pytest
 
 from ..builds.git import Commit
 from ..core.errors import BadInput
-from ..core.outcome import Outcome, explained
+from ..core.outcome import Outcome
+from ..core.report import Finding, Report
 from ..core.row import Row
 from ..core.text import printable
 from ..core.units import parse_percent
 from ..render.comparison import cells
 from ..runs.comparison import Compared, check_hardware, compare_results, results_by_key
-from ..runs.gate import objections, stopped_in
+from ..runs.findings import objections, stopped_in
 from ..runs.losses import failures, unmatched_cases
 from ..runs.provenance import machine_facts
 from ..runs.saved import Run, SavedResult, Status, case_name, qualified, read_run, repeated_names, told_apart
@@ -25,12 +26,12 @@ from ..runs.separate import Repeats
 from ..runs.storage import Storage, numbered_files
 from ..stats.intervals import THRESHOLD
 from .bridge import BenchmarkBridge
-from .items import PROBLEMS
+from .items import FINDINGS
 from .options import allowed, value_of
 from .record import record_of
 
 
-class RegressionGate:
+class RegressionCheck:
     def __init__(self, config: pytest.Config, bridge: BenchmarkBridge, repeated: Collection[str]) -> None:
         self._config, self._bridge, self._is_stock = config, bridge, bool(config.getoption("benchmark_compare_fail"))
         self._threshold = parse_percent(text) if (text := value_of(config, "moe_threshold")) else THRESHOLD
@@ -43,10 +44,10 @@ class RegressionGate:
         if self._is_stock:
             bridge.take_over_gate()
             runs += Storage(Path(), lambda _: None).readable(bridge.baselines())
-        self._gated_runs = told_apart(runs, self._repeated)
-        self._gated = results_by_key(self._gated_runs)
+        self._baseline_runs = told_apart(runs, self._repeated)
+        self._any_baseline = results_by_key(self._baseline_runs)
         self._results: list[SavedResult] = []
-        self.is_open = False
+        self.is_inconclusive = False
         """Some case neither passed nor failed."""
 
     def complaint(self, item: pytest.Item, row: Row) -> str | None:
@@ -54,42 +55,42 @@ class RegressionGate:
         record, complaints = record_of(item), []
         self._results.append(SavedResult(case_name(item.name), row, np.empty(0)))
         new = SavedResult(qualified(case_name(item.name), row.test_file, self._repeated), row, np.empty(0))
-        if self._is_stock and (found := self._bridge.gate_complaints()) is not None:
-            record.judged_by_gate, complaints = True, found
+        if self._is_stock and (stock_complaints := self._bridge.gate_complaints()) is not None:
+            record.judged_by_gate, complaints = True, stock_complaints
         if new.key in self._baseline:
             record.judged_by_gate = True
             record.compared = compare_results(self._baseline[new.key], [new], self._threshold, self._repeats)
             if record.compared.verdict is Outcome.SLOWER:
                 _, before, after, ratio, interval, *_ = cells(record.compared)
                 complaints.append(f"{before} -> {after}, {ratio} times as long ({interval})")
-        record.judged_by_gate |= new.name in failures(self._gated_runs)
-        if self._gated_runs and not record.judged_by_gate:
-            unmatched = unmatched_cases(self._gated_runs, self._this_run(Status(), self._results[-1:]))
-            record.unmatched = next(
-                (f"{each.case}, {each.reason}" for each in unmatched if each.case == new.name), None
-            )
+        record.judged_by_gate |= new.name in failures(self._baseline_runs)
+        if self._baseline_runs and not record.judged_by_gate:
+            unmatched = unmatched_cases(self._baseline_runs, self._this_run(Status(), self._results[-1:]))
+            record.unmatched = next((f"{gap.case}, {gap.reason}" for gap in unmatched if gap.case == new.name), None)
         lines = [f"{new.name} is slower than the baseline: {'; '.join(complaints)}"] if complaints else []
         return "\n".join(lines + self._objections(new, record.compared)) or None
 
     def _objections(self, new: SavedResult, compared: Compared | None) -> list[str]:
-        """An error that grew fails the test. An open case leaves it passed, and the run undecided."""
-        if not compared and new.key in self._gated:
+        """An error that grew fails the test. An inconclusive case leaves it passed, and the run undecided."""
+        if not compared and new.key in self._any_baseline:
             # --benchmark-compare-fail has the user's own rule for the time.
-            compared = replace(compare_results(self._gated[new.key], [new], 0), verdict=Outcome.RIGHT)
-        found = objections(filter(None, [compared]), self._threshold)
-        found = {text: outcome for text, outcome in found.items() if outcome not in allowed(self._config)}
-        undecided = {text: outcome for text, outcome in found.items() if outcome is Outcome.UNCLEAR}
-        self._config.stash[PROBLEMS].update(undecided)
-        self.is_open |= bool(undecided)
-        return explained({text: found[text] for text in found.keys() - undecided}, (), "--moe-")
+            compared = replace(compare_results(self._any_baseline[new.key], [new], 0), verdict=Outcome.RIGHT)
+        findings = objections([compared] if compared else [], self._threshold)
+        findings = [finding for finding in findings if finding.outcome not in allowed(self._config)]
+        undecided = [finding for finding in findings if finding.outcome is Outcome.UNCLEAR]
+        self._config.stash[FINDINGS] += undecided
+        self.is_inconclusive |= bool(undecided)
+        return Report(compared, [finding for finding in findings if finding not in undecided]).remarks("--moe-")
 
-    def gaps(self, status: Status) -> dict[str, Outcome]:
+    def gaps(self, status: Status) -> list[Finding]:
         """The cases of the baseline that this run should have timed."""
-        if not self._gated_runs:
-            return {}
-        unmatched = unmatched_cases(self._gated_runs, self._this_run(status, self._results))
-        lost = (each for each in unmatched if each.lost and Outcome.LOST not in allowed(self._config))
-        return {printable(f"{each.case} was lost: {each.reason}"): Outcome.LOST for each in lost} | stopped_in(status)
+        if not self._baseline_runs:
+            return []
+        findings = []
+        for unmatched in unmatched_cases(self._baseline_runs, self._this_run(status, self._results)):
+            if unmatched.lost and Outcome.LOST not in allowed(self._config):
+                findings.append(Finding(Outcome.LOST, printable(f"{unmatched.case} was lost: {unmatched.reason}")))
+        return findings + stopped_in(status)
 
     def _this_run(self, status: Status, results: list[SavedResult]) -> list[Run]:
         run = Run(Path("this"), datetime.now(UTC), Commit(""), machine_facts(), status, results)
@@ -108,7 +109,7 @@ class RegressionGate:
         return runs, [run for run in storage.latest() if run.machine == machine and not run.status.gate_failed]
 
     def _pass_over_unfit_baselines(self) -> None:
-        """Otherwise a failed gate would pass when it is retried, against its own slow run."""
+        """Otherwise a failed regression check would pass when it is retried, against its own slow run."""
         if not (chosen := self._bridge.baselines()) or not (reason := _why_unfit(chosen[0])):
             return
         self._say(f"{chosen[0].name} {reason}, so it is not the baseline")
@@ -125,6 +126,6 @@ def _why_unfit(file: Path) -> str | None:
     with suppress(BadInput):
         status = read_run(file).status
         if status.ab_side:
-            return "is a side of `moeperf ab` or `moeperf history`"
-        return "failed its gate" if status.gate_failed else None if status.complete else "is incomplete"
+            return "was saved by `moeperf ab` or `moeperf history`"
+        return "failed its regression check" if status.gate_failed else None if status.complete else "is incomplete"
     return None

@@ -1,4 +1,4 @@
-"""Hardware markers, --moe-require, and the rule that a gate must compare something."""
+"""Hardware markers, --moe-require, and the rule that a regression check must compare something."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -8,11 +8,14 @@ import pytest
 from ..core.errors import BadInput
 from ..core.hardware import EMULATORS, Needs, why_unusable
 from ..core.markers import HARDWARE
-from ..core.outcome import Ground, Outcome, could_not_run, never_ran
+from ..core.outcome import Ground, Outcome
+from ..core.report import Finding, could_not_run, never_ran
 from ..core.text import counted, first_few
 from .items import is_ours, parameter_of
 from .options import listed, value_of
 from .record import Record, record_of, tried_by
+
+NOTHING_COMPARED = "nothing was compared: no benchmark was timed that the baseline has with the same workload"
 
 
 def _hardware_markers(item: pytest.Item) -> list[pytest.Mark]:
@@ -52,33 +55,37 @@ def missing_hardware(item: pytest.Item) -> str | None:
     return None
 
 
-def unmet_requirements(config: pytest.Config, records: list[Record]) -> Iterator[str]:
+def findings_of(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> Iterator[Finding]:
+    """What stands against a run besides its failed tests."""
     for wanted in listed(config, "moe_require"):
         if reason := why_unmet(wanted, records):
-            yield f"{wanted} is required, but {reason}"
+            yield Finding(Outcome.UNMET, f"{wanted} is required, but {reason}")
+    yield from could_not_run([str(record.skip) for record in records if record.could_not_run])
+    yield from never_ran(_kernels_that_must_run(config, records), tried_by(records))
+    for record in records:
+        if record.failure is Outcome.STOPPED:
+            yield Finding(Outcome.STOPPED, f"The machine stopped {record.kernel or 'a test'}, so it was not judged.")
+    if broken := sum(record.failure is Outcome.BROKEN for record in records):
+        yield Finding(Outcome.BROKEN, f"{counted(broken, 'test')} failed before a kernel could be judged.")
+    if _compared_nothing(config, records, found_benchmarks):
+        yield Finding(Outcome.BROKEN, NOTHING_COMPARED)
 
 
-def compared_nothing(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> bool:
+def _compared_nothing(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> bool:
     has_ours = found_benchmarks or any(record.timed for record in records)
-    is_gate = value_of(config, "moe_compare") or (config.getoption("benchmark_compare_fail", None) and has_ours)
-    return bool(is_gate) and not any(record.judged_by_gate for record in records)
+    must_compare = value_of(config, "moe_compare") or (config.getoption("benchmark_compare_fail", None) and has_ours)
+    return bool(must_compare) and not any(record.judged_by_gate for record in records)
 
 
-def not_shown(config: pytest.Config, records: list[Record]) -> dict[str, Outcome]:
-    """Every case that applies must run, and so must a kernel that the user named, or whose cases proved nothing."""
-    named = {each.kernel or "a function": [each.kernel] for each in records if each.ground is Ground.POINTLESS}
+def _kernels_that_must_run(config: pytest.Config, records: list[Record]) -> dict[str, list[str]]:
+    """Those that the user named, and those with a case that proved nothing."""
+    pointless = [record.kernel for record in records if record.ground is Ground.POINTLESS]
+    kernels = {kernel or "a function": [kernel] for kernel in pointless}
     if listed(config, "moe_kernel") and records:
         from .settings import settings_of
 
-        named = {**settings_of(config).named, **named}
-    stopped = (
-        f"The machine stopped {each.kernel or 'a test'}, so it was not judged." for each in records if each.stopped
-    )
-    problems = could_not_run([str(record.skip) for record in records if record.could_not_run])
-    problems |= never_ran(named, tried_by(records)) | dict.fromkeys(stopped, Outcome.STOPPED)
-    if broken := sum(record.broken for record in records):
-        problems[f"{counted(broken, 'test')} failed before a kernel could be judged."] = Outcome.BROKEN
-    return problems
+        return {**settings_of(config).named, **kernels}
+    return kernels
 
 
 def why_unmet(wanted: str, records: list[Record]) -> str | None:

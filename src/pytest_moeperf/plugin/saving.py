@@ -8,14 +8,15 @@ from typing import Any
 import pytest
 
 from ..core.outcome import Outcome
+from ..core.report import Finding
 from ..measure.results import Timing
 from ..runs.journal import Journal
 from ..runs.saved import Failure, Selection, case_name
 from .bridge import BenchmarkBridge, shorten_names
-from .items import PROBLEMS, file_of, repeated_names
+from .items import FINDINGS, file_of, repeated_names
 from .options import REPEATABLE, SINGLE, value_of
-from .record import record_of
-from .regression import RegressionGate
+from .record import first_line, record_of
+from .regression import RegressionCheck
 
 # These choose neither the cases nor their workloads.
 NEUTRAL = ("moe_require", "moe_python", "moe_faults", "moe_compare", "moe_threshold", "moe_timeout", "moe_dump")
@@ -41,36 +42,41 @@ class RunSaver:
     def __init__(self, config: pytest.Config, collected: Sequence[pytest.Item], chosen: Sequence[pytest.Item]) -> None:
         """`collected` also has the benchmarks that were deselected, which may share a name with a chosen one."""
         self._bridge, self._repeated = BenchmarkBridge(config), repeated_names(collected)
-        self._gate = RegressionGate(config, self._bridge, self._repeated)
+        self._regressions = RegressionCheck(config, self._bridge, self._repeated)
         self._journal = Journal(self._bridge.take_over_saving(), selection_of(config, chosen))
 
     def add(self, item: pytest.Item, timing: Timing) -> None:
         row = record_of(item).row = replace(timing.row, test_file=file_of(item))
         self._bridge.replay(item, row, timing.samples, case_name(item.name) in self._repeated)
-        complaint = self._gate.complaint(item, row)
-        self._journal.status.gate_failed |= bool(complaint) or self._gate.is_open
+        complaint = self._regressions.complaint(item, row)
+        self._journal.status.gate_failed |= bool(complaint) or self._regressions.is_inconclusive
         self._journal.write(self._bridge.document)
         if complaint:
             pytest.fail(complaint, pytrace=False)
 
-    def add_failure(self, item: pytest.Item, message: str) -> None:
-        self._journal.status.failed.append(Failure(case_name(item.name), message, file_of(item)))
-        self._journal.write(self._bridge.document)
-
-    def add_skip(self, item: pytest.Item, reason: str) -> None:
-        self._journal.status.selection.benchmarks[_saved_name(item)] = reason
-        if record_of(item).stopped or record_of(item).could_not_run:
-            self._journal.status.stopped.append(_saved_name(item))
+    def add_untimed(self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> None:
+        """For a benchmark that did not pass. One that failed only for being slower has been saved already."""
+        record, status = record_of(item), self._journal.status
+        if record.row:
+            return
+        if report.failed and record.failure is not Outcome.STOPPED:
+            message = record.wrong or f"the test failed: {first_line(error)}"
+            status.failed.append(Failure(case_name(item.name), message, file_of(item)))
+            self._journal.write(self._bridge.document)
+            return
+        status.selection.benchmarks[_saved_name(item)] = getattr(report, "wasxfail", "") or first_line(error)
+        if record.failure is Outcome.STOPPED or record.could_not_run:
+            status.stopped.append(_saved_name(item))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         stopped = session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         self._journal.status.complete = not (stopped or session.shouldfail or session.shouldstop)
-        gaps = self._gate.gaps(self._journal.status)
+        gaps = self._regressions.gaps(self._journal.status)
         self._journal.status.gate_failed |= bool(gaps)
         self._journal.write(self._bridge.document, last=True)
         self._bridge.fit_table()
-        problems = session.config.stash[PROBLEMS]
-        problems |= gaps | dict.fromkeys(self._journal.problems(), Outcome.BROKEN)
+        session.config.stash[FINDINGS] += gaps
+        session.config.stash[FINDINGS] += [Finding(Outcome.BROKEN, problem) for problem in self._journal.problems()]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_group_stats(self, benchmarks: Any) -> None:

@@ -1,8 +1,7 @@
-"""A comparison as terminal text, Markdown, CSV or JSON."""
+"""A comparison as terminal text, Markdown or CSV."""
 
 import csv
 import io
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -139,5 +138,4 @@ FORMATS: dict[str, Callable[[Comparison], str]] = {
     "terminal": lambda comparison: _text(comparison, printable, _terminal_table),
     "markdown": lambda comparison: _text(comparison, _markdown_text, _markdown_table, MARKDOWN_LEGEND),
     "csv": _csv,
-    "json": lambda comparison: json.dumps(asdict(comparison), indent=2) + "\n",
 }

@@ -82,8 +82,6 @@ class Comparison:
     cases: list[Compared] = field(default_factory=list)
     unmatched: list[Unmatched] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    broken: bool = False
-    """Something failed for a reason other than the kernel."""
     cpu: str = ""
     base_origin: str = ""
     new_origin: str = ""

@@ -20,7 +20,7 @@ from pytest_moeperf.measure import picking
 from pytest_moeperf.measure.storages import storage_named
 from pytest_moeperf.models.model import Facts
 from pytest_moeperf.models.presets import PRESETS, parse_model
-from pytest_moeperf.plugin.sweep import Swept
+from pytest_moeperf.runner.accuracy import Swept
 from pytest_moeperf.runs.candidates import Candidate, Picked, Standing
 
 TINY = "experts=4,top_k=2,hidden=256,intermediate=256"

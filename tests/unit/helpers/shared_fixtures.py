@@ -16,6 +16,7 @@ from hypothesis import settings
 from pytest_moeperf.cli import COMMANDS, main
 from pytest_moeperf.core.hardware import cpu_flags, cpu_info
 from pytest_moeperf.measure import measurement, pool
+from pytest_moeperf.runner import accuracy
 from pytest_moeperf.worker.process import InProcess
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -70,6 +71,24 @@ def run_here(run, pytester, monkeypatch, in_process):
     monkeypatch.setattr("pytest_benchmark.plugin.get_cpu_info", cpu_info)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     return lambda *arguments: pytester.runpytest_inprocess("-c", "tox.ini", "-p", "no:cacheprovider", *arguments)
+
+
+@pytest.fixture
+def short_sweep(monkeypatch):
+    """The commands' accuracy sweep has only one of its tests."""
+    monkeypatch.setattr(accuracy, "ISOLATED", (*accuracy.ISOLATED, "-k", "test_token_counts"))
+
+
+@pytest.fixture
+def own_sweep(monkeypatch, tmp_path_factory):
+    """Takes the source of the tests that the commands' accuracy sweep is to have."""
+
+    def install(source):
+        folder = tmp_path_factory.mktemp("sweep")
+        (folder / "test_token_counts.py").write_text(source)
+        monkeypatch.setattr(accuracy, "suite_folder", lambda _: folder)
+
+    return install
 
 
 @pytest.fixture
