@@ -55,6 +55,6 @@ def test_without_the_option_only_a_kernel_that_falls_back_is_emulated(run_on):
     result = run_on("Right FallsBack")
     result.assert_outcomes(passed=1, skipped=2)
     result.stdout.fnmatch_lines(["layer * card.falls_back * sm_90 (emulated) *"])
-    result.stdout.fnmatch_lines(["2 x card.right: needs sm100: *; --moe-emulate=cuda checks it without a GPU"])
+    result.stdout.fnmatch_lines(["2 x card.right: needs sm100: *; pytest --moe-emulate=cuda checks it on a CPU"])
     # None of these kernels has tile code.
     assert "--moe-emulate=amx" not in result.stdout.str()

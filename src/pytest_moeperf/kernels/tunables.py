@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from ..core.errors import BadInput, parse_whole_number
-from ..ops.case import MAX_THREADS
+from ..core.errors import BadInput
 from .spec import KernelSpec, Threads
 
 # More settings would take hours to check, and no machine has more threads.
@@ -34,12 +33,6 @@ def with_settings(specs: Sequence[KernelSpec], choices: Choices) -> list[KernelS
         cure = f"there is {', '.join(known)}" if known else "an adapter declares its parameters in `tunables`"
         raise BadInput(f"no chosen kernel has a parameter {unknown[0]!r}; {cure}")
     return [each for spec in specs for each in _settings_of(spec, choices)]
-
-
-def thread_counts(text: str) -> list[int]:
-    """From the fewest to the most."""
-    parts = [part.strip() for part in text.split(",") if part.strip()] or [text]
-    return sorted({parse_whole_number(n, 1, MAX_THREADS) for n in parts})
 
 
 def on_threads(specs: Sequence[KernelSpec], counts: Sequence[Threads]) -> list[KernelSpec]:

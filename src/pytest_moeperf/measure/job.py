@@ -67,7 +67,7 @@ class Job:
         # A launcher may be an emulator of AMX too, which only its worker can tell.
         reason = needs.obstacle(self.spec.process.emulated or ("amx" if self.spec.process.launcher else ""))
         can_be_emulated = self.spec.adapter.emulated_card and needs == self.needs
-        return f"{reason}; --moe-emulate=cuda checks it without a GPU" if reason and can_be_emulated else reason
+        return f"{reason}; pytest --moe-emulate=cuda checks it on a CPU" if reason and can_be_emulated else reason
 
     @property
     def device(self) -> type[Device]:

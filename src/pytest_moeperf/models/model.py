@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from ..core.errors import BadInput, size_up_to, true_or_false, whole_number
+from ..core.limits import MAX_RANKS
 
 # These are far above any real model. They turn a typing mistake or a broken config into a message.
 LIMITS = {"experts": 1 << 16, "top_k": 1 << 10, "hidden": 1 << 20, "intermediate": 1 << 20}
-MAX_RANKS, MAX_LIMIT = 1 << 10, 1e4
+MAX_LIMIT = 1e4
 # The suite's activations, with the fields of a model that each one reads. ops/forward.py has their formulas.
 ACTIVATION_SETTINGS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("silu", "gelu", "gelu_tanh", "relu2", "ungated_gelu"), ()),

@@ -4,22 +4,18 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, get_args
 
 from ..core.errors import one_of, true_or_false, whole_number
+from ..core.limits import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_THREADS, MAX_TOKENS, Cache, Routing
 from ..models.files import Source, Trace
 from ..models.model import Model
 from .forward import LayerDescription, describe_layer
 
-Routing = Literal["uniform", "skewed", "same", "overloaded", "skipped", "repeated"]
 Mixing = Literal["softmax", "signed", "uneven"]
 Activations = Literal["normal", "small", "magnitudes", "large", "very_large", "outliers", "sparse", "flat", "nan"]
 Layout = Literal["dense", "sliced", "transposed", "unaligned"]
-Cache = Literal["cold", "warm"]
 Fence = Literal["none", "end", "start"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
 DEFAULT_OPERATION = "layer"
-# These are far above any real use. They turn a typing mistake into a message, before anything is allocated.
-MAX_TOKENS, MAX_DRAWS, MAX_LAYERS, MAX_SEED = 1 << 20, 1 << 16, 1 << 10, (1 << 63) - 1
-MAX_THREADS = 4096
 PLAN_KEYWORDS = ("draws", "layers")
 WHOLE_ROW = -1
 # The counts are odd and the widths unequal, so that a kernel cannot confuse two indices and go unnoticed.

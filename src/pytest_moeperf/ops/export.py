@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..core.errors import whole_number
+from ..core.limits import MAX_RANKS
 from ..core.row import Detail, Row
 from ..core.units import show_time
-from ..models.model import MAX_RANKS
 from .base import Cost, Operation, Progress, Reference, format_of
 from .case import Case
 from .verdict import Verdict, first_different_byte

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..checkpoints.layer import real_layer
 from ..core.errors import BadInput, whole_number
+from ..core.limits import MAX_TOKENS
 from ..core.row import Detail, Row
 from ..core.shared_memory import POISON, shared_empty
 from ..core.units import show_time
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
 from .base import Cost, Operation, Progress, format_of, generator
-from .case import MAX_TOKENS, PATTERNS, Case
+from .case import PATTERNS, Case
 from .changes import Changes, Mantissas, Signs
 from .inputs import draw_activations
 from .rounding import Emulation
