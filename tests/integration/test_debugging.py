@@ -48,7 +48,7 @@ def test_the_cause_is_named_and_a_dump_is_replayed_from_its_own_bytes(moeperf, r
     capsys.readouterr()
     code, out, _ = moeperf("replay", dump, "--kernel=torch.int4", "--loop=0.1")
     assert code == 0
-    assert re.fullmatch(r"torch.int4 is right on .*\nThe call was repeated [\d,]+ times.\n", out)
+    assert re.fullmatch(r"torch.int4 is correct on .*\nThe call was repeated [\d,]+ times.\n", out)
 
     # The bug cannot show once the saved scales are all zero. A folder with one dump in it stands for that dump.
     scales = load_file(file)["weights.down.scales"].view(torch.uint8).numpy().tobytes()

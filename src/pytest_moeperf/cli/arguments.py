@@ -1,24 +1,24 @@
-"""The arguments that several commands have, and the giving of a result. None of this needs torch."""
+"""The arguments that several commands have. None of this needs torch."""
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from ..core.errors import BadInput, parse_whole_number
 from ..core.outcome import ALLOWABLE, Outcome, allowing
 from ..core.text import printable
 from ..core.units import parse_percent, parse_seconds
-from .outputs import output_file, write_json
+from ..measure.options import OPTIONS, SWITCHES, Given, Option, Values, flag
+from .outputs import output_file
 
 T = TypeVar("T")
-# This is the status that a shell gives a program which Ctrl-C ended.
-INTERRUPTED = 130
-MODEL = "a preset, a config.json, a model's folder, a GGUF file, a hub id or a shape"
+A_MODEL = "a preset, a config.json, a model's folder, a GGUF file, a hub id or a shape"
 SAVED_RUN = "a run's number, its file, a git ref, or several with commas"
 PICTURE = "an .html page, or an .svg or .png of its charts"
 # No server reads a longer prompt in one call.
-MAX_TOKENS = 1 << 16
+MAX_PROMPT = 1 << 16
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -35,9 +35,44 @@ def count_from(low: int, high: int) -> Callable[[str], int]:
     return checked(lambda text: parse_whole_number(text, low, high))
 
 
-def add_kernels(parser: ArgumentParser) -> None:
-    explanation = "a name, a glob or module:Class; repeatable (default: all)"
-    parser.add_argument("--kernel", "--moe-kernel", action="append", default=[], help=explanation)
+def add_options(parser: ArgumentParser, *options: Option[Any]) -> None:
+    for option in options:
+        add_option(parser, option)
+
+
+def add_option(parser: ArgumentParser, option: Option[Any], explanation: str = "", *, short: bool = True) -> None:
+    """One of pytest's options. It keeps pytest's spelling too, so that advice in a message holds for both.
+
+    `short` is false where the command has another use for the spelling without `moe-`.
+    """
+
+    def valid(argument: str) -> str:
+        for text in option.split([argument]):
+            option.parse(text)
+        return argument
+
+    flags = [_short_flag(option), flag(option.name)] if short else [flag(option.name)]
+    parser.add_argument(
+        *flags,
+        dest=option.name,
+        action="append",
+        type=checked(valid),
+        metavar=option.metavar,
+        help=explanation or option.help,
+    )
+
+
+def values_of(arguments: Namespace) -> Values:
+    given = {}
+    for option in OPTIONS:
+        uses = getattr(arguments, option.name, None)
+        if uses:
+            given[option.name] = Given(option.split(uses), _short_flag(option), Path.cwd())
+    return Values(given)
+
+
+def _short_flag(option: Option[Any]) -> str:
+    return flag(option.name.removeprefix("moe_"))
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -55,9 +90,9 @@ def add_percent(parser: ArgumentParser, name: str, default: float, what: str) ->
 
 
 def add_allowances(parser: ArgumentParser, outcomes: Iterable[Outcome] = ALLOWABLE) -> None:
-    for each in outcomes:
-        explanation = f"pass although {ALLOWABLE[each]}"
-        parser.add_argument(allowing(each), action="append_const", const=each, dest="allowed", help=explanation)
+    for outcome in outcomes:
+        explanation = SWITCHES[f"moe_allow_{outcome}"]
+        parser.add_argument(allowing(outcome), action="append_const", const=outcome, dest="allowed", help=explanation)
     parser.set_defaults(allowed=[])
 
 
@@ -67,8 +102,3 @@ def add_storage(parser: ArgumentParser) -> None:
 
 def warn(warning: str) -> None:
     print(f"moeperf: {printable(warning)}", file=sys.stderr)
-
-
-def print_result(blocks: Iterable[str], separator: str, document: object, options: Namespace) -> None:
-    print(*blocks, sep=separator, flush=True)
-    write_json(document, options.json)

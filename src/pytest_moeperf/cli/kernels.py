@@ -1,68 +1,61 @@
-"""For the commands that run kernels: choosing them and their threads, and starting their workers."""
+"""For the commands that run kernels: choosing them, and starting their workers."""
 
-import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
-from pathlib import Path
+from typing import Any
 
-from ..core import machine
-from ..core.errors import BadInput, one_of
+from ..core.errors import BadInput
 from ..core.progress import ProgressBar
-from ..formats import mix_of, parts_of
-from ..kernels.registry import select
-from ..kernels.spec import KernelSpec, Threads
-from ..kernels.tunables import on_threads, thread_counts
+from ..kernels.spec import KernelSpec
+from ..measure.configure import select_from_here
+from ..measure.options import (
+    FAULTS,
+    INTEROP_THREADS,
+    KERNEL,
+    LAUNCHER,
+    LAYER,
+    NUMA,
+    PYTHON,
+    THREADS,
+    TIMEOUT,
+    Option,
+    Values,
+)
 from ..measure.pool import WorkerPool
 from ..ops.case import DEFAULT_OPERATION
-from .arguments import warn
+from .arguments import add_options, warn
 
 
-def add_format_and_threads(parser: ArgumentParser, threads: str = "such as 8 or 1,2,4") -> None:
-    parser.add_argument(
-        "--format", default="", help="of the weights, or for pick several formats or file types, with commas"
-    )
-    parser.add_argument("--threads", metavar="COUNTS", help=f"{threads} (default: usable cores minus one)")
+def add_timing_options(parser: ArgumentParser) -> None:
+    """Those of pytest's options that every command takes which times kernels on a model."""
+    add_options(parser, LAYER, THREADS, INTEROP_THREADS, NUMA, PYTHON, LAUNCHER, TIMEOUT, FAULTS)
+
+
+def refuse_several(values: Values, *options: Option[Any]) -> None:
+    for option in options:
+        texts = values.of(option).texts
+        with values.blaming(option):
+            if len(texts) > 1:
+                raise BadInput(f"this command takes one, not {' and '.join(texts)}")
 
 
 def chosen_kernels(choices: Sequence[str]) -> list[KernelSpec]:
-    sys.path.append(str(Path.cwd()))
-    return select(split_choices(choices) or ["*"])
-
-
-def split_choices(choices: Sequence[str]) -> list[str]:
-    return [choice for listed in choices for choice in listed.split(",")]
+    """With no choices, all that are registered and can be imported."""
+    return select_from_here(KERNEL.split(choices) or ["*"])
 
 
 def one_kernel(choice: str, op: str = DEFAULT_OPERATION) -> KernelSpec:
     return only_kernel(chosen_kernels([choice]), choice, op)
 
 
-def only_kernel(specs: Sequence[KernelSpec], choice: str, op: str) -> KernelSpec:
+def only_kernel(specs: Sequence[KernelSpec], choice: str, op: str = DEFAULT_OPERATION) -> KernelSpec:
     """Of a kernel's operations, this one if it has it."""
-    if len(titles := {spec.title for spec in specs}) > 1:
+    titles = {spec.title for spec in specs}
+    if len(titles) > 1:
         raise BadInput(f"it takes one setting of one kernel, and {choice} stands for {len(titles)}")
     return next((spec for spec in specs if spec.adapter.operation == op), specs[0])
-
-
-def one_format(spec: KernelSpec, options: Namespace) -> str:
-    name = options.format or spec.adapter.formats[0]
-    is_taken = spec.adapter.takes_format(name)
-    return mix_of(parts_of(name)) if is_taken else one_of(f"format of {spec.name}", name, spec.adapter.formats)
-
-
-def with_threads(specs: Sequence[KernelSpec], options: Namespace) -> list[KernelSpec]:
-    try:
-        counts = thread_counts(options.threads) if options.threads else [machine.default_threads()]
-    except BadInput as error:
-        raise BadInput(f"--threads: {error}") from error
-    return on_threads(specs, [Threads(count, numa_nodes=tuple(machine.numa_nodes()[:count])) for count in counts])
-
-
-def without_advice(reason: str) -> str:
-    """A refusal may end by naming an option of pytest's, which a command does not have."""
-    return re.sub(r"; (raise |use )?--moe-[^;]*", "", reason)
 
 
 @contextmanager

@@ -2,16 +2,17 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..core.outcome import PASSED
-from .arguments import add_kernels
+from ..core.report import PASSED
+from ..measure.options import KERNEL
+from .arguments import add_option, values_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_kernels(parser)
+    add_option(parser, KERNEL)
 
 
 def run(options: Namespace) -> int:
     from .listing import listing
 
-    print(listing(options.kernel), flush=True)
+    print(listing(values_of(options).all(KERNEL)), flush=True)
     return PASSED

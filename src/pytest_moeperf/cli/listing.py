@@ -9,7 +9,6 @@ from tabulate import tabulate
 from ..core import hardware, machine
 from ..core.errors import KernelFailure
 from ..core.markers import HARDWARE
-from ..core.memory import BUDGETS
 from ..core.outcome import Ground, Outcome
 from ..core.text import grouped, table_width
 from ..formats import FORMATS
@@ -17,8 +16,8 @@ from ..kernels.registry import installed, registered
 from ..kernels.spec import KernelSpec, Threads
 from ..measure.admission import why_not_run
 from ..measure.job import Job
-from ..measure.plan import Planner
 from ..measure.pool import WorkerPool
+from ..measure.settings import Settings
 from ..ops import Case
 from .kernels import chosen_kernels
 
@@ -31,8 +30,9 @@ def listing(kernels: Sequence[str]) -> str:
 
 
 def _tables(statuses: Mapping[KernelSpec, tuple[Outcome, str]]) -> Iterator[str]:
-    gpu = "no GPU" if isinstance(found := hardware.gpu(), str) else found.name
-    yield f"{hardware.cpu_name()}, {machine.usable_cores()} usable core(s); {gpu}"
+    gpu = hardware.gpu()
+    gpu_name = "no GPU" if isinstance(gpu, str) else gpu.name
+    yield f"{hardware.cpu_name()}, {machine.usable_cores()} usable core(s); {gpu_name}"
     if running := {spec: words for spec, (outcome, words) in statuses.items() if outcome is Outcome.UNMEASURED}:
         yield _running(running)
     if others := grouped((spec for spec in statuses if spec not in running), lambda spec: statuses[spec][1]):
@@ -41,10 +41,11 @@ def _tables(statuses: Mapping[KernelSpec, tuple[Outcome, str]]) -> Iterator[str]
     yield from installed()[1]
     yield tabulate([(name, hardware.why_unusable(name) or "usable") for name in HARDWARE], ["hardware", "here"])
     formats = []
-    for name, each in FORMATS.items():
+    for name, weight_format in FORMATS.items():
         takers = {spec.name for spec in running if spec.adapter.takes_format(name)}
-        formats.append((name, f"{8 * each.matrix_bytes(4096, 4096) / 4096**2:.3g}", each.group or "-", len(takers)))
-    yield tabulate(formats, ["format", "bits per weight", "usual group", "kernels here"], disable_numparse=True)
+        bits = 8 * weight_format.matrix_bytes(4096, 4096) / 4096**2
+        formats.append((name, f"{bits:.3g}", weight_format.group or "-", len(takers)))
+    yield tabulate(formats, ["format", "bits per weight", "default group size", "kernels here"], disable_numparse=True)
 
 
 def _running(libraries: Mapping[KernelSpec, str]) -> str:
@@ -59,7 +60,7 @@ def _running(libraries: Mapping[KernelSpec, str]) -> str:
 
 def _status(spec: KernelSpec, pool: WorkerPool) -> tuple[Outcome, str]:
     """With the library of a kernel that would run, or else the reason."""
-    adapter, planner = spec.adapter, Planner([spec], (), BUDGETS["standard"])
+    adapter, planner = spec.adapter, Settings([spec]).planner
     spec = spec.with_process(threads=Threads(numa_nodes=tuple(machine.numa_nodes()[:1])))
     job = planner.size(Job(Case(op=adapter.operation, format=adapter.formats[0]), spec), timed=False)
     try:

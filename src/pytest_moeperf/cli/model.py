@@ -2,31 +2,26 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..core.memory import BUDGETS
-from ..core.outcome import PASSED
-from ..core.units import parse_size
-from ..models.model import MAX_RANKS, rank_share
+from ..core.report import PASSED
+from ..measure.options import EP, KERNEL, LAYER, MEMORY, TP
+from ..models.model import rank_share
 from ..models.presets import parse_model
-from .arguments import MODEL, add_kernels, checked, count_from
+from .arguments import A_MODEL, add_options, values_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    def add(flag: str, **settings: object) -> None:
-        parser.add_argument(flag, flag.replace("--", "--moe-"), **settings)  # type: ignore[arg-type]
-
-    parser.add_argument("spec", help=MODEL)
-    add("--layer", type=count_from(0, 1 << 20), metavar="N", help="for a config whose layers differ")
-    add("--tp", type=count_from(1, MAX_RANKS), default=1, metavar="N", help="tensor-parallel ranks")
-    add("--ep", type=count_from(1, MAX_RANKS), default=1, metavar="N", help="expert-parallel ranks")
-    add("--memory", type=checked(parse_size), default=BUDGETS["standard"], metavar="SIZE", help="(default: 4GiB)")
-    add_kernels(parser)
+    parser.add_argument("spec", help=A_MODEL)
+    add_options(parser, LAYER, TP, EP, MEMORY, KERNEL)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(options: Namespace) -> int:
-    model = rank_share(parse_model(options.spec, layer=options.layer), options.tp, options.ep)
+    values = values_of(options)
+    model = rank_share(parse_model(options.spec, layer=values.one(LAYER)), values.one(TP), values.one(EP))
     # A mistake in the model is reported before torch is imported, which takes seconds.
+    from ..measure.settings import Settings
     from .model_plan import described
 
-    print(described(model, options.kernel, options.memory, options.json), flush=True)
+    budget = values.one(MEMORY) or Settings(specs=[]).budget
+    print(described(model, values.all(KERNEL), budget, options.json), flush=True)
     return PASSED

@@ -1,40 +1,46 @@
 """`moeperf pick`: which kernel, format and thread count should run a model here."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..core import machine
 from ..core.errors import BadInput
 from ..core.files import replace_file
-from ..core.outcome import Outcome, exit_status, explained, never_ran
+from ..core.outcome import Outcome
+from ..core.report import Finding, Report, never_ran
 from ..core.units import parse_percent, parse_size
-from ..kernels.registry import names_by_choice
+from ..kernels.registry import installed
 from ..kernels.spec import KernelSpec
-from ..measure.picking import Picker
+from ..measure.configure import settings_from
+from ..measure.options import KERNEL, LAYER, MEMORY, MODEL, Values
+from ..measure.pick.findings import attempts_of, findings_of, notes_of
+from ..measure.pick.offers import Offer
+from ..measure.pick.picker import Picker
 from ..measure.settings import Settings
-from ..measure.storages import Storage, storage_named, storage_of_file, usual_storages
-from ..measure.sweeps import Scope
+from ..measure.storages import storage_named, storage_of_file, usual_storages
 from ..models.gguf_file import is_gguf
 from ..models.model import Model
 from ..models.presets import parse_model
 from ..ops.case import DEFAULT_OPERATION
 from ..render.pick import pick_page, pick_text
-from ..runs.candidates import FOUR_BITS, USABLE, Picked, Standing
+from ..runs.candidates import FOUR_BITS, USABLE, Question, Ties, picked
 from .arguments import (
-    INTERRUPTED,
-    MAX_TOKENS,
-    MODEL,
+    A_MODEL,
+    MAX_PROMPT,
     add_allowances,
     add_json,
-    add_kernels,
+    add_option,
     add_time,
     checked,
     count_from,
-    print_result,
+    values_of,
 )
-from .kernels import add_format_and_threads, chosen_kernels, split_choices, with_threads, without_advice, workers
-from .outputs import output_file
+from .kernels import add_timing_options, workers
+from .outputs import deliver, output_file
+
+ONE_LAYER = "The count of layers is not known, so sizes and speeds are those of one layer."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,65 +50,98 @@ def add_arguments(parser: ArgumentParser) -> None:
         return output_file(text)
 
     add = parser.add_argument
-    add("model", nargs="+", help=f"{MODEL}; or several GGUF files of one model")
-    add_kernels(parser)
+    add("model", nargs="+", help=f"{A_MODEL}; or several GGUF files of one model")
+    add_option(parser, KERNEL)
+    add("--format", default="", metavar="NAMES", help="only these weight formats or file types, such as int4,Q4_K_M")
     usual = f"(default: {FOUR_BITS:.0%}%, and {USABLE:.0%}% for the smallest choice)"
-    add("--max-error", type=checked(parse_percent), metavar="PERCENT", help=f"of format and kernel together {usual}")
-    add("--memory", type=checked(parse_size), metavar="SIZE", help="for the experts (default: what is free here)")
-    add("--prompt", type=count_from(1, MAX_TOKENS), default=512, metavar="TOKENS", help="in one call (default: 512)")
-    add("--generate", type=count_from(1, MAX_TOKENS), default=128, metavar="TOKENS", help="after it (default: 128)")
+    add("--max-error", type=checked(parse_percent), metavar="PERCENT", help=f"the limit on the total error {usual}")
+    fitting = "that the whole model's experts must fit in (default: what is free here)"
+    add("--memory", type=checked(parse_size), metavar="SIZE", help=f"the memory {fitting}")
+    add("--prompt", type=count_from(1, MAX_PROMPT), default=512, metavar="TOKENS", help="in one call (default: 512)")
+    add("--generate", type=count_from(1, MAX_PROMPT), default=128, metavar="TOKENS", help="after it (default: 128)")
     add("-o", "--output", type=checked(page), metavar="FILE.html", help="also plot speed against error")
     add_time(parser, 900, "the most that it may take")
-    add_format_and_threads(parser)
+    add_timing_options(parser)
+    add_option(parser, MEMORY, f"for this command's own measurements: {MEMORY.help}", short=False)
     add_allowances(parser, [Outcome.UNCHECKED, Outcome.UNCLEAR])
     add_json(parser)
 
 
 def run(options: Namespace) -> int:
-    model, memory = parse_model(options.model[0]), options.memory or machine.available_memory()
-    specs = with_threads(chosen_kernels(options.kernel), options)
-    specs = [spec for spec in specs if spec.adapter.operation == DEFAULT_OPERATION and not spec.is_never_timed]
-    specs = [spec for spec in specs if spec.adapter.served or options.kernel]
-    offers = _offers(specs, model, options)
-    layers = model.facts.moe_layers or 1
-    errors = (FOUR_BITS, USABLE) if options.max_error is None else (options.max_error,) * 2
-    title = str(model) if len(options.model) > 1 else model.title or str(model)
-    found = Picked(title, layers, options.prompt, options.generate, memory, *errors)
-    found.notes += model.facts.notes
-    if not model.facts.moe_layers:
-        found.notes.append("The count of layers is not known, so sizes and speeds are those of one layer.")
-    # No option raises this command's budget, so a kernel that needs more counts only if it was asked for.
-    scope = Scope(models=(model,)) if options.kernel else Scope()
+    values = values_of(options)
+    model, settings = _model_and_settings(values, options.model[0])
+    question = _question(model, options)
+    offers = _offers(settings.specs, model, options)
+    interrupted = False
     with workers(options.time) as pool:
-        picker = Picker(found, model, offers, Settings(specs, scope=scope), pool)
-        picker.run(must_fit=bool(options.memory))
-    unoffered = ((spec.name, "it takes none of these formats") for spec in specs if spec not in dict(offers))
-    problems = never_ran(names_by_choice(split_choices(options.kernel)), [*picker.attempts(), *unoffered])
-    problems |= picker.problems()
-    found.notes += [] if found.interrupted else map(without_advice, explained(problems, options.allowed))
-    found.candidates.sort(key=lambda each: (list(Standing).index(each.verdict), each.request_seconds or 0))
-    for each in found.candidates:
-        each.reason = each.reason and without_advice(each.reason)
-    print_result(pick_text(found), "\n\n", asdict(found), options)
+        picker = Picker(question, offers, settings, pool)
+        try:
+            ties = picker.run()
+        except KeyboardInterrupt:
+            ties, interrupted = Ties(), True
+
+    rows, results = picker.rows, picker.results
+    notes = list(model.facts.notes)
+    if not model.facts.moe_layers:
+        notes.append(ONE_LAYER)
+    notes += notes_of(rows, results, question.prompt_tokens)
+    offered = {offer.spec for offer in offers}
+    unoffered = [(spec.name, "it takes none of these formats") for spec in settings.specs if spec not in offered]
+    findings = [
+        *never_ran(settings.named, [*attempts_of(rows, results), *unoffered]),
+        *findings_of(rows, results, ties),
+    ]
+    if KERNEL not in values:
+        findings += [Finding(Outcome.BROKEN, f"A kernel was left out, as {problem}") for problem in installed()[1]]
+
+    answer = picked(question, list(rows.values()), ties)
+    report = Report(answer, [] if interrupted else findings, notes, options.allowed, interrupted)
+    status = deliver(report, pick_text(report), options)
     if options.output:
-        replace_file(options.output, pick_page(found).encode())
-    all_wrong = all(each.verdict is Standing.WRONG for each in found.candidates)
-    outcomes = [Outcome.RIGHT] if found.recommended else [Outcome.WRONG] * all_wrong
-    return INTERRUPTED if found.interrupted else exit_status([*outcomes, *problems.values()], options.allowed)
+        replace_file(options.output, pick_page(report).encode())
+    return status
 
 
-def _offers(specs: list[KernelSpec], model: Model, options: Namespace) -> list[tuple[KernelSpec, Storage]]:
+def _model_and_settings(values: Values, model_spec: str) -> tuple[Model, Settings]:
+    settings = settings_from(values.with_default(MODEL, model_spec).with_default(KERNEL, "*"))
+    model = settings.scope.models[0]
+    specs = [spec for spec in settings.specs if spec.adapter.operation == DEFAULT_OPERATION and not spec.is_never_timed]
+    if KERNEL in values:
+        return model, replace(settings, specs=specs)
+    # Nobody asked for these kernels by name, so one that needs more than the budget is only listed.
+    served = [spec for spec in specs if spec.adapter.served]
+    return model, replace(settings, specs=served, named={}, scope=replace(settings.scope, models=()))
+
+
+def _question(model: Model, options: Namespace) -> Question:
+    return Question(
+        model=str(model) if len(options.model) > 1 else model.title or str(model),
+        moe_layers=model.facts.moe_layers or 1,
+        prompt_tokens=options.prompt,
+        generated_tokens=options.generate,
+        memory_bytes=options.memory or machine.available_memory(),
+        max_error=FOUR_BITS if options.max_error is None else options.max_error,
+        usable_error=USABLE if options.max_error is None else options.max_error,
+        must_fit=options.memory is not None,
+    )
+
+
+def _offers(specs: Sequence[KernelSpec], model: Model, options: Namespace) -> list[Offer]:
     """Quantized files are ranked as they are, unless formats are named."""
-    files = [storage_of_file(path) if is_gguf(path := Path(name).expanduser()) else None for name in options.model]
-    for name, storage in zip(options.model, files, strict=True):
-        if len(files) > 1 and (storage is None or parse_model(name) != model):
+    files, layer = [], values_of(options).one(LAYER)
+    for name in options.model:
+        path = Path(name).expanduser()
+        storage = storage_of_file(path) if is_gguf(path) else None
+        if len(options.model) > 1 and (storage is None or parse_model(name, layer=layer) != model):
             raise BadInput(f"several models must be quantized GGUF files with the same layer, and {name} is not")
-    names = dict.fromkeys(filter(None, map(str.strip, options.format.split(","))))
-    named = [storage_named(name, model) for name in names]
+        if storage:
+            files.append(storage)
+    names = dict.fromkeys(name.strip() for name in options.format.split(","))
+    named = [storage_named(name, model) for name in names if name]
     offers = [
-        (spec, storage)
+        Offer(spec, storage, model)
         for spec in specs
-        for storage in named or [*filter(None, files)] or usual_storages(spec.adapter, model)
+        for storage in named or files or usual_storages(spec.adapter, model)
         if all(map(spec.adapter.takes_format, storage.layers))
     ]
     if not offers:

@@ -15,14 +15,14 @@ from ..checkpoints.tensors import Tensors
 from ..checkpoints.traces import Recorded, record_bytes
 from ..core.errors import BadInput
 from ..core.files import replace_file
-from ..core.outcome import PASSED
 from ..core.output_kinds import TRACE
 from ..core.progress import ProgressBar
+from ..core.report import PASSED
 from ..core.text import counted, first_few
 from ..models.config import read_shape
 from ..models.files import ModelFiles
-from .arguments import MAX_TOKENS, add_json, checked, count_from, print_result
-from .outputs import output_file
+from .arguments import MAX_PROMPT, add_json, checked, count_from
+from .outputs import output_file, write_json
 
 EXPERTS = re.compile(r".*\.(\d+)\.(?:\w+\.)?experts")
 # No tokenizer makes one token of more bytes than this, on average.
@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="(default: all)",
     )
-    add("--tokens", type=count_from(1, MAX_TOKENS), default=2048, metavar="N", help="the most to read (default: 2048)")
+    add("--tokens", type=count_from(1, MAX_PROMPT), default=2048, metavar="N", help="the most to read (default: 2048)")
     add_json(parser)
 
 
@@ -53,8 +53,8 @@ def run(options: Namespace) -> int:
         layers = record(files, text, options.tokens, options.layer, bar)
     replace_file(options.output, record_bytes(layers, files.name))
     tokens = len(next(iter(layers.values())).ids)
-    said = f"{options.output} has {counted(tokens, 'token')} in {counted(len(layers), 'MoE layer')}."
-    print_result([said], "", {"file": str(options.output), "tokens": tokens, "layers": sorted(layers)}, options)
+    print(f"{options.output} has {counted(tokens, 'token')} in {counted(len(layers), 'MoE layer')}.", flush=True)
+    write_json({"file": str(options.output), "tokens": tokens, "layers": sorted(layers)}, options.json)
     return PASSED
 
 
@@ -80,19 +80,19 @@ def record(
         Tensors(files).check_files()
     progress("loading the model")
     tokenizer, model = _loaded(str(files.location))
-    found = {int(match[1]): module for name, module in model.named_modules() if (match := EXPERTS.fullmatch(name))}
-    if unknown := [layer for layer in layers if layer not in found]:
-        raise BadInput(f"layer {unknown[0]} has no experts; those that do are {first_few([*map(str, found)], 6)}")
+    experts = {int(match[1]): module for name, module in model.named_modules() if (match := EXPERTS.fullmatch(name))}
+    if unknown := [layer for layer in layers if layer not in experts]:
+        raise BadInput(f"layer {unknown[0]} has no experts; those that do are {first_few([*map(str, experts)], 6)}")
     recorded: dict[int, Recorded] = {}
 
     def note(layer: int, _module: object, arguments: tuple[Any, ...]) -> None:
         progress(f"recording layer {layer}")
         if len(arguments) == 3:
-            x, ids, weights = (each.flatten(0, -2).clone() for each in arguments)
+            x, ids, weights = (tensor.flatten(0, -2).clone() for tensor in arguments)
             recorded[layer] = Recorded(ids.int(), weights.float(), x)
 
-    for layer in layers or found:
-        found[layer].register_forward_pre_hook(partial(note, layer))
+    for layer in layers or experts:
+        experts[layer].register_forward_pre_hook(partial(note, layer))
     most = min(tokens, getattr(model.config, "max_position_embeddings", None) or tokens)
     with torch.inference_mode():
         model.base_model(tokenizer(text, return_tensors="pt", truncation=True, max_length=most).input_ids)

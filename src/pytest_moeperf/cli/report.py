@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..core.outcome import PASSED
+from ..core.report import PASSED
 from ..render.report import write_report
 from ..runs.storage import Storage
 from .arguments import PICTURE, add_storage, checked, warn

@@ -2,11 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..core.outcome import Outcome, exit_status
+from ..core.outcome import Outcome
+from ..core.report import Finding, Report
 from ..core.text import printable, table_width
 from ..render.speed_table import speed_tables
 from ..runs.storage import Storage
-from .arguments import SAVED_RUN, add_json, add_storage, print_result, warn
+from .arguments import SAVED_RUN, add_json, add_storage, warn
+from .outputs import write_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,6 +25,9 @@ def run(options: Namespace) -> int:
         lines += speed_tables([result.row for result in saved.results], table_width(), options.verbose)
         lines += [printable(f"wrong: {failure.message}") for failure in saved.status.failed]
     rows = [{**result.row.to_saved(), "seconds": result.row.seconds} for saved in runs for result in saved.results]
-    failed = [{"case": each.name, "message": each.message} for saved in runs for each in saved.status.failed]
-    print_result(lines, "\n", {"rows": rows, "failed": failed}, options)
-    return exit_status([Outcome.RIGHT] * len(rows) + [Outcome.WRONG] * len(failed))
+    failed = [{"case": failure.name, "message": failure.message} for saved in runs for failure in saved.status.failed]
+    findings = [Finding(Outcome.RIGHT) for _ in rows] + [Finding(Outcome.WRONG) for _ in failed]
+    report = Report({"rows": rows, "failed": failed}, findings)
+    print(*lines, sep="\n", flush=True)
+    write_json(report.result, options.json)
+    return report.exit_status

@@ -26,7 +26,7 @@ FILE_TYPES = {
 }
 # Where a width is no multiple of 256, it takes these instead.
 FALLBACKS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
-GGUF_NAMES = {each.type_id: each.name for each in (*GGUF, *RARER_GGUF)}
+GGUF_NAMES = {stored.type_id: stored.name for stored in (*GGUF, *RARER_GGUF)}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def storage_named(name: str, model: Model) -> Storage:
         name = one_of(
             "format or file type", name.upper() if name.upper() in FILE_TYPES else name, [*FILE_TYPES, *FORMATS]
         )
-    formats = [_at_widths(each, model) for each in FILE_TYPES.get(name, ())] or [mix_of(parts_of(name))]
+    formats = [_at_widths(mix, model) for mix in FILE_TYPES.get(name, ())] or [mix_of(parts_of(name))]
     return Storage(
         name, dict.fromkeys(formats, (model.facts.moe_layers or 1) / len(formats)), model.facts.other_weights
     )
@@ -86,5 +86,6 @@ def storage_of_file(path: Path) -> Storage | None:
     storage = Storage(str(path), dict(layers))
     if not output:
         return storage
-    weights, size = sum(math.prod(each.shape) for each in others), sum(each.size for each in others) + output.size
+    weights = sum(math.prod(tensor.shape) for tensor in others)
+    size = sum(tensor.size for tensor in others) + output.size
     return replace(storage, other_weights=weights, other_bytes=size)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, get_args
 
 from ..core.errors import one_of, true_or_false, whole_number
-from ..core.limits import MAX_DRAWS, MAX_LAYERS, MAX_SEED, MAX_THREADS, MAX_TOKENS, Cache, Routing
+from ..core.limits import MAX_DRAWS, MAX_LAYERS, MAX_THREADS, MAX_TOKENS, Cache, Routing
 from ..models.files import Source, Trace
 from ..models.model import Model
 from .forward import LayerDescription, describe_layer

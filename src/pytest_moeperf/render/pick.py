@@ -3,123 +3,164 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from ..core.report import Report
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
 from ..core.units import GIB, show_size
 from ..runs.candidates import Candidate, Picked, Standing
 from .report import inline_svg, render_page
 from .tradeoff import TradeoffChart
 
-HEADINGS = ("kernel", "format", "thr", "GiB", "request", "decode", "prefill", "experts only", "error", "verdict")
-ANCHORS = (
-    "The error is that of a layer's output. On granite-3.1-1b-a400m, errors of 1%, 12%, 15% and 23% went with a KL "
-    "divergence of 0.004, 0.10, 0.17 and 0.38."
+HEADINGS = ("kernel", "format", "thr", "GiB", "request", "decode", "prefill", "experts only", "total error", "verdict")
+TOTAL_ERROR = (
+    "The total error is the relative error of a layer's output from quantization and kernel together. On "
+    "granite-3.1-1b-a400m, total errors of 1%, 12%, 15% and 23% went with a KL divergence of 0.004, 0.10, 0.17 "
+    "and 0.38."
 )
 
 
-def pick_text(found: Picked) -> Iterator[str]:
-    yield wrapped(_heading(found), WIDTH)
-    if lines := _lines(found):
-        yield text_table(lines, HEADINGS, text_columns=2)
-    for paragraph in _remarks(found):
-        yield "\n".join(wrapped(printable(line), WIDTH) for line in paragraph.splitlines())
+def pick_text(report: Report[Picked]) -> str:
+    picked = report.result
+    paragraphs = [_paragraph([_heading(picked)])]
+    lines = _table_lines(picked)
+    if lines:
+        paragraphs.append(text_table(lines, HEADINGS, text_columns=2))
+    paragraphs += [_paragraph(_remarks(report)), _paragraph(list(_recommendation(report)))]
+    return "\n\n".join(paragraphs)
 
 
-def pick_page(found: Picked) -> str:
-    measured = {_name(found, each): each for each in found.candidates if each.prefill_tokens_per_s}
+def pick_page(report: Report[Picked]) -> str:
+    picked = report.result
+    measured = {_name(picked, row): row for row in picked.candidates if row.prefill_tokens_per_s}
     return render_page(
         "pick.html.j2",
-        model=found.model,
-        heading=_heading(found),
-        picture=inline_svg(TradeoffChart(measured, found.recommended)) if measured else "",
+        model=picked.model,
+        heading=_heading(picked),
+        picture=inline_svg(TradeoffChart(measured, picked.recommended)) if measured else "",
         headings=HEADINGS,
-        lines=_lines(found),
-        remarks=[line for paragraph in _remarks(found) for line in paragraph.splitlines()],
+        lines=_table_lines(picked),
+        remarks=[*_remarks(report), *_recommendation(report)],
     )
 
 
-def _heading(found: Picked) -> str:
-    is_whole = any(each.whole_decode_tokens_per_s for each in found.candidates)
+def _paragraph(lines: Sequence[str]) -> str:
+    return "\n".join(wrapped(printable(line), WIDTH) for line in lines)
+
+
+def _heading(picked: Picked) -> str:
+    is_whole = any(row.whole_decode_tokens_per_s for row in picked.candidates)
     scope = "an estimate of the whole model" if is_whole else "a ceiling, since the other weights' sizes are not known"
-    request = f"the time to read {counted(found.prompt_tokens, 'token')} and generate {found.generated_tokens}"
+    request = f"the time to read {counted(picked.prompt_tokens, 'token')} and generate {picked.generated_tokens}"
     return printable(
-        f"{found.model}: {request}, and tokens/s in decode and prefill. They are projected from a few experts to "
-        f"{counted(found.moe_layers, 'MoE layer')}, and are {scope}."
+        f"{picked.model}: {request}, and tokens/s in decode and prefill. They are projected from a few experts to "
+        f"{counted(picked.moe_layers, 'MoE layer')}, and are {scope}."
     )
 
 
-def _lines(found: Picked) -> list[list[object]]:
-    def line(each: Candidate) -> list[object]:
-        alone = (each.decode_tokens_per_s, each.prefill_tokens_per_s)
-        whole = (each.whole_decode_tokens_per_s, each.whole_prefill_tokens_per_s)
-        rates = [_number(rate) if rate else "-" for rate in (*(whole if any(whole) else alone), *alone)]
-        size = f"{each.model_bytes / GIB:.{2 if each.model_bytes < 10 * GIB else 0}f}{' !' * (not each.fits)}"
-        roles = [role.split()[0].lower() for role, choice in _choices(found).items() if choice is each]
-        verdict = roles[0] if roles else "tied" if each.tied else each.verdict
-        error = "-" if each.format_error is None else f"{each.error:.1%}"
-        names = (printable(each.kernel)[:24], printable(each.format)[-16:], each.threads, size)
-        return [*names, _request(each), *rates[:2], " / ".join(rates[2:]), error, verdict]
-
-    return [line(each) for each in found.candidates if each.decode_tokens_per_s or each.verdict is Standing.WRONG]
+def _table_lines(picked: Picked) -> list[list[object]]:
+    shown = (row for row in picked.candidates if row.decode_tokens_per_s or row.verdict is Standing.WRONG)
+    return [_table_line(picked, row) for row in shown]
 
 
-def _choices(found: Picked) -> dict[str, Candidate | None]:
-    return {"Fast": found.recommended, "Near-lossless": found.near_lossless, "Smallest usable": found.smallest}
+def _table_line(picked: Picked, row: Candidate) -> list[object]:
+    size = f"{row.model_bytes / GIB:.{2 if row.model_bytes < 10 * GIB else 0}f}"
+    return [
+        printable(row.kernel)[:24],
+        printable(row.format)[-16:],
+        row.threads,
+        size if row.fits else f"{size} !",
+        _request(row),
+        _number(row.whole_decode_tokens_per_s or row.decode_tokens_per_s),
+        _number(row.whole_prefill_tokens_per_s or row.prefill_tokens_per_s),
+        f"{_number(row.decode_tokens_per_s)} / {_number(row.prefill_tokens_per_s)}",
+        "-" if row.format_error is None else f"{row.error:.1%}",
+        _verdict(picked, row),
+    ]
 
 
-def _request(each: Candidate) -> str:
-    return f"{_number(each.request_seconds)} s ±{math.ceil(100 * each.margin)}%" if each.request_seconds else "-"
+def _verdict(picked: Picked, row: Candidate) -> str:
+    choices = {"fast": picked.recommended, "near-lossless": picked.near_lossless, "smallest": picked.smallest}
+    for role, choice in choices.items():
+        if choice is row:
+            return role
+    if row.tied:
+        return "tied"
+    return "correct" if row.verdict is Standing.RIGHT else row.verdict
 
 
-def _number(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+def _request(row: Candidate) -> str:
+    return f"{_number(row.request_seconds)} s ±{math.ceil(100 * row.margin)}%" if row.request_seconds else "-"
 
 
-def _remarks(found: Picked) -> Iterator[str]:
-    by_verdict = grouped(found.candidates, lambda each: each.verdict)
-    lines = [f"Wrong: {_name(found, each)}: {each.reason}" for each in by_verdict.get(Standing.WRONG, ())]
-    if any(each.decode_tokens_per_s and not each.fits for each in found.candidates):
-        lines.append(f"! It does not fit in {show_size(found.memory_bytes)}, or for a GPU's kernel on its card.")
-    if by_verdict.get(Standing.DROPPED):
+def _number(value: float | None) -> str:
+    if not value:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _remarks(report: Report[Picked]) -> list[str]:
+    picked = report.result
+    lines = [f"Wrong: {_name(picked, row)}: {row.reason}" for row in _rows_that_are(Standing.WRONG, picked)]
+    if any(row.decode_tokens_per_s and not row.fits for row in picked.candidates):
+        lines.append(f"! It does not fit in {show_size(picked.memory_bytes)}, or for a GPU kernel in GPU memory.")
+    if _rows_that_are(Standing.DROPPED, picked):
         lines.append("Dropped: its decode alone takes longer than the request of one that is as small and as exact.")
-    # It needs no remark that a kernel cannot run a format, if both have run with others.
-    running = {name for each in by_verdict.get(Standing.RIGHT, ()) for name in (each.kernel, each.format)}
-    idle = (each for each in by_verdict.get(Standing.UNAVAILABLE, ()) if not {each.kernel, each.format} <= running)
-    for reason, group in sorted(grouped(idle, lambda each: each.reason).items(), key=lambda each: -len(each[1])):
-        names = (f"{each.kernel} on {each.format}" if each.kernel in running else each.kernel for each in group)
-        lines.append(f"Cannot run {first_few([*dict.fromkeys(names)], 2)}: {reason}")
-    yield "\n".join([*lines, *found.notes, ANCHORS])
-    yield "\n".join(_recommendation(found))
+    return [*lines, *_cannot_run(picked), *report.remarks(), TOTAL_ERROR]
 
 
-def _recommendation(found: Picked) -> Iterator[str]:
-    for best, roles in grouped(_choices(found), _choices(found).__getitem__).items():
-        if best:
-            title = " and ".join(roles).capitalize()
-            yield (
-                f"{title}: {best.format} on {best.runtime}, {counted(best.threads, 'thread')}. "
-                f"A request takes {_request(best)}, with {show_size(best.model_bytes)} of experts "
-                f"and an error of {best.error:.1%}."
-                + f" It does not fit in {show_size(found.memory_bytes)}."
-                * (not best.fits)
-            )
-        if best and "Fast" in roles and (tied := [each for each in found.candidates if each.tied]):
-            yield f"It is tied with {_names(found, tied, 8)}."
-    if found.interrupted:
+def _cannot_run(picked: Picked) -> Iterator[str]:
+    """It needs no remark that a kernel cannot run a format, if both have run with others."""
+    running = {name for row in _rows_that_are(Standing.RIGHT, picked) for name in (row.kernel, row.format)}
+    idle = [row for row in _rows_that_are(Standing.UNAVAILABLE, picked) if not {row.kernel, row.format} <= running]
+    for rows in sorted(grouped(idle, lambda row: row.reason).values(), key=len, reverse=True):
+        names = (f"{row.kernel} on {row.format}" if row.kernel in running else row.kernel for row in rows)
+        yield f"Cannot run {first_few([*dict.fromkeys(names)], 2)}: {rows[0].reason}"
+
+
+def _recommendation(report: Report[Picked]) -> Iterator[str]:
+    picked = report.result
+    choices = {"fast": picked.recommended, "near-lossless": picked.near_lossless, "smallest usable": picked.smallest}
+    tied = [row for row in picked.candidates if row.tied]
+    for choice, roles in grouped(choices, choices.__getitem__).items():
+        if choice is None:
+            continue
+        yield f"{' and '.join(roles).capitalize()}: {_described(picked, choice)}"
+        if choice is picked.recommended and tied:
+            yield f"It is tied with {_names(picked, tied, 8)}."
+    if report.interrupted:
         yield "Nothing is recommended, since the command was interrupted. The table has what was finished."
-    elif not found.recommended:
-        limits = f"has an error of at most {100 * found.max_error:g}%, and fits in {show_size(found.memory_bytes)}"
-        yield f"There is no fast choice: no kernel that was measured is right, {limits}."
-    elif not found.near_lossless:
-        yield "There is no near-lossless choice: none that is so exact was measured, is right and fits."
-    if missed := [each for each in found.candidates if each.verdict is Standing.UNMEASURED]:
-        cause = "before the interruption" if found.interrupted else "for lack of --time, and may be better"
-        yield f"{len(missed)} of the candidates were not measured {cause}: {_names(found, missed, 4)}."
+    elif not picked.recommended:
+        error, memory = f"{100 * picked.max_error:g}%", show_size(picked.memory_bytes)
+        yield (
+            f"There is no fast choice: no kernel that was measured is correct, has a total error of at most {error}, "
+            f"and fits in {memory}."
+        )
+    elif not picked.near_lossless:
+        yield "There is no near-lossless choice: none that is so exact was measured, is correct and fits."
+    missed = _rows_that_are(Standing.UNMEASURED, picked)
+    if missed:
+        cause = "before the interruption" if report.interrupted else "for lack of --time, and may be better"
+        yield f"{len(missed)} of the candidates were not measured {cause}: {_names(picked, missed, 4)}."
 
 
-def _name(found: Picked, each: Candidate) -> str:
-    several = any(other.threads != each.threads for other in found.candidates)
-    return f"{each.kernel} on {each.format}" + f" with {counted(each.threads, 'thread')}" * several
+def _described(picked: Picked, choice: Candidate) -> str:
+    text = (
+        f"{choice.format} on {choice.runtime}, {counted(choice.threads, 'thread')}. "
+        f"A request takes {_request(choice)}, with {show_size(choice.model_bytes)} of experts "
+        f"and a total error of {choice.error:.1%}."
+    )
+    return text if choice.fits else f"{text} It does not fit in {show_size(picked.memory_bytes)}."
 
 
-def _names(found: Picked, candidates: Sequence[Candidate], most: int) -> str:
-    return first_few([*dict.fromkeys(_name(found, each) for each in candidates)], most)
+def _rows_that_are(verdict: Standing, picked: Picked) -> list[Candidate]:
+    return [row for row in picked.candidates if row.verdict is verdict]
+
+
+def _name(picked: Picked, row: Candidate) -> str:
+    name = f"{row.kernel} on {row.format}"
+    if all(other.threads == row.threads for other in picked.candidates):
+        return name
+    return f"{name} with {counted(row.threads, 'thread')}"
+
+
+def _names(picked: Picked, rows: Sequence[Candidate], most: int) -> str:
+    return first_few([*dict.fromkeys(_name(picked, row) for row in rows)], most)

@@ -24,14 +24,14 @@ class TradeoffChart:
 
     def draw(self, left: Axes, right: Axes) -> None:
         for axes, phase in ((left, "Decode"), (right, "Prefill")):
-            for number, (name, each) in enumerate(self.candidates.items(), 1):
-                low, high = (each.decode_interval if axes is left else each.prefill_interval) or (0, 0)
-                rate, error, best = math.sqrt(low * high), 100 * max(each.error, LEAST_ERROR), each is self.recommended
-                colour = COLOURS[5] if best else COLOURS[0] if each.unbeaten else "#999999"
-                label, marker = printable(f"{number}: {name}") if each.unbeaten or best else None, "*" if best else "o"
+            for number, (name, row) in enumerate(self.candidates.items(), 1):
+                low, high = (row.decode_interval if axes is left else row.prefill_interval) or (0, 0)
+                rate, error, best = math.sqrt(low * high), 100 * max(row.error, LEAST_ERROR), row is self.recommended
+                colour = COLOURS[5] if best else COLOURS[0] if row.unbeaten else "#999999"
+                label, marker = printable(f"{number}: {name}") if row.unbeaten or best else None, "*" if best else "o"
                 axes.errorbar(error, rate, [[rate - low], [high - rate]], marker=marker, color=colour, label=label)
                 axes.annotate(str(number), (error, rate), (5, 0), textcoords="offset points", va="center", color=colour)
-            axes.set(title=phase, xscale="log", xlabel="error of format and kernel", ylabel="tokens/s, experts only")
+            axes.set(title=phase, xscale="log", xlabel="total error", ylabel="tokens/s, experts only")
             axes.set_ylim(bottom=0)
             axes.xaxis.set(
                 major_formatter=FuncFormatter(lambda value, _: f"{value:g}%"), minor_formatter=NullFormatter()

@@ -1,8 +1,10 @@
-"""What `moeperf pick` found, and what it chooses from that. The fields are the keys of its JSON."""
+"""The candidates of `moeperf pick`, and its choices among them. The fields are the keys of its JSON."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum, auto
+from typing import NamedTuple
 
 from ..stats.intervals import LARGE_SLOWDOWN
 
@@ -14,7 +16,7 @@ Interval = tuple[float, float]
 
 
 class Standing(StrEnum):
-    """Candidates are listed in this order."""
+    """The text of a candidate's `verdict`, which follows from its results. Candidates are listed in this order."""
 
     RIGHT = auto()
     WRONG = auto()
@@ -24,7 +26,7 @@ class Standing(StrEnum):
     UNAVAILABLE = auto()
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     kernel: str
     format: str
@@ -61,10 +63,6 @@ class Candidate:
         """The share by which its request may take longer."""
         return self.request_interval[1] / (self.request_seconds or 1) - 1 if self.request_interval else 0
 
-    def forget_times(self) -> None:
-        self.verdict, self.reason, self.kernel_error = Standing.UNMEASURED, None, None
-        vars(self).update({name: None for name in vars(self) if name.endswith(("_per_s", "_seconds", "_interval"))})
-
     def is_as_small_and_exact_as(self, other: "Candidate") -> bool:
         return self.model_bytes <= ALIKE * other.model_bytes and self.error <= ALIKE * other.error
 
@@ -77,8 +75,10 @@ class Candidate:
         return spread * (self.request_seconds or 1) / (other.request_seconds or 1)
 
 
-@dataclass
-class Picked:
+@dataclass(frozen=True)
+class Question:
+    """What the user asked."""
+
     model: str
     moe_layers: int
     prompt_tokens: int
@@ -86,50 +86,96 @@ class Picked:
     memory_bytes: int
     max_error: float
     usable_error: float
-    candidates: list[Candidate] = field(default_factory=list)
+    must_fit: bool = False
+    """The user named the memory. Otherwise the question may be about a larger host."""
+
+
+@dataclass(frozen=True)
+class Picked(Question):
+    candidates: Sequence[Candidate] = ()
     recommended: Candidate | None = None
     """The fast choice."""
     near_lossless: Candidate | None = None
     smallest: Candidate | None = None
-    interrupted: bool = False
-    notes: list[str] = field(default_factory=list)
-
-    def choose(self, must_fit: bool) -> list[list[Candidate]]:
-        """Fill in the three choices. Returns for each the candidates that tie for it, with the choice first."""
-        right = [each for each in self.candidates if each.verdict is Standing.RIGHT]
-        fitting = [each for each in right if each.fits]
-        # The user may be asking about a larger host, but a card is what it is.
-        is_too_small = not must_fit and not any(each.error <= self.max_error for each in fitting)
-        able = [each for each in right if each.fits or not each.on_card] if is_too_small else fitting
-        usable = [each for each in able if each.error <= self.usable_error]
-        least = min((each.model_bytes for each in usable), default=0)
-        ties = [
-            _tied_for_fastest([each for each in able if each.error <= self.max_error]),
-            _tied_for_fastest([each for each in able if each.error <= min(NEAR_LOSSLESS, self.max_error)]),
-            _tied_for_fastest([each for each in usable if each.model_bytes <= ALIKE * least]),
-        ]
-        self.recommended, self.near_lossless, self.smallest = (next(iter(each), None) for each in ties)
-        for each in self.candidates:
-            each.tied = each in ties[0][1:]
-            rivals = (rival for rival in right if rival.is_as_small_and_exact_as(each))
-            each.unbeaten = each in right and not any(rival.is_clearly_faster_than(each) for rival in rivals)
-        return ties
 
 
-def inconclusive(ties: list[list[Candidate]]) -> list[tuple[Candidate, Candidate]]:
-    """Each choice with each of its rivals that may be far faster. A regression check allows the same doubt."""
-    pairs = ((tied[0], rival) for tied in ties for rival in tied[1:])
-    return [(choice, rival) for choice, rival in pairs if choice.highest_ratio_to(rival) > 1 + LARGE_SLOWDOWN]
+class Ties(NamedTuple):
+    """For each of the three choices, the candidates that tie for it. The choice comes first."""
+
+    fast: Sequence[Candidate] = ()
+    near_lossless: Sequence[Candidate] = ()
+    smallest: Sequence[Candidate] = ()
+
+    def choices(self) -> list[Candidate]:
+        return [tied[0] for tied in self if tied]
+
+    def inconclusive(self) -> list[tuple[Candidate, Candidate]]:
+        """Each choice with each of its rivals that may be far faster. A regression check allows the same doubt."""
+        pairs = ((tied[0], rival) for tied in self for rival in tied[1:])
+        return [(choice, rival) for choice, rival in pairs if choice.highest_ratio_to(rival) > 1 + LARGE_SLOWDOWN]
 
 
-def _tied_for_fastest(candidates: list[Candidate]) -> list[Candidate]:
+def choose(question: Question, candidates: Sequence[Candidate]) -> Ties:
+    correct = _correct(candidates)
+    eligible = [candidate for candidate in correct if candidate.fits]
+    if not question.must_fit and not _with_error_up_to(question.max_error, eligible):
+        # The user may be asking about a larger host, but a GPU is what it is.
+        eligible = [candidate for candidate in correct if candidate.fits or not candidate.on_card]
+    usable = _with_error_up_to(question.usable_error, eligible)
+    least_bytes = min((candidate.model_bytes for candidate in usable), default=0)
+    return Ties(
+        fast=_tied_for_fastest(_with_error_up_to(question.max_error, eligible)),
+        near_lossless=_tied_for_fastest(_with_error_up_to(min(NEAR_LOSSLESS, question.max_error), eligible)),
+        smallest=_tied_for_fastest([candidate for candidate in usable if candidate.model_bytes <= ALIKE * least_bytes]),
+    )
+
+
+def picked(question: Question, candidates: Sequence[Candidate], ties: Ties) -> Picked:
+    """The answer, with the candidates in the order of the table."""
+    correct = _correct(candidates)
+
+    def is_unbeaten(candidate: Candidate) -> bool:
+        rivals = (rival for rival in correct if rival.is_as_small_and_exact_as(candidate))
+        return candidate in correct and not any(rival.is_clearly_faster_than(candidate) for rival in rivals)
+
+    def place(candidate: Candidate) -> tuple[int, float]:
+        return list(Standing).index(candidate.verdict), candidate.request_seconds or 0
+
+    marked = {
+        candidate: replace(candidate, tied=candidate in ties.fast[1:], unbeaten=is_unbeaten(candidate))
+        for candidate in sorted(candidates, key=place)
+    }
+    fast, near_lossless, smallest = (marked[tied[0]] if tied else None for tied in ties)
+    return Picked(
+        **asdict(question),
+        candidates=list(marked.values()),
+        recommended=fast,
+        near_lossless=near_lossless,
+        smallest=smallest,
+    )
+
+
+def _correct(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return [candidate for candidate in candidates if candidate.verdict is Standing.RIGHT]
+
+
+def _with_error_up_to(limit: float, candidates: Sequence[Candidate]) -> list[Candidate]:
+    return [candidate for candidate in candidates if candidate.error <= limit]
+
+
+def _tied_for_fastest(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The most exact comes first, or the fastest of those that are about as exact.
 
     On a busy machine nearly all tie. So only one whose own time is about the fastest's comes first, and a repeat will
     then hardly show it to be slower.
     """
-    ordered = sorted(candidates, key=lambda each: each.request_seconds or 0)
-    tied = [each for each in ordered if not ordered[0].is_clearly_faster_than(each)]
-    close = [each for each in tied if (each.request_seconds or 0) <= ALIKE * (tied[0].request_seconds or 0)]
-    least = min((each.error for each in close), default=0)
-    return sorted(tied, key=lambda each: each not in close or each.error > ALIKE * least)
+    ordered = sorted(candidates, key=_request_seconds)
+    tied = [candidate for candidate in ordered if not ordered[0].is_clearly_faster_than(candidate)]
+    close = [candidate for candidate in tied if _request_seconds(candidate) <= ALIKE * _request_seconds(tied[0])]
+    least_error = min((candidate.error for candidate in close), default=0)
+    preferred = _with_error_up_to(ALIKE * least_error, close)
+    return preferred + [candidate for candidate in tied if candidate not in preferred]
+
+
+def _request_seconds(candidate: Candidate) -> float:
+    return candidate.request_seconds or 0

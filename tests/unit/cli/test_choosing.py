@@ -10,21 +10,24 @@ import pytest
 from tiny_checkpoints import CONFIG, write_gguf
 
 from pytest_moeperf import KernelFailure, Model
-from pytest_moeperf.cli.tune import Best, Tuning, tuning_text
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.core.outcome import Outcome
+from pytest_moeperf.core.report import Report
 from pytest_moeperf.formats.ggml_build import quantizer
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.kernels.tunables import parse_choices, with_settings
-from pytest_moeperf.measure import picking
+from pytest_moeperf.measure.pick import picker
 from pytest_moeperf.measure.storages import storage_named
 from pytest_moeperf.models.model import Facts
 from pytest_moeperf.models.presets import PRESETS, parse_model
+from pytest_moeperf.render.tune import tuning_text
 from pytest_moeperf.runner.accuracy import Swept
-from pytest_moeperf.runs.candidates import Candidate, Picked, Standing
+from pytest_moeperf.runs.candidates import Candidate, Question, Standing, choose
+from pytest_moeperf.runs.tuning import Best, Tuning
 
 TINY = "experts=4,top_k=2,hidden=256,intermediate=256"
 TUNABLE = "tunable_kernels:Tunable"
+QUESTION = Question("model", 1, 1, 1, 10, 0.2, 0.2)
 
 
 @pytest.fixture
@@ -70,7 +73,7 @@ def test_a_bad_setting_is_named(text, cause):
 
 
 def test_tune_gives_a_row_for_each_count_of_tokens_and_threads(command, times, monkeypatch):
-    monkeypatch.setattr("pytest_moeperf.cli.tune.summed_up", lambda _: Swept(Outcome.RIGHT))
+    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", lambda *_: Swept(Outcome.RIGHT))
     seconds = {(1, 0): 1e-3, (1, 1): 1.01e-3, (1, 2): 2e-3, (8, 0): 9e-3, (8, 1): 4e-3}
 
     def time_of(job):
@@ -140,7 +143,7 @@ def test_pick_passes_over_a_fast_kernel_that_is_right_only_on_small_layers(comma
 
 
 def test_pick_drops_a_kernel_whose_decode_alone_is_too_slow(command, times, monkeypatch):
-    monkeypatch.setattr("pytest_moeperf.measure.picking.AT_ONCE", 1)
+    monkeypatch.setattr("pytest_moeperf.measure.pick.picker.AT_ONCE", 1)
     times.of = lambda job: 1e-3 if job.spec.name == "torch.int4" else 2e-3
     found = command("pick", TINY, f"--kernel={TUNABLE}@pause=0,torch.int4", "--prompt=16", "--threads=1")[2]
     assert [(each["verdict"], each["reason"]) for each in found["candidates"]] == [
@@ -200,7 +203,7 @@ def test_a_file_type_falls_back_where_a_width_has_no_whole_blocks(model, formats
 
 @pytest.mark.parametrize(("options", "code"), [([], 2), (["--allow-unclear"], 2), (["--allow-unchecked"], 0)])
 def test_pick_out_of_time_stops_at_its_first_answer_and_does_not_pass(command, monkeypatch, options, code):
-    monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
+    monkeypatch.setattr("pytest_moeperf.measure.pick.picker.LIMITS", replace(picker.LIMITS, most_jobs=2))
     status, out, found = command(
         "pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1", *options
     )
@@ -211,8 +214,8 @@ def test_pick_out_of_time_stops_at_its_first_answer_and_does_not_pass(command, m
 
 
 def test_pick_gives_the_time_that_prefill_leaves_to_decode(command, monkeypatch):
-    monkeypatch.setattr("pytest_moeperf.measure.picking.LIMITS", replace(picking.LIMITS, most_jobs=2))
-    monkeypatch.setattr("pytest_moeperf.measure.picking.DECODE_SHARE", 0)
+    monkeypatch.setattr("pytest_moeperf.measure.pick.picker.LIMITS", replace(picker.LIMITS, most_jobs=2))
+    monkeypatch.setattr("pytest_moeperf.measure.pick.picker.DECODE_SHARE", 0)
     code, _, found = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16")
     assert (code, [each["verdict"] for each in found["candidates"]]) == (0, ["right"] * 3)
 
@@ -241,9 +244,8 @@ def test_a_kernel_is_not_chosen_unless_the_experts_fit_on_its_card():
         timed = {"request_seconds": seconds, "request_interval": (seconds, seconds)}
         return Candidate(name, "int4", 1, 100, False, on_card=on_card, verdict=Standing.RIGHT, **timed)
 
-    found = Picked("model", 1, 1, 1, 10, 0.2, 0.2, [candidate("card", 1, True), candidate("host", 9, False)])
-    found.choose(must_fit=False)
-    assert found.recommended.kernel == "host"
+    ties = choose(QUESTION, [candidate("gpu", 1, True), candidate("host", 9, False)])
+    assert ties.fast[0].kernel == "host"
 
 
 @pytest.mark.parametrize(
@@ -255,9 +257,8 @@ def test_a_wide_interval_makes_a_tie_and_never_a_choice(seconds, margin, chosen,
         timed = {"request_seconds": seconds, "request_interval": (seconds / (1 + margin), seconds * (1 + margin))}
         return Candidate(name, "int4", 1, 1, True, verdict=Standing.RIGHT, format_error=error, **timed)
 
-    found = Picked("model", 1, 1, 1, 10, 0.2, 0.2, [candidate("fast", 1, 0.12), candidate("exact", seconds, 0.06)])
-    found.choose(must_fit=False)
-    assert (found.recommended.kernel, any(each.tied for each in found.candidates)) == (chosen, is_tied)
+    choice, *tied = choose(QUESTION, [candidate("fast", 1, 0.12), candidate("exact", seconds, 0.06)]).fast
+    assert (choice.kernel, bool(tied)) == (chosen, is_tied)
 
 
 def test_a_stored_format_has_no_error_and_a_preset_knows_its_other_weights(command, monkeypatch):
@@ -354,5 +355,54 @@ def test_a_bad_argument_is_refused_before_any_work(command, arguments, cause):
 def test_the_runner_up_is_shown_by_what_differs():
     setting = {"m_block": 128, "group_min_len": 2}
     best = Best(1, 1, setting, 1e-3, (9e-4, 1.1e-3), setting | {"group_min_len": 10}, (1.02, 0.85, 1.22), True, True)
-    row = "\n".join(tuning_text(Tuning("kernel", "layer", [best]))).splitlines()[3]
+    row = tuning_text(Report(Tuning("kernel", "layer", [best]), [])).splitlines()[4]
     assert re.split(r"  +", row)[2:4] == ["m_block=128 group_min_len=2", "group_min_len=10"]
+
+
+@pytest.fixture
+def choosing(command, monkeypatch):
+    """`pick` or `tune` among the two settings of a kernel: the status, the output, and whether it chose one."""
+    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", lambda *_: Swept(Outcome.RIGHT))
+
+    def call(name, kernel, parameter, *options):
+        if name == "pick":
+            arguments = [TINY, f"--kernel={kernel}@{parameter}", "--prompt=16"]
+        else:
+            arguments = [kernel, f"--model={TINY}", "--tokens=1"]
+        code, out, result = command(name, *arguments, "--threads=1", *options)
+        assert result["exit_status"] == code
+        return code, " ".join(out.split()), bool(result.get("recommended") or result.get("best"))
+
+    return call
+
+
+@pytest.mark.parametrize("name", ["pick", "tune"])
+def test_a_library_that_does_not_load_leaves_the_answer_and_no_pass(choosing, name):
+    code, out, has_chosen = choosing(name, "tunable_kernels:Fragile", "loads", "--allow-unchecked")
+    assert (code, has_chosen) == (2, True)
+    assert "mine.fragile@loads=0 could not be judged" in out
+    assert "cannot open shared object file" in out
+
+
+@pytest.mark.parametrize("name", ["pick", "tune"])
+@pytest.mark.parametrize(
+    ("budget", "has_chosen", "cause"), [("1GiB", False, "the budget is 1.00 GiB"), ("2GiB", True, "both do not fit")]
+)
+def test_the_advice_to_raise_the_budget_can_be_followed(choosing, name, budget, has_chosen, cause):
+    code, out, chosen = choosing(name, "tunable_kernels:Greedy", "knob", f"--moe-memory={budget}")
+    assert (code, chosen, cause in out, "raise --moe-memory" in out) == (2, has_chosen, True, True)
+    assert choosing(name, "tunable_kernels:Greedy", "knob", "--moe-memory=4GiB")[0] == 0
+
+
+@pytest.mark.parametrize(("outcome", "code", "key"), [(Outcome.WRONG, 0, "wrong"), (Outcome.BROKEN, 2, "not_run")])
+def test_a_broken_sweep_does_not_make_a_setting_wrong(command, times, monkeypatch, outcome, code, key):
+    def sweep(spec, *_):
+        return Swept(outcome, "test_it", "it failed") if spec.adapter.pause == 0 else Swept(Outcome.RIGHT)
+
+    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", sweep)
+    times.of = lambda job: 1e-3 * (1 + job.spec.adapter.pause)
+    status, _, result = command("tune", TUNABLE, f"--model={TINY}", "--param=pause=0,1", "--tokens=1", "--threads=1")
+    assert (status, [best["setting"] for best in result["best"]]) == (code, [{"pause": 1}])
+    assert {name: list(result[name]) for name in ("wrong", "not_run") if result[name]} == {
+        key: ["mine.tunable@pause=0"]
+    }

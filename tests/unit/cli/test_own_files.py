@@ -4,7 +4,6 @@ import json
 import random
 import shlex
 import shutil
-from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,12 +17,14 @@ from safetensors.torch import save_file
 from pytest_moeperf.cli import COMMANDS
 from pytest_moeperf.cli.bisect import Bisection
 from pytest_moeperf.cli.history import History
+from pytest_moeperf.cli.outputs import document_of
 from pytest_moeperf.cli.replay import Replayed
-from pytest_moeperf.cli.tune import Tuning
 from pytest_moeperf.core.output_kinds import DUMP, REPORT, RESULT, RUN, TRACE
+from pytest_moeperf.core.report import Report
 from pytest_moeperf.render.pick import pick_page
 from pytest_moeperf.runs.candidates import Picked
 from pytest_moeperf.runs.comparison import Comparison
+from pytest_moeperf.runs.tuning import Tuning
 
 SAMPLES = RELEASED.parent
 PICKED = Picked("tiny", 1, 16, 16, 1 << 30, 0.1, 0.2)
@@ -150,7 +151,7 @@ def test_every_output_takes_an_empty_file_and_an_earlier_one(files, status, name
         "run.json": RELEASED.read_bytes(),
         "out.safetensors": (SAMPLES / "trace-1.safetensors").read_bytes(),
     }
-    for content in (b"", earlier.get(value) or pick_page(PICKED).encode()):
+    for content in (b"", earlier.get(value) or pick_page(Report(PICKED, [])).encode()):
         Path(value).write_bytes(content)
         assert status(name, LINES[name].split())[0] == (pytest.ExitCode.NO_TESTS_COLLECTED if name == "pytest" else 0)
 
@@ -161,7 +162,7 @@ def test_every_output_takes_an_empty_file_and_an_earlier_one(files, status, name
     ids=lambda result: type(result).__name__,
 )
 def test_the_result_of_every_command_is_known_again(tmp_path, result):
-    (tmp_path / "result").write_text(json.dumps(asdict(result)))
+    (tmp_path / "result").write_text(json.dumps(document_of(Report(result, []))))
     assert RESULT.recognizes(tmp_path / "result")
 
 

@@ -14,7 +14,7 @@ RELEASED = str(Path(__file__).parents[1] / "released/dump-1.safetensors")
 
 def test_the_first_version_of_a_dump_opens(moeperf):
     code, out, _ = moeperf("replay", RELEASED, "--kernel=torch.int4")
-    assert (code, out.split()[:3]) == (0, ["torch.int4", "is", "right"])
+    assert (code, out.split()[:3]) == (0, ["torch.int4", "is", "correct"])
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "holds 0 dumped cases"), (b"{}", "cannot read .* as a dump")])

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from pytest_moeperf import Arithmetic
+from pytest_moeperf import Arithmetic, KernelFailure
 from pytest_moeperf.adapters.torch.layer import Expert, Int4, Int8
-from pytest_moeperf.core.memory import BUDGETS, PROCESSES, WORKER, Memory
+from pytest_moeperf.core.memory import Memory
+from pytest_moeperf.core.units import GIB
 
 
 class Tunable(Int4):
@@ -59,14 +60,24 @@ class Decoding(Expert):
 
 
 class Greedy(Int8):
-    """It is slow, and says that it needs nearly all of `pick`'s memory."""
+    """It says that it keeps a GiB, so that a budget of 2 GiB holds one of its settings and not two."""
 
     name = "mine.greedy"
+    tunables = {"knob": (0, 1)}  # noqa: RUF012
+    knob = 0
 
     @classmethod
     def memory(cls, case, weight_bytes):
-        return Memory(scratch=BUDGETS["standard"] - PROCESSES - WORKER, keeps_source=False)
+        return Memory(copy=GIB, keeps_source=False)
 
-    def bind(self, batch):
-        right = super().bind(batch)
-        return lambda: (time.sleep(0.02), right())
+
+class Fragile(Int8):
+    """The library of one of its settings does not load."""
+
+    name = "mine.fragile"
+    tunables = {"loads": (1, 0)}  # noqa: RUF012
+    loads = 1
+
+    def why_missing(self):
+        if not self.loads:
+            raise KernelFailure("cannot open shared object file")

@@ -11,7 +11,7 @@ from pytest_moeperf.core.units import GIB
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.measure.admission import why_not_run
 from pytest_moeperf.measure.job import NO_KERNEL, Job
-from pytest_moeperf.measure.pick_cases import format_error
+from pytest_moeperf.measure.pick.cases import format_error
 from pytest_moeperf.measure.plan import Planner, faithful_plans
 from pytest_moeperf.models.presets import PRESETS
 from pytest_moeperf.ops.inputs import draw_ids

@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..formats.floats import normal
-from ..formats.fp4 import Nvfp4
-from ..models.model import Model
-from ..ops import Case
-from ..ops.base import format_of
-from ..ops.forward import Versions, expert_output
-from ..ops.weights import layer_shapes
-from .own_threads import own_threads
+from ...formats.floats import normal
+from ...formats.fp4 import Nvfp4
+from ...models.model import Model
+from ...ops import Case
+from ...ops.base import format_of
+from ...ops.forward import Versions, expert_output
+from ...ops.weights import layer_shapes
+from ..job import Job
+from ..own_threads import own_threads
 
 # Every format takes this width, and such a layer is checked in a fraction of a second.
 NARROW = 256
@@ -20,8 +21,12 @@ NARROW = 256
 ROUTED_TOKENS = 128
 
 
+def with_tokens(job: Job, tokens: int) -> Job:
+    return Job(replace(job.case, tokens=tokens), job.spec).planned(draws=1)
+
+
 def all_experts_of(case: Case) -> Case:
-    """What a stand-in lacks: the model's own count of experts and top-k. They are small, so that this is quick."""
+    """What a reduced layer lacks: the model's own count of experts and top-k. They are small, so that this is quick."""
     model = replace(case.model, hidden=min(case.hidden, NARROW), intermediate=min(case.intermediate, NARROW), name="")
     return replace(case, model=model, tokens=min(case.tokens, ROUTED_TOKENS)).planned(layers=1, draws=1)
 
