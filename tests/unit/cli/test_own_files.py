@@ -158,7 +158,14 @@ def test_every_output_takes_an_empty_file_and_an_earlier_one(files, status, name
 
 @pytest.mark.parametrize(
     "result",
-    [PICKED, Tuning("k", "c"), Replayed("k", "c"), History(0.1), Bisection("a", "b"), Comparison("a", "b", 0.1)],
+    [
+        PICKED,
+        Tuning("k", "c"),
+        Replayed("k", "c"),
+        History(0.1, [], [], [], []),
+        Bisection("a", "b"),
+        Comparison("a", "b", 0.1),
+    ],
     ids=lambda result: type(result).__name__,
 )
 def test_the_result_of_every_command_is_known_again(tmp_path, result):
