@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ..builds.git import commit_of
 from ..builds.sides import Side, kernel_side
-from ..core.hardware import cpu_name
 from ..core.outcome import Outcome
 from ..core.report import Report
 from ..measure.job import Job
@@ -64,7 +63,7 @@ def run(options: Namespace) -> int:
         options.threshold,
         cases=list(filter(None, [*compared, *(sweep.objection for sweep in sweeps)])),
         unmatched=unmatched_in(timed),
-        cpu=cpu_name(),
+        cpu=bench.collection.cpu,
         base_origin=origin_in(timed, base),
         new_origin=origin_in(timed, new),
     )

@@ -1,9 +1,6 @@
-"""What can come of a job or a comparison, and the exit status that follows. pytest and every command use these."""
+"""What can come of a job or a comparison. pytest and every command use these."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import StrEnum, auto
-
-from .text import counted
 
 
 class Outcome(StrEnum):
@@ -14,7 +11,7 @@ class Outcome(StrEnum):
     LESS_ACCURATE = auto()
     FASTER = auto()
     FIXED = auto()
-    """The base is wrong and the new side is right, so there is no time to compare with."""
+    """The baseline is wrong and the candidate is correct, so there is no time to compare with."""
     UNCLEAR = auto()
     """The interval includes the threshold."""
     SAME = auto()
@@ -33,7 +30,7 @@ class Outcome(StrEnum):
     STOPPED = auto()
     """The machine stopped it, and did so again when it was retried."""
     BROKEN = auto()
-    """It failed for a cause outside the kernel, such as a mistake in the test or a full disk."""
+    """It could not be judged, as when its library does not load, its test has a mistake or the disk is full."""
 
 
 class Ground(StrEnum):
@@ -66,50 +63,12 @@ MOVED = (Outcome.SLOWER, Outcome.FASTER)
 ALLOWABLE = {
     Outcome.LOST: "cases were lost",
     Outcome.UNCLEAR: "a large slowdown was not ruled out",
-    Outcome.LESS_ACCURATE: "an error grew",
+    Outcome.LESS_ACCURATE: "a kernel error grew",
     Outcome.UNCHECKED: "something that applies never ran",
 }
 """Each has an option, which lets a run pass although this happened."""
-_FAILING = {Outcome.WRONG, Outcome.SLOWER, Outcome.LESS_ACCURATE, Outcome.LOST, Outcome.UNMET}
-_OPEN = {Outcome.UNCLEAR, Outcome.UNCHECKED, Outcome.STOPPED, Outcome.BROKEN}
-_PASSING = {Outcome.RIGHT, Outcome.SAME, Outcome.FASTER, Outcome.FIXED, Outcome.UNCLEAR}
-PASSED, FAILED, COULD_NOT_TELL = 0, 1, 2
-
-
-def exit_status(outcomes: Iterable[Outcome], allowed: Collection[Outcome] = ()) -> int:
-    """One failure decides. Otherwise something must have been shown, and nothing may be left open."""
-    found = set(outcomes)
-    if (counted := found - set(allowed)) & _FAILING:
-        return FAILED
-    return PASSED if found & _PASSING and not counted & _OPEN else COULD_NOT_TELL
 
 
 def allowing(outcome: Outcome, prefix: str = "--") -> str:
     """The option that allows it."""
     return f"{prefix}allow-{outcome.replace('_', '-')}"
-
-
-def explained(problems: Mapping[str, Outcome], allowed: Collection[Outcome], prefix: str = "--") -> list[str]:
-    """The reasons why a run is not green, and then the options that would allow them."""
-    kinds = (each for each in ALLOWABLE if each in problems.values() and each not in allowed)
-    return [*problems, *(f"To pass although {ALLOWABLE[each]}, give {allowing(each, prefix)}." for each in kinds)]
-
-
-def could_not_run(reasons: Sequence[str]) -> dict[str, Outcome]:
-    """The line that counts the cases which apply and could not run. `reasons` has one for each."""
-    if not reasons:
-        return {}
-    return {f"{counted(len(reasons), 'case')} could not run. The first reason: {reasons[0]}": Outcome.UNCHECKED}
-
-
-def never_ran(named: Mapping[str, Collection[str]], tried: Iterable[tuple[str, str | None]]) -> dict[str, Outcome]:
-    """A problem for each of the user's choices of which no kernel ran.
-
-    `named` has the kernels of each choice. `tried` has a kernel for each job, with the reason if it was refused. Jobs
-    that lack their hardware are left out of it, since the markers promise that those only skip.
-    """
-    problems, tried = {}, list(tried)
-    for choice, kernels in named.items():
-        if (reasons := [reason for kernel, reason in tried if kernel in kernels]) and all(reasons):
-            problems[f"{choice} was not checked on any case: {reasons[0]}"] = Outcome.UNCHECKED
-    return problems

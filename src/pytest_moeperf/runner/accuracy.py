@@ -96,7 +96,9 @@ class _Sweep:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if is_ours(item) and parameter_of(item).spec is not NO_KERNEL]
-        for item in items:
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
             self.tests[item.nodeid] = SweptTest(item.name, parameter_of(item), Outcome.BROKEN, "pytest ended before it")
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from ..builds.checkout import ENVIRONMENT_MARK
 from ..core.errors import BadInput
+from ..core.hardware import cpu_name
 from ..core.outcome import Outcome
 from ..core.report import Finding
 from ..measure.job import Job
@@ -70,6 +71,8 @@ class Collection:
     destinations: Sequence[Destination]
     """The files that pytest's options ask for."""
     selection: Selection
+    cpu: str
+    """Its name takes a second to find out, and the run has done so."""
 
 
 def collect_benchmarks(command: str, arguments: Sequence[str], runner: PytestRunner, pool: WorkerPool) -> Collection:
@@ -188,4 +191,5 @@ class _Collector(SearchPlugin):
             runs_folder=bridge.runs_folder,
             destinations=bridge.take_over_saving(),
             selection=selection_of(config, chosen),
+            cpu=cpu_name(),
         )

@@ -1,5 +1,6 @@
 """Running pytest in a process of its own, with a plugin that brings back what the caller wants to know."""
 
+import gc
 import os
 import pickle
 import sys
@@ -88,6 +89,8 @@ class PytestRunner:
                 os.dup2(self._log.file.fileno(), descriptor)
             sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
             sys.dont_write_bytecode = True
+            # A garbage collection in a run would copy every page.
+            gc.freeze()
             while True:
                 process = FORK.Process(target=_run_pytest, args=(connection, *connection.recv()))
                 process.start()

@@ -69,6 +69,7 @@ def run_here(run, pytester, monkeypatch, in_process):
     """Like `run`, but in this process and without workers, which takes a fraction of a second."""
     # Asking takes a second, and pytest-benchmark does so in every run.
     monkeypatch.setattr("pytest_benchmark.plugin.get_cpu_info", cpu_info)
+    cpu_info()
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     return lambda *arguments: pytester.runpytest_inprocess("-c", "tox.ini", "-p", "no:cacheprovider", *arguments)
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from pytest_moeperf.core.outcome import ALLOWABLE, Outcome, exit_status, never_ran
+from pytest_moeperf.core.outcome import ALLOWABLE, Outcome
+from pytest_moeperf.core.report import Finding, Report, never_ran
 
 # The status of each outcome alone, beside one that is right, and beside one that is broken.
 STATUSES = {
@@ -25,6 +26,10 @@ STATUSES = {
 }
 
 
+def exit_status(outcomes, allowed=()):
+    return Report(None, [*map(Finding, outcomes)], allowed=allowed).exit_status
+
+
 @pytest.mark.parametrize("outcome", Outcome)
 def test_every_outcome_has_its_status(outcome):
     beside = ([], [Outcome.RIGHT], [Outcome.BROKEN])
@@ -44,4 +49,10 @@ def test_an_allowance_covers_its_own_outcome_alone(outcome):
 def test_each_choice_needs_one_kernel_that_ran():
     named = {"a.*": ["a.x", "a.y"], "b.x": ["b.x"], "not.tried": ["not.tried"]}
     tried = [("a.x", "missing"), ("a.y", "ragged"), ("a.y", None), ("b.x", "missing")]
-    assert never_ran(named, tried) == {"b.x was not checked on any case: missing": "unchecked"}
+    assert never_ran(named, tried) == [Finding(Outcome.UNCHECKED, "b.x was not checked on any case: missing")]
+
+
+def test_two_findings_with_one_sentence_both_count():
+    findings = [Finding(Outcome.WRONG, "same"), Finding(Outcome.UNCHECKED, "same"), Finding(Outcome.RIGHT)]
+    report = Report(None, findings, allowed=[Outcome.UNCHECKED])
+    assert (report.exit_status, report.remarks()) == (1, ["same"])
