@@ -10,7 +10,7 @@ from ..core.arithmetic import Arithmetic
 from ..core.errors import whole_number
 from ..core.limits import MAX_RANKS
 from ..core.row import Detail, Row
-from ..core.units import show_time
+from ..core.units import KERNEL_ERROR, show_time
 from .base import Cost, Operation, Progress, Reference, format_of
 from .case import Case
 from .verdict import Verdict, first_different_byte
@@ -125,6 +125,6 @@ class Export(Operation[LayerWeights, ExportBatch]):
         return {
             "per pass": show_time(row.seconds * row.model_experts),
             "TFLOP/s": None,
-            "error": "none",
-            "declared": None,
+            KERNEL_ERROR: "none",
+            "declared arithmetic": None,
         }

@@ -110,7 +110,7 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     record.build, record.emulated = pool.usable_library(job).build, pool.emulated(job)
     record.isas = sorted({isa for check in checks for isa in check.isas})
     record.tiles = dict(sum((Counter(dict(check.tiles)) for check in checks), Counter[str]()))
-    record.arithmetics = sorted({check.arithmetic.brief for check in checks if check.arithmetic and check.verdicts})
+    record.arithmetics = sorted({str(check.arithmetic) for check in checks if check.arithmetic and check.verdicts})
     reduced = (check.job.case for check in checks if check.job.case.has_fewer_experts)
     record.reductions = [Reduction(str(case.model), case.model.experts, case.experts) for case in reduced]
     verdicts = [verdict for check in checks for verdict in check.verdicts]
