@@ -5,7 +5,6 @@ kept in ~/.cache/moeperf, so other environments only copy it.
 """
 
 import argparse
-import fcntl
 import hashlib
 import os
 import platform
@@ -15,6 +14,9 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+
+from pytest_moeperf.core.locks import locked
+from pytest_moeperf.core.machine import cache_folder
 
 RELEASE = "llama-cpp-python==0.3.38"
 OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
@@ -61,12 +63,10 @@ def kept_build(compiler, release):
         platform.libc_ver(),
         sorted(macros.split(b"\n")),
     )
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf")
+    cache = cache_folder()
     folder = cache / f"ggml-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
-    cache.mkdir(parents=True, exist_ok=True)
     # Of environments that are set up side by side, one builds and the others wait.
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder.with_suffix(".lock")):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
                 build(release, Path(scratch), folder)

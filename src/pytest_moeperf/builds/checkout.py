@@ -16,7 +16,7 @@ from pathlib import Path
 from ..core.errors import BadInput
 from . import submodules
 from .cache import BUILD_FOLDER
-from .git import git, listed, reset, unbound_environment
+from .git import clone, listed, move_to, unbound_environment
 from .shell import run_shell
 
 # A compiler's error and make's own last words fit in this many lines.
@@ -33,7 +33,7 @@ class BuildFailed(BadInput):
 class Checkout:
     repository: Path
     folder: Path
-    """It holds the worktree, which stands in for the repository, and the environment."""
+    """It holds a clone of the repository, which is `worktree`, and the environment."""
 
     @property
     def worktree(self) -> Path:
@@ -61,21 +61,16 @@ class Checkout:
         # The name makes Python read this file last.
         Path(site, "zz_moeperf.pth").write_text("".join(f"{path}\n" for path in paths))
 
-    def create(self, commit: str, with_pip: bool) -> None:
-        """git's record of the worktree moves into it at once, so that even a kill leaves none in the repository."""
+    def create(self, with_pip: bool) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         # The cache may lie in the project, whose tests would then be found again in each copy.
         (self.folder / ENVIRONMENT_MARK).touch()
-        git("worktree", "add", "--detach", "--no-checkout", self.worktree, commit)
-        record, common = git("-C", self.worktree, "rev-parse", "--absolute-git-dir", "--git-common-dir").splitlines()
-        (own := self.worktree / ".git").unlink()
-        shutil.move(record, own)
-        (own / "commondir").write_text(f"{self.worktree / common}\n")
+        clone(self.repository, self.worktree)
         venv.create(self.environment, symlinks=True, with_pip=with_pip)
 
     def check_out(self, commit: str) -> None:
-        reset(self.worktree, commit, "--hard")
+        move_to(self.repository, self.worktree, commit, "--hard")
         submodules.check_out_recorded(self.repository, self.worktree)
 
     def follow_working_tree(self, head: str) -> None:
@@ -88,17 +83,18 @@ class Checkout:
         for name in (earlier - files) ^ folders:
             _remove(self.worktree / name)
         record.write_text("\0".join(files | folders))
-        reset(self.worktree, head, "--mixed")
+        move_to(self.repository, self.worktree, head, "--mixed")
         submodules.follow_commits(self.repository, self.worktree)
         for name in files:
-            if not _is_copy(source := self.repository / name, target := self.worktree / name):
+            source, target = self.repository / name, self.worktree / name
+            if not _is_copy(source, target):
                 _remove(target)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source, target, follow_symlinks=False)
 
     @contextmanager
     def keeping_edits(self) -> Iterator[None]:
-        """A build that resets a submodule would have another code measured than the user's."""
+        """A build that resets a submodule would have us measure other code than the user's."""
         changed = filter(submodules.is_changed, submodules.checked_out(self.repository))
         before = {self.counterpart(path): (submodules.head_of(path), submodules.edited_files(path)) for path in changed}
         yield
@@ -117,7 +113,8 @@ class Checkout:
         variables = {key: value for key, value in unbound_environment().items() if key != "PYTHONPATH"}
         variables["VIRTUAL_ENV"] = str(self.environment)
         variables["PATH"] = f"{self.environment / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-        if status := run_shell(command, folder, variables, log):
+        status = run_shell(command, folder, variables, log)
+        if status:
             with log.open(errors="replace") as lines:
                 print(*deque(lines, LAST_LINES), sep="", end="", file=sys.stderr)
             raise BuildFailed(f"the build of {name} failed with status {status}")
@@ -125,7 +122,8 @@ class Checkout:
     def _sources_in(self, repository: Path) -> Iterator[Path]:
         """git lists a repository within another, such as a submodule, as one entry."""
         for name in listed(repository, "ls-files", "--cached", "--others", "--exclude-standard"):
-            if self._is_ours(path := repository / name):
+            path = repository / name
+            if self._is_ours(path):
                 continue
             if submodules.is_repository(path):
                 yield from self._sources_in(path)

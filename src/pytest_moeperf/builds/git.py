@@ -1,6 +1,7 @@
 """The few things that are asked of git."""
 
 import os
+import shlex
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
@@ -57,8 +58,32 @@ def listed(repository: Path, command: str, *arguments: str) -> list[str]:
     return git("-C", repository, command, "-z", *arguments).split("\0")[:-1]
 
 
-def reset(repository: Path, commit: str, mode: str) -> None:
-    git("-C", repository, "-c", "core.hooksPath=/dev/null", "reset", "--quiet", "--no-recurse-submodules", mode, commit)
+def clone(source: Path, copy: Path) -> None:
+    """An empty checkout that borrows the source's objects and reads its settings, and writes to neither."""
+    git("clone", "--quiet", "--shared", "--no-checkout", "--origin=origin", _upload_pack(source), source, copy)
+    # Submodules with a relative address, and the files that a partial clone lacks, come from the source's own origin.
+    git("-C", copy, "config", "--remove-section", "remote.origin")
+    settings = source / git("-C", source, "rev-parse", "--git-path", "config")
+    git("-C", copy, "config", "include.path", settings)
+
+
+def move_to(source: Path, copy: Path, commit: str, mode: str) -> None:
+    """Put a clone on a commit of its source. `mode` is that of `git reset`."""
+    in_copy = ("-C", copy, "-c", "core.hooksPath=/dev/null")
+    # git shares no objects of a shallow source. Builds often take their version from the tags.
+    options = ("--quiet", "--update-shallow", "--no-recurse-submodules", "--no-auto-gc", "--prune")
+    git(*in_copy, "fetch", *options, _upload_pack(source), source, commit, "+refs/tags/*:refs/tags/*")
+    git(*in_copy, "update-ref", "--no-deref", "HEAD", commit)
+    git(*in_copy, "reset", "--quiet", "--no-recurse-submodules", mode, commit)
+
+
+def _upload_pack(source: Path) -> str:
+    """A container's `safe.directory` names the checkout, and git does not extend that to the .git in it.
+
+    This fails, as any other command does, in a checkout that the user has not declared safe.
+    """
+    git_folder = git("-C", source, "rev-parse", "--absolute-git-dir")
+    return f"--upload-pack=git -c {shlex.quote(f'safe.directory={git_folder}')} upload-pack"
 
 
 def commit_of(ref: str) -> str | None:
@@ -84,9 +109,11 @@ def describe(commit: str) -> Commit:
 def commits_in(revisions: str) -> list[str]:
     """For `A..B`, A and then the commits up to B along first parents."""
     first, _, last = revisions.partition("..")
-    if not ((start := commit_of(first or "HEAD")) and (end := commit_of(last or "HEAD"))):
+    start, end = commit_of(first or "HEAD"), commit_of(last or "HEAD")
+    if not (start and end):
         raise unknown_ref(f"{revisions!r} is not a range of two git refs, such as main~10..main")
-    if not (later := git("rev-list", "--first-parent", "--reverse", end, f"^{start}", "--").split()):
+    later = git("rev-list", "--first-parent", "--reverse", end, f"^{start}", "--").split()
+    if not later:
         raise BadInput(f"the range {revisions} is empty; put the older commit first")
     return [start, *later]
 
@@ -116,7 +143,7 @@ def positions(commits: Iterable[str]) -> dict[str, int]:
     """Parents before children, for those commits that this repository has."""
     ids = "".join(f"{commit}\n" for commit in commits if commit.isalnum() and len(commit) >= 40)
     try:
-        listed = git("rev-list", "--date-order", "--reverse", "--ignore-missing", "--stdin", given=ids)
+        ordered = git("rev-list", "--date-order", "--reverse", "--ignore-missing", "--stdin", given=ids)
     except BadInput:
         return {}
-    return {commit: position for position, commit in enumerate(listed.split())}
+    return {commit: position for position, commit in enumerate(ordered.split())}

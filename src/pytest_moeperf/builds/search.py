@@ -17,9 +17,12 @@ def search(good: str, bad: str, is_bad: Callable[[str], bool | str]) -> Iterator
     """
     goods, tested = [good], dict[str, str]()
     while True:
-        yield oldest_first(left := bisection_order(bad, goods)), goods[-1], tested
-        if not (commit := next((each for each in left if each != bad and each not in tested), None)):
+        left = bisection_order(bad, goods)
+        yield oldest_first(left), goods[-1], tested
+        untested = [commit for commit in left if commit != bad and commit not in tested]
+        if not untested:
             return
+        commit = untested[0]
         print(f"{counted(len(left), 'commit')} left, about {math.ceil(math.log2(len(left)))} to test", file=sys.stderr)
         try:
             answer = is_bad(commit)

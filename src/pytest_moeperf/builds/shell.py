@@ -28,14 +28,17 @@ def run_shell(command: str, folder: Path, variables: Mapping[str, str], log: Pat
 
 def _end_with_descendants(root: psutil.Process) -> None:
     """Each is stopped before its children are listed, so that it starts no more. ninja's have groups of their own."""
-    for each in (found := [root]):
+    processes = [root]
+    # The list grows as it is walked.
+    for process in processes:
         with suppress(psutil.Error):
-            each.suspend()
-            found += each.children()
-    for each in found:
+            process.suspend()
+            processes += process.children()
+    for process in processes:
         with suppress(psutil.Error):
-            each.terminate()
-            each.resume()
-    for each in psutil.wait_procs(found, ENDING_SECONDS)[1]:
+            process.terminate()
+            process.resume()
+    _, survivors = psutil.wait_procs(processes, ENDING_SECONDS)
+    for process in survivors:
         with suppress(psutil.Error):
-            each.kill()
+            process.kill()

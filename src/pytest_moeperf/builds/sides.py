@@ -1,4 +1,4 @@
-"""A side is one build to measure: an interpreter, a folder, or a commit or the working tree that we build."""
+"""The builds that a command compares: an interpreter, a folder, or a commit or the working tree that we build."""
 
 import shutil
 import sys
@@ -38,8 +38,9 @@ def ready_made(spec: str) -> Side | None:
         return None
     # Whatever is checked out here says nothing of what an interpreter or a folder holds.
     path, unknown = Path(spec).expanduser(), Commit("unversioned", message=spec)
-    if found := shutil.which(path / "bin/python") or shutil.which(path if "/" not in spec else path.absolute()):
-        return Side(spec, str(Path(found).absolute()), unknown)
+    python = shutil.which(path / "bin/python") or shutil.which(path if "/" not in spec else path.absolute())
+    if python:
+        return Side(spec, str(Path(python).absolute()), unknown)
     if spec and path.is_dir():
         return Side(spec, sys.executable, unknown, build=path.resolve())
     raise unknown_ref(f"{spec!r} is not a folder, a Python interpreter or a git ref of this repository")
@@ -61,8 +62,9 @@ def cached(ref: str, command: str | None, cache: Path) -> Side:
     commit = describe(f"{commit_of(ref)}")
     with commit_folder(cache, commit.id, command) as folder:
         checkout, name = _checkout(folder), ref[:8] if ref == commit.id else ref
-        if not (finished := folder / ".finished").exists():
-            checkout.create(commit.id, with_pip=bool(command))
+        finished = folder / ".finished"
+        if not finished.exists():
+            checkout.create(with_pip=bool(command))
             checkout.check_out(commit.id)
             _build(checkout, name, command)
             finished.touch()
@@ -74,8 +76,9 @@ def _working_tree(folder: Path, command: str | None) -> Side:
     """What the last build left stays, so the next one is incremental."""
     commit = msgspec.structs.replace(describe(f"{commit_of('HEAD')}"), dirty=True)
     checkout, name = _checkout(folder), "the working tree"
-    if not (created := folder / ".created").exists():
-        checkout.create(commit.id, with_pip=bool(command))
+    created = folder / ".created"
+    if not created.exists():
+        checkout.create(with_pip=bool(command))
         created.touch()
     checkout.follow_working_tree(commit.id)
     with checkout.keeping_edits():

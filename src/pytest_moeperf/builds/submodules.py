@@ -2,11 +2,10 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ..core.errors import BadInput
-from .git import git, listed, reset
+from .git import clone, git, listed, move_to
 
 GITLINK = "160000"
 
@@ -25,7 +24,8 @@ def is_repository(folder: Path) -> bool:
 def checked_out(repository: Path) -> Iterator[Path]:
     """The submodules that are not empty, each before those within it."""
     for name in gitlinks(repository):
-        if is_repository(submodule := repository / name):
+        submodule = repository / name
+        if is_repository(submodule):
             yield submodule
             yield from checked_out(submodule)
 
@@ -36,8 +36,8 @@ def check_out_recorded(source: Path, copy: Path) -> None:
         if not is_repository(source / name):
             continue
         try:
-            _clone(source / name, copy / name)
-            reset(copy / name, commit, "--hard")
+            clone(source / name, copy / name)
+            move_to(source / name, copy / name, commit, "--hard")
         except BadInput:
             shutil.rmtree(copy / name, ignore_errors=True)
             (copy / name).mkdir()
@@ -55,9 +55,9 @@ def follow_commits(source: Path, copy: Path) -> None:
         if is_repository(source / name):
             commit = head_of(source / name)
             if not is_repository(copy / name):
-                _clone(source / name, copy / name)
-            git("-C", copy / name, "fetch", "--quiet", "--update-shallow", "--no-recurse-submodules", source / name)
-            reset(copy / name, commit, "--mixed")
+                shutil.rmtree(copy / name, ignore_errors=True)
+                clone(source / name, copy / name)
+            move_to(source / name, copy / name, commit, "--mixed")
             follow_commits(source / name, copy / name)
         git("-C", copy, "update-index", "--add", "--replace", "--cacheinfo", GITLINK, commit, name)
 
@@ -75,12 +75,3 @@ def edited_files(repository: Path) -> set[str]:
 def is_changed(submodule: Path) -> bool:
     """It has edits, or is on another commit than its parent's last one records."""
     return bool(git("-C", submodule.parent, "status", "--porcelain", "--ignore-submodules=none", "--", submodule))
-
-
-def _clone(source: Path, copy: Path) -> None:
-    """A worktree would share the submodule's settings, in which `git submodule update` rewrites the user's path."""
-    shutil.rmtree(copy, ignore_errors=True)
-    git("clone", "--quiet", "--shared", "--no-checkout", "--origin=origin", source, copy)
-    # The address of a submodule within this one may be relative to its origin.
-    with suppress(BadInput):
-        git("-C", copy, "remote", "set-url", "origin", git("-C", source, "remote", "get-url", "origin"))

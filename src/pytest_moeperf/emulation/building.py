@@ -1,6 +1,5 @@
 """Running compilers, and keeping what they make by the content of what they were given."""
 
-import fcntl
 import hashlib
 import os
 import platform
@@ -15,6 +14,7 @@ from pathlib import Path
 from ..core.compilers import compiler_key
 from ..core.errors import KernelFailure, NotEmulated
 from ..core.hardware import cpu_flags
+from ..core.locks import locked
 from ..core.machine import cache_folder
 from ..core.row import digest
 
@@ -28,15 +28,14 @@ def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
     path = cache_folder() / "emulation" / f"{stem}-{digest(key, compiler_key(_c_command())):016x}{dot}{suffix}"
     if os.access(path, os.R_OK):
         return path
+    lock_file = Path(f"{path}.lock")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         # xdist's workers often want the same file at once. One makes it, and it appears only when it is whole.
-        with Path(f"{path}.lock").open("w") as lock, tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(lock_file), tempfile.TemporaryDirectory(dir=path.parent) as folder:
             if not os.access(path, os.R_OK):
                 make(Path(folder, name))
                 Path(folder, name).replace(path)
-            Path(lock.name).unlink(missing_ok=True)
+            lock_file.unlink(missing_ok=True)
     except OSError as error:
         remedy = "set XDG_CACHE_HOME to another folder"
         raise NotEmulated(f"it cannot be built in {path.parent}: {error.strerror}; {remedy}") from error
@@ -74,9 +73,10 @@ def shared_library(name: str, source: str, *flags: object) -> Path:
     """Our own C, compiled for this CPU. A home folder may be shared between machines, so the CPU is in the key."""
 
     def make(library: Path) -> None:
-        (text := library.with_suffix(".c")).write_text(source)
+        source_file = library.with_suffix(".c")
+        source_file.write_text(source)
         try:
-            output_of(*c_compiler(), "-shared", "-fPIC", "-O3", "-march=native", text, "-o", library, *flags)
+            output_of(*c_compiler(), "-shared", "-fPIC", "-O3", "-march=native", source_file, "-o", library, *flags)
         except KernelFailure as failure:
             raise NotEmulated(f"the C compiler {str(failure).splitlines()[0]}") from None
 

@@ -1,8 +1,6 @@
 """Writing a run so that the file on disk is whole at every moment."""
 
-import fcntl
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,22 +9,19 @@ from typing import Any
 import msgspec
 
 from ..core.files import replace_file
+from ..core.locks import locked
 from .saved import Selection, Status
 from .storage import numbered_files
 
 
 def save_numbered(folder: Path, name: str, content: bytes) -> Path:
     """Save under the next free number. A lock keeps two runs that go on at once from taking the same one."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        last = max((number for number, _ in numbered_files(folder.parent)), default=0)
+    storage = folder.parent
+    with locked(storage / ".moeperf.lock"):
+        last = max((number for number, _ in numbered_files(storage)), default=0)
         path = folder / f"{last + 1:04}_{name}.json"
         replace_file(path, content)
-        return path
-    finally:
-        os.close(lock)
+    return path
 
 
 @dataclass
@@ -58,14 +53,18 @@ class Journal:
 
     def write(self, document: Callable[[], dict[str, Any]], last: bool = False) -> None:
         """`document` gives the run in pytest-benchmark's form, and is called only if there is somewhere to save it."""
-        if self._destinations and ((run := document())["benchmarks"] or self.status.failed):
+        if not self._destinations:
+            return
+        run = document()
+        if run["benchmarks"] or self.status.failed:
             status = msgspec.to_builtins(self.status)
             content = json.dumps({**run, "moeperf": status}, default=lambda value: f"UNSERIALIZABLE[{value!r}]")
             for destination in self._destinations:
                 destination.write(content.encode(), last)
 
     def problems(self) -> list[str]:
-        return [each.problem for each in self._destinations if each.problem]
+        return [destination.problem for destination in self._destinations if destination.problem]
 
     def saved(self) -> list[Path]:
-        return [each.path for each in self._destinations if not (each.name or each.problem) and each.path.exists()]
+        written = [destination for destination in self._destinations if not (destination.name or destination.problem)]
+        return [destination.path for destination in written if destination.path.exists()]

@@ -84,7 +84,7 @@ def test_the_working_tree_follows_files_that_go_or_change_their_kind(build):
 def test_a_working_tree_in_use_is_not_shared_and_the_cache_is_not_copied(build, cache):
     with prepared(".", None, cache) as first, prepared(".", None, cache) as second:
         assert first.checkout.worktree != second.checkout.worktree
-        assert {each.name for each in second.checkout.worktree.iterdir()} == {".git", "a.c", "b.c"}
+        assert {path.name for path in second.checkout.worktree.iterdir()} == {".git", "a.c", "b.c"}
 
 
 def test_a_build_is_logged_and_only_a_failure_shows_its_end(build, capfd):
@@ -104,4 +104,14 @@ def test_only_builds_that_were_long_unused_are_removed(build, tmp_path):
         folder.with_suffix(".lock").touch()
         os.utime(folder.with_suffix(".lock"), (time.time() - 31 * 86400,) * 2)
     remove_unused(tmp_path / "cache")
-    assert [each.exists() for each in (old, recent, foreign)] == [False, True, True]
+    assert [folder.exists() for folder in (old, recent, foreign)] == [False, True, True]
+
+
+def test_a_build_that_is_in_use_or_was_used_again_is_not_removed(build, tmp_path):
+    commit_build, working_build = (build(spec)[0].parent for spec in ("HEAD", "."))
+    with prepared(".", MAKE, tmp_path / "cache"):
+        for folder in (commit_build, working_build):
+            os.utime(folder.with_suffix(".lock"), (time.time() - 31 * 86400,) * 2)
+        build("HEAD")
+        remove_unused(tmp_path / "cache")
+    assert [commit_build.exists(), working_build.exists()] == [True, True]
