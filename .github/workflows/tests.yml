@@ -9,13 +9,11 @@ permissions:
   contents: read
 
 jobs:
-  tox:
+  ci:
     strategy:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        # `all` and `oldest` install the lowest declared versions, and the others the newest.
-        environments: [all, "lint,unit", "brief-accuracy,emulated,bench-quick,installed", makers, oldest]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     env:
@@ -26,5 +24,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install tox
-      - run: tox -e ${{ matrix.environments }}
+      # .ci/run installs programs only as root.
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq ccache
+      - run: .ci/run

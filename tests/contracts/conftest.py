@@ -1,4 +1,7 @@
-"""Contracts with the parts of the GPU libraries that the emulator does not run. `tox -e contracts` installs them."""
+"""Contracts with the parts of the GPU libraries that the emulator does not run.
+
+After `tox -e emulated-cuda`, run them with `tox exec -e emulated-cuda -- pytest tests/contracts`.
+"""
 
 import pytest
 

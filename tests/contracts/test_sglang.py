@@ -1,8 +1,10 @@
 import ast
 import inspect
-import os
 import re
+import subprocess
+import sys
 import zipfile
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -17,13 +19,16 @@ ROUTED = Case(op="routed_gemm", model=Model(3, 2, 384, 256), format="int4_fp16",
 LAYER = Case(model=ROUTED.model, format="int4", tokens=5, draws=1)
 
 
-def wheel(pattern):
+@cache
+def wheel(requirement):
     """Releases that cannot be installed beside the current one are only downloaded."""
-    return zipfile.ZipFile(next(Path(os.environ["MOEPERF_WHEELS"]).glob(pattern)))
+    folder = Path(sys.prefix, "wheels", requirement)
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, requirement], check=True)
+    return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
 def old_jit_signature():
-    source = wheel("sglang-*").read(f"{adapters.JIT_MODULES[1].replace('.', '/')}.py")
+    source = wheel("sglang==0.5.10").read(f"{adapters.JIT_MODULES[1].replace('.', '/')}.py")
     (function,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == "moe_wna16_marlin_gemm")
     return inspect.Signature([inspect.Parameter(a.arg, inspect.Parameter.POSITIONAL_ONLY) for a in function.args.args])
 
@@ -42,7 +47,7 @@ def test_the_call_binds_to_the_first_jit_release(bound_call, monkeypatch):
 
 
 def test_the_aot_calls_bind_to_the_schema_in_its_binary(bound_call):
-    aot = wheel("sgl_kernel-*")
+    aot = wheel("sgl-kernel==0.3.21")
     binary = aot.read(next(name for name in aot.namelist() if "sm90/common_ops" in name))
     schema = re.search(rb"moe_wna16_marlin_gemm\(Tensor[^)]*\) *-> *Tensor", binary)[0].decode()
     align_schema = re.search(rb"moe_align_block_size\(Tensor[^)]*\) *-> *\(\)", binary)[0].decode()

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from own_runs import outside_xdist  # noqa: F401
 
 LOOPBACK = "127.0.0.1"
 SERVER = """

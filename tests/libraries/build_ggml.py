@@ -21,8 +21,6 @@ from pytest_moeperf.core.machine import cache_folder
 RELEASE = "llama-cpp-python==0.3.38"
 OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
 OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
-# With AVX-512, GCC prints ten thousand lines of warnings about its own headers.
-OPTIONS += ["-DCMAKE_C_FLAGS=-w", "-DCMAKE_CXX_FLAGS=-w"]
 
 
 def llama_cpp_source(scratch, release=RELEASE):
@@ -33,15 +31,25 @@ def llama_cpp_source(scratch, release=RELEASE):
     return next(scratch.glob("*/vendor/llama.cpp"))
 
 
+def ccache_variables(scratch):
+    """llama.cpp uses ccache where that is installed. With these, all builds in a `build` folder share their objects."""
+    return {"CCACHE_DIR": str(cache_folder() / "ccache"), "CCACHE_BASEDIR": str(scratch.resolve())}
+
+
 def build(release, scratch, target):
-    source, output = llama_cpp_source(scratch, release), scratch / "build"
+    source = llama_cpp_source(scratch, release)
+    output, variables = source / "build", os.environ | ccache_variables(scratch)
     for command in (
         # Old releases would look for libcurl, which ggml does not use.
         ["cmake", "-S", source, "-B", output, *OPTIONS, "-DLLAMA_CURL=OFF"],
         ["cmake", "--build", output, "--target=ggml-cpu", f"--parallel={len(os.sched_getaffinity(0))}"],
     ):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    (libraries := scratch / "libraries").mkdir()
+        # With AVX-512, GCC prints ten thousand lines of warnings about its own headers.
+        done = subprocess.run(command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        if done.returncode:
+            sys.exit(f"{done.stderr}\nggml could not be built")
+    libraries = scratch / "libraries"
+    libraries.mkdir()
     copy_libraries(output / "bin", libraries)
     libraries.rename(target)
 

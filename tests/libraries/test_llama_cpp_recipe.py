@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from build_ggml import llama_cpp_source
+from build_ggml import ccache_variables, llama_cpp_source
 
 MANUAL = (Path(__file__).parents[2] / "docs/comparing.md").read_text()
 RECIPE = MANUAL.partition("## A change to llama.cpp")[2].partition("\n## ")[0]
@@ -23,6 +23,7 @@ def shell(tmp_path):
     shutil.copytree(llama_cpp_source(tmp_path), clone, ignore=shutil.ignore_patterns(".git"))
     variables = {name: value for name, value in os.environ.items() if name != "MOEPERF_GGML"}
     variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "XDG_CACHE_HOME": str(tmp_path)}
+    variables |= ccache_variables(tmp_path)
 
     def run(lines):
         return subprocess.run(["sh", "-ec", lines], cwd=clone, env=variables, capture_output=True, text=True)

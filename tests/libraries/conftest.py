@@ -1,0 +1,1 @@
+from own_runs import outside_xdist  # noqa: F401
