@@ -85,7 +85,7 @@ static long real_arch_prctl(long code, long argument) {
 
 typedef struct {
     Kind kind;
-    /* A product adds left x right to `tile`. The other instructions name one tile at most. */
+    /* A matmul adds left x right to `tile`. The other instructions name one tile at most. */
     int tile, left, right;
     /* Row r of a load or a store is at segment + ((offset + r * stride) & address_mask). */
     uint64_t segment, offset, stride, address_mask;
@@ -99,27 +99,27 @@ static uint64_t general_register(const greg_t *registers, int number) {
 }
 
 /* Reads ModRM and what follows it. The scaled index goes into `stride`. */
-static void decode_address(Instruction *found, const uint8_t *code, int index_high, int base_high,
+static void decode_address(Instruction *decoded, const uint8_t *code, int index_high, int base_high,
                            const greg_t *registers) {
     int mod = *code >> 6, base = *code & 7;
     bool has_sib = base == 4;
     code++;
     if (has_sib) {
         int index = (*code >> 3 & 7) | index_high;
-        if (index != 4) found->stride = general_register(registers, index) << (*code >> 6);
+        if (index != 4) decoded->stride = general_register(registers, index) << (*code >> 6);
         base = *code++ & 7;
     }
     bool has_base = mod != 0 || base != 5;
-    if (has_base) found->offset = general_register(registers, base | base_high);
-    if (mod == 1) found->offset += (int8_t)*code++;
+    if (has_base) decoded->offset = general_register(registers, base | base_high);
+    if (mod == 1) decoded->offset += (int8_t)*code++;
     if (mod == 2 || !has_base) {
         int32_t displacement;
         memcpy(&displacement, code, 4);
-        found->offset += displacement;
+        decoded->offset += displacement;
         code += 4;
     }
-    if (!has_base && !has_sib) found->offset += (uint64_t)code;
-    found->end = code;
+    if (!has_base && !has_sib) decoded->offset += (uint64_t)code;
+    decoded->end = code;
 }
 
 /* `variant` is the prefix's field pp, which stands for no prefix, 66, F3 or F2. */
@@ -146,25 +146,25 @@ static Kind kind_of(int opcode, int variant, uint8_t modrm) {
 /* No byte is read unless those before it show that it belongs to the instruction, since the page may end there. */
 static Instruction decode(const greg_t *registers) {
     const uint8_t *code = (const uint8_t *)registers[REG_RIP];
-    Instruction found = {.kind = NO_TILE_INSTRUCTION, .address_mask = UINT64_MAX};
+    Instruction decoded = {.kind = NO_TILE_INSTRUCTION, .address_mask = UINT64_MAX};
     for (;; code++) {
-        if (*code == 0x64 || *code == 0x65) real_arch_prctl(*code == 0x64 ? GET_FS : GET_GS, (long)&found.segment);
-        else if (*code == 0x67) found.address_mask = UINT32_MAX;
+        if (*code == 0x64 || *code == 0x65) real_arch_prctl(*code == 0x64 ? GET_FS : GET_GS, (long)&decoded.segment);
+        else if (*code == 0x67) decoded.address_mask = UINT32_MAX;
         /* The other four segment prefixes mean nothing in 64-bit code, and assemblers pad with them. */
         else if ((*code & 0xE7) != 0x26) break;
     }
     /* A tile instruction has a three-byte VEX prefix, for opcode map 0F38, with the bits W and L clear. */
-    if (code[0] != 0xC4 || (code[1] & 0x1F) != 2 || code[2] & 0x84) return found;
+    if (code[0] != 0xC4 || (code[1] & 0x1F) != 2 || code[2] & 0x84) return decoded;
     int extensions = ~code[1], modrm = code[4];
     Kind kind = kind_of(code[3], code[2] & 3, modrm);
-    found.tile = (modrm >> 3 & 7) | (extensions >> 4 & 8);
-    found.left = (modrm & 7) | (extensions >> 2 & 8);
-    found.right = ~code[2] >> 3 & 15;
-    if (kind == NO_TILE_INSTRUCTION || (found.right && kind < TDPBUUD)) return found;
-    found.kind = kind;
-    found.end = code + 5;
-    if (modrm < 0xC0) decode_address(&found, code + 4, extensions >> 3 & 8, extensions >> 2 & 8, registers);
-    return found;
+    decoded.tile = (modrm >> 3 & 7) | (extensions >> 4 & 8);
+    decoded.left = (modrm & 7) | (extensions >> 2 & 8);
+    decoded.right = ~code[2] >> 3 & 15;
+    if (kind == NO_TILE_INSTRUCTION || (decoded.right && kind < TDPBUUD)) return decoded;
+    decoded.kind = kind;
+    decoded.end = code + 5;
+    if (modrm < 0xC0) decode_address(&decoded, code + 4, extensions >> 3 & 8, extensions >> 2 & 8, registers);
+    return decoded;
 }
 
 /* For a configuration the scaled index is part of the address, as usual, so it lies where row 1 would. */
@@ -209,7 +209,7 @@ static bool tile_is_legal(const Instruction *in, int tile) {
     return true;
 }
 
-static bool product_is_legal(const Instruction *in) {
+static bool matmul_is_legal(const Instruction *in) {
     int sum = in->tile, left = in->left, right = in->right;
     if (sum == left || sum == right || left == right)
         return refuse(in, "it names the same tile twice, in tmm%d, tmm%d and tmm%d", sum, left, right);
@@ -238,7 +238,7 @@ static bool is_legal(const Instruction *in) {
                           "with arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)");
     if (!config.palette) return refuse(in, "this thread's tiles are not configured: ldtilecfg must come first");
     if (!tile_is_legal(in, in->tile)) return false;
-    if (in->kind >= TDPBUUD) return product_is_legal(in);
+    if (in->kind >= TDPBUUD) return matmul_is_legal(in);
     if (in->kind != TILEZERO && config.start_row >= config.rows[in->tile])
         return refuse(in, "the start row, %d, is past the last row of tmm%d", config.start_row, in->tile);
     return true;
@@ -246,7 +246,7 @@ static bool is_legal(const Instruction *in) {
 
 /* ---- Carrying instructions out ----
  *
- * Products compute all 16 lanes of a row, which lets the compiler vectorize them. Lanes past a tile's width are never
+ * Matmuls compute all 16 lanes of a row, which lets the compiler vectorize them. Lanes past a tile's width are never
  * stored, and never reach a lane within it.
  */
 
@@ -463,11 +463,11 @@ __attribute__((constructor)) static void start(void) {
     real_sigaction = dlsym(RTLD_NEXT, "sigaction");
     own_process = getpid();
     void (*handlers[])(int, siginfo_t *, void *) = {on_illegal_instruction, on_segmentation_fault, on_filtered_call};
-    for (int each = 0; each < 3; each++) {
+    for (int index = 0; index < 3; index++) {
         /* A stack that has overflowed can be reported only from another stack. */
-        int flags = SA_SIGINFO | SA_NODEFER | (OURS[each] == SIGSEGV ? SA_ONSTACK : 0);
-        struct sigaction action = {.sa_sigaction = handlers[each], .sa_flags = flags};
-        real_sigaction(OURS[each], &action, &programs_actions[OURS[each]]);
+        int flags = SA_SIGINFO | SA_NODEFER | (OURS[index] == SIGSEGV ? SA_ONSTACK : 0);
+        struct sigaction action = {.sa_sigaction = handlers[index], .sa_flags = flags};
+        real_sigaction(OURS[index], &action, &programs_actions[OURS[index]]);
     }
     pthread_atfork(NULL, NULL, after_fork);
     filter_arch_prctl();
@@ -481,7 +481,7 @@ long syscall(long call, ...) {
     long given[6];
     va_list values;
     va_start(values, call);
-    for (int each = 0; each < 6; each++) given[each] = va_arg(values, long);
+    for (int index = 0; index < 6; index++) given[index] = va_arg(values, long);
     va_end(values);
     /* Callers often pass ints, which leave the upper half of a register undefined. */
     int code = given[0];
@@ -513,7 +513,7 @@ int pthread_sigmask(int how, const sigset_t *wanted, sigset_t *previous) {
     int (*real)(int, const sigset_t *, sigset_t *) = dlsym(RTLD_NEXT, "pthread_sigmask");
     if (!wanted) return real(how, NULL, previous);
     sigset_t mask = *wanted;
-    for (int each = 0; each < 3; each++) sigdelset(&mask, OURS[each]);
+    for (int index = 0; index < 3; index++) sigdelset(&mask, OURS[index]);
     return real(how, &mask, previous);
 }
 

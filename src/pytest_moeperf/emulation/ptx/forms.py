@@ -72,23 +72,26 @@ def address_of(source: str) -> int:
 
 @cache
 def _patterns() -> list[tuple[re.Pattern[str], Instruction]]:
-    def types(found: re.Match[str]) -> str:
-        return f"(?P<T>{'|'.join(TYPES[name] for name in found[1].split())})"
+    def types(match: re.Match[str]) -> str:
+        return f"(?P<T>{'|'.join(TYPES[name] for name in match[1].split())})"
 
-    return [(re.compile(re.sub(r"(?<!P)<([\w ]+)>", types, it.pattern.replace(".", r"\."))), it) for it in INSTRUCTIONS]
+    return [
+        (re.compile(re.sub(r"(?<!P)<([\w ]+)>", types, instruction.pattern.replace(".", r"\."))), instruction)
+        for instruction in INSTRUCTIONS
+    ]
 
 
 @cache
 def form_of(opcode: str, shapes: tuple[Shape, ...]) -> Form | None:
     for pattern, instruction in _patterns():
-        if found := pattern.fullmatch(opcode):
-            words = _words(found.groupdict(""))
+        if match := pattern.fullmatch(opcode):
+            words = _words(match.groupdict(""))
             parameters = list(_parameters(Template(instruction.operands).substitute(words), words["T"]))
-            least = sum(not each.is_optional for each in parameters)
+            least = sum(not parameter.is_optional for parameter in parameters)
             if least <= len(shapes) <= len(parameters) and all(map(_Parameter.takes, parameters, shapes)):
                 code = Template(instruction.code).substitute(words)
                 writer = _Writer(parameters, shapes, bool(words["packed"]), ".ftz" in opcode)
-                names = [each.name for each in parameters]
+                names = [parameter.name for parameter in parameters]
                 return Form(
                     instruction.kind,
                     writer.function(code, instruction.kind),
@@ -150,24 +153,25 @@ class _Writer:
     def _moves(self, operands: list[list[str]], extent: str, index: str) -> tuple[str, str, str]:
         """C that declares a variable for each operand, C that reads the inputs, and C that writes the results."""
         declarations = reads = writes = ""
-        for it, places in zip(self.parameters, operands, strict=True):
-            names = [f"{it.name}{index}"]
-            if it.bracket == "{":
+        for operand, places in zip(self.parameters, operands, strict=True):
+            names = [f"{operand.name}{index}"]
+            if operand.bracket == "{":
                 # A spare element takes a second result that the statement does not ask for.
-                declarations += (
-                    f"enum {{ {it.name}_count = {len(places)} }}; {it.type} {it.name}[{len(places) + 1}]{extent};"
-                )
-                names = [f"{it.name}[{n}]{index}" for n in range(len(places))]
+                declarations += f"enum {{ {operand.name}_count = {len(places)} }}; "
+                declarations += f"{operand.type} {operand.name}[{len(places) + 1}]{extent};"
+                names = [f"{operand.name}[{n}]{index}" for n in range(len(places))]
             else:
-                declarations += f"{it.type} {it.name}{extent};"
-            flush, half = "flushed" if self.flushes and it.type == "f32" else "", f"half * {it.type[-2:]}"
-            for name, place in zip(names, [" + ".join(places)] if it.bracket == "[" else places, strict=True):
-                if not it.is_result:
-                    reads += f"{name} = {flush}(from_{it.type}({f'{place} >> {half}' if self.is_packed else place}));"
+                declarations += f"{operand.type} {operand.name}{extent};"
+            flush, half = "flushed" if self.flushes and operand.type == "f32" else "", f"half * {operand.type[-2:]}"
+            for name, place in zip(names, [" + ".join(places)] if operand.bracket == "[" else places, strict=True):
+                if not operand.is_result:
+                    reads += (
+                        f"{name} = {flush}(from_{operand.type}({f'{place} >> {half}' if self.is_packed else place}));"
+                    )
                 elif self.is_packed:
-                    writes += f"both |= (typeof(both))to_{it.type}({flush}({name})) << {half};"
+                    writes += f"both |= (typeof(both))to_{operand.type}({flush}({name})) << {half};"
                 elif place.endswith("]"):
-                    writes += f"{place} = to_{it.type}({flush}({name}));"
+                    writes += f"{place} = to_{operand.type}({flush}({name}));"
         return declarations, reads, writes
 
 

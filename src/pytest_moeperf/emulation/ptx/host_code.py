@@ -1,4 +1,4 @@
-"""The card that a library's compiled host code talks to, through the stand-in for the CUDA runtime."""
+"""The GPU that a library's compiled host code talks to, through our replacement for the CUDA runtime."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ class HostCode:
 
     def __init__(self, path: Path, card: Card, ptx: Callable[[str], str], registers: Callable[[str], int]) -> None:
         try:
-            self.library, self._card = ctypes.CDLL(str(path)), card
+            self.library, self._gpu = ctypes.CDLL(str(path)), card
         except OSError as error:
             raise NotEmulated(f"the host code needs more than the emulator has: {error}") from None
         self._kernel = cache(lambda name: PtxKernel(ptx(name), card, name or None))
@@ -36,7 +36,9 @@ class HostCode:
     def called_with(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         """Host code may ignore the status of a launch, so what went wrong is raised here."""
         # The same file is loaded only once, however many of us there are.
-        (c_void_p * 4).in_dll(self.library, "ptx_card")[:] = [ctypes.cast(it, c_void_p) for it in self._callbacks]
+        (c_void_p * 4).in_dll(self.library, "ptx_card")[:] = [
+            ctypes.cast(callback, c_void_p) for callback in self._callbacks
+        ]
         self._tensors, self._errors = tensors, []
         try:
             yield
@@ -68,11 +70,11 @@ class HostCode:
         return 0
 
     def _attribute(self, which: int) -> int:
-        card = self._card
+        gpu = self._gpu
         # The keys are values of cudaDeviceAttr.
-        known = {16: card.multiprocessors, 75: card.capability[0], 76: card.capability[1], 97: card.shared_bytes}
+        known = {16: gpu.multiprocessors, 75: gpu.capability[0], 76: gpu.capability[1], 97: gpu.shared_bytes}
         if which not in known:
-            raise NotEmulated(f"the emulator does not know the card's attribute {which}")
+            raise NotEmulated(f"the emulator does not know the device attribute {which}")
         return known[which]
 
 

@@ -21,7 +21,7 @@ from .syntax import read_entry
 
 FAULT, UNKNOWN = 1, 2
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
-# The order of blocks and of warps is drawn from this, anew for each launch.
+# The order of blocks and of warps is shuffled by this, anew for each launch.
 orders = random.Random(0)
 
 
@@ -51,7 +51,7 @@ class PtxKernel:
         def make(file: Path) -> None:
             file.write_bytes(pickle.dumps(translate(read_entry(ptx, name))))
 
-        self._card = card
+        self._gpu = card
         self._program: Program = pickle.loads(cached("program", (ptx, name, _own_source()), make).read_bytes())
         table, self._constants = self._program.table, {}
         table[:, 0] = np.array([address_of(form.source) for form in self._program.forms])[table[:, 0]]
@@ -78,11 +78,11 @@ class PtxKernel:
             least, most = program.threads[0], program.threads[-1]
             raise KernelFailure(f"the kernel takes blocks of {least} to {most} threads, and not of {threads}")
         grid_fits = all(0 < size <= most for size, most in zip(grid, LARGEST_GRID, strict=True))
-        if not grid_fits or shared_bytes - FIRST_SHARED > self._card.shared_bytes:
+        if not grid_fits or shared_bytes - FIRST_SHARED > self._gpu.shared_bytes:
             asked = (
                 f"a grid of {tuple(grid)} blocks of {threads} threads and {shared_bytes - FIRST_SHARED} shared bytes"
             )
-            raise KernelFailure(f"an {self._card.name} cannot launch {asked}")
+            raise KernelFailure(f"an {self._gpu.name} cannot launch {asked}")
         parameters = _aligned(b"", program.sizes["param"])
         for (offset, size), given in zip(program.parameters, arguments, strict=True):
             parameters[offset : offset + size] = np.frombuffer(given, np.uint8)
@@ -92,7 +92,10 @@ class PtxKernel:
         ]
         registers = np.stack(special, 1).astype(np.uint32, order="C")
         spans = {name: _span(tensor) for name, tensor in tensors.items() if tensor.numel()}
-        spans |= {name: (it.ctypes.data, it.ctypes.data + it.nbytes) for name, it in self._constants.items()}
+        spans |= {
+            name: (constant.ctypes.data, constant.ctypes.data + constant.nbytes)
+            for name, constant in self._constants.items()
+        }
         arrays = (program.table, program.operands, registers, parameters, np.array(list(spans.values()), np.uint64))
         local_bytes = program.sizes["local"] + -program.sizes["local"] % 16
         sizes = (
@@ -103,11 +106,11 @@ class PtxKernel:
             shared_bytes,
             len(parameters),
         )
-        fields = [*(each.ctypes.data for each in arrays), *sizes, *grid, threads, orders.getrandbits(64)]
+        fields = [*(array.ctypes.data for array in arrays), *sizes, *grid, threads, orders.getrandbits(64)]
         if status := machine()[0].ptx_launch((ctypes.c_uint64 * len(fields))(*fields)):
             message = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(machine()[0], "ptx_message"))).decode()
-            message = re.sub(r"<i (\d+)>", lambda found: program.descriptions[int(found[1])], message)
-            message = re.sub(r"<a (\w+)>", lambda found: _place(int(found[1], 16), spans), message)
+            message = re.sub(r"<i (\d+)>", lambda match: program.descriptions[int(match[1])], message)
+            message = re.sub(r"<a (\w+)>", lambda match: _place(int(match[1], 16), spans), message)
             raise KernelFailure(message) if status == FAULT else NotEmulated(f"the emulator does not know {message}")
 
 

@@ -29,11 +29,11 @@ def nvcc() -> Path:
         "/usr/local/cuda/bin",
         *wheels,
     ]
-    if not (found := shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))):
+    if not (program := shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))):
         raise NotEmulated("it takes nvcc; get it with: pip install 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]'")
     if not shutil.which("g++"):
         raise NotEmulated("nvcc takes g++, which was not found")
-    return Path(found)
+    return Path(program)
 
 
 def _compilers() -> object:
@@ -113,19 +113,19 @@ class Compiler:
 
     def _built(self, name: str, source: str, make: Callable[[Path, Path], object], more: object = ()) -> Path:
         """The key covers every header that is included. Only compiling shows which those are, so their list is kept."""
-        key, found = (source, self._all_flags, _compilers(), more), list[str]()
+        key, included = (source, self._all_flags, _compilers(), more), list[str]()
 
         def build(made: Path) -> None:
             (unit := made.with_name("unit.cu")).write_text(source)
             make(unit, made)
             words = re.findall(r"(?:\\ |[^\s\\])+", unit.with_suffix(".d").read_text())
-            found[:] = [word.replace("\\ ", " ") for word in words[3:]]
+            included[:] = [word.replace("\\ ", " ") for word in words[3:]]
 
         def list_headers(listing: Path) -> None:
-            if not found:
+            if not included:
                 build(made := listing.with_name(name))
-                cached(name, (key, [*map(content_of, found)]), made.replace)
-            listing.write_text("\n".join(found))
+                cached(name, (key, [*map(content_of, included)]), made.replace)
+            listing.write_text("\n".join(included))
 
         def listed(read: set[str]) -> list[str]:
             # A new file may hide a header of the same name in a later folder.
@@ -157,7 +157,8 @@ def _stub(symbol: str) -> str:
     if not (signature := _signature(symbol)):
         return ""
     types = signature[signature.rindex("(") + 1 : -1].split(", ")
-    parameters, addresses = (", ".join(form.format(*it) for it in enumerate(types)) for form in ("{1} a{0}", "&a{0}"))
+    parameters = ", ".join(f"{type_name} a{index}" for index, type_name in enumerate(types))
+    addresses = ", ".join(f"&a{index}" for index in range(len(types)))
     return f"""extern "C" void {symbol}({parameters}) {{
         void *arguments[] = {{{addresses}}};
         launch((void *){symbol}, pushed, arguments);

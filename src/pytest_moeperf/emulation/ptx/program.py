@@ -50,10 +50,15 @@ class Program:
 def translate(entry: Entry) -> Program:
     sizes, offsets = _layout(entry.variables)
     known: dict[str, Value] = {**CONSTANTS, **offsets, **{name: Register(0, name, 32) for name in SPECIAL_REGISTERS}}
-    constants = {each.name: (each, list[int]()) for each in entry.variables if each.space in ("global", "const")}
+    constants = {
+        variable.name: (variable, list[int]()) for variable in entry.variables if variable.space in ("global", "const")
+    }
     statements = [*map(_normalized, entry.statements), Statement("ret", (), None, False, None, "")]
-    statements = [each._replace(operands=tuple(_with(known, it) for it in each.operands)) for each in statements]
-    forms = [_form(each, constants) for each in statements]
+    statements = [
+        statement._replace(operands=tuple(_with(known, operand) for operand in statement.operands))
+        for statement in statements
+    ]
+    forms = [_form(statement, constants) for statement in statements]
     slots, sizes["registers"] = _allocate(statements, forms)
     numbers = {form: number for number, form in enumerate(dict.fromkeys(forms))}
     table, operands = [], list[int]()
@@ -67,8 +72,8 @@ def translate(entry: Entry) -> Program:
             if isinstance(value, Symbol) and value.name in constants:
                 constants[value.name][1].append(len(operands))
             operands.append((value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else slots.get(value, 0))
-    parameters = [(offsets[each.name], each.size) for each in entry.variables if each.space == "param"]
-    descriptions = [_description(each, constants) for each in statements]
+    parameters = [(offsets[variable.name], variable.size) for variable in entry.variables if variable.space == "param"]
+    descriptions = [_description(statement, constants) for statement in statements]
     arrays = np.array(table, np.int64), np.array(operands, np.int64)
     return Program(list(numbers), *arrays, descriptions, parameters, sizes, list(constants.values()), entry.threads)
 
@@ -76,10 +81,11 @@ def translate(entry: Entry) -> Program:
 def _layout(variables: list[Variable]) -> tuple[dict[str, int], dict[str, int]]:
     """The shared memory that a launch asks for comes after the fixed arrays, and all extern arrays start there."""
     sizes, offsets = {"shared": FIRST_SHARED, "local": 0, "param": 0}, {}
-    for each in sorted(variables, key=lambda each: (each.is_extern, each.is_extern * -each.alignment)):
-        if each.space in sizes:
-            offsets[each.name] = sizes[each.space] + -sizes[each.space] % each.alignment
-            sizes[each.space] = offsets[each.name] + (0 if each.is_extern else each.size)
+    ordered = sorted(variables, key=lambda variable: (1, -variable.alignment) if variable.is_extern else (0, 0))
+    for variable in ordered:
+        if variable.space in sizes:
+            offsets[variable.name] = sizes[variable.space] + -sizes[variable.space] % variable.alignment
+            sizes[variable.space] = offsets[variable.name] + (0 if variable.is_extern else variable.size)
     return sizes, offsets
 
 
@@ -97,7 +103,9 @@ def _normalized(statement: Statement) -> Statement:
 def _with(known: dict[str, Value], operand: Operand) -> Operand:
     if not any(type(value) is Symbol for value in operand.values):
         return operand
-    return operand._replace(values=tuple(known.get(it.name, it) if type(it) is Symbol else it for it in operand.values))
+    return operand._replace(
+        values=tuple(known.get(value.name, value) if type(value) is Symbol else value for value in operand.values)
+    )
 
 
 def _values(statement: Statement) -> Iterator[Value]:
@@ -105,7 +113,11 @@ def _values(statement: Statement) -> Iterator[Value]:
 
 
 def _unknown_names(statement: Statement, constants: dict[str, tuple[Variable, list[int]]]) -> list[str]:
-    return [it.name for it in _values(statement) if type(it) is Symbol and it.name != "_" and it.name not in constants]
+    return [
+        value.name
+        for value in _values(statement)
+        if type(value) is Symbol and value.name != "_" and value.name not in constants
+    ]
 
 
 def _form(statement: Statement, constants: dict[str, tuple[Variable, list[int]]]) -> Form:
@@ -113,7 +125,7 @@ def _form(statement: Statement, constants: dict[str, tuple[Variable, list[int]]]
         return value.bits if isinstance(value, Register) else DROPPED if value == ("_",) else CONSTANT
 
     def shape(operand: Operand) -> Shape:
-        is_predicate = any(isinstance(it, Register) and it.is_predicate for it in operand.values)
+        is_predicate = any(isinstance(value, Register) and value.is_predicate for value in operand.values)
         return Shape(tuple(map(width, operand.values)), operand.is_address, is_predicate)
 
     shapes = tuple(map(shape, statement.operands))
@@ -130,10 +142,13 @@ def _allocate(statements: list[Statement], forms: list[Form]) -> tuple[dict[Valu
 
     Those are the registers that are written and read within one stretch of code that no branch enters or leaves.
     """
-    targets, stretch = {each.target for each in statements}, 0
+    targets, stretch = {statement.target for statement in statements}, 0
     home: dict[Value, int | None] = {}
     last_use: dict[Value, int] = {}
-    used = [[it for it in (each.guard, *_values(each)) if isinstance(it, Register)] for each in statements]
+    used = [
+        [value for value in (statement.guard, *_values(statement)) if isinstance(value, Register)]
+        for statement in statements
+    ]
     for number, (statement, form) in enumerate(zip(statements, forms, strict=True)):
         stretch += number in targets
         written = statement.operands[0].values if form.writes_first and not statement.guard else ()

@@ -65,7 +65,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *fu
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr which, int) {
     return (*value = ptx_card.attribute(which)) < 0 ? cudaErrorInvalidValue : cudaSuccess;
 }
-// The limits are those of a multiprocessor of the data centre cards since SM80.
+// The limits are those of a multiprocessor of the data centre GPUs since SM80.
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *function, int threads, size_t shared, unsigned) {
     int registers = (ptx_card.registers(name_of(function)) + 7) / 8 * 8, room = ptx_card.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
     if (registers <= 0) return cudaErrorInvalidValue;
@@ -77,5 +77,5 @@ cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute which, 
     return cudaSuccess;
 }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
-const char *cudaGetErrorString(cudaError_t) { return "an error of the emulated card"; }
+const char *cudaGetErrorString(cudaError_t) { return "an error of the emulated GPU"; }
 }

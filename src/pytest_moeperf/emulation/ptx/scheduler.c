@@ -43,9 +43,9 @@ void ptx_unknown(const char *message, ...) {
 }
 
 void ptx_find_tensor(u64 address, u32 size) {
-    for (const Span *each = ptx.launch.tensors; each < ptx.launch.tensors + ptx.launch.tensor_count; each++)
-        if (each->start <= address && (u128)address + size <= each->end) {
-            ptx.recent_tensor = *each;
+    for (const Span *span = ptx.launch.tensors; span < ptx.launch.tensors + ptx.launch.tensor_count; span++)
+        if (span->start <= address && (u128)address + size <= span->end) {
+            ptx.recent_tensor = *span;
             return;
         }
     ptx_fault("an access of %u bytes is outside the call's tensors, at <a %lx>", size, address);
@@ -57,10 +57,10 @@ u32 ptx_random(u32 below) {
 }
 
 static void shuffle(u32 *numbers, u32 count) {
-    for (u32 each = 0; each < count; each++) {
-        u32 other = ptx_random(each + 1);
-        numbers[each] = numbers[other];
-        numbers[other] = each;
+    for (u32 index = 0; index < count; index++) {
+        u32 other = ptx_random(index + 1);
+        numbers[index] = numbers[other];
+        numbers[other] = index;
     }
 }
 
@@ -189,14 +189,14 @@ static void run_warp(Warp *warp) {
 
 static Block *new_block(u32 number) {
     const Launch *launch = &ptx.launch;
-    u64 warps = (launch->threads + LANES - 1) / LANES, each = launch->register_bytes + LANES * launch->local_bytes;
+    u64 warps = (launch->threads + LANES - 1) / LANES, warp_bytes = launch->register_bytes + LANES * launch->local_bytes;
     u64 head = (sizeof(Block) + 1023) & ~1023ul, shared = (launch->shared_bytes + 1023) & ~1023ul;
-    Block *block = spare ?: aligned_alloc(1024, (head + shared + warps * each + 1023) & ~1023ul);
+    Block *block = spare ?: aligned_alloc(1024, (head + shared + warps * warp_bytes + 1023) & ~1023ul);
     spare = NULL;
     *block = (Block){.shared = memset((char *)block + head, GARBAGE, shared), .warp_count = warps, .live_warps = warps};
     FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
     for (u32 index = 0; index < warps; index++) {
-        char *registers = memset(block->shared + shared + index * each, GARBAGE, each);
+        char *registers = memset(block->shared + shared + index * warp_bytes, GARBAGE, warp_bytes);
         memcpy(registers, (char *)launch->special_registers + index * launch->special_bytes, launch->special_bytes);
         FOR(axis, 3) FOR(lane, LANES)((u32 *)registers)[LANES * axis + lane] = block->place[axis];
         block->warps[index] = (Warp){

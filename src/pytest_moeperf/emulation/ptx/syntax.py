@@ -82,7 +82,7 @@ def read_entry(ptx: str, name: str | None = None) -> Entry:
     if re.search(r"\.reqnctapercluster(?!\s+1\s*,\s*1\s*,\s*1\b)", head[2]):
         raise NotEmulated("the emulator does not know clusters of blocks")
     outer = re.findall(r"^(?:\.visible |\.weak )?((?:\.extern )?\.(?:shared|global|const)\b[^;]*)", ptx, re.MULTILINE)
-    variables = [each for text in (head[1], *outer) for each in _variables(text)]
+    variables = [variable for text in (head[1], *outer) for variable in _variables(text)]
     entry = Entry(_threads(head[2]), variables=variables)
     _Body(entry, files).read(ptx, head.end())
     return entry
@@ -93,19 +93,20 @@ def _product(text: str) -> int:
 
 
 def _threads(directives: str) -> range:
-    found = re.search(r"\.(max|req)ntid([\d\s,]+)", directives)
-    most = _product(found[2]) if found else MOST_THREADS
-    return range(most if found and found[1] == "req" else 1, min(most, MOST_THREADS) + 1)
+    match = re.search(r"\.(max|req)ntid([\d\s,]+)", directives)
+    most = _product(match[2]) if match else MOST_THREADS
+    return range(most if match and match[1] == "req" else 1, min(most, MOST_THREADS) + 1)
 
 
 def _variables(text: str) -> Iterator[Variable]:
-    for found in _VARIABLE.finditer(text):
-        width, values = int(found["bits"]) // 8, [_number(each.strip()) for each in (found["values"] or "0").split(",")]
+    for match in _VARIABLE.finditer(text):
+        width = int(match["bits"]) // 8
+        values = [_number(value.strip()) for value in (match["values"] or "0").split(",")]
         # One that starts as another's address is left out, and so is unknown to whatever uses it.
         if None not in values:
             content = b"".join(((value or 0) % 256**width).to_bytes(width, "little") for value in values)
-            size, alignment = width * _product(found["counts"]), int(found["align"] or width)
-            yield Variable(found["space"], found["name"], size, alignment, bool(found["extern"]), content)
+            size, alignment = width * _product(match["counts"]), int(match["align"] or width)
+            yield Variable(match["space"], match["name"], size, alignment, bool(match["extern"]), content)
 
 
 def _number(word: str) -> int | None:
@@ -141,8 +142,8 @@ class _Body:
                 location = ", inlined at ".join(f"{self._files.get(file, '?')}:{line}" for file, line in places)
             elif text.startswith("."):
                 self._declare(text)
-            elif found := _STATEMENT.match(text):
-                negation, guard, opcode, operands = found.groups()
+            elif match := _STATEMENT.match(text):
+                negation, guard, opcode, operands = match.groups()
                 if opcode.startswith("bra"):
                     branches[len(statements)], operands = [(scope, operands.strip()) for scope in self._scopes], ""
                 guarded = self._value(guard) if guard else None
@@ -153,11 +154,11 @@ class _Body:
             statements[number] = statements[number]._replace(target=next(labels[n] for n in names if n in labels))
 
     def _declare(self, text: str) -> None:
-        if found := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL):
-            for name in found[2].split(","):
-                self._declared[self._scopes[0], re.sub(r"<\d+>", "<>", name.strip())] = found[1]
+        if match := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL):
+            for name in match[2].split(","):
+                self._declared[self._scopes[0], re.sub(r"<\d+>", "<>", name.strip())] = match[1]
         else:
-            self._entry.variables += [each for each in _variables(text) if each.space != "param"]
+            self._entry.variables += [variable for variable in _variables(text) if variable.space != "param"]
 
     def _operands(self, text: str) -> tuple[Operand, ...]:
         return tuple(

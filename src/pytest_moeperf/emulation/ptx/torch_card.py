@@ -1,4 +1,4 @@
-"""Making torch tell of the emulated card, since libraries choose their code by that. Tensors stay on the CPU."""
+"""Making torch report the emulated GPU, since libraries choose their code by that. Tensors stay on the CPU."""
 
 import inspect
 from functools import cache
