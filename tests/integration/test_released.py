@@ -1,4 +1,4 @@
-"""What the first release gave, and every later one must. The files in `released/` were written by that release."""
+"""What release 0.1.0 gave, and every later one must. It wrote the files that these tests read from `released/`."""
 
 import json
 import re
@@ -29,8 +29,8 @@ def test_the_suites_test_ids_remain(run_here, correctness):
 
 def test_cases_keep_their_ids_and_bytes(run_here, pytester, user_tests):
     assert run_here("-k", "test_bytes").ret == pytest.ExitCode.OK
-    found, pinned = ((folder / "bytes.txt").read_text().splitlines() for folder in (pytester.path, RELEASED))
-    assert sorted(found) == sorted(pinned)
+    written, pinned = ((folder / "bytes.txt").read_text().splitlines() for folder in (pytester.path, RELEASED))
+    assert sorted(written) == sorted(pinned)
 
 
 @pytest.mark.skipif(0 not in machine.numa_nodes(), reason="the released runs are from NUMA node 0")
