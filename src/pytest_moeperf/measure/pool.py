@@ -99,8 +99,11 @@ class WorkerPool:
         except KernelFailure as failure:
             if not by_machine(failure):
                 raise
-            self.retried.append(f"{headline(failure)}; that may be the machine's doing, so it was tried again")
+            self.note_retry(failure)
         return attempt()
+
+    def note_retry(self, failure: KernelFailure) -> None:
+        self.retried.append(f"{headline(failure)}; that may be the machine's doing, so it was tried again")
 
     def control_worker(self, process: Process) -> Worker:
         """The controls measure the machine, so no launcher may slow them."""

@@ -1,44 +1,26 @@
-"""The sampler behind the scheduler: it checks kernels, and has them take short turns in their workers."""
+"""The sampler behind the scheduler: it loads a group of kernels, and interleaves short turns of them."""
 
 import math
 import random
-import secrets
-import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
 
 from ..core.clock import running_time
 from ..core.errors import FailureKind, KernelFailure, by_machine
-from ..core.row import CROWDED, MachineState
 from ..stats.evidence import Repetition
-from ..stats.intervals import STEADY_MARGIN, from_rounds
 from ..stats.rules import Group
-from ..worker.host import Host, Turn
-from .audit import Audit
-from .checks import Check, bind, check
-from .controls import MachineWatch, with_controls
+from .checks import Check
+from .controls import MachineWatch
 from .job import Job, fit_together
 from .pool import WorkerPool
-from .results import Timing
-from .rows import make_row, measure_peaks
+from .rounds import Round, RoundRule
+from .timed_kernel import TimedKernel, secret_seed
 
 # Noise that outlasts a turn falls on every kernel alike, so turns are short. A kernel that is alone gets longer ones.
 TURN_SECONDS, LONE_TURN_SECONDS = 0.002, 0.02
 # A kernel that has become far slower than its fastest call is cut short, so that the others still get their turns.
 LONGEST_TURN = 0.06
-# Waking a kernel's threads adds nothing that matters to a call as long as this.
-NO_WAKING_SECONDS = 0.03
-# During a long warm-up the worker reports back this often, so that a hang is noticed.
-REPORT_SECONDS = 0.25
-# A repetition has at least this many audited calls, so that a rare fault can show, or as many as take this long.
-AUDITS, AUDIT_SECONDS = 12, 0.1
-# A repetition that may end early still takes this share of its time, and this many rounds.
-EARLIEST_SHARE, EARLIEST_ROUNDS = 1 / 4, 10
 
 
 @dataclass(frozen=True)
@@ -74,233 +56,127 @@ BRIEF = Limits(0.25, per_loading=0.4)
 SURVEY = Limits(0.15, min_rounds=9, patience=1, most_jobs=6)
 
 
-class Timed:
-    """One kernel on its way through its repetitions."""
-
-    def __init__(self, job: Job, pool: WorkerPool) -> None:
-        self.job, self._pool = job, pool
-        self.check = Check(job)
-        self.timing: Timing | None = None
-        self.fastest_call = math.inf
-        self._turns: list[Turn] = []
-        self._controls: list[dict[str, float]] = []
-
-    def unload(self) -> None:
-        """The same kernel runs a little faster in one process than in another, so each repetition has a new one."""
-        if self.timing:
-            self._pool.restart(self.job)
-        else:
-            self._peaks = measure_peaks(self.job, self._pool)
-
-    def prepare(self, limits: Limits) -> None:
-        """It is checked in its first repetition. In the later ones, the audit is enough."""
-        job, pool = self.job, self._pool
-        bind(job, pool, pool.inputs.batches(job.case))
-        if not self.timing:
-            self._audit = Audit(job, pool)
-            self.check = check(job, pool, (), self._audit.reference, self._audit.see, limits.checking)
-            if not self.check.may_be_timed:
-                return
-            self.monitor = job.device.monitor(pool.usable_library(job).card)
-        self._audit.begin()
-        calls = 0
-        while calls < (wanted := max(limits.warmup_iterations, 1)):
-            calls += len(self.take_turn(REPORT_SECONDS, wanted - calls, limits, False, _unforeseeable()).samples)
-        pool.worker(job).call(Host.rewind)
-
-    def take_turn(self, seconds: float, most: int, limits: Limits, wake: bool, seed: int) -> Turn:
-        cold = self.job.case.cache == "cold"
-        turn = self._pool.worker(self.job).call(Host.sample, seconds, most, cold, limits.disable_gc, wake, seed)
-        # On a card, emptying the cache takes time too.
-        call = turn.seconds / len(turn.samples) if self.job.device.is_card else min(turn.samples)
-        self.fastest_call = max(min(self.fastest_call, call), 1e-7)
-        return turn
-
-    def finish(self, rounds: Sequence["_Round"], other_load: float | None) -> None:
-        """Judge the audited calls, and make the row of all its repetitions so far."""
-        device = self.monitor.state(self._pool.worker(self.job).call(Host.device_state))
-        self._audit.finish(min(math.ceil(AUDIT_SECONDS / self.fastest_call), AUDITS), _unforeseeable())
-        self._turns += [each.turns[self] for each in rounds]
-        self._controls += [each.controls for each in rounds if each.controls]
-        machine = MachineState(
-            other_load=other_load,
-            starved=statistics.median(turn.starved for turn in self._turns),
-            cores_wanted=statistics.median(turn.cores_wanted for turn in self._turns),
-        )
-        samples, machine = (
-            [each for turn in self._turns for each in turn.samples],
-            with_controls(machine, self._controls),
-        )
-        row = make_row(self.check, self._pool, statistics.median(samples), self._peaks, device, machine)
-        self.timing = Timing(self._audit.signed(row), samples)
-
-
-@dataclass(frozen=True)
-class _Round:
-    turns: dict[Timed, Turn]
-    controls: dict[str, float]
-
-    @cached_property
-    def medians(self) -> dict[Timed, float]:
-        return {kernel: statistics.median(turn.samples) for kernel, turn in self.turns.items()}
-
-    @property
-    def crowded(self) -> bool:
-        return statistics.fmean([turn.starved for turn in self.turns.values()] or [0]) > CROWDED
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.rounds: list[_Round] = []
-        self.samples: dict[Timed, list[float]] = defaultdict(list)
-        self.seconds = 0.0
-
-    def add(self, latest: _Round) -> None:
-        self.rounds.append(latest)
-        for kernel, turn in latest.turns.items():
-            self.samples[kernel] += turn.samples
-            self.seconds += turn.seconds
-
-    def medians(self, kernel: Timed) -> list[float]:
-        return [each.medians[kernel] for each in self.rounds]
-
-
 class WorkerSampler:
     """The scheduler's `Sampler`, on real workers. Afterwards, `kernels` has each job's check and timing."""
 
     def __init__(
         self, jobs: Sequence[Job], limits: Limits, memory: int, pool: WorkerPool, watch: MachineWatch | None
     ) -> None:
-        self.kernels = [Timed(job, pool) for job in pool.with_replicas([*map(pool.as_served, jobs)])]
+        served = pool.with_replicas([pool.as_served(job) for job in jobs])
+        self.kernels = [TimedKernel(job, pool, limits.disable_gc) for job in served]
         self._limits, self._memory, self._pool, self._watch = limits, memory, pool, watch
-        self._group: list[Timed] = []
+        self._group: Group = ()
 
     def fits(self, group: Group) -> bool:
         return len(group) <= self._limits.most_jobs and fit_together([self.kernels[n].job for n in group], self._memory)
 
     def repeat(self, group: Group) -> Repetition:
-        start, self._group = running_time(), [self.kernels[number] for number in group]
-        checks, rounds = {each: each.check for each in self._group}, list[_Round]()
-
-        def attempt() -> None:
-            for each in self._stopped:
-                each.check = checks[each]
-            rounds[:] = self._load_and_time()
-            for failure in filter(None, (each.check.failure for each in self._stopped)):
-                raise failure
-
-        try:
-            self._pool.with_retry(attempt)
-        except KernelFailure as failure:
-            # If no kernel's worker was stopped, that of the controls was.
-            for each in [] if self._stopped else self._running:
-                each.check = replace(each.check, failure=KernelFailure(str(failure), FailureKind.MACHINE))
-        passed = {number: each for number, each in zip(group, self._group, strict=True) if each in self._running}
-        medians = {n: [one.medians[each] for one in rounds] for n, each in passed.items()}
+        start, self._group = running_time(), group
+        earlier_checks = {number: self.kernels[number].check for number in group}
+        rounds = self._attempt()
+        if stopped := self._stopped_by_machine():
+            self._pool.note_retry(next(iter(stopped.values())))
+            for number in stopped:
+                self.kernels[number].check = earlier_checks[number]
+            rounds = self._attempt()
+        medians = {number: [taken.medians[number] for taken in rounds] for number in self._running}
         return Repetition(medians, running_time() - start)
 
-    def _load_and_time(self) -> list[_Round]:
-        with self._pool.together([each.job for each in self._group]):
-            for each in self._running:
-                with self._step(each):
-                    each.unload()
-            start = running_time()
-            self._load()
-            least = self._limits.per_loading * (running_time() - start)
-            for each in self._running:
-                with self._step(each):
-                    each.prepare(self._limits)
-            if self._watch:
-                self._watch.start(self._pool.worker(each.job) for each in self._running)
-            rounds = self._take_rounds(max(self._limits.max_time * len(self._running), least))
-            other_load = self._watch.other_load() if self._watch else None
-            for each in self._running:
-                with self._step(each, "while being timed, "):
-                    each.finish(rounds, other_load)
+    @property
+    def _running(self) -> dict[int, TimedKernel]:
+        return {number: self.kernels[number] for number in self._group if self.kernels[number].check.may_be_timed}
+
+    def _stopped_by_machine(self) -> dict[int, KernelFailure]:
+        failures = {number: self.kernels[number].check.failure for number in self._group}
+        return {number: failure for number, failure in failures.items() if failure and by_machine(failure)}
+
+    def _attempt(self) -> Sequence[Round]:
+        try:
+            with self._pool.together([self.kernels[number].job for number in self._group]):
+                return self._load_and_time()
+        except KernelFailure as failure:
+            # A kernel's own failure ends in `_step`, so this is that of the controls' worker.
+            for kernel in self._running.values():
+                kernel.check = replace(kernel.check, failure=KernelFailure(str(failure), FailureKind.MACHINE))
+            return []
+
+    def _load_and_time(self) -> Sequence[Round]:
+        limits = self._limits
+        for kernel in self._running.values():
+            with self._step(kernel):
+                kernel.unload()
+        start = running_time()
+        self._load()
+        least_seconds = limits.per_loading * (running_time() - start)
+        for kernel in self._running.values():
+            with self._step(kernel):
+                kernel.prepare(limits.checking, limits.warmup_iterations)
+        if self._watch:
+            self._watch.start(self._pool.worker(kernel.job) for kernel in self._running.values())
+        rounds = self._take_rounds(max(limits.max_time * len(self._running), least_seconds))
+        other_load = self._watch.other_load() if self._watch else None
+        controls = [taken.controls for taken in rounds if taken.controls]
+        for number, kernel in self._running.items():
+            with self._step(kernel, "while being timed, "):
+                kernel.finish([taken.turns[number] for taken in rounds], controls, other_load)
         return rounds
-
-    @property
-    def _stopped(self) -> list[Timed]:
-        return [each for each in self._group if by_machine(each.check.failure)]
-
-    @property
-    def _running(self) -> list[Timed]:
-        return [each for each in self._group if each.check.may_be_timed]
 
     def _load(self) -> None:
         """Memory that is handed out at one moment can be several per cent faster than at the next.
 
-        So the kernels load their copies of the layer in turns, and in another order each time.
+        So the kernels' loads are interleaved, one copy of the layer at a time, and in another order each time.
         """
-        loading = {each: self._pool.load_in_steps(each.job) for each in self._running}
+        loading = {kernel: self._pool.load_in_steps(kernel.job) for kernel in self._running.values()}
         while loading:
-            for each in random.SystemRandom().sample(list(loading), len(loading)):
-                steps = loading.pop(each)
-                with self._step(each):
+            for kernel in random.SystemRandom().sample(list(loading), len(loading)):
+                steps = loading.pop(kernel)
+                with self._step(kernel):
                     if not next(steps, True):
-                        loading[each] = steps
+                        loading[kernel] = steps
 
-    def _take_rounds(self, budget: float) -> list[_Round]:
-        """Rounds in which other programs took the kernels' cores are made again, for as long as patience lasts."""
-        kept = clear = _Tally()
-        every = _Tally()
-        patience = 0 if self._pool.always_crowded else self._limits.patience
-        while any(calls := [self._calls_wanted(each, kept, budget) for each in self._running]):
+    def _take_rounds(self, seconds: float) -> Sequence[Round]:
+        """Returns the rounds that count."""
+        limits = self._limits
+        rule = RoundRule(
+            seconds,
+            min_samples=max(limits.min_rounds, 1),
+            patience=0 if self._pool.always_crowded else limits.patience,
+            ends_early=limits.ends_early,
+            precision=limits.precision,
+            confidence=limits.confidence,
+        )
+        rounds: list[Round] = []
+        while not rule.is_done(rounds, list(self._running)):
             # Every other round runs backwards, so that no kernel always follows the same one.
-            order = list(zip(self._running, calls, strict=True))[:: -1 if len(every.rounds) % 2 else 1]
-            every.add(latest := self._round(order))
-            self._pool.progress("waiting for a free core" if latest.crowded and kept is clear else "timing")
-            if not latest.crowded:
-                clear.add(latest)
-                budget = 0 if self._is_tight(clear, budget) else budget
-            if every.seconds - clear.seconds > patience:
-                kept = clear if self._will_do(clear, budget) else every
-                if kept is clear and every.seconds >= budget:
-                    break
-        self._pool.always_crowded = kept is every and every.seconds > 2 * clear.seconds
-        return kept.rounds
+            rounds.append(self._round(rule.last_calls(rounds, list(self._running)), backwards=len(rounds) % 2 == 1))
+            is_waiting = rounds[-1].is_crowded and rule.is_patient(rounds)
+            self._pool.progress("waiting for a free core" if is_waiting else "timing")
+        self._pool.always_crowded = rule.waited_in_vain(rounds, list(self._running))
+        return rule.counted(rounds, list(self._running))
 
-    def _is_tight(self, tally: _Tally, budget: float) -> bool:
-        long_enough = tally.seconds >= EARLIEST_SHARE * budget and len(tally.rounds) >= EARLIEST_ROUNDS
-        if not (self._limits.ends_early and long_enough and len(self._running) > 1):
-            return False
-        first, *others = np.log([tally.medians(each) for each in self._running])
-        return statistics.median(from_rounds((each - first).tolist(), 0).margin for each in others) < STEADY_MARGIN
+    def _round(self, last_calls: dict[int, int], backwards: bool) -> Round:
+        calls = {number: self._calls_per_turn(kernel) for number, kernel in self._running.items()}
+        calls |= {number: min(calls[number], lacking) for number, lacking in last_calls.items()}
+        longest = min(LONGEST_TURN, self._limits.max_time)
+        # With one seed, the kernels are audited on the same calls, and so keep step in their rotations.
+        seed = secret_seed()
+        turns = {}
+        for number in reversed(calls) if backwards else calls:
+            with self._step(self.kernels[number], "while being timed, "):
+                turns[number] = self.kernels[number].take_turn(longest, calls[number], seed)
+        return Round(turns, self._watch.take_turn() if self._watch else {})
 
-    def _will_do(self, clear: _Tally, budget: float) -> bool:
-        """A quarter of the time in clear rounds is worth more than all of it in crowded ones."""
-        return clear.seconds >= budget / 4 and not any(self._calls_wanted(each, clear, 0) for each in self._running)
-
-    def _calls_wanted(self, kernel: Timed, tally: _Tally, budget: float) -> int:
-        """The calls for the kernel's next turn, or 0 if it needs no more."""
-        samples = tally.samples[kernel]
-        missing = max(self._limits.min_rounds, 1) - len(samples)
-        if tally.seconds >= budget or (missing <= 0 and _precise(samples, self._limits)):
-            return max(min(missing, self._calls_per_turn(kernel)), 0)
-        return self._calls_per_turn(kernel)
-
-    def _calls_per_turn(self, kernel: Timed) -> int:
+    def _calls_per_turn(self, kernel: TimedKernel) -> int:
         """Kernels of about the same speed make the same calls, since batches and a turn's first calls differ in cost.
 
-        This is worked out anew for each round, so that one unlucky call at the start does not set the sides apart.
+        This is worked out anew for each round, so that one unlucky call at the start does not set the kernels apart.
         """
-        own, first = kernel.fastest_call, self._running[0].fastest_call
+        own, first = kernel.fastest_call, next(iter(self._running.values())).fastest_call
         seconds = TURN_SECONDS if len(self._group) > 1 else LONE_TURN_SECONDS
         return math.ceil(seconds / (first if first / 2 <= own <= 2 * first else own))
 
-    def _round(self, calls: list[tuple[Timed, int]]) -> _Round:
-        turns, longest = {}, min(LONGEST_TURN, self._limits.max_time)
-        # With one seed, the kernels are audited on the same calls, and so keep step in their rotations.
-        seed = _unforeseeable()
-        for each, count in calls:
-            with self._step(each, "while being timed, "):
-                count, wake = count or self._calls_per_turn(each), each.fastest_call < NO_WAKING_SECONDS
-                turns[each] = each.take_turn(longest, count, self._limits, wake, seed)
-                each.monitor.read()
-        return _Round(turns, self._watch.take_turn() if self._watch else {})
-
     @contextmanager
-    def _step(self, kernel: Timed, when: str = "") -> Iterator[None]:
+    def _step(self, kernel: TimedKernel, when: str = "") -> Iterator[None]:
         """A kernel is frozen whenever it waits, because its threads would spin. A failure lets the others go on."""
         worker = self._pool.worker(kernel.job)
         try:
@@ -311,15 +187,3 @@ class WorkerSampler:
             kernel.check = kernel.check.failed(KernelFailure(f"{when}{failure}", failure.kind), self._pool)
         except self._limits.alarms as alarm:
             kernel.check = kernel.check.failed(KernelFailure(f"it was stopped: {alarm}", FailureKind.HANG), self._pool)
-
-
-def _unforeseeable() -> int:
-    return secrets.randbits(63)
-
-
-def _precise(samples: list[float], limits: Limits) -> bool:
-    if not limits.precision or len(samples) < 2:
-        return False
-    quantile = statistics.NormalDist().inv_cdf(0.5 + limits.confidence / 2)
-    margin = quantile * statistics.stdev(samples) / math.sqrt(len(samples))
-    return margin <= limits.precision * statistics.fmean(samples)
