@@ -10,7 +10,6 @@ from ..core.clock import running_time
 from ..core.errors import FailureKind, KernelFailure, by_machine
 from ..stats.evidence import Repetition
 from ..stats.rules import Group
-from .checks import Check
 from .controls import MachineWatch
 from .job import Job, fit_together
 from .pool import WorkerPool
