@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
-import torch
-
 from ..core.arithmetic import Arithmetic
 from ..core.clock import running_time
 from ..core.errors import KernelFailure, by_machine
@@ -18,6 +16,7 @@ from ..emulation.amx import CONFIGURING
 from ..kernels.base import UNKNOWN
 from ..ops import operation_of
 from ..ops.base import Reference
+from ..ops.changes import same_bits
 from ..ops.expert_threads import is_small
 from ..ops.verdict import Verdict
 from ..worker.buffers import pack
@@ -195,7 +194,7 @@ class _Calls:
                 judged, self._kept = self._kept, []
                 outputs = self._kept = list(outputs)
                 # Copies of a layer mostly give the same bits, and judging those again would tell nothing.
-                if layer and all(map(_same_bits, self._kept, judged)):
+                if layer and all(map(same_bits, self._kept, judged)):
                     continue
             self._verdicts.append(reference.judge(outputs, self._arithmetic))
             self._verdicts[-1].enforce(self._arithmetic if self._operation.computes else None)
@@ -209,7 +208,7 @@ class _Calls:
         for call, draw, output in soaked(self._pool.worker(self._job), calls, patience_with(self._job)):
             if not arithmetic:
                 verdict = reference.judge([output], self._arithmetic, draw)
-            elif draw >= len(self._kept) or _same_bits(output, self._kept[draw]):
+            elif draw >= len(self._kept) or same_bits(output, self._kept[draw]):
                 continue
             else:
                 self._kept[draw] = output
@@ -261,7 +260,3 @@ class _Calls:
         if ran.isa != UNKNOWN and not idle:
             self._false_claim = f"isa() says {ran.isa}, but the call executed {used or 'no'} tile instructions"
         return "amx" if used else UNKNOWN
-
-
-def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and torch.equal(one, other)

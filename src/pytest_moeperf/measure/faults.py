@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -51,17 +52,24 @@ class KnownFault:
         return any(fnmatchcase(kernel, pattern) for pattern in self.kernels)
 
     def holds_for(self, case: Case, build: str, pools: int, possible: bool = False) -> bool:
-        def value_of(name: ast.Name) -> object:
-            if name.id == "busiest":
-                return busiest_expert(case)
-            given = {"build": build, "pools": pools, "clamps": case.description.clamps, **vars(case.description)}
-            return given[name.id] if name.id in given else getattr(case, name.id, None)
-
         condition = f"{self.when} or {self.sometimes}" if possible else self.when
         try:
-            return bool(EvalWithCompoundTypes(functions=dict(FUNCTIONS), names=value_of).eval(condition))
+            return _holds(condition, case, build, pools)
         except (InvalidExpression, TypeError, ArithmeticError, LookupError) as error:
             raise BadInput(f"{self.source}: the condition of {self.description!r} fails on {case}: {error}") from error
+
+
+# Each test asks both before and after it runs.
+@lru_cache(maxsize=256)
+def _holds(condition: str, case: Case, build: str, pools: int) -> bool:
+    given = {"build": build, "pools": pools, "clamps": case.description.clamps, **vars(case.description)}
+
+    def value_of(name: ast.Name) -> object:
+        if name.id == "busiest":
+            return busiest_expert(case)
+        return given[name.id] if name.id in given else getattr(case, name.id, None)
+
+    return bool(EvalWithCompoundTypes(functions=dict(FUNCTIONS), names=value_of).eval(condition))
 
 
 def read_faults(path: Path) -> list[KnownFault]:

@@ -60,8 +60,8 @@ class KernelHandle:
             raise BadInput(f"check_agreement() takes two outputs of one shape, not {shapes}")
         with own_threads(self._job.case):
             noise = reference_for(self._job, self._pool, [] if batch is None else [batch]).noise(self.arithmetic)
-        limits = noise.max().expand(len(first)) if batch is None else noise[torch.arange(len(first)) % len(noise)]
-        verdict = judge_agreement(first, second, limits)
+            limits = noise.max().expand(len(first)) if batch is None else noise[torch.arange(len(first)) % len(noise)]
+            verdict = judge_agreement(first, second, limits)
         found = Check(self._job, verdicts=(verdict,), arithmetic=self.arithmetic)
         try:
             verdict.enforce(self.arithmetic)

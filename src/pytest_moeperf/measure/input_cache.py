@@ -27,6 +27,7 @@ class _Made:
     """The keys are the inputs in which the secret batches differ from the case's own."""
 
     batches: list[Any]
+    size: int
     secrets: dict[tuple[str, ...], list[Any]] = field(default_factory=dict)
     references: dict[tuple[str, ...], Reference] = field(default_factory=dict)
 
@@ -41,7 +42,7 @@ class InputCache:
 
     @contextmanager
     def pinned(self, cases: Iterable[Case]) -> Iterator[None]:
-        """Kernels that take turns need all their inputs at once."""
+        """Interleaved kernels need all their inputs at once."""
         self._pinned = {case.weights_key for case in cases}
         try:
             yield
@@ -86,9 +87,9 @@ class InputCache:
     def _made(self, case: Case) -> _Made:
         made = self._entry(case).made
         if case not in made:
-            if sum(operation_of(each).working_bytes(each) for each in made) > 4 * KEPT_BYTES:
+            if sum(other.size for other in made.values()) > 4 * KEPT_BYTES:
                 made.clear()
-            made[case] = _Made(operation_of(case).batches(case))
+            made[case] = _Made(operation_of(case).batches(case), operation_of(case).working_bytes(case))
         return made[case]
 
     def _entry(self, case: Case) -> _Entry:

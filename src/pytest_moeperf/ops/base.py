@@ -218,4 +218,12 @@ def among(ids: torch.Tensor, experts: range) -> torch.Tensor:
 
 
 def generator(case: Case, *purpose: object) -> np.random.Generator:
-    return np.random.Generator(np.random.SFC64(digest(case.seed, *purpose)))
+    return seeded(seed_of(case, *purpose))
+
+
+def seed_of(case: Case, *purpose: object) -> int:
+    return digest(case.seed, *purpose)
+
+
+def seeded(seed: int) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(seed))

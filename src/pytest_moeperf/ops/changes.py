@@ -21,6 +21,15 @@ def bits_of(tensor: Tensor) -> np.ndarray:
     return tensor.detach().view(_INTEGERS[tensor.element_size()]).cpu().numpy().view(f"u{tensor.element_size()}")
 
 
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """On the CPU, numpy compares several times faster than torch."""
+    if one.dtype != other.dtype:
+        return False
+    if one.is_cpu:
+        return np.array_equal(bits_of(one), bits_of(other))
+    return torch.equal(one.view(_INTEGERS[one.element_size()]), other.view(_INTEGERS[one.element_size()]))
+
+
 class Change(ABC):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

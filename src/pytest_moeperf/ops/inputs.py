@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..checkpoints.layer import real_layer
 from ..checkpoints.traces import Recorded, recorded_layer
 from ..core.row import Detail
 from ..formats.base import RUN
-from .base import among, format_of, generator
+from .base import among, format_of, generator, seed_of, seeded
 from .case import Case
 from .stand_in import stand_in_ids
 
@@ -161,7 +162,10 @@ def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Te
     """[rows, hidden]"""
     if case.is_traced and case.trace and case.trace.hidden == case.hidden:
         return cast(Tensor, _recorded(case, draw, rows).inputs).to(dtype)
-    rng = generator(case, "activations", case.activations, case.hidden, rows, draw)
+    purpose = ("activations", case.activations, case.hidden, rows, draw)
+    if case.activations == "normal":
+        return _normal_values(seed_of(case, *purpose), rows, case.hidden).to(dtype, copy=True)
+    rng = generator(case, *purpose)
     x = rng.standard_normal((rows, case.hidden), np.float32)
     narrow = dtype == torch.float16
     match case.activations:
@@ -195,3 +199,9 @@ def draw_activations(case: Case, rows: int, dtype: torch.dtype, draw: int) -> Te
             first = generator(case, "nan column").integers(case.hidden) + draw * len(tokens)
             x[tokens, (first + np.arange(len(tokens))) % case.hidden] = np.nan
     return torch.from_numpy(np.ascontiguousarray(x)).to(dtype)
+
+
+# Every format of a case has the same values, and a case with many tokens takes longer to make than to run.
+@lru_cache(maxsize=1)
+def _normal_values(seed: int, rows: int, columns: int) -> Tensor:
+    return torch.from_numpy(seeded(seed).standard_normal((rows, columns), np.float32))

@@ -13,12 +13,12 @@ from ..core.row import Detail, L1Errors
 from .base import Operation, Progress, Wrong
 from .case import PATTERNS, Case
 from .diagnosis import explain
-from .expert_threads import for_experts
+from .expert_threads import for_experts, is_small
 from .forward import Versions, expert_output
 from .inputs import draws_to_cover, routed_inputs, routing_details
 from .rounding import Emulation
 from .rows import RowReference
-from .verdict import Expected, Verdict
+from .verdict import ELEMENTS_AT_ONCE, Expected, Verdict
 from .weights import LayerWeights, layer_shapes, layer_weights, unquantized_rows
 
 # Gate, up, their product, the expert's output and the sum are rounded.
@@ -37,6 +37,17 @@ class LayerBatch:
     """float32 [tokens, top_k]"""
     out: Tensor
     """Like `x`. A call either fills it or returns a tensor like it."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Routed:
+    """The rows of some experts, one expert after another."""
+
+    loads: dict[int, int]
+    """The number of rows, by the expert's place in the weights."""
+    tokens: Tensor
+    mix: Tensor
+    """The routing weights, as a column."""
 
 
 class LayerReference(RowReference):
@@ -72,16 +83,17 @@ class LayerReference(RowReference):
         emulated = torch.zeros(self._x.shape)
         squares = torch.zeros(len(exact), dtype=torch.float64)
 
-        def outputs(routed: tuple[int, Tensor, Tensor]) -> Versions:
-            expert, tokens, mix = routed
-            x, project = self._x[tokens], partial(self._exact_and_emulated, emulation, expert)
-            versions, mixes = (x.double(), x.float()), (mix, emulation.mix(mix))
-            return tokens, *expert_output(self._layer, versions, mixes, project, (_as_is, emulation.round))
+        def outputs(routed: _Routed) -> tuple[_Routed, Versions]:
+            x, project = self._x[routed.tokens], partial(self._exact_and_emulated, emulation, routed.loads)
+            versions, mixes = (x.double(), x.float()), (routed.mix, emulation.mix(routed.mix))
+            return routed, expert_output(self._layer, versions, mixes, project, (_as_is, emulation.round))
 
-        for tokens, down, kernel_down in for_experts(self.case, outputs, self._by_expert()):
-            exact.index_add_(0, tokens, down)
-            emulation.add_rows(emulated, tokens, kernel_down)
-            squares.index_add_(0, tokens, down.square().mean(1))
+        # A small layer's time goes to torch's overhead for each step, so several experts take the steps together.
+        rows_at_once = ELEMENTS_AT_ONCE // max(self.case.hidden, self.case.intermediate) if is_small(self.case) else 1
+        for routed, (down, kernel_down) in for_experts(self.case, outputs, self._by_experts(rows_at_once)):
+            exact.index_add_(0, routed.tokens, down)
+            emulation.add_rows(emulated, routed.tokens, kernel_down, list(routed.loads.values()))
+            squares.index_add_(0, routed.tokens, down.square().mean(1))
         return Expected(
             exact=exact,
             emulated=emulated.to(self._x.dtype),
@@ -96,32 +108,49 @@ class LayerReference(RowReference):
     def _unquantized(self) -> Tensor:
         """The layer's output on the weights as they were before quantizing."""
         total = torch.zeros(self._x.shape)
-        for expert, tokens, mix in self._by_expert():
-            project = partial(self._unquantized_product, expert)
-            (down,) = expert_output(self._layer, (self._x[tokens].float(),), (mix,), project, (_as_is,))
-            total.index_add_(0, tokens, down)
+        for routed in self._by_experts(rows_at_once=1):
+            (expert,) = routed.loads
+            x, project = self._x[routed.tokens].float(), partial(self._unquantized_product, expert)
+            (down,) = expert_output(self._layer, (x,), (routed.mix,), project, (_as_is,))
+            total.index_add_(0, routed.tokens, down)
         return total
 
-    def _exact_and_emulated(self, emulation: Emulation, expert: int, matrix: str, values: Versions) -> Versions:
-        slices = emulation.arithmetic.down_slices if matrix == "down" else 1
-        matrices = getattr(self.weights, matrix)
-        exact, emulated = emulation.products(values[0], values[1], matrices, expert, slices)
+    def _exact_and_emulated(self, emulation: Emulation, loads: dict[int, int], name: str, values: Versions) -> Versions:
+        slices = emulation.arithmetic.down_slices if name == "down" else 1
+        matrices = getattr(self.weights, name)
+        exact, emulated = emulation.grouped_products(values[0], values[1], matrices, loads, slices)
         if matrices.bias is None:
             return exact, emulated
-        return exact + matrices.bias[expert], emulation.round(emulated + matrices.bias[expert])
+        bias = matrices.bias[list(loads)].repeat_interleave(torch.tensor(list(loads.values())), 0)
+        return exact + bias, emulation.round(emulated + bias)
 
     def _unquantized_product(self, expert: int, matrix: str, values: Versions) -> Versions:
         matrices = getattr(self.weights, matrix)
         product = torch.cat([values[0] @ rows.T for rows in unquantized_rows(self.case, matrix, matrices, expert)], 1)
         return (product if matrices.bias is None else product + matrices.bias[expert],)
 
-    def _by_expert(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each used expert's place in the weights, its tokens, and their routing weights as a column."""
-        for slot in self._ids.unique().tolist():
-            if (place := self.weights.place_of(slot)) >= 0:
-                self.progress(f"computing the reference, expert {slot + 1} of {len(self.weights.expert_map)}")
-                tokens, places = (self._ids == slot).nonzero(as_tuple=True)
-                yield place, tokens, self._routing_weights[tokens, places, None]
+    def _by_experts(self, rows_at_once: int) -> Iterator[_Routed]:
+        """The experts that have tokens, in the order of their ids, as many at a time as reach this many rows."""
+        ids, slots = self._ids.flatten().sort(stable=True)
+        used, counts = ids.unique_consecutive(return_counts=True)
+        group: dict[int, Tensor] = {}
+        rows = 0
+        for expert, own_slots in zip(used.tolist(), slots.split(counts.tolist()), strict=True):
+            if (place := self.weights.place_of(expert)) < 0:
+                continue
+            self.progress(f"computing the reference, expert {expert + 1} of {len(self.weights.expert_map)}")
+            group[place] = own_slots
+            rows += len(own_slots)
+            if rows >= rows_at_once:
+                yield self._routed(group)
+                group, rows = {}, 0
+        if group:
+            yield self._routed(group)
+
+    def _routed(self, slots_by_place: dict[int, Tensor]) -> _Routed:
+        slots = torch.cat(list(slots_by_place.values()))
+        loads = {place: len(own_slots) for place, own_slots in slots_by_place.items()}
+        return _Routed(loads, slots // self._ids.shape[1], self._routing_weights.flatten()[slots, None])
 
 
 @dataclass(frozen=True)

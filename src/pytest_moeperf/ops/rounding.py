@@ -1,8 +1,9 @@
 """A kernel's declared arithmetic, carried out in torch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -33,30 +34,37 @@ class Emulation:
     def mix(self, routing_weights: Tensor) -> Tensor:
         return routing_weights.to(DTYPES[self.arithmetic.routing_weights or "fp32"]).float()
 
-    def add_rows(self, total: Tensor, places: Tensor, rows: Tensor) -> None:
-        if self.arithmetic.rounded_total:
-            total[places] = self.round(total.index_add_(0, places, self.round(rows))[places])
-        else:
+    def add_rows(self, total: Tensor, places: Tensor, rows: Tensor, loads: Sequence[int]) -> None:
+        """The rows are those of several experts, each with its load. A total may be rounded after each expert."""
+        if not self.arithmetic.rounded_total:
             total.index_add_(0, places, rows)
+            return
+        for own_places, own_rows in zip(places.split(list(loads)), self.round(rows).split(list(loads)), strict=True):
+            total[own_places] = self.round(total.index_add_(0, own_places, own_rows)[own_places])
 
-    def products(
-        self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int, slices: int = 1
+    def products(self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int) -> tuple[Tensor, Tensor]:
+        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both."""
+        return self.grouped_products(exact, emulated, matrices, {expert: len(exact)})
+
+    def grouped_products(
+        self, exact: Tensor, emulated: Tensor, matrices: Matrices, loads: Mapping[int, int], slices: int = 1
     ) -> tuple[Tensor, Tensor]:
-        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both.
+        """The same for the rows of several experts, one after another. `loads` has each expert's number of rows.
 
         With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
         """
         inputs = emulated.chunk(slices, 1)
-        operands = [self._operand(each) for each in inputs]
-        exact_parts, emulated_parts = [], []
-        for held in _decoded(matrices, expert, slices):
-            weights = held[0][0] if slices == 1 else torch.cat([decoded for decoded, _ in held], 1)
-            exact_parts.append(exact @ weights.double().T)
-            by_slice = (
-                self._product(x, operand, *each) for x, operand, each in zip(inputs, operands, held, strict=True)
-            )
-            emulated_parts.append(reduce(torch.add, map(self.round, by_slice)))
-        return torch.cat(exact_parts, 1), torch.cat(emulated_parts, 1)
+        operands = [self._operand(values) for values in inputs]
+        exact_output = exact.new_empty(len(exact), matrices.rows)
+        by_slice = [emulated.new_empty(len(exact), matrices.rows) for _ in inputs]
+        for (expert, load), end in zip(loads.items(), accumulate(loads.values()), strict=True):
+            rows = slice(end - load, end)
+            for columns, held in zip(matrices.row_ranges(), _decoded(matrices, expert, slices), strict=True):
+                weights = held[0][0] if slices == 1 else torch.cat([decoded for decoded, _ in held], 1)
+                exact_output[rows, columns] = exact[rows] @ weights.double().T
+                for output, values, operand, (decoded, offsets) in zip(by_slice, inputs, operands, held, strict=True):
+                    output[rows, columns] = self._product(values[rows], operand[rows], decoded, offsets)
+        return exact_output, reduce(torch.add, map(self.round, by_slice))
 
     def _product(self, values: Tensor, operand: Tensor, decoded: Tensor, offsets: Tensor | None) -> Tensor:
         if self.arithmetic.weights:
@@ -80,6 +88,8 @@ class Emulation:
         return math.hypot(self.rounding_noise(roundings + int(further), depth), quantizing)
 
     def _sum_in_parts(self, operand: Tensor, decoded: Tensor) -> Tensor:
+        if self.arithmetic.partial_sums == 1:
+            return operand @ decoded.T
         parts = zip(*(matrix.chunk(self.arithmetic.partial_sums, 1) for matrix in (operand, decoded)), strict=True)
         products: list[Tensor] = [left @ right.T for left, right in parts]
         return reduce(lambda total, part: self.round(total) + self.round(part), products)

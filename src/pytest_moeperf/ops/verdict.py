@@ -11,6 +11,7 @@ from ..core.arithmetic import Arithmetic
 from ..core.errors import FailureKind, KernelFailure
 from ..core.row import L1Errors
 from ..core.units import show_error
+from .changes import same_bits
 
 # Outputs are filled with this before a call. It is a NaN in every float type, and not one that arithmetic makes.
 UNWRITTEN = (0xD5, 0x7F)
@@ -22,6 +23,8 @@ OVERALL_MULTIPLE = SYSTEMATIC_MULTIPLE = 2.0
 PEAK = 4.0
 # With fewer tokens than this, a column's mean error says no more than its elements do.
 COLUMN_TOKENS = 8
+# Long outputs are compared in parts that stay in the cache as float64.
+ELEMENTS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,8 @@ def row_noise(expected: Expected) -> Tensor:
 
 def judge_agreement(first: Tensor, second: Tensor, noise: Tensor) -> Verdict:
     """Two outputs may be as far from each other as either may be from the exact one. Each row has its `noise`."""
-    first, second = first.double(), second.double()
-    size = torch.maximum(_rms(first, 1), _rms(second, 1))
-    difference = torch.where(size == 0, 0, _rms(first - second, 1) / size).nan_to_num(math.inf, math.inf)
+    rows = max(ELEMENTS_AT_ONCE // max(first.shape[1], 1), 1)
+    difference = torch.cat(list(map(_row_differences, first.split(rows), second.split(rows))))
     limits = TOKEN_MULTIPLE * noise
     share, row = (
         value.item() for value in torch.where(difference == 0, 0, difference / limits).nan_to_num(math.inf).max(0)
@@ -136,9 +138,15 @@ def judge_agreement(first: Tensor, second: Tensor, noise: Tensor) -> Verdict:
     )
 
 
+def _row_differences(first: Tensor, second: Tensor) -> Tensor:
+    first, second = first.double(), second.double()
+    size = torch.maximum(_rms(first, 1), _rms(second, 1))
+    return torch.where(size == 0, 0, _rms(first - second, 1) / size).nan_to_num(math.inf, math.inf)
+
+
 def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
     actual, expected = (tensor.contiguous().view(torch.uint8) for tensor in (actual, expected))
-    if torch.equal(actual, expected):
+    if same_bits(actual, expected):
         return None
     wrong = actual != expected
     row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
@@ -151,6 +159,8 @@ def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
 
 def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Expected) -> Iterator[str]:
     finite = output.isfinite()
+    if finite.all() and (size > 0).all() and size.isfinite().all():
+        return
     unwritten = _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
     defined = size.isfinite()[:, None]
     swallowed = finite.all(1, keepdim=True) & ~defined & finite

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE, POISON
+from ..ops.changes import bits_of, same_bits
 from .fences import Fence, Fenced
 from .guards import poison
 from .trees import map_tensors, named_tensors
@@ -81,12 +83,12 @@ class Guarded:
 
     def damage(self) -> str | None:
         for side, band in self._bands.items():
-            if count := int((band != self._fill).sum()):
+            if count := np.count_nonzero(bits_of(band) != self._fill):
                 return f"wrote {count} bytes {side}"
         if self._fenced and (trespass := self._fenced.trespass()):
             return trespass
         if not self._is_output:
-            return None if torch.equal(self._bytes, self._original) else "changed its input"
+            return None if same_bits(self._bytes, self._original) else "changed its input"
         if self._layout.extent > self.tensor.numel():
             written = (self._bytes != self._fill).view(-1, self.tensor.itemsize).any(1)
             written.as_strided(self._layout.shape, self._layout.strides).fill_(False)

@@ -1,6 +1,7 @@
 """Our end of a worker, which is the process that runs a kernel."""
 
 import ctypes
+import mmap
 import os
 import re
 import shlex
@@ -10,9 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-import psutil
 import torch
 
 from ..core.clock import LONGEST_TICK, running_time
@@ -70,9 +71,10 @@ class Worker(ABC):
     def private_memory(self) -> int:
         if self.pid is None:
             return 0
-        with suppress(psutil.Error):
-            memory = psutil.Process(self.pid).memory_info()
-            return int(memory.rss - memory.shared)
+        # Every test asks this of every worker, and psutil takes several times as long.
+        with suppress(OSError):
+            _, resident, shared, *_ = Path(f"/proc/{self.pid}/statm").read_bytes().split()
+            return (int(resident) - int(shared)) * mmap.PAGESIZE
         return 0
 
     def take_output(self) -> str:

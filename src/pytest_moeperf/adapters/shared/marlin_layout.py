@@ -5,26 +5,25 @@ from torch import Tensor
 
 from pytest_moeperf import Matrices, nibbles
 
-# A tile of 16 x 64 codes has k = 8a + 2b + c and n = 16d + 8e + f. The axes are
-# (tile of k, a, b, c, tile of n, d, e, f), and Marlin stores them in the order that its threads load them.
-_ORDER = {4: (0, 4, 7, 2, 5, 3, 6, 1), 8: (0, 4, 7, 2, 5, 6, 3, 1)}
-
-
-def _axes(k: int, n: int) -> tuple[int, ...]:
-    return k // 16, 2, 4, 2, n // 64, 4, 2, 8
+# A tile of 16 x 64 codes has k = 8a + 2b + c and n = 16d + 8e + f. Its axes are (a, b, c, d, e, f), and Marlin stores
+# them in the order that its threads load them. These are the places in the tile of the stored codes, by their bits.
+_TILE = torch.arange(16 * 64).view(2, 4, 2, 4, 2, 8)
+_PLACES = {4: _TILE.permute(5, 1, 3, 2, 4, 0).flatten(), 8: _TILE.permute(5, 1, 3, 4, 2, 0).flatten()}
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 [K, N] to int32 [K / 16, N * bits / 2]"""
-    ordered = codes.reshape(_axes(*codes.shape)).permute(_ORDER[bits]).reshape(len(codes) // 16, -1)
+    k, n = codes.shape
+    tiles = codes.reshape(k // 16, 16, n // 64, 64).transpose(1, 2).flatten(2)
+    ordered = tiles.gather(2, _PLACES[bits].to(codes.device).expand_as(tiles)).flatten(1)
     return (nibbles.pack(ordered) if bits == 4 else ordered).view(torch.int32)
 
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     k, n = 16 * len(packed), packed.shape[1] * 2 // bits
-    order, axes = _ORDER[bits], _axes(k, n)
-    ordered = nibbles.unpack(packed) if bits == 4 else packed.view(torch.uint8)
-    return ordered.view([axes[axis] for axis in order]).permute([order.index(axis) for axis in range(8)]).reshape(k, n)
+    ordered = (nibbles.unpack(packed) if bits == 4 else packed.view(torch.uint8)).view(k // 16, n // 64, 16 * 64)
+    tiles = torch.empty_like(ordered).scatter_(2, _PLACES[bits].to(packed.device).expand_as(ordered), ordered)
+    return tiles.view(k // 16, n // 64, 16, 64).transpose(1, 2).reshape(k, n)
 
 
 def permute_scales(scales: Tensor) -> Tensor:
