@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 import pytest
 
@@ -14,6 +15,7 @@ from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..measure.sweeps import expand
 from .items import is_ours, is_timed, parameter_of
+from .suite_paths import is_in_suite
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
@@ -57,6 +59,23 @@ def _markers(job: Job) -> list[pytest.MarkDecorator]:
         return []
     marker: pytest.MarkDecorator = getattr(pytest.mark, job.needs.marker)
     return [marker(fallback=job.needs.fallback) if job.needs.fallback else marker]
+
+
+def sharing_weights(items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    """Within each file of the accuracy suite, tests with the same weights run together, and then kernel by kernel.
+
+    The weights are thus made, decoded and loaded once for the file. Other tests keep their order.
+    """
+    ordered = []
+    for path, same_file in groupby(items, lambda item: item.path):
+        tests = list(same_file)
+        if not is_in_suite(path) or not all(is_ours(test) and not is_timed(test) for test in tests):
+            ordered += tests
+            continue
+        for same_weights in grouped(tests, lambda test: parameter_of(test).case.weights_key).values():
+            for same_kernel in grouped(same_weights, lambda test: parameter_of(test).spec).values():
+                ordered += same_kernel
+    return ordered
 
 
 def needless_skips(items: Sequence[pytest.Item], settings: Settings, pool: WorkerPool) -> Iterator[pytest.Item]:

@@ -21,7 +21,7 @@ from .failures import Examiner
 from .header import header
 from .items import LAUNCHED, RUNNING, SESSION, ends_the_test, is_ours, is_timed, parameter_of
 from .old_json import clear_old_json
-from .parametrize import needless_skips
+from .parametrize import needless_skips, sharing_weights
 from .record import note_checks
 from .running_test import RunningTest
 from .saving import RunSaver
@@ -55,7 +55,7 @@ class Session:
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         empty = {item: item.name.partition("[")[0] for item in items if is_ours(item) and not parameter_of(item)}
-        items[:] = [item for item in items if item not in empty]
+        items[:] = sharing_weights([item for item in items if item not in empty])
         self._without_cases = list(dict.fromkeys(empty.values()))
         self._all_benchmarks = list(filter(is_timed, items))
         yield

@@ -1,6 +1,7 @@
 """Where the suite's own tests lie. Every pytest run imports this."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
@@ -11,6 +12,7 @@ def suite_folder(name: str) -> Path:
     return PACKAGE / "suite" / name if (PACKAGE / "suite" / name).is_dir() else PACKAGE.parents[1] / "tests" / name
 
 
+@cache
 def is_in_suite(test_file: Path) -> bool:
     return test_file.resolve().parent in (suite_folder("correctness").resolve(), suite_folder("perf").resolve())
 
