@@ -22,7 +22,7 @@ def test_both_suites_run_and_show_what_each_format_costs(run, pytester, saved_ro
     quick = ["--moe-sweep=quick", "--moe-tokens=8", "--moe-layers=1", "--benchmark-max-time=0.01"]
     result = run(correctness, perf, "--moe-checkpoint=my model", *kernels, *quick, "--benchmark-json=run.json")
     assert result.ret == 0
-    result.stdout.fnmatch_lines(["layer my_model_L3: 4 experts*", "*kernel * error * quantization * total *"])
+    result.stdout.fnmatch_lines(["layer my_model_L3: 4 experts*", "*kernel error * quant. error * total error *"])
     facts = {row["extra_info"]["kernel"]: row["extra_info"] for row in saved_rows()}
     costs = [facts[f"torch.{name}"]["quantization_error"] for name in ("expert", "int8", "int4")]
     assert costs[0] < 1e-5 < 0.003 < costs[1] < 0.03 < costs[2] < 0.3
