@@ -1,6 +1,7 @@
 """A case is one thing to run. The same case always gives the same bytes."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, get_args
 
 from ..core.errors import one_of, true_or_false, whole_number
@@ -13,6 +14,7 @@ Mixing = Literal["softmax", "signed", "uneven"]
 Activations = Literal["normal", "small", "magnitudes", "large", "very_large", "outliers", "sparse", "flat", "nan"]
 Layout = Literal["dense", "sliced", "transposed", "unaligned"]
 Cache = Literal["cold", "warm"]
+Reduction = Literal["atomic", "fp32", "plain"]
 Fence = Literal["none", "end", "start"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
@@ -20,7 +22,7 @@ DEFAULT_OPERATION = "layer"
 # These are far above any real use. They turn a typing mistake into a message, before anything is allocated.
 MAX_TOKENS, MAX_DRAWS, MAX_LAYERS, MAX_SEED = 1 << 20, 1 << 16, 1 << 10, (1 << 63) - 1
 MAX_THREADS = 4096
-PLAN_KEYWORDS = ("draws", "layers")
+USUAL_CAPACITY = 4096
 WHOLE_ROW = -1
 # The counts are odd and the widths unequal, so that a kernel cannot confuse two indices and go unnoticed.
 PROBE = Model(experts=9, top_k=3, hidden=384, intermediate=256)
@@ -29,7 +31,7 @@ OPERATIONS: dict[str, type["Parameters"]] = {}
 
 @dataclass(frozen=True)
 class Parameters:
-    """The part of a case that belongs to one operation. A subclass that has a `name` is registered under it."""
+    """The fields of a case that belong to one operation. A subclass that has a `name` is registered under it."""
 
     name: ClassVar[str]
     takes_ids: ClassVar[bool] = False
@@ -52,32 +54,19 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Plan:
-    """How large a case is made on this machine. The planner fills in whatever is 0."""
+    """The fields of a case that say how large it is made on this machine."""
 
-    resident_experts: int = 0
-    """The experts in memory, where those are fewer than the model has."""
-    layers: int = 0
-    """The copies of the layer that take turns."""
-    draws: int = 0
-    """The batches to run."""
-    stand_in: bool = False
-    """Each resident expert gets the load that one of the model's would get."""
-    scale: int = 1
-    """A stand-in has the model's top_k divided by this, and so does that much less work."""
-    pools: int = 1
-    """The sub-pools of threads, among which a kernel may divide the layer."""
-
-    def __post_init__(self) -> None:
-        whole_number("draws", self.draws, 0, MAX_DRAWS)
-        whole_number("layers", self.layers, 0, MAX_LAYERS)
+    resident_experts: int
+    layers: int
+    draws: int
+    stand_in: bool
+    scale: int
+    pools: int
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, kw_only=True)
 class Case:
     """An operation, a shape, a weight format and the kinds of input. docs/own-tests.md lists the values.
-
-    It takes keywords only. Besides the fields below, it takes `layers`, `draws` and its operation's parameters, such as
-    `ranks` or `block`, and gives them back as attributes. `dataclasses.replace` works with all of them.
 
     A marker may name several operations, so another operation's parameter is accepted too. It shows in the id, but the
     case does not keep it, and the attribute gives its default.
@@ -107,7 +96,7 @@ class Case:
     threads: int = 0
     """The kernel gets this many threads, whatever the options say and however few cores there are."""
     fence: Fence = "none"
-    """At this end, each input, output and weight lies against memory that the kernel must not even read."""
+    """At this end, each input, output and weight lies against a guard page, which the kernel must not even read."""
     dirty: bool = False
     """A larger batch of NaN runs before every call, and fresh memory is full of NaN."""
     soak: int = 0
@@ -116,47 +105,67 @@ class Case:
     """The case is about its very size, so it is never made smaller, and no other model or token count replaces it."""
     seed: int = 0
     source: Source | None = None
-    """A checkpoint's layer. Its weights replace the drawn ones, and its router replaces uniform routing."""
+    """A checkpoint's layer. Its weights replace the random ones, and its router replaces uniform routing."""
     trace: Trace | None = None
     """Recorded routing, which replaces uniform routing. Recorded inputs replace normal activations there."""
-    arguments: tuple[tuple[str, object], ...] = ()
-    """Those of its own operation's parameters that differ from their defaults."""
+
+    # Each of these is a parameter of one operation, whose class explains and checks it.
+    ranks: int = 1
+    block: int = 0
+    multiply: bool = False
+    reduce: Reduction = "atomic"
+    capacity: int = USUAL_CAPACITY
+    rows: tuple[int, ...] = ()
     other_words: tuple[tuple[str, str], ...] = ()
     """The words in its id that come from other operations' parameters, each after the name of its operation."""
-    plan: Plan = Plan()
 
-    def __init__(self, **given: Any) -> None:
-        own: dict[str, Any] = {field.name: given.pop(field.name, field.default) for field in fields(self)}
-        op = one_of("operation", own["op"], OPERATIONS)
-        if planned := {name: given.pop(name) for name in PLAN_KEYWORDS if name in given}:
-            own["plan"] = replace(own["plan"], **planned)
-        keywords = dict(own["arguments"], **given)
-        words = [(other, word) for other, word in own["other_words"] if other != op]
-        own["arguments"] = _differing(_take(OPERATIONS[op], keywords)) if keywords else ()
-        for other, kind in OPERATIONS.items():
-            if keywords and any(field.name in keywords for field in fields(kind)):
-                words = [pair for pair in words if pair[0] != other]
-                words += [(other, word) for word in _words(_take(kind, keywords).variations())]
-        if keywords:
-            raise TypeError(f"Case() got an unexpected keyword argument {min(keywords)!r}")
-        vars(self).update(own, other_words=tuple(sorted(words, key=lambda pair: pair[0])))
+    # The planner fills in whichever of these is 0.
+    layers: int = 0
+    """The copies of the layer that calls rotate over."""
+    draws: int = 0
+    """The batches to run."""
+    resident_experts: int = 0
+    """The experts in memory, where those are fewer than the model has."""
+    stand_in: bool = False
+    """It is a reduced layer, in which each expert gets the load that one of the model's would get."""
+    scale: int = 1
+    """A reduced layer has the model's top_k divided by this, and so does that much less work."""
+    pools: int = 1
+    """The sub-pools of threads, among which a kernel may divide the layer."""
+
+    def __post_init__(self) -> None:
         self._validate()
+        own = _parameter_names(OPERATIONS[self.op])
+        for op, kind in OPERATIONS.items():
+            names = _parameter_names(kind)
+            if given := [name for name in names if getattr(self, name) != getattr(Case, name)]:
+                # An operation checks its parameters as it is built.
+                words = _words(self._parameters_of(op).variations())
+                if foreign := [name for name in given if name not in own]:
+                    self._keep_only_in_id(op, foreign, words)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in PLAN_KEYWORDS:
-            return getattr(self.plan, name)
-        if not name.startswith("_") and name in (defaults := _defaults()):
-            return getattr(self.parameters, name, defaults[name])
-        raise AttributeError(f"a Case has no attribute {name!r}")
+    def _keep_only_in_id(self, op: str, names: list[str], words: list[str]) -> None:
+        pairs = [pair for pair in self.other_words if pair[0] != op] + [(op, word) for word in words]
+        object.__setattr__(self, "other_words", tuple(sorted(pairs, key=lambda pair: pair[0])))
+        for name in names:
+            object.__setattr__(self, name, getattr(Case, name))
+
+    def _parameters_of(self, op: str) -> Parameters:
+        kind = OPERATIONS[op]
+        return kind(**{name: getattr(self, name) for name in _parameter_names(kind)})
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return self._parameters_of(self.op)
 
     @property
-    def parameters(self) -> Parameters:
-        return OPERATIONS[self.op](**dict(self.arguments))
+    def plan(self) -> Plan:
+        return Plan(self.resident_experts, self.layers, self.draws, self.stand_in, self.scale, self.pools)
 
     @property
     def experts(self) -> int:
         """The experts that the kernel is given, which may be fewer than the model's."""
-        return self.plan.resident_experts or self.model.experts
+        return self.resident_experts or self.model.experts
 
     @property
     def has_fewer_experts(self) -> bool:
@@ -164,8 +173,8 @@ class Case:
 
     @property
     def top_k(self) -> int:
-        """The experts for each token in this run, which for a stand-in may be fewer than the model's."""
-        return self.model.top_k // self.plan.scale
+        """The experts for each token in this run, which for a reduced layer may be fewer than the model's."""
+        return self.model.top_k // self.scale
 
     @property
     def ep(self) -> int:
@@ -201,12 +210,12 @@ class Case:
 
     @property
     def description(self) -> LayerDescription:
-        """What the layer computes between its products."""
+        """What the layer computes between its GEMMs."""
         return describe_layer(self.model) if OPERATIONS[self.op].activates else LayerDescription()
 
     @property
     def is_traced(self) -> bool:
-        """A case that is about some kind of routing or activations, or has another shape, keeps its drawn inputs."""
+        """A case that is about some kind of routing or activations, or has another shape, keeps its random inputs."""
         fits = self.trace and (self.trace.experts, self.trace.top_k) == (self.model.experts, self.model.top_k)
         return bool(
             fits and OPERATIONS[self.op].takes_ids and (self.routing, self.activations) == ("uniform", "normal")
@@ -258,10 +267,8 @@ class Case:
 
     def planned(self, **changes: Any) -> "Case":
         """The same case with some fields of its plan changed."""
-        # The planner does this several times for each test, so the other fields are not checked again.
-        case = object.__new__(Case)
-        vars(case).update(vars(self), plan=replace(self.plan, **changes))
-        return case
+        is_unchanged = all(getattr(self, name) == value for name, value in changes.items())
+        return self if is_unchanged else replace(self, **changes)
 
     def label(self, kernel: str = "") -> str:
         """The case as it was asked for. Saved runs know a benchmark by this, however large it was made."""
@@ -272,12 +279,13 @@ class Case:
     def true_label(self, kernel: str = "") -> str:
         """With the experts that the kernel gets, where those are fewer than the model's."""
         reduction = f"-{self.experts}of{self.model.experts}experts" if self.has_fewer_experts else ""
-        return self.label(kernel) + reduction + (f"-top{self.top_k}" if self.plan.scale > 1 else "")
+        return self.label(kernel) + reduction + (f"-top{self.top_k}" if self.scale > 1 else "")
 
     def __str__(self) -> str:
         return self.true_label()
 
     def _validate(self) -> None:
+        one_of("operation", self.op, OPERATIONS)
         one_of("kind of weights", self.weights, DRAWN + PATTERNS)
         one_of("routing", self.routing, get_args(Routing))
         one_of("mixing", self.mixing, get_args(Mixing))
@@ -290,27 +298,21 @@ class Case:
         whole_number("threads", self.threads, self.sub_pools if self.threads else 0, MAX_THREADS)
         whole_number("soak", self.soak, 0, 1 << 30)
         whole_number("tokens", self.tokens, 0, MAX_TOKENS)
+        whole_number("draws", self.draws, 0, MAX_DRAWS)
+        whole_number("layers", self.layers, 0, MAX_LAYERS)
         for name in ("expert_map", "neighbour", "reloaded", "dirty", "fixed_size"):
             true_or_false(name, getattr(self, name))
 
 
 def marker_fields() -> list[str]:
     """The arguments of `Case` that a `moe_cases` marker may give."""
-    internal = ("seed", "source", "trace", "arguments", "other_words", "plan")
-    return [*(field.name for field in fields(Case) if field.name not in internal), *_defaults(), *PLAN_KEYWORDS]
+    internal = ("seed", "source", "trace", "other_words", "resident_experts", "stand_in", "scale", "pools")
+    return [field.name for field in fields(Case) if field.name not in internal]
 
 
-def _defaults() -> dict[str, object]:
-    return {field.name: field.default for kind in OPERATIONS.values() for field in fields(kind)}
-
-
-def _take(kind: type[Parameters], keywords: dict[str, object]) -> Parameters:
-    """Remove an operation's parameters from the keywords. It checks them as it is built."""
-    return kind(**{field.name: keywords.pop(field.name) for field in fields(kind) if field.name in keywords})
-
-
-def _differing(parameters: Parameters) -> tuple[tuple[str, object], ...]:
-    return tuple((name, value) for name, value in vars(parameters).items() if value != getattr(type(parameters), name))
+@cache
+def _parameter_names(kind: type[Parameters]) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
 
 
 def _words(variations: dict[str, object]) -> list[str]:

@@ -1,6 +1,6 @@
-"""Routing for a stand-in: a smaller layer whose experts each get the load that the model's own would get.
+"""Routing for a reduced layer, whose experts each get the load that the model's own would get.
 
-A stand-in has 1/f of the model's top-k and does 1/f of its work, so its time is multiplied by f. It needs only as many
+A reduced layer has 1/f of the model's top-k and does 1/f of its work, so its time is multiplied by f. It needs only as many
 experts as one call can reach.
 """
 
