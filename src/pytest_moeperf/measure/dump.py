@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from ..kernels.registry import registered
 from ..kernels.spec import KernelSpec
 from ..models.model import ACTIVATION_SETTINGS, Model
 from ..ops import Case
-from ..ops.case import Plan
 from ..worker.trees import map_tensors, named_tensors
 from .checks import Check, reference_for
 from .pool import WorkerPool
@@ -90,7 +89,7 @@ def write_dump(failed: Check, pool: WorkerPool, parent: Path) -> Path:
         "kernel": kernel_name(spec),
         "threads": spec.process.threads.count,
         "numa_nodes": spec.process.threads.numa_nodes,
-        "case": own | {"model": model, "plan": asdict(case.plan)},
+        "case": own | {"model": model},
     }
     name = re.sub(r"[^\w.@=-]", "_", failed.job.label)[:200]
     folder = parent / (f"{name}-seed{case.seed}" if case.seed else name)
@@ -116,11 +115,14 @@ def read_dump(path: Path) -> Dump:
             names, described = file.keys(), json.loads(file.metadata()["call"])
             tensors = {name: file.get_tensor(name) for name in names}
         own = described["case"]
-        arguments = tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in own["arguments"])
+        # Earlier releases saved the operation's parameters and the plan apart from the other fields.
+        own |= dict(own.pop("arguments", ())) | own.pop("plan", {})
+        own["rows"] = tuple(own.get("rows", ()))
+        own["other_words"] = tuple(map(tuple, own.get("other_words", ())))
         if own["model"].get("activation") not in ACTIVATION_SETTINGS:
             # An earlier release ran an activation that it lacked as SiLU, and saved the model's own.
             own["model"]["activation"] = "silu"
-        case = Case(**own | {"model": Model(**own["model"]), "plan": Plan(**own["plan"]), "arguments": arguments})
+        case = Case(**own | {"model": Model(**own["model"])})
         case = case.planned(draws=1, layers=1)
         return Dump(str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"]), case, tensors)
     except (SafetensorError, ValueError, TypeError, LookupError) as error:

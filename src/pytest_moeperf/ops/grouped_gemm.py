@@ -16,7 +16,7 @@ from ..core.units import show_time
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
 from .base import Cost, Operation, Progress, format_of, generator
-from .case import MAX_TOKENS, PATTERNS, Case
+from .case import MAX_TOKENS, PATTERNS, USUAL_CAPACITY, Case
 from .changes import Changes, Mantissas, Signs
 from .inputs import draw_activations
 from .rounding import Emulation
@@ -25,7 +25,6 @@ from .verdict import Expected
 from .weights import NVFP4_RMS, PATTERN_PEAK, GemmWeights, make_matrices
 
 # FlashInfer's benchmark gives each group room for this many rows.
-USUAL_CAPACITY = 4096
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import one_of, true_or_false
 from ..core.row import Detail
 from .base import Operation, Progress, among
-from .case import Case
+from .case import Case, Reduction
 from .changes import Changes
 from .inputs import draws_to_cover, routed_inputs, routing_details
 from .rounding import Emulation
@@ -21,7 +21,6 @@ from .weights import GemmWeights, make_matrices
 
 # These are the block sizes that Marlin is compiled for.
 BLOCKS = (8, 16, 32, 48, 64)
-Reduction = Literal["atomic", "fp32", "plain"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pytest_moeperf import Kernel
-from pytest_moeperf.core.errors import whole_number
+from pytest_moeperf import Kernel, Model
 from pytest_moeperf.ops.base import Cost, Operation
 from pytest_moeperf.ops.inputs import draw_activations
 from pytest_moeperf.ops.rows import RowReference
@@ -31,25 +30,17 @@ class SharedReference(RowReference):
 
 @dataclass(frozen=True)
 class SharedExpert(Operation):
-    """Every token times the matrix of one expert."""
+    """Every token times the matrix of the last expert."""
 
     name = "shared_expert"
     reference = SharedReference
-
-    expert: int = 0
-
-    def __post_init__(self):
-        whole_number("expert", self.expert, 0, 8)
-
-    def variations(self):
-        return {f"x{self.expert}": self.expert}
 
     def weights(self, case, progress):
         return GemmWeights(make_matrices(case, "shared", self.matrix_shapes(case)[0], progress))
 
     def batches(self, case):
         x = draw_activations(case, case.tokens, torch.bfloat16, 0)
-        return [SharedBatch(x, x.new_empty(case.tokens, case.intermediate), self.expert)]
+        return [SharedBatch(x, x.new_empty(case.tokens, case.intermediate), case.experts - 1)]
 
     def cost(self, case, batches):
         return Cost(self.expert_bytes(case), 2 * case.tokens * case.hidden * case.intermediate, self.expert_bytes(case))
@@ -58,7 +49,7 @@ class SharedExpert(Operation):
         return 100 * case.tokens * case.hidden
 
     def details(self, case, batches):
-        return {"tokens": case.tokens, "expert": self.expert}
+        return {"tokens": case.tokens, "expert": case.experts - 1}
 
     def columns(self, row):
         return {"which": f"expert {row.details['expert']}"}
@@ -83,6 +74,6 @@ class AlwaysFirst(Right):
         return lambda: batch.x @ self.matrices[0].T
 
 
-@pytest.mark.moe_cases(op="shared_expert", tokens=8, expert=[0, 3], layers=1)
+@pytest.mark.moe_cases(op="shared_expert", model=[Model(1, 1, 384, 256), Model(4, 1, 384, 256)], tokens=8, layers=1)
 def test_speed(moe_kernel, moe_benchmark):
     moe_benchmark(moe_kernel)
