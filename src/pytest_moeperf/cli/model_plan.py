@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from tabulate import tabulate
 
+from ..core.machine import asks_for_whole_layers, default_budget, default_threads
 from ..core.units import show_size
 from ..measure.admission import why_not_run
 from ..measure.plan import Planner
@@ -27,11 +28,15 @@ class PlannedKernel:
     problem: str | None
 
 
-def described(model: Model, kernels: Sequence[str], budget: int, as_json: bool) -> str:
+def described(model: Model, kernels: Sequence[str], memory: int | None, as_json: bool) -> str:
+    budget = default_budget() if memory is None else memory
+    whole_layers = asks_for_whole_layers(memory)
     plan = []
-    for job in Planner(chosen_kernels(kernels), (), budget).jobs([Case(model=model)], with_kernel=True, timed=True):
-        case, problem = job.case, refusal.reason if (refusal := why_not_run(job, budget)) else None
-        plan.append(PlannedKernel(job.spec.name, case.format, case.experts, case.plan.layers, job.memory, problem))
+    planner = Planner(chosen_kernels(kernels), (), budget, default_threads(), whole_layers=whole_layers)
+    for job in planner.jobs([Case(model=model)], with_kernel=True, timed=True):
+        case, refusal = job.case, why_not_run(job, budget)
+        problem = refusal.reason if refusal else None
+        plan.append(PlannedKernel(job.spec.name, case.format, case.experts, case.layers, job.memory, problem))
     note = "\n".join(model_notes(model)) or None
     shape: dict[str, object] = {"name": str(model), **{name: getattr(model, name) for name in (*LIMITS, "activation")}}
     shape |= describe_layer(model).details | ({"ep": model.ep} if model.ep > 1 else {})

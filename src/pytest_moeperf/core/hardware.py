@@ -51,10 +51,10 @@ class Needs:
 def why_unusable(marker: str) -> str | None:
     if marker == "amx":
         return _amx_obstacle()
-    if isinstance(found := gpu(), str):
-        return found
-    if marker == "sm100" and found.capability not in SM100_FAMILY:
-        return f"{found.name} is SM{found.capability[0]}{found.capability[1]}, not SM100, SM103 or SM107"
+    if isinstance(device := gpu(), str):
+        return device
+    if marker == "sm100" and device.capability not in SM100_FAMILY:
+        return f"{device.name} is SM{device.capability[0]}{device.capability[1]}, not SM100, SM103 or SM107"
     return None
 
 
@@ -126,7 +126,7 @@ def gpu() -> Gpu | str:
 
 
 def gpu_is_exclusive() -> bool:
-    return isinstance(found := gpu(), Gpu) and found.exclusive
+    return isinstance(device := gpu(), Gpu) and device.exclusive
 
 
 def cuda_driver_version() -> tuple[int, int] | None:

@@ -7,16 +7,56 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .units import MIB, parse_size
+from .hardware import Gpu, gpu
+from .units import GIB, MIB, parse_size
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
 # Some Arm machines and VMs do not describe their caches.
 ASSUMED_CACHE = 64 * MIB
+# The standard sweep's sizes were chosen for this much memory.
+USUAL_BUDGET = 4 * GIB
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that a plan depends on. None of it changes with what else is running, so plans are repeatable."""
+
+    memory: int
+    """That of the machine, or of the container if it has less."""
+    cache: int
+    """The most bytes that can stay cached."""
+    threads: int
+    """A kernel's threads, unless the user chooses."""
+    gpu_memory: int = 0
+    parallel_runs: int = 1
+    """How many of pytest-xdist's processes share it."""
+
+    @property
+    def default_budget(self) -> int:
+        """Half of the memory in whole GiB, divided among parallel runs. A small machine gives up to three quarters."""
+        half = self.memory // 2 // self.parallel_runs // GIB * GIB
+        return max(half, min(USUAL_BUDGET, self.memory * 3 // 4))
+
+
+def this_machine() -> Machine:
+    device = gpu()
+    gpu_memory = device.memory if isinstance(device, Gpu) else 0
+    return Machine(total_memory(), cache_capacity(), default_threads(), gpu_memory, parallel_runs())
+
+
+def default_budget() -> int:
+    return this_machine().default_budget
+
+
+def asks_for_whole_layers(memory: int | None) -> bool:
+    """The default budget is only a ceiling, but a large one that the user gives is there to be used."""
+    return memory is not None and memory > USUAL_BUDGET
 
 
 def allowed_cpus() -> list[int]:
@@ -26,13 +66,18 @@ def allowed_cpus() -> list[int]:
 def cores_of(node: int | None = None) -> list[int]:
     """An allowed CPU of each physical core, in one NUMA node or in all."""
     cpus = [cpu for cpu in allowed_cpus() if node in (None, _node_of(cpu))]
-    return sorted({_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in cpus[::-1]}.values())
+    return sorted({_core_of(cpu): cpu for cpu in reversed(cpus)}.values())
+
+
+@cache
+def _core_of(cpu: int) -> str:
+    return _read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
 
 
 def usable_cores(nodes: Collection[int] = ()) -> int:
     """Physical cores within the affinity mask and the cgroup's quota, and in these NUMA nodes if any are named."""
     cores = {core for node in nodes for core in cores_of(node)} or cores_of()
-    return max(1, math.floor(min([len(cores), *_cpu_quotas()])))
+    return max(1, math.floor(min(len(cores), _cpu_quota())))
 
 
 def default_threads(nodes: Collection[int] = ()) -> int:
@@ -69,6 +114,7 @@ def available_memory() -> int:
     return max(0, min([memory.available, *(limit - _held_memory(folder) for folder, limit in limits.items())]))
 
 
+@cache
 def total_memory() -> int:
     """What would be available if no other program ran."""
     import psutil
@@ -77,19 +123,18 @@ def total_memory() -> int:
     return min([installed, *_memory_limits(installed).values()])
 
 
-@cache
 def last_level_cache() -> int:
     """Bytes in all the last-level caches that the allowed cores reach."""
     levels = _cache_levels()
     return levels[max(levels)] if levels else ASSUMED_CACHE
 
 
-@cache
 def cache_capacity() -> int:
     """The most bytes that can stay cached. A Xeon's L3 holds only what has left its L2s, so the two add up."""
     return sum(size for level, size in _cache_levels().items() if level > 1) or last_level_cache()
 
 
+@cache
 def _cache_levels() -> Counter[int]:
     caches = {
         (int(_read(index / "level")), _read(index / "shared_cpu_list"), parse_size(size))
@@ -105,6 +150,7 @@ def numa_nodes() -> list[int]:
     return sorted(set(map(_node_of, allowed_cpus())))
 
 
+@cache
 def _node_of(cpu: int) -> int:
     return next((int(node.name[4:]) for node in CPUS.glob(f"cpu{cpu}/node[0-9]*")), 0)
 
@@ -119,11 +165,14 @@ def core_seconds() -> tuple[float, float, float]:
     return time.perf_counter(), time.process_time(), sum(int(fields[1]) for fields in counts if fields) / 1e9
 
 
-def _cpu_quotas() -> Iterator[float]:
+@cache
+def _cpu_quota() -> float:
+    quota = math.inf
     for folder in _cgroups("cpu"):
         fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if fields[0].isdigit():
-            yield int(fields[0]) / int(fields[1])
+            quota = min(quota, int(fields[0]) / int(fields[1]))
+    return quota
 
 
 def _memory_limits(installed: int) -> dict[Path, int]:

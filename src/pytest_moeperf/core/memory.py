@@ -1,11 +1,9 @@
-"""The memory that a kernel takes, and the budgets that it must fit."""
+"""The memory that a kernel takes."""
 
 from dataclasses import dataclass
 
-from .units import GIB, MIB
+from .units import MIB
 
-# These suit a small CI runner, a laptop and a workstation.
-BUDGETS = {"quick": 2 * GIB, "standard": 4 * GIB, "full": 16 * GIB}
 # This covers pytest and its workers with torch loaded, and the reference's working space.
 PROCESSES = 768 * MIB
 # Each further worker takes this much, and each further interpreter that has to import torch takes the second.

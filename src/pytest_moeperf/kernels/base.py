@@ -102,7 +102,7 @@ class Kernel:
         return None
 
     def use_emulator(self, card: Card) -> None:
-        """Make the library launch its kernels on its emulated card. This comes before `requires` is imported."""
+        """Make the library launch its kernels on its emulated GPU. This comes before `requires` is imported."""
 
     def library_files(self) -> tuple[str, ...]:
         """The shared libraries that it loads itself. With `requires`, they are what a commit's build must provide."""
@@ -141,11 +141,6 @@ class Kernel:
     def hardware_for(cls, case: Case) -> Needs | None:
         """The hardware for this case, where that varies. It also decides the device that the batches are on."""
         return cls.hardware
-
-    @classmethod
-    def interpreted(cls) -> bool:
-        """Whether it runs under an interpreter here. It then gets only small cases, and is never timed."""
-        return False
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:

@@ -45,11 +45,14 @@ def select(choices: Sequence[str]) -> list[KernelSpec]:
     chosen: dict[tuple[str, str], KernelSpec] = {}
     for text in choices or ["*"]:
         text, *setting = text.split("@")
-        found = [KernelSpec(import_adapter(text))] if ":" in text else [s for s in known if fnmatchcase(s.name, text)]
-        if not found:
+        if ":" in text:
+            matches = [KernelSpec(import_adapter(text))]
+        else:
+            matches = [spec for spec in known if fnmatchcase(spec.name, text)]
+        if not matches:
             names = ", ".join(dict.fromkeys(spec.name for spec in known))
             raise BadInput("; ".join([f"no kernel matches {text!r}", *broken, f"give module:Class, or one of {names}"]))
-        for spec in with_settings(found, parse_choices(setting)):
+        for spec in with_settings(matches, parse_choices(setting)):
             if (other := chosen.setdefault((spec.title, spec.adapter.operation), spec)) != spec:
                 classes = f"{other.base.__qualname__} and {spec.base.__qualname__}"
                 raise BadInput(f"{classes} are both named {spec.name}; rename one")

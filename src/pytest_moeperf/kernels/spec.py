@@ -87,8 +87,7 @@ class KernelSpec:
     @property
     def is_never_timed(self) -> bool:
         """It is for a GPU, and falls back to the CPU here although nobody asked for that."""
-        falls_back = self.process.emulated == "cuda" and self.adapter.hardware and self.adapter.hardware.fallback
-        return bool(falls_back) or self.adapter.interpreted()
+        return bool(self.process.emulated == "cuda" and self.adapter.hardware and self.adapter.hardware.fallback)
 
     @property
     def tunable_values(self) -> dict[str, object]:

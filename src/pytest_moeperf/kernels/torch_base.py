@@ -35,15 +35,15 @@ class TorchKernel(Kernel):
 
 
 def isa_from_log(log: str, build: str, vector_isa: str) -> str:
-    """oneDNN picks tiles product by product, and torch keeps some products away from it."""
-    products = re.findall(r"primitive,exec,cpu,(\w+),([^,]*),\w*,src\W?_?(\w+).*,(\d+)x[\dx:]+,", log)
+    """oneDNN picks tiles for each matmul, and torch keeps some matmuls away from it."""
+    matmuls = re.findall(r"primitive,exec,cpu,(\w+),([^,]*),\w*,src\W?_?(\w+).*,(\d+)x[\dx:]+,", log)
     # The BLAS entry names no implementation. It gives tiles all of int8, and more than a single row of bf16.
     blas = [
-        dtype == "s8" or (dtype == "bf16" and rows != "1") for kind, _, dtype, rows in products if kind == "gemm_api"
+        dtype == "s8" or (dtype == "bf16" and rows != "1") for kind, _, dtype, rows in matmuls if kind == "gemm_api"
     ]
-    if any("amx" in name for _, name, _, _ in products) or (build == "amx" and any(blas)):
+    if any("amx" in name for _, name, _, _ in matmuls) or (build == "amx" and any(blas)):
         return "amx"
-    named = sorted(name.partition(":")[2] for _, name, _, _ in products if re.search(r":(avx|sve)", name))
+    named = sorted(name.partition(":")[2] for _, name, _, _ in matmuls if re.search(r":(avx|sve)", name))
     return named[-1].replace("_core", "") if named else vector_isa
 
 

@@ -33,7 +33,7 @@ def with_settings(specs: Sequence[KernelSpec], choices: Choices) -> list[KernelS
         known = dict.fromkeys(f"{name} of {spec.name}" for spec in specs for name in spec.adapter.tunables)
         cure = f"there is {', '.join(known)}" if known else "an adapter declares its parameters in `tunables`"
         raise BadInput(f"no chosen kernel has a parameter {unknown[0]!r}; {cure}")
-    return [each for spec in specs for each in _settings_of(spec, choices)]
+    return [variant for spec in specs for variant in _settings_of(spec, choices)]
 
 
 def thread_counts(text: str) -> list[int]:
@@ -51,7 +51,7 @@ def _settings_of(spec: KernelSpec, choices: Choices) -> list[KernelSpec]:
     values = {name: dict.fromkeys([_typed(spec, name, text) for text in choices[name]] or own[name]) for name in own}
     if (count := math.prod(map(len, values.values()))) > MAX_SETTINGS:
         raise BadInput(f"{spec.name} would have {count} settings, and the most is {MAX_SETTINGS}; give fewer values")
-    return [spec.set_to(**dict(zip(values, each, strict=True))) for each in product(*values.values())]
+    return [spec.set_to(**dict(zip(values, chosen, strict=True))) for chosen in product(*values.values())]
 
 
 def _typed(spec: KernelSpec, name: str, text: str) -> object:

@@ -90,7 +90,10 @@ def _validate_methods(adapter: type[Kernel]) -> None:
             raise BadInput(f"define {method}(self, {argument})")
         _check_call(getattr(adapter, method), 2, f"{method} must take (self, {argument})")
     _check_call(adapter, 0, "its __init__ must take no arguments; do the set-up in load(self, weights)")
-    for method in ("hardware_for", "arithmetic_for", "pool_width", "memory", "interpreted"):
+    if hasattr(adapter, "interpreted"):
+        # To ignore it would be to time a simulator.
+        raise BadInput("remove interpreted(), and check a Triton kernel without a GPU with --moe-emulate=cuda")
+    for method in ("hardware_for", "arithmetic_for", "pool_width", "memory"):
         if not inspect.ismethod(getattr(adapter, method)):
             raise BadInput(f"{method} must be a @classmethod, because it is asked before the worker starts")
     case = Case(op=adapter.operation, format=adapter.formats[0], draws=1, layers=1)

@@ -1,5 +1,6 @@
 """The one place that decides whether a kernel gets a case."""
 
+import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,17 +15,15 @@ from ..core.units import show_size
 from ..emulation import amx
 from ..formats import get_format
 from ..kernels.base import Kernel
-from ..ops import Case, operation_of
+from ..ops import operation_of
 from ..ops.base import formats_of
 from ..ops.case import PATTERNS
 from ..ops.forward import describe_layer
 from ..ops.rounding import DTYPE_NAMES
 from ..worker.fences import are_watched
-from .job import NO_KERNEL, Job
+from .job import NO_KERNEL, Job, fit_together, memory_together
 from .pool import WorkerPool
 
-# An interpreter takes a few seconds over this many blocks.
-MAX_INTERPRETED_WORK = 1000
 # An emulator takes up to a tenth of a second over the smallest call.
 MAX_EMULATED_SOAK = 100
 # Either feature lets a kernel be one of several ranks.
@@ -67,10 +66,10 @@ def _why_inapplicable(job: Job) -> str | None:
         return f"{case.format} weights have no groups"
     if has_kernel and case.group not in (0, weight_format.group, *adapter.groups):
         return f"it does not declare a group of {case.group}"
-    if any(case.weights not in (*each.styles, *PATTERNS) for each in formats_of(case)):
+    if any(case.weights not in (*part.styles, *PATTERNS) for part in formats_of(case)):
         return f"{case.format} cannot express {case.weights} weights"
     if (case.threads or case.fence != "none") and (not has_kernel or job.is_for_a_card):
-        return "threads and fences are for kernels on the CPU"
+        return "threads and guard pages are for kernels on the CPU"
     if case.layout != "dense" and not operation_of(case).takes_ids:
         return f"{case.op} has only the dense layout"
     if case.activations == "very_large" and _holds_fp16(job):
@@ -79,7 +78,7 @@ def _why_inapplicable(job: Job) -> str | None:
     if has_fp16_scales and operation_of(case).products > 1:
         return "fp16 cannot scale what such weights make of the activations"
     if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
-        return "the case is about made-up weights, or about a routed product, so a checkpoint cannot serve it"
+        return "the case is about synthetic weights, or about a routed GEMM, so a checkpoint cannot serve it"
     takes_a_gate = not operation_of(case).activates and len(operation_of(case).matrix_shapes(case)) > 1
     if case.source and takes_a_gate and not describe_layer(case.model).gated:
         return f"{case.op} needs a gate, and this checkpoint has none"
@@ -111,13 +110,6 @@ def why_not_emulated(adapter: type[Kernel], hardware: str) -> Refusal | None:
     return None
 
 
-def _work(case: Case) -> int:
-    """About how many blocks of 32 x 128 x 128 multiplications all the calls have."""
-    slots = case.tokens * case.top_k
-    blocks = sum(-(-rows // 128) * -(-columns // 128) for rows, columns in operation_of(case).matrix_shapes(case))
-    return max(case.plan.draws, 1) * max(case.plan.layers, 1) * (min(slots, case.experts) + slots // 32) * blocks
-
-
 def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
     adapter, hardware = job.spec.adapter, job.spec.process.emulated
     if hardware and (refusal := why_not_emulated(adapter, hardware)):
@@ -127,19 +119,20 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
     for flag in adapter.cpu_flags:
         if flag not in cpu_flags():
             yield Refusal(Ground.NO_HARDWARE, f"needs a CPU with {flag}")
-    needed = [*job.case.description.features, *["short_blocks"] * operation_of(job.case).cuts_a_block(job.case)]
-    needed += SHARING if job.case.ep > 1 and set(SHARING).isdisjoint(adapter.features) else ()
+    needed = list(job.case.description.features)
+    if operation_of(job.case).cuts_a_block(job.case):
+        needed.append("short_blocks")
+    if job.case.ep > 1 and set(SHARING).isdisjoint(adapter.features):
+        needed += SHARING
     if lacking := [name for name in needed if name not in adapter.features]:
         yield Refusal(Ground.UNSUPPORTED, f"its adapter does not declare {' or '.join(lacking)} among its features")
     if reason := operation_of(job.case).why_unsupported(job.case):
         yield Refusal(Ground.UNSUPPORTED, reason)
-    if adapter.interpreted() and _work(job.case) > MAX_INTERPRETED_WORK:
-        yield Refusal(Ground.UNSUPPORTED, "it runs under an interpreter here, for which this case is too large")
     if job.case.threads not in (0, job.spec.process.threads.count):
         yield Refusal(Ground.UNSUPPORTED, f"in pytest's own process it needs --moe-threads={job.case.threads}")
     if job.case.fence != "none" and not are_watched():
         yield Refusal(Ground.UNSUPPORTED, "this system does not say which pages were read")
-    if job.case.soak > MAX_EMULATED_SOAK and (hardware or adapter.interpreted()):
+    if job.case.soak > MAX_EMULATED_SOAK and hardware:
         yield Refusal(Ground.UNSUPPORTED, "it is emulated here, which is too slow for a soak")
     if job.memory > budget:
         need = f"needs {show_size(job.memory)} with {job.case.experts} experts"
@@ -173,11 +166,24 @@ def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
 
 def why_not_timed(job: Job, pool: WorkerPool) -> Refusal | None:
     """Why a job that runs would give a time that means nothing."""
-    if job.spec.adapter.interpreted():
-        return Refusal(Ground.NO_HARDWARE, "it runs under an interpreter, so a time would mean nothing")
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return Refusal(Ground.BLOCKED, "TRITON_INTERPRET is set, so a time could be the interpreter's; unset it")
     if job.spec.process.threads.share_a_core:
         return Refusal(Ground.NO_HARDWARE, "its threads share one core here, so a time would mean nothing")
     return Refusal(Ground.NO_HARDWARE, EMULATED.format(hardware.upper())) if (hardware := pool.emulated(job)) else None
+
+
+def why_not_ranked(job: Job, baseline: Job, budget: int) -> str | None:
+    """Why the two cannot be interleaved, without which their times may not be compared."""
+    pair, name = [baseline, job], baseline.spec.title
+    if fit_together(pair, budget):
+        return None
+    if job.takes_the_card:
+        return "the GPU is in exclusive-process mode; `nvidia-smi -c DEFAULT` lets kernels share it"
+    if memory_together(pair) <= budget:
+        return f"it needs {show_size(job.card_memory + baseline.card_memory)} on the GPU together with {name}"
+    need = f"it needs {show_size(memory_together(pair))} together with {name}"
+    return f"{need}, and the budget is {show_size(budget)}; raise --moe-memory"
 
 
 def why_not_projected(row: Row) -> Refusal | None:

@@ -1,16 +1,21 @@
 """A job is a case together with the kernel that is to run it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.hardware import Needs, gpu_is_exclusive
+from ..core.machine import Machine, this_machine
 from ..core.memory import PROCESSES, SERVER, WORKER, Memory
 from ..kernels.base import FEATURES, Kernel
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
 from ..worker.devices import device_for
 from ..worker.devices.base import Device
+
+# The driver and the allocator's gaps take the rest.
+USABLE_GPU_SHARE = 0.9
 
 
 class _NoKernel(Kernel):
@@ -30,7 +35,7 @@ class Job:
     case: Case
     spec: KernelSpec
     replica: int = field(default=0, compare=False)
-    """Jobs that take turns need workers of their own, even if they have the same library."""
+    """Interleaved jobs need workers of their own, even if they have the same library."""
     own_batch: Any = field(default=None, compare=False)
     """For a test's function, the batch that it reads. It is the case's first."""
 
@@ -47,8 +52,8 @@ class Job:
             self.device.name if self.device.is_card else "",
             "" if operation_of(case).computes else case.format,
             str(case.model),
-            f"{case.experts}of{case.model.experts}" if case.plan.resident_experts else "",
-            f"x{case.plan.scale}" if case.plan.scale > 1 else "",
+            f"{case.experts}of{case.model.experts}" if case.resident_experts else "",
+            f"x{case.scale}" if case.scale > 1 else "",
             case.size_label,
             *case.variations,
             *(f"threads{count}" for name, count in self.spec.setting if name == "threads"),
@@ -56,7 +61,7 @@ class Job:
         return "-".join(filter(None, parts))
 
     def planned(self, **changes: int) -> "Job":
-        return replace(self, case=self.case.planned(**changes))
+        return Job(self.case.planned(**changes), self.spec, self.replica, self.own_batch)
 
     @property
     def needs(self) -> Needs | None:
@@ -80,7 +85,7 @@ class Job:
 
     @property
     def takes_the_card(self) -> bool:
-        """No other worker can use the card meanwhile."""
+        """No other worker can use the GPU meanwhile."""
         return self.device.is_card and gpu_is_exclusive()
 
     @property
@@ -100,26 +105,34 @@ class Job:
         kernel = self.kernel_memory
         other_layers = (weights + kernel.copy) * (case.neighbour + case.reloaded + (case.fence != "none"))
         batches = operation.working_bytes(case) + operation.buffer_bytes(case)
-        return kernel.total(weights, max(case.plan.layers, 1)) + other_layers + batches
+        return kernel.total(weights, max(case.layers, 1)) + other_layers + batches
 
     @property
     def card_memory(self) -> int:
         case, kernel = self.case, self.kernel_memory
-        layers = max(kernel.copy, self.weight_bytes) * (case.plan.layers + case.neighbour)
+        layers = max(kernel.copy, self.weight_bytes) * (case.layers + case.neighbour)
         return self.device.overhead + layers + kernel.scratch + operation_of(case).buffer_bytes(case)
 
 
 def fit_together(jobs: Sequence[Job], budget: int) -> bool:
-    return not any(job.takes_the_card for job in jobs) and memory_together(jobs) <= budget
+    on_gpu = [job for job in jobs if job.device.is_card]
+    if any(job.takes_the_card for job in on_gpu):
+        return False
+    if on_gpu and sum(job.card_memory for job in on_gpu) > usable_gpu_memory(this_machine()):
+        return False
+    return memory_together(jobs) <= budget
+
+
+def usable_gpu_memory(machine: Machine) -> float:
+    """Without a GPU there is no limit, since its jobs are skipped for that reason and not for their size."""
+    return USABLE_GPU_SHARE * machine.gpu_memory or math.inf
 
 
 def memory_together(jobs: Sequence[Job]) -> int:
-    """For jobs that are loaded at once. They share equal weights, and load one at a time."""
-    # Kernels that share a card are held to the budget there too.
-    on_card = sum(job.card_memory for job in jobs if job.device.is_card)
+    """The host's memory for jobs that are loaded at once. They share equal weights, and load one at a time."""
     inputs = [job.weight_bytes + operation_of(job.case).working_bytes(job.case) for job in jobs]
     shared = dict(zip((job.case.weights_key for job in jobs), inputs, strict=True))
     scratch = [0 if job.device.is_card else job.kernel_memory.scratch for job in jobs]
     kept = sum(job.memory - PROCESSES for job in jobs) - sum(inputs) - sum(scratch)
     processes = PROCESSES + WORKER * (len(jobs) - 1) + SERVER * (len({job.spec.process for job in jobs}) - 1)
-    return max(processes + sum(shared.values()) + kept + max(scratch), on_card)
+    return processes + sum(shared.values()) + kept + max(scratch)

@@ -1,31 +1,34 @@
-"""Crossing cases with kernels, and sizing each pair to the memory budget before anything is allocated."""
+"""Crossing cases with kernels, and sizing them for a machine before anything is allocated.
+
+There is one policy. A table takes the largest size that is worth making and at which all its jobs fit. A timed job
+fits in half of the budget, so any two can be interleaved, be they rivals, settings or builds. An accuracy job is a
+table of its own, and has the whole budget.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..checkpoints.layer import real_layer
-from ..core.machine import cache_capacity, default_threads, parallel_runs
-from ..core.memory import BUDGETS, PROCESSES
+from ..core.machine import USUAL_BUDGET, Machine, this_machine
+from ..core.memory import PROCESSES, SERVER, WORKER
 from ..core.text import grouped
 from ..formats import get_format, mix_of
 from ..formats.base import Format
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
 from .admission import why_not_run
-from .job import NO_KERNEL, Job, memory_together
+from .job import NO_KERNEL, Job, memory_together, usable_gpu_memory
 
-# A plan must suit every kernel in a table. This allows for bf16 weights, a copy of them, and staging while loading.
-RANKING_BYTES_PER_WEIGHT = 6
 # Caches keep some of what was read long ago, so a rotation fills them several times. A tiny layer is not worth it.
 CACHE_FILLS, MAX_PLANNED_LAYERS = 3, 256
-# A scaled layer is made small enough for this many such kernels to take turns.
-KERNELS_AT_ONCE = 4
 # Scaling multiplies a call's fixed cost too, so a call must still read this many weights, in all and for each thread.
 MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 32 << 20, 2 << 20
-# Drawing, loading and judging this many weights takes about as long as timing them. A larger layer is not held whole
-# without need, unless it is a real one or the budget has been raised.
+# Making, loading and checking this many weights takes about as long as timing them.
 QUICKLY_MADE_WEIGHTS = 128 << 20
+# A time that is not projected is worth waiting for this many.
+WEIGHTS_FOR_AN_EXACT_TIME = 555 << 20
 # Kernels change their method at up to ten tokens, and a share of a prompt must be past that.
 LEAST_PREFILL_TOKENS = 16
 # In a marker, this format stands for some mixes of those that the kernel takes.
@@ -39,99 +42,125 @@ class Planner:
     """The formats that the user chose, if any."""
     budget: int
     threads: int = 1
+    """The most that any of the kernels has."""
     own_models: bool = False
     """The user chose the shapes, so none is changed."""
-    _fitting: dict[object, bool] = field(default_factory=dict, init=False, compare=False)
+    whole_layers: bool = False
+    """A layer is timed whole wherever each kernel fits, however long it takes to make."""
+    machine: Machine = field(default_factory=this_machine)
 
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
         """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
-        unsized = dict.fromkeys(job for case in cases for job in self.unsized_jobs(case, with_kernel))
+        unsized = list(dict.fromkeys(job for case in cases for job in self._unsized_jobs(case, with_kernel)))
         if timed and len(self.specs) > 1:
             # A kernel that is never timed has no place in a table, unless it alone was asked for and must say why.
-            unsized = dict.fromkeys(job for job in unsized if not job.spec.is_never_timed)
-        fitted = unsized if timed or self.own_models else (_widened_for_pools(_widened_for_format(j)) for j in unsized)
-        jobs = dict.fromkeys(self.size(job, timed) for job in fitted)
+            unsized = [job for job in unsized if not job.spec.is_never_timed]
+        if not (timed or self.own_models):
+            unsized = [self._widened_for_pools(_widened_for_format(job)) for job in unsized]
+        jobs = dict.fromkeys(self._sized(unsized, timed))
         groups = grouped(jobs, lambda job: job.table if timed else job.case.weights_key)
         return [
             job for group in groups.values() for run in grouped(group, lambda job: job.spec).values() for job in run
         ]
 
     def size(self, job: Job, timed: bool) -> Job:
-        """Fill in the case's plan."""
-        operation, job = operation_of(job.case), _with_pools(job)
-        may_shrink = operation.may_drop_experts and not job.case.fixed_size
-        if may_shrink and not timed:
-            job = self._fit_experts(job, lambda smaller: self.with_rotation(smaller, timed).memory)
-        elif may_shrink:
-            job = self._fit_for_timing(Job(job.case.whole, job.spec))
-        return self.with_rotation(job, timed)
+        """Plan one job. A timed one gets the size that the other chosen kernels get on its case."""
+        if not timed:
+            return self._sized([job], timed)[0]
+        job = replace(job, case=job.case.whole if _may_shrink(job.case) else job.case)
+        rivals = self._unsized_jobs(job.case, job.spec is not NO_KERNEL)
+        return self._sized([job, *(rival for rival in rivals if rival.spec != job.spec)], timed)[0]
 
     def smallest_stand_in(self, job: Job) -> Job:
         """The quickest job that still gives a token's true time. Decode keeps the model's top-k."""
-        # Some kernels give each thread whole experts, so a call reaches as many as there are threads, if those fit.
-        fitting = (self.budget - PROCESSES) // (RANKING_BYTES_PER_WEIGHT * _weights_per_expert(job.case))
-        wanted = min(self.threads, fitting)
-        plans = list(faithful_plans(_with_pools(Job(_prompt_share(job.case, wanted), job.spec)), self.threads))
+        # Some kernels give each thread whole experts, so a call reaches as many as there are threads, within reason.
+        wanted = min(self.threads, WEIGHTS_FOR_AN_EXACT_TIME // _weights_per_expert(job.case))
+        plans = list(faithful_plans(self._with_pools(Job(_prompt_share(job.case, wanted), job.spec)), self.threads))
         enough = [plan for plan in plans if plan.case.experts >= wanted and job.case.tokens > 1]
         return self.with_rotation((enough or plans[:1])[-1], timed=True)
 
     def with_rotation(self, job: Job, timed: bool) -> Job:
-        """Fill in the batches and the copies of the layer."""
-        case, warm = job.case, job.case.cache == "warm"
-        draws = case.plan.draws or (1 if timed and warm else operation_of(case).planned_draws(case, timed))
-        job = job.planned(draws=draws)
-        if case.plan.layers:
-            return job
-        return job.planned(layers=1) if not timed or warm or job.device.is_card else self._fit_layers(job)
-
-    def _fit_for_timing(self, job: Job) -> Job:
-        """Every chosen kernel counts, since they may all be ranked together."""
-        case, operation = job.case, operation_of(job.case)
-        is_large = case.experts * _weights_per_expert(case) > QUICKLY_MADE_WEIGHTS
-        if is_large and operation.takes_ids and not (case.source or case.trace) and self.budget <= BUDGETS["standard"]:
-            unscaled = next(faithful_plans(job, self.threads))
-            return unscaled if self._fit_together(unscaled) else self._stand_in(job)
-        if all(rival.memory <= self.budget for rival in self._rivals(job)):
-            return job
-        return self._stand_in(job) if operation.takes_ids else self._fit_experts(job, _ranking_need)
-
-    def _stand_in(self, job: Job) -> Job:
-        """The choice depends on no kernel, so that all in a table do the same work. It may exceed the budget."""
-        plans = list(faithful_plans(job, self.threads))
-        if _ranking_need(plans[0]) <= self.budget:
-            return plans[0]
-        share = PROCESSES + (self.budget - PROCESSES) // KERNELS_AT_ONCE
-        return next((plan for plan in plans if _ranking_need(plan) <= share), plans[-1])
-
-    def _fit_experts(self, job: Job, need: Callable[[Job], int]) -> Job:
-        """Keep the most experts that fit, in multiples of top_k, but never fewer than top_k."""
-        top_k, experts = job.case.top_k, job.case.model.experts
-        if need(job) <= self.budget or top_k >= experts:
-            return job
-        smaller = (job.planned(resident_experts=count) for count in reversed(range(top_k, experts, top_k)))
-        return next((each for each in smaller if need(each) <= self.budget), job.planned(resident_experts=top_k))
-
-    def _fit_layers(self, job: Job) -> Job:
-        """Rotate over enough layers to fill the cache three times, or over as many as fit."""
-        case, operation = job.case, operation_of(job.case)
+        """Fill in the batches, and enough copies of the layer to fill the cache three times, or as many as fit."""
+        least = _with_least_rotation(job, timed)
+        case, operation = least.case, operation_of(least.case)
+        if job.case.layers or not timed or case.cache == "warm" or job.device.is_card:
+            return least
         # Popular experts, as in skewed or real routing, are in nearly every call, so only copies can push them out.
         calls = case.planned(draws=1) if case.routing == "skewed" or case.is_traced else case
         reached = min(case.experts, operation.experts_reached(calls)) * operation.expert_bytes(case)
-        wanted = min(math.ceil(CACHE_FILLS * cache_capacity() / max(reached, 1)), MAX_PLANNED_LAYERS)
-        larger = (job.planned(layers=count) for count in range(wanted, 1, -1))
-        return next((each for each in larger if each.memory <= self.budget), job.planned(layers=1))
+        wanted = min(math.ceil(CACHE_FILLS * self.machine.cache / max(reached, 1)), MAX_PLANNED_LAYERS)
+        counts = range(2, wanted + 1)
+        fitting = bisect_left(counts, True, key=lambda count: not self._fits(least.planned(layers=count), copies=2))
+        return least.planned(layers=1 + fitting)
 
-    def _fit_together(self, job: Job) -> bool:
-        """The answer is the same for every kernel and format, and there may be hundreds of those."""
-        if (key := (replace(job.case, format=""), job.spec is NO_KERNEL and job.case.format)) not in self._fitting:
-            self._fitting[key] = memory_together(self._rivals(job)) <= self.budget
-        return self._fitting[key]
+    def _sized(self, jobs: Sequence[Job], timed: bool) -> list[Job]:
+        jobs = [self._with_pools(job) for job in jobs]
+        if not timed:
+            return [_with_least_rotation(_resized(job, self._size_of([job], timed)), timed) for job in jobs]
+        sizes = {}
+        for table in grouped(jobs, self._table_of).values():
+            sizes |= dict.fromkeys(table, self._size_of(table, timed))
+        return [self.with_rotation(_resized(job, sizes[job]), timed) for job in jobs]
 
-    def _rivals(self, job: Job) -> list[Job]:
-        """The job and those of all the other chosen kernels, with the smallest of batches."""
-        smallest = replace(job.case.planned(draws=1), tokens=1)
-        others = self.unsized_jobs(replace(smallest, format=""), job.spec is not NO_KERNEL)
-        return [*others] if job.spec in self.specs else [Job(smallest, job.spec), *others]
+    def _table_of(self, job: Job) -> object:
+        """Kernels that a GPU cannot hold are planned apart, so that they force no projection on the others."""
+        is_held = job.device.is_card and self._all_fit([job], self._exact_size(job), timed=True, copies=1)
+        return job.table, job.case.model, job.case.fixed_size, is_held
+
+    def _size_of(self, table: Sequence[Job], timed: bool) -> Case:
+        """A case of the largest size that suits all the jobs. If none does it is the smallest, which may not fit."""
+        first = table[0]
+        if not _may_shrink(first.case) or (not timed and self._all_fit(table, first.case, timed, copies=1)):
+            return first.case
+        *larger, smallest = self._sizes(first, timed)
+        # A kernel that fits at no size is refused, and must not shrink the others.
+        runnable = [job for job in table if self._all_fit([job], smallest, timed, copies=1)]
+        for size in larger if runnable else ():
+            copies = self._copies_to_fit(first, size) if timed else 1
+            if (not timed or self._is_worth_making(runnable, size)) and self._all_fit(runnable, size, timed, copies):
+                return size
+        return smallest
+
+    def _sizes(self, job: Job, timed: bool) -> list[Case]:
+        """From the largest to the smallest. A time needs each expert's load kept, and a check only fewer experts."""
+        case = job.case
+        if timed and operation_of(case).takes_ids:
+            return list(dict.fromkeys([case, *(plan.case for plan in faithful_plans(job, self.threads))]))
+        counts = reversed(range(case.top_k, case.experts, case.top_k))
+        return [case, *(case.planned(resident_experts=count) for count in counts)]
+
+    def _exact_size(self, job: Job) -> Case:
+        """The smallest size whose time is that of the whole layer."""
+        is_reducible = _may_shrink(job.case) and operation_of(job.case).takes_ids
+        return next(faithful_plans(job, self.threads)).case if is_reducible else job.case
+
+    def _copies_to_fit(self, job: Job, size: Case) -> int:
+        """Two, so that kernels can be ranked. A whole layer that was asked for, or a GPU's exact time, comes first."""
+        is_asked_for = self.whole_layers and not size.has_fewer_experts
+        return 1 if is_asked_for or (job.device.is_card and size == self._exact_size(job)) else 2
+
+    def _is_worth_making(self, table: Sequence[Job], size: Case) -> bool:
+        """The budget is only a ceiling, since making a large layer takes far longer than timing it."""
+        weights, first = size.experts * _weights_per_expert(size), table[0]
+        if weights <= QUICKLY_MADE_WEIGHTS or self.whole_layers or size.source or size.trace or first.device.is_card:
+            return True
+        exact_experts = self._exact_size(first).experts
+        if size.scale > 1 or size.experts > exact_experts:
+            return False
+        if weights <= WEIGHTS_FOR_AN_EXACT_TIME:
+            return True
+        # A few kernels load even a larger layer soon enough.
+        least = [_with_least_rotation(_resized(job, size), timed=True) for job in table]
+        return size.experts == exact_experts and memory_together(least) <= USUAL_BUDGET
+
+    def _all_fit(self, table: Sequence[Job], size: Case, timed: bool, copies: int) -> bool:
+        return all(self._fits(_with_least_rotation(_resized(job, size), timed), copies) for job in table)
+
+    def _fits(self, job: Job, copies: int) -> bool:
+        """Whether so many jobs like this one can be loaded at once, each under an interpreter of its own."""
+        on_host = PROCESSES + copies * (job.memory - PROCESSES) + (copies - 1) * (WORKER + SERVER)
+        on_gpu = copies * job.card_memory if job.device.is_card else 0
+        return on_host <= self.budget and on_gpu <= usable_gpu_memory(self.machine)
 
     def _offered(self, spec: KernelSpec, case: Case) -> list[str]:
         if case.format == MIXED:
@@ -141,7 +170,7 @@ class Planner:
         names = [case.format] if case.format else dict.fromkeys([*spec.adapter.formats, *self.formats, *stored])
         return [name for name in names if spec.adapter.takes_format(name) and name in (self.formats or [name])]
 
-    def unsized_jobs(self, case: Case, with_kernel: bool) -> Iterator[Job]:
+    def _unsized_jobs(self, case: Case, with_kernel: bool) -> Iterator[Job]:
         if with_kernel:
             offers = [(spec, name) for spec in self.specs for name in self._offered(spec, case)]
         else:
@@ -157,24 +186,48 @@ class Planner:
                 # A format's usual group is left out of the id.
                 yield Job(replace(job.case, group=0), spec) if case.group == get_format(name).group != 0 else job
 
+    def _with_pools(self, job: Job) -> Job:
+        case, process = job.case, job.spec.process.usual
+        if job.spec is NO_KERNEL:
+            return job
+        # Many libraries can start their threads only once in a process.
+        if case.sub_pools or (case.threads and not process.in_process):
+            nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.threads
+            # A soak lasts so long that other programs may take the cores, so it always has this to fall back on.
+            crowded = case.threads > (1 if case.soak else self.machine.threads // self.machine.parallel_runs)
+            threads = replace(usual, count=case.threads or case.sub_pools, numa_nodes=nodes, share_a_core=crowded)
+            process = replace(process, threads=threads, usual_threads=usual)
+        return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))
+
+    def _widened_for_pools(self, job: Job) -> Job:
+        """A made-up shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
+        case, pools = job.case, self._with_pools(job).case.pools
+        if job.spec is NO_KERNEL or "sub_pools" not in job.spec.adapter.features or case.model.name:
+            return job
+        if case.intermediate % (step := job.spec.adapter.pool_width(case)):
+            return job
+        model = replace(case.model, intermediate=math.lcm(case.intermediate, step * pools))
+        return Job(replace(case, model=model), job.spec)
+
 
 def _mixes(names: Sequence[str]) -> list[str]:
     """Each format is gate, up and down once."""
     return [mix_of([names[(first + step) % len(names)] for step in range(3)]) for first in range(len(names))]
 
 
-def _with_pools(job: Job) -> Job:
-    case, process = job.case, job.spec.process.usual
-    if job.spec is NO_KERNEL:
-        return job
-    # Many libraries can start their threads only once in a process.
-    if case.sub_pools or (case.threads and not process.in_process):
-        nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.threads
-        # A soak lasts so long that other programs may take the cores, so it always has this to fall back on.
-        crowded = case.threads > (1 if case.soak else default_threads() // parallel_runs())
-        threads = replace(usual, count=case.threads or case.sub_pools, numa_nodes=nodes, share_a_core=crowded)
-        process = replace(process, threads=threads, usual_threads=usual)
-    return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))
+def _may_shrink(case: Case) -> bool:
+    return operation_of(case).may_drop_experts and not case.fixed_size
+
+
+def _resized(job: Job, size: Case) -> Job:
+    return job.planned(resident_experts=size.resident_experts, stand_in=size.stand_in, scale=size.scale)
+
+
+def _with_least_rotation(job: Job, timed: bool) -> Job:
+    """With its batches and one copy of the layer, unless the case says how many."""
+    case = job.case
+    draws = case.draws or (1 if timed and case.cache == "warm" else operation_of(case).planned_draws(case, timed))
+    return job.planned(draws=draws, layers=case.layers or 1)
 
 
 def _widened_for_format(job: Job) -> Job:
@@ -186,23 +239,12 @@ def _widened_for_format(job: Job) -> Job:
     return Job(replace(job.case, model=model), job.spec)
 
 
-def _widened_for_pools(job: Job) -> Job:
-    """A made-up shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
-    case, pools = job.case, _with_pools(job).case.plan.pools
-    if job.spec is NO_KERNEL or "sub_pools" not in job.spec.adapter.features or case.model.name:
-        return job
-    if case.intermediate % (step := job.spec.adapter.pool_width(case)):
-        return job
-    model = replace(case.model, intermediate=math.lcm(case.intermediate, step * pools))
-    return Job(replace(case, model=model), job.spec)
-
-
 def _prompt_share(case: Case, least_experts: int) -> Case:
     """Some of the experts and as large a share of the tokens, so that each expert has its load in the whole prompt."""
     model = case.model
     # With twice the experts that a token uses, their loads vary as they do in the model.
     least = max(2 * model.top_k, least_experts, model.experts * LEAST_PREFILL_TOKENS / case.tokens)
-    # Every scale of a stand-in divides a multiple of top_k.
+    # Every scale of a reduced layer divides a multiple of top_k.
     experts = math.ceil(least / model.top_k) * model.top_k
     if experts >= model.experts:
         return case
@@ -214,7 +256,7 @@ def faithful_plans(job: Job, threads: int) -> Iterator[Job]:
     """The plans that keep each expert's load, from the unscaled one to the smallest."""
     case, model = job.case, job.case.model
     if case.routing in ("skipped", "repeated") or model.top_k > model.experts:
-        # A stand-in keeps only the loads, and these kinds of routing are about the ids themselves.
+        # A reduced layer keeps only the loads, and these kinds of routing are about the ids themselves.
         yield job
         return
     least = max(MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD * threads)
@@ -230,10 +272,3 @@ def faithful_plans(job: Job, threads: int) -> Iterator[Job]:
 
 def _weights_per_expert(case: Case) -> int:
     return sum(rows * columns for rows, columns in operation_of(case).matrix_shapes(case))
-
-
-def _ranking_need(job: Job) -> int:
-    """This need is the same for every kernel and format, so that kernels ranked together get the same experts."""
-    case = job.case
-    weights = case.experts * _weights_per_expert(case)
-    return PROCESSES + weights * (RANKING_BYTES_PER_WEIGHT + 2 * (max(case.plan.layers, 1) - 1))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..core.hardware import EMULATORS, why_unusable
-from ..core.memory import BUDGETS
+from ..core.machine import default_budget
 from ..kernels.spec import KernelSpec, Process
 from .faults import BUILT_IN, KnownFault, read_faults
 from .plan import Planner
@@ -22,9 +22,10 @@ class Settings:
     specs: Sequence[KernelSpec]
     formats: tuple[str, ...] = ()
     scope: Scope = field(default_factory=Scope)
-    budget: int = BUDGETS["standard"]
-    own_budget: bool = False
-    """The user gave the budget."""
+    budget: int = field(default_factory=default_budget)
+    """The most memory for all processes. Any two timed jobs are planned to fit in it together."""
+    whole_layers: bool = False
+    """A layer is timed whole wherever each kernel fits, however long it takes to make."""
     named: Mapping[str, list[str]] = field(default_factory=dict)
     """For each name or glob by which the user chose kernels, the names of those kernels."""
     process: Process = field(default_factory=Process)
@@ -41,12 +42,12 @@ class Settings:
     @cached_property
     def planner(self) -> Planner:
         threads = max((spec.process.threads.count for spec in self.specs), default=1)
-        return Planner(self.specs, self.formats, self.budget, threads, own_models=bool(self.scope.models))
+        return Planner(self.specs, self.formats, self.budget, threads, bool(self.scope.models), self.whole_layers)
 
     @property
     def emulated(self) -> list[str]:
         """The emulators that are both asked for and needed."""
-        return sorted({each for marker, each in EMULATORS.items() if each in self.emulate and why_unusable(marker)})
+        return sorted({name for marker, name in EMULATORS.items() if name in self.emulate and why_unusable(marker)})
 
     def configured(self, spec: KernelSpec) -> KernelSpec:
         """The kernel as the options say that it is to be run."""

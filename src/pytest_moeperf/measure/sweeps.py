@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from ..core.errors import BadInput, one_of
-from ..core.memory import BUDGETS
 from ..models.files import Source, Trace
 from ..models.model import Model
 from ..models.presets import parse_model
 from ..ops import Case, operation_of
 from ..ops.case import PROBE, marker_fields
 
-SWEEPS = tuple(BUDGETS)
+SWEEPS = ("quick", "standard", "full")
 # These token counts depend on the shape: kernels commonly change their method once experts average four tokens.
 _RELATIVE_TOKENS: dict[object, int] = {"decode_limit": 0, "first_prefill": 1}
 

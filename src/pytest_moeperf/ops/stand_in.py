@@ -1,7 +1,7 @@
 """Routing for a reduced layer, whose experts each get the load that the model's own would get.
 
-A reduced layer has 1/f of the model's top-k and does 1/f of its work, so its time is multiplied by f. It needs only as many
-experts as one call can reach.
+A reduced layer has 1/f of the model's top-k and does 1/f of its work, so its time is multiplied by f. It needs only as
+many experts as one call can reach.
 """
 
 import numpy as np
