@@ -40,7 +40,7 @@ def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
     monkeypatch.setattr(pool, "Subprocess", lambda process, *_: FolderWorker(process))
     # Every side runs the installed adapter here. What they load is the subject of test_same_code.py.
     monkeypatch.setattr("pytest_moeperf.measure.same_code.code_of", lambda *_: None)
-    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
+    monkeypatch.setattr("pytest_moeperf.core.machine.cache_capacity", lambda: 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
     pytester.makepyfile(test_it=BENCH.replace("tokens=2", "tokens=[1, 3]"))
     (pytester.path / ".gitignore").write_text("*\n!*.py\n!behaviour\n")

@@ -17,7 +17,7 @@ ONE_CASE = f"1 case could not run. The first reason: {BUSY.reason}"
 @pytest.fixture
 def refuse(times, monkeypatch):
     """Takes a function that gives a job's refusal, or None to let it run."""
-    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
+    monkeypatch.setattr("pytest_moeperf.core.machine.cache_capacity", lambda: 1)
 
     def install(refusal_of):
         monkeypatch.setattr(results, "why_not_run", lambda job, *more: why_not_run(job, *more) or refusal_of(job))

@@ -9,7 +9,6 @@ from tabulate import tabulate
 from ..core import hardware, machine
 from ..core.errors import KernelFailure
 from ..core.markers import HARDWARE
-from ..core.memory import BUDGETS
 from ..core.outcome import Ground, Outcome
 from ..core.text import grouped, table_width
 from ..formats import FORMATS
@@ -59,7 +58,7 @@ def _running(libraries: Mapping[KernelSpec, str]) -> str:
 
 def _status(spec: KernelSpec, pool: WorkerPool) -> tuple[Outcome, str]:
     """With the library of a kernel that would run, or else the reason."""
-    adapter, planner = spec.adapter, Planner([spec], (), BUDGETS["standard"])
+    adapter, planner = spec.adapter, Planner([spec], (), machine.default_budget())
     spec = spec.with_process(threads=Threads(numa_nodes=tuple(machine.numa_nodes()[:1])))
     job = planner.size(Job(Case(op=adapter.operation, format=adapter.formats[0]), spec), timed=False)
     try:

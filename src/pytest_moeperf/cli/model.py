@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..core.memory import BUDGETS
 from ..core.outcome import PASSED
 from ..core.units import parse_size
 from ..models.model import MAX_RANKS, rank_share
@@ -18,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--layer", type=count_from(0, 1 << 20), metavar="N", help="for a config whose layers differ")
     add("--tp", type=count_from(1, MAX_RANKS), default=1, metavar="N", help="tensor-parallel ranks")
     add("--ep", type=count_from(1, MAX_RANKS), default=1, metavar="N", help="expert-parallel ranks")
-    add("--memory", type=checked(parse_size), default=BUDGETS["standard"], metavar="SIZE", help="(default: 4GiB)")
+    add("--memory", type=checked(parse_size), metavar="SIZE", help="(default: half of this machine's memory)")
     add_kernels(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 

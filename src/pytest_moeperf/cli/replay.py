@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import BadInput, KernelFailure, by_machine
-from ..core.memory import BUDGETS
+from ..core.machine import default_budget, total_memory
 from ..core.outcome import Outcome, exit_status
 from ..core.progress import ProgressBar
 from ..core.text import printable
@@ -104,11 +104,11 @@ def _drawn_job(options: Namespace) -> Job:
         raise BadInput(f"there is no folder {options.dump}, and {error}") from None
     (spec,), model = with_threads([kernel], options), parse_model(options.model or EXAMPLE)
     case = Case(op=spec.adapter.operation, model=model, format=one_format(spec, options), tokens=options.tokens or 1)
-    return Planner([spec], (), BUDGETS["standard"]).size(Job(case.planned(draws=1, layers=1), spec), timed=True)
+    return Planner([spec], (), default_budget()).size(Job(case.planned(draws=1, layers=1), spec), timed=True)
 
 
 def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool) -> Replayed:
-    if refusal := why_not_run(job, BUDGETS["full"], pool):
+    if refusal := why_not_run(job, total_memory(), pool):
         raise BadInput(f"{job.spec.title} cannot run {job.case}: {refusal.reason}")
     found = Replayed(job.spec.title, str(job.case), notes=[*model_notes(job.case.model)])
     if hardware := pool.emulated(job):

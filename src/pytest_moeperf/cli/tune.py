@@ -101,8 +101,7 @@ class _Tuner:
 
     def __init__(self, found: Tuning, settings: Settings, pool: WorkerPool) -> None:
         self._found, self._planner, self._pool = found, settings.planner, pool
-        # Each setting fits the budget, so any two fit twice that.
-        self._settings = replace(settings, budget=2 * settings.budget)
+        self._settings = settings
         self._surveys: list[Measurement] = []
         self._winners: dict[int, tuple[str, Best | None]] = {}
         self._swept: set[str] = set()

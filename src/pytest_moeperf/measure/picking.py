@@ -74,8 +74,7 @@ class Picker:
         pool: WorkerPool,
     ) -> None:
         self._found, self._model, self._planner, self._pool = found, model, settings.planner, pool
-        # Each job fits the budget, so any two fit twice that.
-        self._settings = replace(settings, budget=2 * settings.budget)
+        self._settings = settings
         jobs = {Job(Case(model=model, format=name), spec): None for spec, storage in offers for name in storage.layers}
         # Decode is bound by reading, so the smallest are the most promising. Those of one format share their weights.
         self._jobs = sorted(jobs, key=lambda job: (job.weight_bytes, job.case.format))

@@ -63,7 +63,7 @@ def formats_on(job: Job, side: Side, pool: WorkerPool) -> tuple[str, ...]:
 
 def start_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> None:
     """The interpreters of all builds stay if they leave half of the memory for the kernels. Starting takes seconds."""
-    pool.most_servers = len(sides) if PROCESSES + SERVER * len(sides) <= _room(settings) / 2 else 2
+    pool.most_servers = len(sides) if PROCESSES + SERVER * len(sides) <= settings.budget / 2 else 2
     for side in sides[-int(pool.most_servers) :] if job.spec is not NO_KERNEL else ():
         pool.worker(job_on(job, side)).warm_up()
 
@@ -95,7 +95,7 @@ def time_sides(start: Measurement, rule: Steps, settings: Settings, pool: Worker
     jobs = [start.results[number].job for number in start.evidence.running]
     limits = replace(SIDE_LIMITS, patience=WAITING_SHARE * rule.seconds)
     # The two sides of a step must be interleaved, even where two do not fit.
-    room = max([_room(settings) - SERVER * int(pool.most_servers - 2), *map(memory_together, steps_of(jobs))])
+    room = max([settings.budget - SERVER * int(pool.most_servers - 2), *map(memory_together, steps_of(jobs))])
     try:
         results = measure(start, rule, limits, replace(settings, budget=room), pool).paired(rule.risk)
     except Interrupted as interruption:
@@ -116,11 +116,6 @@ def with_blame_for_loading(results: Sequence[Result]) -> list[Result]:
         blamed.append(replace(result, outcome=Outcome.WRONG) if is_broken and one_loaded else result)
         one_loaded = one_loaded or not is_broken
     return blamed
-
-
-def _room(settings: Settings) -> int:
-    """The default budget is for one build."""
-    return settings.budget if settings.own_budget else 2 * settings.budget
 
 
 def _only_checked(result: Result, settings: Settings, pool: WorkerPool) -> Result:

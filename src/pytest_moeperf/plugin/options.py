@@ -32,7 +32,7 @@ SINGLE = {
     "moe_checkpoint": ("PATH_OR_ID", "take the model, its weights and its router from safetensors or a GGUF file"),
     "moe_trace": ("FILE", "replay recorded routing: vLLM's .npy of expert ids, or a file from `moeperf record`"),
     "moe_layer": ("N", "the layer of the checkpoint, the trace or the config (default: the first with experts)"),
-    "moe_memory": ("SIZE", "the budget over all processes (default: 2GiB, 4GiB or 16GiB, by sweep)"),
+    "moe_memory": ("SIZE", "the budget over all processes (default: half of the memory)"),
     "moe_threads": ("COUNTS", "threads for every CPU kernel, such as 8 or 1,2,4 (default: usable cores minus one)"),
     "moe_interop_threads": ("N", "torch's inter-op threads (default: 1)"),
     "moe_numa": (

@@ -19,7 +19,6 @@ from ..checkpoints.traces import open_trace
 from ..core import machine
 from ..core.errors import BadInput, one_of, parse_whole_number
 from ..core.markers import HARDWARE
-from ..core.memory import BUDGETS
 from ..core.units import parse_percent, parse_seconds, parse_size
 from ..formats import mix_of, parts_of
 from ..kernels.registry import names_by_choice, select
@@ -99,12 +98,13 @@ def _parse(options: _Options) -> Settings:
     emulate = tuple(takewhile(lambda each: each != "none", reversed(emulate)))
     options.one("moe_threshold", parse_percent, 0.0)
     threads = _threads(options)
+    memory = options.one("moe_memory", parse_size, None)
     settings = Settings(
         scope=scope,
         specs=[],
         formats=formats,
-        budget=options.one("moe_memory", parse_size, BUDGETS[scope.sweep]),
-        own_budget=bool(value_of(config, "moe_memory")),
+        budget=machine.default_budget() if memory is None else memory,
+        whole_layers=machine.asks_for_whole_layers(memory),
         named=names_by_choice(choices),
         process=_process(options, threads[-1]),
         dump=options.one("moe_dump", lambda text: _folder(options.path("moe_dump", text)), None),

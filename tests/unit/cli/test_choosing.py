@@ -31,7 +31,7 @@ TUNABLE = "tunable_kernels:Tunable"
 def command(moeperf, times, monkeypatch):
     """A command's status, output and JSON, with made-up times."""
     # Copies of a tiny layer would take most of the time, and change nothing here.
-    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
+    monkeypatch.setattr("pytest_moeperf.core.machine.cache_capacity", lambda: 1)
 
     def call(name, *arguments):
         code, out, said = moeperf(name, "--json=out.json", *arguments)

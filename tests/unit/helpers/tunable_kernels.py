@@ -7,7 +7,8 @@ import torch
 
 from pytest_moeperf import Arithmetic
 from pytest_moeperf.adapters.torch.layer import Expert, Int4, Int8
-from pytest_moeperf.core.memory import BUDGETS, PROCESSES, WORKER, Memory
+from pytest_moeperf.core.machine import default_budget
+from pytest_moeperf.core.memory import PROCESSES, WORKER, Memory
 
 
 class Tunable(Int4):
@@ -65,7 +66,7 @@ class Greedy(Int8):
 
     @classmethod
     def memory(cls, case, weight_bytes):
-        return Memory(scratch=BUDGETS["standard"] - PROCESSES - WORKER, keeps_source=False)
+        return Memory(scratch=default_budget() - PROCESSES - WORKER, keeps_source=False)
 
     def bind(self, batch):
         right = super().bind(batch)
