@@ -90,18 +90,19 @@ def test_a_kernel_whose_generated_cases_all_meet_a_fault_can_still_be_required(r
     assert result.ret == 0
 
 
-def test_an_interpreted_kernel_gets_small_cases_and_no_time(run_here, pytester, correctness, perf):
+def test_an_adapter_that_says_it_is_interpreted_is_refused(run_here, pytester, perf):
     pytester.makepyfile(mine=INTERPRETED)
-    checked = run_here(
-        correctness / "test_layer.py", "--moe-kernel=mine:Slow", "-k", "t13 or e270k10h128i128-t112 or many"
-    )
-    checked.stdout.fnmatch_lines(["* x mine.interpreted: it runs under an interpreter here, for which * too large"])
-    assert checked.parseoutcomes()["passed"] >= 1
-    timed = run_here(
-        perf, "--moe-kernel=mine:Slow", "--moe-sweep=quick", "--moe-tokens=1", "--moe-layers=1", "--moe-draws=1"
-    )
+    result = run_here(perf, "--moe-kernel=mine:Slow")
+    result.stderr.fnmatch_lines(["*remove interpreted(), and check * --moe-emulate=cuda*"])
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_nothing_is_timed_under_tritons_interpreter(run_here, perf, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    options = ["--moe-sweep=quick", "--moe-tokens=1", "--moe-layers=1", "--moe-draws=1"]
+    timed = run_here(perf, "--moe-kernel=faulty_kernels:SoundBf16", *options)
     timed.assert_outcomes(skipped=1)
-    timed.stdout.fnmatch_lines(["*checked, but not timed: it runs under an interpreter*"])
+    timed.stdout.fnmatch_lines(["*checked, but not timed: TRITON_INTERPRET is set*"])
 
 
 def test_only_an_optional_library_may_be_missing_from_its_hardware(run_here, pytester):

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -173,15 +173,16 @@ def why_not_timed(job: Job, pool: WorkerPool) -> Refusal | None:
     return Refusal(Ground.NO_HARDWARE, EMULATED.format(hardware.upper())) if (hardware := pool.emulated(job)) else None
 
 
-def why_not_ranked(job: Job, baseline: Job, budget: int) -> str | None:
-    """Why the two cannot be interleaved, without which their times may not be compared."""
-    pair, name = [baseline, job], baseline.spec.title
-    if fit_together(pair, budget):
+def why_not_ranked(job: Job, rivals: Iterable[Job], budget: int) -> str | None:
+    """Why it cannot be interleaved with one of its rivals, without which their times may not be compared."""
+    rival = next((rival for rival in rivals if not fit_together([rival, job], budget)), None)
+    if rival is None:
         return None
+    pair, name = [rival, job], rival.spec.title
     if job.takes_the_card:
         return "the GPU is in exclusive-process mode; `nvidia-smi -c DEFAULT` lets kernels share it"
     if memory_together(pair) <= budget:
-        return f"it needs {show_size(job.card_memory + baseline.card_memory)} on the GPU together with {name}"
+        return f"it needs {show_size(job.card_memory + rival.card_memory)} on the GPU together with {name}"
     need = f"it needs {show_size(memory_together(pair))} together with {name}"
     return f"{need}, and the budget is {show_size(budget)}; raise --moe-memory"
 

@@ -13,7 +13,7 @@ from ..stats.evidence import Evidence
 from ..stats.intervals import LOAD_MARGIN
 from ..stats.rules import Rule
 from ..stats.scheduler import schedule
-from .admission import why_not_projected, why_not_timed
+from .admission import why_not_projected, why_not_ranked, why_not_timed
 from .controls import MachineWatch
 from .job import Job
 from .pool import WorkerPool
@@ -125,6 +125,9 @@ def _concluded(
             result = result if result.refusal else replace(result, timing=timing)
             caveat = f"it is not ranked, since it may meet a {result.possible_fault}"
             results[number] = _with_row(result, caveats=[caveat]) if result.possible_fault else result
+            rivals = [] if number in evidence.running else [sampler.kernels[n].job for n in evidence.running]
+            if reason := why_not_ranked(kernel.job, rivals, settings.budget):
+                results[number] = _with_row(result, caveats=[f"it is not ranked, since {reason}"])
     over = (n for n, each in enumerate(results) if each.outcome not in (Outcome.RIGHT, Outcome.UNMEASURED))
     return Measurement(results, evidence.without(*over))
 

@@ -1,6 +1,6 @@
 """Crossing cases with kernels, and sizing them for a machine before anything is allocated.
 
-There is one policy. A table takes the largest size that is worth making and at which all its jobs fit. A timed job
+There is one policy. A table takes the largest size that is worth making and at which its jobs fit. A timed job
 fits in half of the budget, so any two can be interleaved, be they rivals, settings or builds. An accuracy job is a
 table of its own, and has the whole budget.
 """
@@ -29,6 +29,9 @@ MIN_WEIGHTS_PER_CALL, MIN_WEIGHTS_PER_THREAD = 32 << 20, 2 << 20
 QUICKLY_MADE_WEIGHTS = 128 << 20
 # A time that is not projected is worth waiting for this many.
 WEIGHTS_FOR_AN_EXACT_TIME = 555 << 20
+# A few kernels take many times the memory of the rest, as by gathering weights for each token. A large table is not
+# shrunk for so small a share of its jobs. Each is told why, if it then cannot run or be ranked.
+OUTLIER_SHARE = 0.1
 # Kernels change their method at up to ten tokens, and a share of a prompt must be past that.
 LEAST_PREFILL_TOKENS = 16
 # In a marker, this format stands for some mixes of those that the kernel takes.
@@ -97,29 +100,32 @@ class Planner:
         jobs = [self._with_pools(job) for job in jobs]
         if not timed:
             return [_with_least_rotation(_resized(job, self._size_of([job], timed)), timed) for job in jobs]
-        sizes = {}
+        sizes: dict[Job, Case] = {}
         for table in grouped(jobs, self._table_of).values():
             sizes |= dict.fromkeys(table, self._size_of(table, timed))
         return [self.with_rotation(_resized(job, sizes[job]), timed) for job in jobs]
 
     def _table_of(self, job: Job) -> object:
         """Kernels that a GPU cannot hold are planned apart, so that they force no projection on the others."""
-        is_held = job.device.is_card and self._all_fit([job], self._exact_size(job), timed=True, copies=1)
+        is_held = job.device.is_card and self._fits_at(job, self._exact_size(job), timed=True)
         return job.table, job.case.model, job.case.fixed_size, is_held
 
     def _size_of(self, table: Sequence[Job], timed: bool) -> Case:
-        """A case of the largest size that suits all the jobs. If none does it is the smallest, which may not fit."""
+        """A case of the largest size that suits the table. If none does it is the smallest, which may not fit."""
         first = table[0]
-        if not _may_shrink(first.case) or (not timed and self._all_fit(table, first.case, timed, copies=1)):
+        if not _may_shrink(first.case) or (not timed and self._fits_at(first, first.case, timed)):
             return first.case
         *larger, smallest = self._sizes(first, timed)
         # A kernel that fits at no size is refused, and must not shrink the others.
-        runnable = [job for job in table if self._all_fit([job], smallest, timed, copies=1)]
-        for size in larger if runnable else ():
-            copies = self._copies_to_fit(first, size) if timed else 1
-            if (not timed or self._is_worth_making(runnable, size)) and self._all_fit(runnable, size, timed, copies):
-                return size
-        return smallest
+        runnable = [job for job in table if self._fits_at(job, smallest, timed)]
+        return next((size for size in larger if runnable and self._suits(runnable, size, timed)), smallest)
+
+    def _suits(self, table: Sequence[Job], size: Case, timed: bool) -> bool:
+        if timed and not self._is_worth_making(table, size):
+            return False
+        copies = self._copies_to_fit(table[0], size) if timed else 1
+        too_large = sum(not self._fits_at(job, size, timed, copies) for job in table)
+        return too_large <= OUTLIER_SHARE * len(table)
 
     def _sizes(self, job: Job, timed: bool) -> list[Case]:
         """From the largest to the smallest. A time needs each expert's load kept, and a check only fewer experts."""
@@ -153,8 +159,8 @@ class Planner:
         least = [_with_least_rotation(_resized(job, size), timed=True) for job in table]
         return size.experts == exact_experts and memory_together(least) <= USUAL_BUDGET
 
-    def _all_fit(self, table: Sequence[Job], size: Case, timed: bool, copies: int) -> bool:
-        return all(self._fits(_with_least_rotation(_resized(job, size), timed), copies) for job in table)
+    def _fits_at(self, job: Job, size: Case, timed: bool, copies: int = 1) -> bool:
+        return self._fits(_with_least_rotation(_resized(job, size), timed), copies)
 
     def _fits(self, job: Job, copies: int) -> bool:
         """Whether so many jobs like this one can be loaded at once, each under an interpreter of its own."""

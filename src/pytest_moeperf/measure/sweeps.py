@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 from ..core.errors import BadInput, one_of
 from ..models.files import Source, Trace
@@ -63,7 +64,7 @@ def _sweeps(declared: object) -> Sequence[str]:
     return SWEEPS[SWEEPS.index(one_of("sweep", str(declared), SWEEPS)) :]
 
 
-def _case(values: dict[str, object], scope: Scope) -> Case:
+def _case(values: dict[str, Any], scope: Scope) -> Case:
     model = values.pop("model", PROBE)
     model = parse_model(model) if isinstance(model, str) else model
     if not isinstance(model, Model):

@@ -19,7 +19,15 @@ def system(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    return write
+    forget_the_machine()
+    yield write
+    forget_the_machine()
+
+
+def forget_the_machine():
+    for probe in vars(machine).values():
+        if hasattr(probe, "cache_clear") and probe is not machine._temporary_cache:
+            probe.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -56,8 +64,8 @@ def test_the_l2_caches_count_towards_a_cold_rotation(system):
         for level, shared, size in ((1, cpu, "48K"), (2, cpu // 2, "2048K"), (3, "0-15", "30720K")):
             facts = {"level": level, "shared_cpu_list": shared, "size": size}
             system({f"cpu{cpu}/cache/index{level}/{name}": str(value) for name, value in facts.items()})
-    assert machine.last_level_cache.__wrapped__() == 30 * MIB
-    assert machine.cache_capacity.__wrapped__() == 46 * MIB
+    assert machine.last_level_cache() == 30 * MIB
+    assert machine.cache_capacity() == 46 * MIB
 
 
 def test_a_cgroup_limits_memory_but_its_page_cache_does_not(system):
@@ -69,6 +77,19 @@ def test_a_cgroup_limits_memory_but_its_page_cache_does_not(system):
         }
     )
     assert machine.available_memory() == 69 * MIB
+
+
+def test_a_containers_limit_sets_the_default_budget(system):
+    system({"own": "0::/a", "a/memory.max": str(1024 * MIB), "a/memory.stat": f"anon {500 * MIB}"})
+    assert machine.default_budget() == 768 * MIB
+
+
+def test_the_machine_is_read_once(system, monkeypatch):
+    system({f"cpu{cpu}/topology/thread_siblings_list": str(cpu // 2) for cpu in range(16)})
+    first = machine.this_machine()
+    monkeypatch.setattr(machine, "_read", lambda path: pytest.fail(f"{path} was read again"))
+    monkeypatch.setattr(machine, "CPUS", None)
+    assert (machine.this_machine(), machine.usable_cores()) == (first, 8)
 
 
 def test_amx_takes_the_flags_and_the_permission(monkeypatch):

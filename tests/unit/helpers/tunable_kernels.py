@@ -6,9 +6,7 @@ from dataclasses import replace
 import torch
 
 from pytest_moeperf import Arithmetic
-from pytest_moeperf.adapters.torch.layer import Expert, Int4, Int8
-from pytest_moeperf.core.machine import default_budget
-from pytest_moeperf.core.memory import PROCESSES, WORKER, Memory
+from pytest_moeperf.adapters.torch.layer import Expert, Int4
 
 
 class Tunable(Int4):
@@ -57,17 +55,3 @@ class Decoding(Expert):
             return replace(matrices, data=data)
 
         super().load(replace(weights, **{name: decoded(getattr(weights, name)) for name in ("gate", "up", "down")}))
-
-
-class Greedy(Int8):
-    """It is slow, and says that it needs nearly all of `pick`'s memory."""
-
-    name = "mine.greedy"
-
-    @classmethod
-    def memory(cls, case, weight_bytes):
-        return Memory(scratch=default_budget() - PROCESSES - WORKER, keeps_source=False)
-
-    def bind(self, batch):
-        right = super().bind(batch)
-        return lambda: (time.sleep(0.02), right())

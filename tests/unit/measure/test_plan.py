@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_moeperf import Case, Model
-from pytest_moeperf.core.units import GIB
+from pytest_moeperf.core.machine import Machine, asks_for_whole_layers
+from pytest_moeperf.core.units import GIB, MIB
 from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.measure.admission import why_not_run
 from pytest_moeperf.measure.job import NO_KERNEL, Job
@@ -19,8 +20,10 @@ from pytest_moeperf.ops.inputs import draw_ids
 KIMI = Case(model=PRESETS["kimi-k2"])
 
 
-def plan(case, kernels, gibibytes, timed=True):
-    planner = Planner(select(kernels), (), gibibytes * GIB)
+def plan(case, kernels, gibibytes, timed=True, formats=(), cache=32 * MIB):
+    """As with --moe-memory."""
+    budget, machine = gibibytes * GIB, Machine(1024 * GIB, cache, 1)
+    planner = Planner(select(kernels), formats, budget, whole_layers=asks_for_whole_layers(budget), machine=machine)
     return planner, planner.jobs([case], with_kernel=True, timed=timed)
 
 
@@ -34,9 +37,9 @@ def plan(case, kernels, gibibytes, timed=True):
         ("qwen3-30b-a3b", 1, 1, 8, 8, 1),
     ],
 )
-def test_ranked_kernels_get_the_same_stand_in_whichever_are_chosen(preset, tokens, gibibytes, experts, top_k, scale):
-    for kernels in ([], ["kt.AMXInt4_KGroup"], ["torch.expert"]):
-        _, jobs = plan(Case(model=PRESETS[preset], tokens=tokens), kernels, gibibytes)
+def test_ranked_kernels_get_the_same_reduced_layer(preset, tokens, gibibytes, experts, top_k, scale):
+    for kernels in (["kt.AMXInt4_KGroup"], ["torch.expert"], ["kt.AMXInt4_KGroup", "torch.expert", "torch.int4"]):
+        _, jobs = plan(Case(model=PRESETS[preset], tokens=tokens), kernels, gibibytes, formats=("int4", "bf16"))
         assert {(job.case.experts, job.case.top_k, job.case.plan.scale) for job in jobs} == {(experts, top_k, scale)}
 
 
@@ -51,8 +54,9 @@ def test_ranked_kernels_get_the_same_stand_in_whichever_are_chosen(preset, token
     ],
 )
 def test_a_large_layer_is_projected_only_if_its_kernels_do_not_fit_together(kernels, tokens, gibibytes, experts, scale):
-    planner = Planner(select(kernels), ("int4", "int8", "bf16"), gibibytes * GIB)
-    jobs = planner.jobs([Case(model=PRESETS["qwen3-30b-a3b"], tokens=tokens)], with_kernel=True, timed=True)
+    _, jobs = plan(
+        Case(model=PRESETS["qwen3-30b-a3b"], tokens=tokens), kernels, gibibytes, formats=("int4", "int8", "bf16")
+    )
     assert {(job.case.experts, job.case.plan.scale) for job in jobs} == {(experts, scale)}
 
 
@@ -113,10 +117,9 @@ def test_gathered_weights_count():
 
 @pytest.mark.parametrize("kernel", ["torch.int4", "torch.copy"])
 @pytest.mark.parametrize(("cache_mib", "layers"), [(32, 15), (300, 134), (1000, 256)])
-def test_layers_rotate_until_they_fill_the_cache_three_times(monkeypatch, kernel, cache_mib, layers):
-    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: cache_mib << 20)
+def test_layers_rotate_until_they_fill_the_cache_three_times(kernel, cache_mib, layers):
     op = "export" if kernel == "torch.copy" else "layer"
-    (job,) = plan(Case(op=op, model=Model(8, 2, 1024, 512), format="int4"), [kernel], 16)[1]
+    (job,) = plan(Case(op=op, model=Model(8, 2, 1024, 512), format="int4"), [kernel], 16, cache=cache_mib * MIB)[1]
     assert (job.weight_bytes, job.case.plan.layers) == (8 * 3 * 1024 * 512 * 9 // 16, layers)
 
 

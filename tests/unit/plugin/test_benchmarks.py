@@ -161,6 +161,15 @@ def test_a_table_has_speed_ups_and_ties_whether_or_not_it_fits_at_once(run_here,
     run_here(*kernels).stdout.fnmatch_lines(["2  torch.expert *", "3  torch.int8 *0.9[78]x ±[123]%*"])
 
 
+def test_kernels_that_do_not_fit_together_are_timed_and_told_why_they_have_no_rank(run_here, pytester, times):
+    pytester.makepyfile(BENCH)
+    kernels = ["--moe-kernel=torch.int4,torch.expert", "--moe-format=int4,bf16"]
+    result = run_here(*kernels, "--moe-memory=800MiB", "--benchmark-max-time=0.1")
+    result.assert_outcomes(passed=2)
+    assert "torch.int4: it is not ranked, since it needs 8" in result.stdout.str()
+    assert "together with torch.expert, and the budget is 800 MiB; raise --moe-memory" in " ".join(result.outlines)
+
+
 @pytest.mark.parametrize("asking", [[], ["--benchmark-columns=min"], ["--benchmark-sort=name"]], ids=str)
 def test_a_workload_has_one_table_unless_an_option_asks_for_pytest_benchmarks(run_here, pytester, times, asking):
     pytester.makepyfile(BENCH + "def test_accuracy(moe_kernel): moe_kernel.check()")

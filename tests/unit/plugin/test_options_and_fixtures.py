@@ -193,7 +193,7 @@ def test_known_faults_are_strict_listed_and_never_timed(run_here, pytester, save
 def test_what_does_not_fit_skips_with_the_bytes_needed(run_here, pytester):
     pytester.makepyfile(CHECK)
     greedy = "--moe-kernel=misbehaving_kernels:Greedy"
-    run_here(greedy).stdout.fnmatch_lines(
+    run_here(greedy, "--moe-memory=4GiB").stdout.fnmatch_lines(
         ["*needs 4096.* GiB with 3 experts, and the budget is 4.00 GiB; raise --moe-memory"]
     )
     run_here(greedy, "--moe-memory=5TiB").stdout.fnmatch_lines(["*needs 4096.* GiB, and this machine has * free"])
