@@ -135,14 +135,16 @@ class Case:
 
     def __post_init__(self) -> None:
         self._validate()
-        own = _parameter_names(OPERATIONS[self.op])
-        for op, kind in OPERATIONS.items():
-            names = _parameter_names(kind)
-            if given := [name for name in names if getattr(self, name) != getattr(Case, name)]:
-                # An operation checks its parameters as it is built.
-                words = _words(self._parameters_of(op).variations())
-                if foreign := [name for name in given if name not in own]:
-                    self._keep_only_in_id(op, foreign, words)
+        own = _parameter_names(self.op)
+        for op in OPERATIONS:
+            given = [name for name in _parameter_names(op) if getattr(self, name) != getattr(Case, name)]
+            if not given:
+                continue
+            # An operation checks its parameters as it is built.
+            parameters = self._parameters_of(op)
+            foreign = [name for name in given if name not in own]
+            if foreign:
+                self._keep_only_in_id(op, foreign, _words(parameters.variations()))
 
     def _keep_only_in_id(self, op: str, names: list[str], words: list[str]) -> None:
         pairs = [pair for pair in self.other_words if pair[0] != op] + [(op, word) for word in words]
@@ -151,8 +153,7 @@ class Case:
             object.__setattr__(self, name, getattr(Case, name))
 
     def _parameters_of(self, op: str) -> Parameters:
-        kind = OPERATIONS[op]
-        return kind(**{name: getattr(self, name) for name in _parameter_names(kind)})
+        return OPERATIONS[op](**{name: getattr(self, name) for name in _parameter_names(op)})
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -311,8 +312,8 @@ def marker_fields() -> list[str]:
 
 
 @cache
-def _parameter_names(kind: type[Parameters]) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
+def _parameter_names(op: str) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(OPERATIONS[op]))
 
 
 def _words(variations: dict[str, object]) -> list[str]:
