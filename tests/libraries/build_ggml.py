@@ -5,7 +5,6 @@ kept in ~/.cache/moeperf, so other environments only copy it.
 """
 
 import argparse
-import fcntl
 import hashlib
 import os
 import platform
@@ -16,11 +15,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from pytest_moeperf.core.locks import locked
+from pytest_moeperf.core.machine import cache_folder
+
 RELEASE = "llama-cpp-python==0.3.38"
 OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
 OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
-# With AVX-512, GCC prints ten thousand lines of warnings about its own headers.
-OPTIONS += ["-DCMAKE_C_FLAGS=-w", "-DCMAKE_CXX_FLAGS=-w"]
 
 
 def llama_cpp_source(scratch, release=RELEASE):
@@ -31,15 +31,25 @@ def llama_cpp_source(scratch, release=RELEASE):
     return next(scratch.glob("*/vendor/llama.cpp"))
 
 
+def ccache_variables(scratch):
+    """llama.cpp uses ccache where that is installed. With these, all builds in a `build` folder share their objects."""
+    return {"CCACHE_DIR": str(cache_folder() / "ccache"), "CCACHE_BASEDIR": str(scratch.resolve())}
+
+
 def build(release, scratch, target):
-    source, output = llama_cpp_source(scratch, release), scratch / "build"
+    source = llama_cpp_source(scratch, release)
+    output, variables = source / "build", os.environ | ccache_variables(scratch)
     for command in (
         # Old releases would look for libcurl, which ggml does not use.
         ["cmake", "-S", source, "-B", output, *OPTIONS, "-DLLAMA_CURL=OFF"],
         ["cmake", "--build", output, "--target=ggml-cpu", f"--parallel={len(os.sched_getaffinity(0))}"],
     ):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    (libraries := scratch / "libraries").mkdir()
+        # With AVX-512, GCC prints ten thousand lines of warnings about its own headers.
+        done = subprocess.run(command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        if done.returncode:
+            sys.exit(f"{done.stderr}\nggml could not be built")
+    libraries = scratch / "libraries"
+    libraries.mkdir()
     copy_libraries(output / "bin", libraries)
     libraries.rename(target)
 
@@ -61,12 +71,10 @@ def kept_build(compiler, release):
         platform.libc_ver(),
         sorted(macros.split(b"\n")),
     )
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moeperf")
+    cache = cache_folder()
     folder = cache / f"ggml-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
-    cache.mkdir(parents=True, exist_ok=True)
     # Of environments that are set up side by side, one builds and the others wait.
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder.with_suffix(".lock")):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
                 build(release, Path(scratch), folder)

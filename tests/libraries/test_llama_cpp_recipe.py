@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from build_ggml import llama_cpp_source
+from build_ggml import ccache_variables, llama_cpp_source
 
 MANUAL = (Path(__file__).parents[2] / "docs/comparing.md").read_text()
 RECIPE = MANUAL.partition("## A change to llama.cpp")[2].partition("\n## ")[0]
@@ -23,6 +23,7 @@ def shell(tmp_path):
     shutil.copytree(llama_cpp_source(tmp_path), clone, ignore=shutil.ignore_patterns(".git"))
     variables = {name: value for name, value in os.environ.items() if name != "MOEPERF_GGML"}
     variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "XDG_CACHE_HOME": str(tmp_path)}
+    variables |= ccache_variables(tmp_path)
 
     def run(lines):
         return subprocess.run(["sh", "-ec", lines], cwd=clone, env=variables, capture_output=True, text=True)
@@ -43,7 +44,8 @@ def test_a_change_gets_its_table_at_the_first_attempt(shell, tmp_path):
     for lines in (AFTER, WITH_REFS):
         done = shell(lines)
         said = done.stdout[-3000:] + done.stderr[-3000:]
-        assert re.search(rf"- base: .*commit {commit}.*\n- new: .*commit {commit}\w?-dirty, code \w+", said), said
+        builds = rf"- baseline: .*commit {commit}.*\n- candidate: .*commit {commit}\w?-dirty, code \w+"
+        assert re.search(builds, said), said
         assert re.search(r"- CPU: .+, \d+ threads?\n", said)
         row = re.search(
             r"\| qwen3-30b-a3b +\| ggml.repack +\| q4\\_k +\| layer, 1 token +\|.*\dx \|.* (\w+) *\|\n", said

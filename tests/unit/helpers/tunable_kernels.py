@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from pytest_moeperf import Arithmetic
-from pytest_moeperf.adapters.torch.layer import Expert, Int4
+from pytest_moeperf import Arithmetic, KernelFailure
+from pytest_moeperf.adapters.torch.layer import Expert, Int4, Int8
+from pytest_moeperf.core.memory import Memory
+from pytest_moeperf.core.units import GIB
 
 
 class Tunable(Int4):
@@ -55,3 +57,27 @@ class Decoding(Expert):
             return replace(matrices, data=data)
 
         super().load(replace(weights, **{name: decoded(getattr(weights, name)) for name in ("gate", "up", "down")}))
+
+
+class Greedy(Int8):
+    """It says that it keeps a GiB, so that a budget of 2 GiB holds one of its settings and not two."""
+
+    name = "mine.greedy"
+    tunables = {"knob": (0, 1)}  # noqa: RUF012
+    knob = 0
+
+    @classmethod
+    def memory(cls, case, weight_bytes):
+        return Memory(copy=GIB, keeps_source=False)
+
+
+class Fragile(Int8):
+    """The library of one of its settings does not load."""
+
+    name = "mine.fragile"
+    tunables = {"loads": (1, 0)}  # noqa: RUF012
+    loads = 1
+
+    def why_missing(self):
+        if not self.loads:
+            raise KernelFailure("cannot open shared object file")
