@@ -41,8 +41,7 @@ class Result:
 def admit(job: Job, settings: Settings, pool: WorkerPool) -> Result:
     """What can be said before a job runs. If that is UNMEASURED, it may run and be timed."""
     try:
-        refusal = pool.with_retry(lambda: why_not_run(job, settings.budget, pool)) or settings.why_left_out(job)
-        return classify(job, refusal, settings, pool)
+        return classify(job, pool.with_retry(lambda: why_not_run(job, settings.budget, pool)), settings, pool)
     except KernelFailure as failure:
         return classify(job, Check(job, failure), settings, pool)
 

@@ -8,13 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..core.hardware import EMULATORS, why_unusable
-from ..core.machine import USUAL_BUDGET, default_budget
-from ..core.outcome import Ground
-from ..core.units import show_size
+from ..core.machine import default_budget
 from ..kernels.spec import KernelSpec, Process
-from .admission import Refusal
 from .faults import BUILT_IN, KnownFault, read_faults
-from .job import Job
 from .plan import Planner
 from .sweeps import Scope
 
@@ -52,14 +48,6 @@ class Settings:
     def emulated(self) -> list[str]:
         """The emulators that are both asked for and needed."""
         return sorted({name for marker, name in EMULATORS.items() if name in self.emulate and why_unusable(marker)})
-
-    def why_left_out(self, job: Job) -> Refusal | None:
-        """The suite's largest fixed sizes are slow, so a large default budget alone does not add them to a run."""
-        is_asked_for = self.whole_layers or self.scope.sweep == "full" or self.scope.has_users_sizes
-        if is_asked_for or not job.case.fixed_size or job.memory <= USUAL_BUDGET:
-            return None
-        advice = "give --moe-sweep=full, or a --moe-memory that holds it"
-        return Refusal(Ground.TOO_LARGE, f"needs {show_size(job.memory)}, which is much for this sweep; {advice}")
 
     def configured(self, spec: KernelSpec) -> KernelSpec:
         """The kernel as the options say that it is to be run."""

@@ -12,8 +12,6 @@ from pytest_moeperf.kernels.registry import select
 from pytest_moeperf.measure.admission import why_not_ranked
 from pytest_moeperf.measure.job import Job, fit_together, memory_together
 from pytest_moeperf.measure.plan import Planner
-from pytest_moeperf.measure.settings import Settings
-from pytest_moeperf.measure.sweeps import Scope
 from pytest_moeperf.models.presets import PRESETS
 
 QWEN, KIMI = PRESETS["qwen3-30b-a3b"], PRESETS["kimi-k2"]
@@ -102,15 +100,6 @@ def test_one_job_is_sized_like_its_table():
     case = Case(model=QWEN, tokens=16, format="int4")
     for job in planner.jobs([case], with_kernel=True, timed=True):
         assert planner.size(Job(case, job.spec), timed=True) == job
-
-
-def test_more_memory_alone_adds_no_large_case_to_the_standard_sweep():
-    case = Case(model=Model(4, 2, 256, 256), format="q4_k", tokens=65537, fixed_size=True)
-    (job,) = plan(MACHINES["cloud VM"], case, ["kt.llamafile"], timed=False)
-    settings = Settings([], budget=11 * GIB)
-    assert "--moe-sweep=full" in settings.why_left_out(job).reason
-    for asking in ({"scope": Scope("full")}, {"scope": Scope(own_test=True)}, {"whole_layers": True}):
-        assert replace(settings, **asking).why_left_out(job) is None
 
 
 def test_more_threads_get_more_of_the_layer():
