@@ -8,6 +8,7 @@ import pytest
 
 from ..core.errors import BadInput, FailureKind, KernelFailure, exhaustion, headline
 from ..core.outcome import Outcome
+from ..core.units import MIB
 from ..measure.checks import Check
 from ..measure.diagnosis import c_frames, cause_of
 from ..measure.dump import kernel_name, write_dump
@@ -15,6 +16,7 @@ from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from . import options
 from .blame import outcome_of_error
+from .items import is_timed
 from .running_test import RunningTest
 
 # Probing takes seconds, and a broken kernel fails dozens of tests alike.
@@ -50,9 +52,13 @@ class Examiner:
     def _rerun_command(self, test: RunningTest) -> str:
         item, here = test.item, self._config.invocation_params.dir
         path = item.path.relative_to(here) if item.path.is_relative_to(here) else item.path
-        runxfail = ["--runxfail"] if test.record.faults and self._config.option.runxfail else []
-        node = f"{path}::{item.nodeid.partition('::')[2]}"
-        return shlex.join(["pytest", node, *options.as_given(self._config), *runxfail])
+        command = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", *options.as_given(self._config)]
+        if test.job.case.has_fewer_experts and not is_timed(item) and not self._config.getoption("moe_memory"):
+            # The id then follows the budget, which is another without xdist or on another machine.
+            command.append(f"--moe-memory={self._settings.budget // MIB}MiB")
+        if test.record.faults and self._config.option.runxfail:
+            command.append("--runxfail")
+        return shlex.join(command)
 
     def _examine(self, checks: Sequence[Check]) -> tuple[str | None, list[str]]:
         """For a test's last failing call: the cause, if one is found, and the lines to add to the message."""

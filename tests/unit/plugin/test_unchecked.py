@@ -1,6 +1,7 @@
 """A case that applies and could not run is never a pass, and only values decide what a failure is."""
 
 import errno
+import shlex
 from unittest.mock import Mock
 
 import pytest
@@ -201,7 +202,18 @@ def test_a_twin_that_does_not_fit_the_users_size_is_counted(run_here, pytester, 
         test_it="def test_it(moe_kernel, moe_twin):\n    moe_twin.check()\n\n" + ONE_CHECK.replace("_it", "_alone")
     )
     too_large = admission.Refusal(admission.Ground.TOO_LARGE, "its twin needs more")
-    monkeypatch.setattr("pytest_moeperf.plugin.session.twin_of", lambda *_: too_large)
+    monkeypatch.setattr("pytest_moeperf.plugin.running_test.twin_of", lambda *_: too_large)
     result = run_here("--moe-kernel=torch.int8_prequantized")
     result.assert_outcomes(passed=1, skipped=1)
     assert result.ret == 2
+
+
+def test_a_reduced_case_is_rerun_with_the_budget_that_gave_its_id(run_here, pytester, monkeypatch):
+    pytester.makepyfile(test_it=ONE_CHECK, mine=kernel(gain=2))
+    options = ["--moe-kernel=mine:Mine", "--moe-model=experts=4096,top_k=2,hidden=512,intermediate=512"]
+    with monkeypatch.context() as small_machine:
+        small_machine.setattr("pytest_moeperf.core.machine.total_memory", lambda: 1 << 30)
+        failed = run_here(*options, "--tb=short")
+    (command,) = (line.removeprefix("Rerun: pytest ") for line in failed.outlines if line.startswith("Rerun"))
+    assert "of4096experts" in command
+    run_here(*shlex.split(command), "--tb=no").assert_outcomes(failed=1)
