@@ -19,9 +19,7 @@ def run(options: Namespace) -> int:
     values = values_of(options)
     model = rank_share(parse_model(options.spec, layer=values.one(LAYER)), values.one(TP), values.one(EP))
     # A mistake in the model is reported before torch is imported, which takes seconds.
-    from ..measure.settings import Settings
     from .model_plan import described
 
-    budget = values.one(MEMORY) or Settings(specs=[]).budget
-    print(described(model, values.all(KERNEL), budget, options.json), flush=True)
+    print(described(model, values.all(KERNEL), values.one(MEMORY), options.json), flush=True)
     return PASSED

@@ -62,7 +62,7 @@ def settings_from(values: Values, *, in_process: bool = False) -> Settings:
             raise BadInput(f"--moe-in-process runs no worker, so {flag(option.name)} cannot apply")
     budget = values.one(options.MEMORY)
     if budget is not None:
-        settings = replace(settings, budget=budget)
+        settings = replace(settings, budget=budget, whole_layers=machine.asks_for_whole_layers(budget))
     return replace(settings, specs=on_threads([settings.configured(spec) for spec in specs], threads))
 
 

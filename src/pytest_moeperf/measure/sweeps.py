@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 from ..core.errors import BadInput, one_of
-from ..core.memory import BUDGETS
 from ..models.files import Source, Trace
 from ..models.model import Model
 from ..models.presets import parse_model
 from ..ops import Case, operation_of
 from ..ops.case import PROBE, marker_fields
 
-SWEEPS = tuple(BUDGETS)
+SWEEPS = ("quick", "standard", "full")
 # These token counts depend on the shape: kernels commonly change their method once experts average four tokens.
 _RELATIVE_TOKENS: dict[object, int] = {"decode_limit": 0, "first_prefill": 1}
 
@@ -64,7 +64,7 @@ def _sweeps(declared: object) -> Sequence[str]:
     return SWEEPS[SWEEPS.index(one_of("sweep", str(declared), SWEEPS)) :]
 
 
-def _case(values: dict[str, object], scope: Scope) -> Case:
+def _case(values: dict[str, Any], scope: Scope) -> Case:
     model = values.pop("model", PROBE)
     model = parse_model(model) if isinstance(model, str) else model
     if not isinstance(model, Model):

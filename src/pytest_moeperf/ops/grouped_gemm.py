@@ -17,7 +17,7 @@ from ..core.units import show_time
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
 from .base import Cost, Operation, Progress, format_of, generator
-from .case import PATTERNS, Case
+from .case import PATTERNS, USUAL_CAPACITY, Case
 from .changes import Changes, Mantissas, Signs
 from .inputs import draw_activations
 from .rounding import Emulation
@@ -26,7 +26,6 @@ from .verdict import Expected
 from .weights import NVFP4_RMS, PATTERN_PEAK, GemmWeights, make_matrices
 
 # FlashInfer's benchmark gives each group room for this many rows.
-USUAL_CAPACITY = 4096
 
 
 @dataclass(frozen=True, eq=False)

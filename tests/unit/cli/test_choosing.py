@@ -34,7 +34,7 @@ QUESTION = Question("model", 1, 1, 1, 10, 0.2, 0.2)
 def command(moeperf, times, monkeypatch):
     """A command's status, output and JSON, with made-up times."""
     # Copies of a tiny layer would take most of the time, and change nothing here.
-    monkeypatch.setattr("pytest_moeperf.measure.plan.cache_capacity", lambda: 1)
+    monkeypatch.setattr("pytest_moeperf.core.machine.cache_capacity", lambda: 1)
 
     def call(name, *arguments):
         code, out, said = moeperf(name, "--json=out.json", *arguments)
