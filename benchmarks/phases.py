@@ -16,6 +16,7 @@ START_UP, COLLECTION, PYTEST = "start-up and exit", "collection", "pytest, admis
 WORKERS, WEIGHTS, BATCHES = "starting workers and importing libraries", "making weights", "making inputs"
 LOADING, REFERENCES, COMPARING = "loading and binding", "references", "comparing"
 CALLS, AUDIT, TIMING, CONTROLS = "checked calls", "auditing the timed calls", "timing", "controls and peaks"
+AHEAD = "waiting for weights and references made ahead"
 FUNCTIONS = {
     "Session.perform_collect": COLLECTION,
     "pytest_runtestloop": PYTEST,
@@ -27,7 +28,7 @@ FUNCTIONS = {
     "moe_batch": BATCHES,
     "bind": LOADING,
     "RowReference.expected": REFERENCES,
-    "_Calls._first_outputs": REFERENCES,
+    "Future.exception": AHEAD,
     "_Calls._outputs": CALLS,
     "_Calls.judge": COMPARING,
     "Audit._judge": COMPARING,

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
@@ -17,7 +16,6 @@ from ..kernels.base import UNKNOWN
 from ..ops import operation_of
 from ..ops.base import Reference
 from ..ops.changes import same_bits
-from ..ops.expert_threads import is_small
 from ..ops.verdict import Verdict
 from ..worker.buffers import pack
 from ..worker.host import Host
@@ -188,7 +186,7 @@ class _Calls:
     def judge(self, reference: Reference, see: See | None, seconds: float) -> None:
         end = running_time() + seconds
         for layer in range(self._job.case.plan.layers):
-            outputs = self._outputs(layer) if layer else self._first_outputs(reference, see)
+            outputs = self._outputs(layer) if layer else self.bound_outputs(see)
             outputs = islice(outputs, 1 if layer and running_time() > end else None)
             if self._operation.computes:
                 judged, self._kept = self._kept, []
@@ -228,14 +226,6 @@ class _Calls:
         if self._false_claim:
             advice = "The adapter's isa(case, call) must name amx for the calls that use tiles, and for no others."
             raise KernelFailure(f"{self._false_claim}\n  {advice}")
-
-    def _first_outputs(self, reference: Reference, see: See | None) -> Iterable[Any]:
-        """A small reference is computed while the worker runs. A large one could not be interrupted in a thread."""
-        if not is_small(self._job.case) or self._job.spec.process.in_process:
-            return self.bound_outputs(see)
-        with ThreadPoolExecutor(1) as threads:
-            threads.submit(reference.prepare, self._arithmetic)
-            return list(self.bound_outputs(see))
 
     def _outputs(self, layer: int, see: See | None = None) -> Iterator[Any]:
         job, batches = self._job, self._batches

@@ -121,6 +121,7 @@ def _decoded(matrices: Matrices, expert: int, slices: int) -> Iterable[_Held]:
     return kept[expert]
 
 
-@lru_cache(maxsize=3)
+# These are the matrices of two layers, since the next one's references are made meanwhile.
+@lru_cache(maxsize=6)
 def _kept(matrices: Matrices, slices: int) -> dict[int, list[_Held]]:
     return {}
