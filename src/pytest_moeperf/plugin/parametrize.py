@@ -1,9 +1,8 @@
 """Making one test for each case and kernel."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
 
 import pytest
 
@@ -15,7 +14,6 @@ from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..measure.sweeps import expand
 from .items import is_ours, is_timed, parameter_of
-from .suite_paths import is_in_suite
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
@@ -61,32 +59,19 @@ def _markers(job: Job) -> list[pytest.MarkDecorator]:
     return [marker(fallback=job.needs.fallback) if job.needs.fallback else marker]
 
 
-def sharing_weights(items: Sequence[pytest.Item]) -> list[pytest.Item]:
-    """Within each file of the accuracy suite, tests with the same weights run together, and then kernel by kernel.
-
-    The weights are thus made, decoded and loaded once for the file. Other tests keep their order.
-    """
-    ordered = []
-    for path, same_file in groupby(items, lambda item: item.path):
-        tests = list(same_file)
-        if not is_in_suite(path) or not all(is_ours(test) and not is_timed(test) for test in tests):
-            ordered += tests
-            continue
-        for same_weights in grouped(tests, lambda test: parameter_of(test).case.weights_key).values():
-            for same_kernel in grouped(same_weights, lambda test: parameter_of(test).spec).values():
-                ordered += same_kernel
-    return ordered
+def runnable_checks(items: Sequence[pytest.Item], settings: Settings) -> dict[pytest.Item, Job]:
+    """The accuracy tests of kernels that will run, as far as can be said without their libraries."""
+    checks = (item for item in items if is_ours(item) and not is_timed(item) and not item.get_closest_marker("skip"))
+    jobs = {item: job for item in checks if (job := parameter_of(item)).spec is not NO_KERNEL}
+    return {item: job for item, job in jobs.items() if not why_not_run(job, settings.budget)}
 
 
-def needless_skips(items: Sequence[pytest.Item], settings: Settings, pool: WorkerPool) -> Iterator[pytest.Item]:
+def needless_skips(jobs: Mapping[pytest.Item, Job], pool: WorkerPool) -> Iterator[pytest.Item]:
     """A library that is missing gets one skip for each of its kernels, and not hundreds.
 
     Benchmarks all stay, because a saved run must say of each why it has no time.
     """
-    checks = (item for item in items if is_ours(item) and not is_timed(item) and not item.get_closest_marker("skip"))
-    jobs = {item: job for item in checks if (job := parameter_of(item)).spec is not NO_KERNEL}
-    admitted = (item for item, job in jobs.items() if not why_not_run(job, settings.budget))
-    kinds = grouped(admitted, lambda item: (jobs[item].spec.name, jobs[item].case.op, jobs[item].device))
+    kinds = grouped(jobs, lambda item: (jobs[item].spec.name, jobs[item].case.op, jobs[item].device))
     for first, *others in kinds.values():
         # The tests of a library that is broken say so themselves.
         with suppress(KernelFailure):

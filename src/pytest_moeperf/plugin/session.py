@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from ..core.errors import CouldNotRun, KernelFailure, NotEmulated
+from ..core.machine import parallel_runs
 from ..core.outcome import Ground
 from ..core.progress import ProgressLine
 from ..core.signals import interrupt_when_told_to_end
@@ -21,13 +22,14 @@ from .failures import Examiner
 from .header import header
 from .items import LAUNCHED, RUNNING, SESSION, ends_the_test, is_ours, is_timed, parameter_of
 from .old_json import clear_old_json
-from .parametrize import needless_skips, sharing_weights
+from .parametrize import needless_skips, runnable_checks
 from .record import note_checks
 from .running_test import RunningTest
 from .saving import RunSaver
 from .settings import settings_of
 from .suite_paths import is_in_suite
 from .tables import TableTimer
+from .weight_groups import Lookahead, sharing_weights
 
 SHARED_CORES = "xdist's workers share cores, so their times would mean nothing; run benchmarks without -n"
 
@@ -61,10 +63,15 @@ class Session:
         yield
         if self.config.option.collectonly:
             return
-        needless = set(needless_skips(items, self.settings, self.pool))
+        checks = runnable_checks(items, self.settings)
+        needless = set(needless_skips(checks, self.pool))
         if needless:
             self.config.hook.pytest_deselected(items=[item for item in items if item in needless])
             items[:] = [item for item in items if item not in needless]
+        # xdist leaves no core idle, and a worker of its does not know which tests it will get.
+        if parallel_runs() == 1:
+            remaining = {item: job for item, job in checks.items() if item not in needless}
+            self.config.pluginmanager.register(Lookahead(remaining, self.pool.inputs))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
