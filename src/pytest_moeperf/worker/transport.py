@@ -3,7 +3,6 @@
 import io
 import pickle
 import socket
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -12,12 +11,13 @@ from ..core.shared_memory import attach, descriptor_of
 
 # Linux passes at most 253 in a message. Further tensors are copied.
 MAX_DESCRIPTORS = 250
+# Each pickle comes after its length, with which the descriptors travel.
+LENGTH_BYTES = 8
 
 
 class Channel:
     def __init__(self, endpoint: socket.socket) -> None:
         self._socket = endpoint
-        self._connection = Connection(endpoint.dup().detach())
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -26,18 +26,27 @@ class Channel:
         buffer = io.BytesIO()
         pickler = _Pickler(buffer)
         pickler.dump(message)
-        socket.send_fds(self._socket, [b"."], pickler.descriptors)
-        self._connection.send_bytes(buffer.getbuffer())
+        content = buffer.getbuffer()
+        # One system call sends all of a short message, so the other end wakes only once.
+        sent = socket.send_fds(self._socket, [len(content).to_bytes(LENGTH_BYTES), content], pickler.descriptors)
+        if rest := content[sent - LENGTH_BYTES :]:
+            self._socket.sendall(rest)
 
     def receive(self) -> Any:
-        mark, descriptors, _, _ = socket.recv_fds(self._socket, 1, MAX_DESCRIPTORS)
-        if not mark:
+        length, descriptors, _, _ = socket.recv_fds(self._socket, LENGTH_BYTES, MAX_DESCRIPTORS)
+        if not length:
             raise EOFError
-        return _Unpickler(self._connection.recv_bytes(), descriptors).load()
+        content = bytearray(int.from_bytes(length))
+        rest = memoryview(content)
+        while rest:
+            received = self._socket.recv_into(rest)
+            if not received:
+                raise EOFError
+            rest = rest[received:]
+        return _Unpickler(content, descriptors).load()
 
     def close(self) -> None:
         self._socket.close()
-        self._connection.close()
 
 
 class _Pickler(pickle.Pickler):
@@ -71,7 +80,7 @@ def _rebuild(content: bytearray | None, dtype: torch.dtype, shape: tuple[int, ..
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes, descriptors: list[int]) -> None:
+    def __init__(self, content: bytearray, descriptors: list[int]) -> None:
         super().__init__(io.BytesIO(content))
         self._storages = [attach(descriptor) for descriptor in descriptors]
 
