@@ -19,11 +19,11 @@ from .pool import WorkerPool
 
 # `bind` may make a few calls to warm up, and may take this long to repack the inputs, at this rate.
 WARMING_CALLS, REPACKING_SECONDS, REPACKING_BYTES_PER_SECOND = 4, 0.002, 1e8
-# This share of the products is too large to be preparation.
+# This share of the matmuls is too large to be preparation.
 REAL_WORK = 0.1
 ADVICE = (
-    "  Each timed call gets new inputs in the same buffers. This kernel was right before the timing, so it skips work, "
-    "keeps something from an earlier call or from `bind`, or goes wrong now and then."
+    "  Each timed call gets new inputs in the same buffers. This kernel was correct before the timing, so it skips "
+    "work, keeps something from an earlier call or from `bind`, or goes wrong now and then."
 )
 
 
@@ -57,7 +57,7 @@ class Audit:
         case, inputs = self._job.case, self._pool.inputs
         needed = self._operation.cost(case, inputs.batches(case)[:1]).flops
         if self._found.bind_flops > REAL_WORK * needed and self._found.call_flops < (1 - REAL_WORK) * needed:
-            raise self._works_in_bind(f"it makes {min(self._found.bind_flops / needed, 1):.0%} of the products")
+            raise self._works_in_bind(f"it makes {min(self._found.bind_flops / needed, 1):.0%} of the matmuls")
         self._pool.worker(self._job).call(Host.begin_audit, self._plan, inputs.secrets(case, self._plan.varied))
 
     def finish(self, least: int, seed: int) -> None:
@@ -99,7 +99,7 @@ class Audit:
             self.reference.judge(outputs, arithmetic, first_secret).enforce(arithmetic)
 
     def _bind_is_too_slow(self, row: Row) -> bool:
-        """This catches the work that torch's profiler cannot see. On a card, `bind` may take long to record a graph."""
+        """This catches the work that torch's profiler cannot see. On a GPU, `bind` may take long to record a graph."""
         operand = getattr(self._pool.inputs.batches(self._job.case)[0], self._operation.operand)
         repacking, seconds = REPACKING_SECONDS + operand.nbytes / REPACKING_BYTES_PER_SECOND, row.bind_seconds or 0
         beyond_repacking = seconds > repacking + WARMING_CALLS * row.seconds and not self._job.device.is_card

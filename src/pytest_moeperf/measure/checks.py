@@ -212,7 +212,8 @@ class _Calls:
                 self._kept[draw] = output
                 verdict = reference.judge(self._kept, arithmetic)
             if verdict.problems:
-                verdict.problems.insert(0, f"its first calls were right, and then came call {call + 1:,} of {calls:,}")
+                when = f"its first calls were correct, and then came call {call + 1:,} of {calls:,}"
+                verdict.problems.insert(0, when)
                 self._verdicts.append(verdict)
                 verdict.enforce(arithmetic)
 

@@ -97,7 +97,7 @@ def measure(
     pool: WorkerPool,
     watch: MachineWatch | None = None,
 ) -> Measurement:
-    """Check and time the running jobs until the rule is content. As many take turns at once as fit the budget."""
+    """Check and time the running jobs until the rule is content. As many are interleaved as fit the budget."""
     sampler = WorkerSampler([each.job for each in so_far.results], limits, settings.budget, pool, watch)
     try:
         return _concluded(so_far, schedule(rule, sampler, so_far.evidence), sampler, limits, settings, pool)

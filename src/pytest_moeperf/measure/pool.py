@@ -67,7 +67,7 @@ class WorkerPool:
         self._peaks: dict[tuple[object, ...], float] = {}
         self._declared: dict[Job, Arithmetic] = {}
         self._on_card: Worker | None = None
-        """The worker that holds a card which admits only one."""
+        """The worker that holds a GPU which admits only one."""
         self._sees_tiles: dict[Process, bool] = {}
         self._loaded: dict[Worker, _Loaded] = {}
         self._together: list[Worker] = []
@@ -289,7 +289,7 @@ class WorkerPool:
 
 
 def _library_of(job: Job) -> str:
-    """A process can be told of only one emulated card."""
+    """A process can be told of only one emulated GPU."""
     card = job.spec.adapter.emulated_card if job.spec.process.emulated else None
     return job.spec.library + (card.name if card else "")
 

@@ -104,7 +104,9 @@ def judge(output: Tensor, expected: Expected) -> Verdict:
 
     measures = list(_measures(error, emulated, reference, noise, rows, expected))
     problems = [
-        f"{m.what}: error {show_error(m.error)}, limit {show_error(m.limit)}" for m in measures if m.error > m.limit
+        f"{m.what}: kernel error {show_error(m.error)}, tolerance {show_error(m.limit)}"
+        for m in measures
+        if m.error > m.limit
     ]
     if problems:
         problems.append(_concentration(error / noise[:, None], rows, expected))
@@ -134,7 +136,7 @@ def judge_agreement(first: Tensor, second: Tensor, noise: Tensor) -> Verdict:
     )
     worst, limit = (show_error(float(values[int(row)])) for values in (difference, limits))
     return Verdict(
-        [f"token {row} differs by {worst}, limit {limit}"] if share > 1 else [], float(difference.mean()), share
+        [f"token {row} differs by {worst}, tolerance {limit}"] if share > 1 else [], float(difference.mean()), share
     )
 
 

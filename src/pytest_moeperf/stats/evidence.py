@@ -50,7 +50,7 @@ class Evidence:
         return self.seconds + (self.repetitions[-1].seconds if self.seconds else 0) <= seconds
 
     def change(self, base: int, new: int, threshold: float = 0, risk: float = TABLE_RISK) -> Change:
-        """Jobs that never took turns are compared through those that link them, of which there must be some."""
+        """Jobs that were never interleaved are compared through those that link them, of which there must be some."""
         if base == new or not (shared := self.shared(base, new)):
             steps = (self.change(*pair) for pair in pairwise(self.paths_from(base)[new]))
             return chained(((step.ratio, step.high) for step in steps), threshold)
@@ -64,7 +64,7 @@ class Evidence:
         return from_repetitions(before, after, threshold, risk)
 
     def paths_from(self, start: int) -> dict[int, list[int]]:
-        """For each job that can be compared with this one, the shortest chain of jobs that took turns."""
+        """For each job that can be compared with this one, the shortest chain of interleaved jobs."""
         paths, waiting = {start: [start]}, [start]
         for job in waiting:
             for other in {other for each in self.shared(job) for other in each.turns} - paths.keys():

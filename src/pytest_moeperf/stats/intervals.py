@@ -61,13 +61,13 @@ def change_within(estimate: float, low: float, high: float, threshold: float) ->
 
 
 def from_repetitions(base: Sequence[float], new: Sequence[float], threshold: float, risk: float) -> Change:
-    """The values are log times, one for each time that fresh processes of the two sides took turns."""
+    """The values are log times, one for each time that fresh processes of the two builds were interleaved."""
     estimate, margin = _trimmed_mean([after - before for before, after in zip(base, new, strict=True)], risk)
     return change_within(estimate, estimate - margin, estimate + margin, threshold)
 
 
 def from_rounds(log_ratios: Sequence[float], threshold: float, loads: int = 1) -> Change:
-    """For two kernels that took turns in too few processes to show how those differ."""
+    """For two kernels that were interleaved in too few processes to show how those differ."""
     estimate, margin = _trimmed_mean(log_ratios, TABLE_RISK)
     margin = math.hypot(margin, LOAD_MARGIN / math.sqrt(loads))
     return change_within(estimate, estimate - margin, estimate + margin, threshold)

@@ -1,4 +1,4 @@
-"""Stopping rules. Each is a value that says which jobs have yet to take turns with one another."""
+"""Stopping rules. Each is a value that says which jobs have yet to be interleaved with one another."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Once:
-    """Every job takes turns once with the first, or as many do as the time allows."""
+    """Every job is interleaved once with the first, or as many are as the time allows."""
 
     seconds: float = math.inf
 
@@ -54,7 +54,7 @@ class Once:
 
 @dataclass(frozen=True)
 class Again:
-    """While there is time, every job takes turns with the first until they have done so this often."""
+    """While there is time, every job is interleaved with the first until that has happened this often."""
 
     count: int
     seconds: float
@@ -67,7 +67,7 @@ class Again:
 
 @dataclass(frozen=True)
 class Ranking:
-    """As `Once`. While there is time, close neighbours on a steady machine then take turns again, with the first."""
+    """As `Once`. While there is time, close neighbours on a steady machine are timed again, with the first."""
 
     seconds: float
 
@@ -126,7 +126,7 @@ class Steps:
         return has_time and not self.is_settled(evidence, base, new)
 
     def is_settled(self, evidence: Evidence, base: int, new: int) -> bool:
-        """It was clear at the last look, and still is. A pair may go on taking turns for its neighbours' sake."""
+        """It was clear at the last look, and still is. A pair may still be timed for its neighbours' sake."""
         shared = evidence.shared(base, new)
         if not (look := max((count for count in LOOKS if count <= len(shared)), default=0)):
             return False
@@ -137,7 +137,7 @@ class Steps:
 
 @dataclass(frozen=True)
 class Fastest:
-    """After `Once`, the leader takes turns with its closest rivals, until no lead can be luck or the time is up."""
+    """After `Once`, the leader is interleaved with its closest rivals, until no lead can be luck or time is up."""
 
     seconds: float
 

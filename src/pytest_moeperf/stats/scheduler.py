@@ -1,4 +1,4 @@
-"""The one scheduler. A rule says which jobs are to take turns, and a sampler makes them do so."""
+"""The one scheduler. A rule says which jobs are to be interleaved, and a sampler does that."""
 
 from dataclasses import replace
 from typing import Protocol
@@ -13,7 +13,7 @@ class Sampler(Protocol):
         """Whether these jobs can be loaded at once."""
 
     def repeat(self, group: Group) -> Repetition:
-        """Have them take turns in fresh processes. A job that fails is left out of the result."""
+        """Interleave them in fresh processes. A job that fails is left out of the result."""
 
 
 def schedule(rule: Rule, sampler: Sampler, evidence: Evidence) -> Evidence:

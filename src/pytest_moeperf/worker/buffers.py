@@ -67,7 +67,7 @@ def _is_output(path: str) -> bool:
 
 
 class Guarded:
-    """A tensor between two bands of known bytes, and maybe between fences too."""
+    """A tensor between two bands of known bytes, and maybe between guard pages too."""
 
     def __init__(self, span: Tensor, layout: Layout, memory: Tensor, start: int, fenced: Fenced | None = None) -> None:
         self._is_output, self._layout, self._fenced = span.is_meta, layout, fenced

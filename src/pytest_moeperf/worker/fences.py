@@ -21,7 +21,7 @@ LARGEST_ELEMENT = 8
 
 @dataclass(frozen=True)
 class Fence:
-    """Where tensors are put, and how close the adapter lets the fence come."""
+    """Where tensors are put, and how close the adapter lets the guard page come."""
 
     side: str = "none"
     alignment: int = 64
@@ -39,7 +39,7 @@ class Fenced:
         spare = room - skew - size - fence.padding
         spare -= spare % max(fence.alignment, LARGEST_ELEMENT)
         self.memory = torch.frombuffer(self._mapping, dtype=torch.uint8, count=room, offset=WIDTH)
-        """All that lies between the fences."""
+        """All that lies between the guard pages."""
         self.start = skew + spare * (fence.side == "end")
 
     def holding(self, tensor: Tensor) -> Tensor:

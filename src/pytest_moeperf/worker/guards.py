@@ -60,7 +60,7 @@ class WeightWatch:
     """Weights are too large to copy, so each page of them, and of their guard bands, is summed."""
 
     def __init__(self, weights: Any, fence: Fence) -> None:
-        """With a fence, the weights to load are copies."""
+        """With a guard page, the weights to load are copies."""
         tensors = named_tensors(weights, "weights") if fence.side != "none" else {}
         self._fenced = {path: Fenced(fence, tensor.nbytes) for path, tensor in tensors.items()}
         self.weights = map_tensors(weights, self._placed, "weights") if self._fenced else weights

@@ -55,6 +55,11 @@ def test_honest_adapters_are_timed_and_their_rows_say_what_was_left_out(adapter)
     assert result.timing.row.left_out == LEFT_OUT.get(adapter.__name__)
 
 
+def test_a_kernel_that_follows_all_its_inputs_is_not_tried_on_each_alone(monkeypatch):
+    monkeypatch.delattr("pytest_moeperf.worker.dependence._input_by_input")
+    assert timed(Plain, Limits(0)).timing.row.left_out is None
+
+
 @pytest.mark.parametrize(
     ("facts", "impossible"),
     [

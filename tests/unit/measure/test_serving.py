@@ -75,7 +75,7 @@ def test_a_stated_rule_is_no_fault_and_nor_is_noise(pool, kernel, fields):
 @pytest.mark.parametrize(
     ("kernel", "test", "said"),
     [
-        ("OutgrowsItsScratch", "test_sizes_in_any_order", "*its first calls were right*"),
+        ("OutgrowsItsScratch", "test_sizes_in_any_order", "*its first calls were correct*"),
         ("MapsMinusOne", "test_features_together and t21", "* on layer-bf16-e4k2h256i128-t21-mapped-skipped: wrong*"),
     ],
 )

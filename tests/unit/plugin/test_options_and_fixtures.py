@@ -153,7 +153,7 @@ def test_a_failure_says_where_and_how_to_rerun_it(run_here, correctness):
     result.stdout.fnmatch_lines(
         [
             "faulty.one_column_ten_percent on layer-int4-*-t65: wrong result*",
-            "  worst column, 383: error *%, limit *%",
+            "  worst column, 383: kernel error *%, tolerance *%",
             "  concentrated in columns 383",
         ]
     )

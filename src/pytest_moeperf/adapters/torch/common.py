@@ -8,8 +8,8 @@ CUDA_GROUPS = 1024
 
 
 def why_not_grouped(case: Case, device: str, multiple: int = 8) -> str | None:
-    """What torch's grouped products refuse. `multiple` is the number of elements in 16 bytes."""
+    """What torch's grouped GEMMs refuse. `multiple` is the number of elements in 16 bytes."""
     if device == "cuda" and case.experts >= CUDA_GROUPS:
-        return f"torch's grouped products take fewer than {CUDA_GROUPS} groups on a GPU"
+        return f"torch's grouped GEMMs take fewer than {CUDA_GROUPS} groups on a GPU"
     ragged = case.hidden % multiple or case.intermediate % multiple
     return "torch needs rows in multiples of 16 bytes" if ragged else None

@@ -1,4 +1,4 @@
-"""The routed and the masked product through torch's own grouped products: the baselines."""
+"""The routed and the masked GEMM through torch's own grouped GEMMs: the baselines."""
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class _Fp8(_Bf16):
 
     def unsupported(self, case: Case) -> str | None:
         if torch.cuda.get_device_capability() != (9, 0):
-            return "torch has row-wise FP8 grouped products only on Hopper"
+            return "torch has row-wise FP8 grouped GEMMs only on Hopper"
         return why_not_grouped(case, self.device, 16)
 
     def load(self, weights: GemmWeights) -> None:

@@ -42,16 +42,16 @@ class Device(ABC):
     """The hardware markers of the kernels that run on it. None stands for a kernel without one."""
     timer: ClassVar[str]
     overhead: ClassVar[int] = 0
-    """For a card, the bytes that the suite and the libraries take on it. Its context takes as many on the host."""
+    """For a GPU, the bytes that the suite and the libraries take on it. Its context takes as many on the host."""
     is_card: ClassVar[bool] = False
-    """A card has its own memory and threads, and empties its cache before each cold call."""
+    """A GPU has its own memory and threads, and empties its cache before each cold call."""
 
     @classmethod
     def monitor(cls, card: Card | None) -> Monitor:
         return Monitor()
 
     def probe(self) -> Card | str | None:
-        """The card, if this device is one, or why the worker cannot use it."""
+        """The GPU, if this device is one, or why the worker cannot use it."""
         return None
 
     @abstractmethod

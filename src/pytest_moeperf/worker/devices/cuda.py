@@ -15,7 +15,7 @@ from .base import Card, Device, Monitor, Peak
 # These are GPU clock cycles, and come to about 0.1 ms and 30 ms.
 SHORTEST_HOLD, LONGEST_HOLD = 200_000, 50_000_000
 FIRST_WITH_FP8 = (8, 9)
-# These are NVML's bits, less those for an idle card and for clocks that the user chose.
+# These are NVML's bits, less those for an idle GPU and for clocks that the user chose.
 THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
 
 
@@ -107,7 +107,7 @@ class Cuda(Device):
 
 
 class ClockMonitor(Monitor):
-    """The card's clocks and throttling. They are only read, never set."""
+    """The GPU's clocks and throttling. They are only read, never set."""
 
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
