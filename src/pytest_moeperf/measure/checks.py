@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
@@ -186,8 +186,8 @@ class _Calls:
     def judge(self, reference: Reference, see: See | None, seconds: float) -> None:
         end = running_time() + seconds
         for layer in range(self._job.case.plan.layers):
-            outputs = self._outputs(layer) if layer else self.bound_outputs(see)
-            outputs = islice(outputs, 1 if layer and running_time() > end else None)
+            calls = self._outputs(layer) if layer else self.bound_outputs(see)
+            outputs: Iterable[Any] = islice(calls, 1 if layer and running_time() > end else None)
             if self._operation.computes:
                 judged, self._kept = self._kept, []
                 outputs = self._kept = list(outputs)
