@@ -71,4 +71,4 @@ def test_the_stock_gate_fails_if_our_benchmarks_were_all_deselected(run_here, py
     stock = ["--benchmark-compare", "--benchmark-compare-fail=median:99"]
     result = run_here("--moe-kernel=torch.int4", *stock, "-k", "test_other")
     assert result.ret == 2
-    result.stdout.fnmatch_lines(["the gate compared nothing*"])
+    result.stdout.fnmatch_lines(["nothing was compared*"])

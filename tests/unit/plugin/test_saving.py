@@ -66,7 +66,7 @@ def test_a_gate_fails_the_slow_test_and_again_when_retried(run_here, pytester, t
     for nothing, status in (("--moe-seed=1", 2), ("--benchmark-disable", 1), ("--benchmark-skip", 1)):
         result = run_here(*OPTIONS, *gate, nothing, "-k", "test_it")
         assert result.ret == status
-        result.stdout.fnmatch_lines(["the gate compared nothing*"])
+        result.stdout.fnmatch_lines(["nothing was compared*"])
 
 
 def test_other_hardware_and_storage_elsewhere(run_here, pytester, tmp_path):
