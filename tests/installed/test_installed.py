@@ -127,7 +127,7 @@ def test_ab_builds_each_ref_of_the_example_with_pip(tmp_path):
         "--format=json",
     ]
     choice = ["--moe-kernel=acme_moe.adapter:AcmeInt4", "--moe-sweep=quick", "--moe-tokens=1", "--moe-layers=1"]
-    # pytest gets the adapter from a third copy, which neither side may use.
+    # pytest gets the adapter from a third copy, which neither build may use.
     call(sys.executable, "-m", "pip", "install", "--no-deps", f"--target={tmp_path / 'site'}", project)
     variables = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run([*ab, "--", *choice], cwd=project, env=variables, capture_output=True, text=True, check=False)

@@ -18,7 +18,7 @@ CASE = "test_it[layer-torch.int4-int4-e4k2h256i128-t2]"
 @pytest.fixture
 def series(run_here, pytester, commit, times, monkeypatch):
     """Makes commits with these times in milliseconds. A text is a failure, and None does not build."""
-    # Every side runs the installed kernel here, which the commands would otherwise refuse.
+    # Every build runs the installed kernel here, which the commands would otherwise refuse.
     monkeypatch.setattr("pytest_moeperf.measure.same_code.code_of", lambda *_: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
     pytester.makepyfile(test_it=BENCH)

@@ -14,8 +14,8 @@ from pytest_moeperf.ops.layer import Layer
 KERNEL, TINY = "scripted_kernel:Scripted", "experts=4,top_k=2,hidden=256,intermediate=128"
 CHOICE = f"--moe-kernel={KERNEL}"
 ENTRIES = ("pytest", "gate", "compare", "ab", "history", "bisect", "pick", "tune", "replay")
-# What the base does, what the new side does, and the status of each of the entries. Those that compare nothing get
-# the new side alone. pytest's 4 is for a baseline that was never saved.
+# What the baseline does, what the candidate does, and the status of each of the entries. Those that compare nothing get
+# the candidate alone. pytest's 4 is for a baseline that was never saved.
 TABLE = [
     ("right", "right",         (0, 0, 0, 0, 0, 0, 0, 0, 0)),
     ("right", "slower",        (0, 1, 1, 1, 1, 1, 0, 0, 0)),
@@ -38,7 +38,7 @@ TABLE = [
 def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
     """Makes a commit for each behaviour. pytest saves a run of the first."""
     monkeypatch.setattr(pool, "Subprocess", lambda process, *_: FolderWorker(process))
-    # Every side runs the installed adapter here. What they load is the subject of test_same_code.py.
+    # Every build runs the installed adapter here. What they load is the subject of test_same_code.py.
     monkeypatch.setattr("pytest_moeperf.measure.same_code.code_of", lambda *_: None)
     monkeypatch.setattr("pytest_moeperf.core.machine.cache_capacity", lambda: 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir(".cache")))
@@ -49,7 +49,7 @@ def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
     def time_of(job):
         does = behaviour(job.spec.process.folder)
         if does == "unclear":
-            # One run has a wide interval anyway. Builds that take turns need times that jump about.
+            # One run has a wide interval anyway. Builds that are interleaved need times that jump about.
             return next(wild) if job.spec.process.folder else 1.15e-3
         return 2e-3 if does == "slower" else 1e-3
 
@@ -69,7 +69,7 @@ def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
 @pytest.fixture
 def status(run_here, moeperf):
     def of(entry, *options):
-        sides = {"history": ["HEAD~1..HEAD", "-o=trend.svg"]}.get(entry, ["HEAD~1", "HEAD"])
+        builds = {"history": ["HEAD~1..HEAD", "-o=trend.svg"]}.get(entry, ["HEAD~1", "HEAD"])
         if entry in ("pytest", "gate"):
             prefixed = [option.replace("--", "--moe-") for option in options]
             return run_here(CHOICE, *["--moe-compare=base.json"] * (entry == "gate"), *prefixed).ret
@@ -80,7 +80,7 @@ def status(run_here, moeperf):
             "pick": [TINY, f"--kernel={KERNEL}", "--prompt=16"],
             "tune": [KERNEL, f"--model={TINY}", "--tokens=1", "--threads=1"],
             "replay": [KERNEL, f"--model={TINY}"],
-        }.get(entry, [*sides, "--time=20", "--", CHOICE])
+        }.get(entry, [*builds, "--time=20", "--", CHOICE])
         return moeperf(entry, "--json=found.json", *options, *arguments)[0]
 
     return of
@@ -118,7 +118,7 @@ def test_bisect_finds_the_commit_of_each_kind(project, moeperf, pytester, bad, v
 
 
 @pytest.mark.parametrize("new", ["right", "unloadable"])
-def test_a_base_that_does_not_load_shows_nothing_of_the_new_side(project, status, new):
+def test_a_baseline_that_does_not_load_shows_nothing_of_the_candidate(project, status, new):
     project("unloadable", new)
     assert [*map(status, ("ab", "history", "bisect"))] == [2, 2, 2]
 

@@ -1,4 +1,4 @@
-"""What only a pytest with real processes can show: workers that take turns, signals, timeouts and xdist."""
+"""What only a pytest with real processes can show: interleaved workers, signals, timeouts and xdist."""
 
 import signal
 

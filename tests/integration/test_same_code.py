@@ -65,7 +65,7 @@ def test_commits_that_differ_must_be_what_runs(
         (["old"], 2, "and not a build in"),
     ],
 )
-def test_a_folder_is_a_side_if_the_library_comes_from_it(run, pytester, moeperf, holders, code, said):
+def test_a_folder_is_a_build_if_the_library_comes_from_it(run, pytester, moeperf, holders, code, said):
     for name in ("old", "new"):
         pytester.mkdir(name)
     for name in holders:

@@ -50,8 +50,8 @@ def project(run_here, pytester, commit, short_sweep, refuse, monkeypatch):
 @pytest.fixture
 def command(moeperf, pytester):
     def call(name, *options, first="HEAD~1"):
-        sides = [f"{first}..HEAD", "-o=trend.svg"] if name == "history" else [first, "HEAD"]
-        code, out, _ = moeperf(name, *sides, "--json=found.json", *options, "--", "--moe-kernel=torch.int8")
+        builds = [f"{first}..HEAD", "-o=trend.svg"] if name == "history" else [first, "HEAD"]
+        code, out, _ = moeperf(name, *builds, "--json=found.json", *options, "--", "--moe-kernel=torch.int8")
         return code, out, json_of(pytester, "found.json")
 
     return call
@@ -68,7 +68,7 @@ def test_a_timed_case_is_counted_and_neither_lost_nor_passed(project, command, n
     assert command(name, *options, "--allow-unchecked")[0] == 0
 
 
-def test_the_saved_sides_do_not_call_it_lost_either(project, command, moeperf):
+def test_the_saved_builds_do_not_call_it_lost_either(project, command, moeperf):
     project("free", "busy")
     command("ab", "--no-accuracy")
     code, out, _ = moeperf("compare", "1", "2")

@@ -7,33 +7,33 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from ..builds import git
+from ..builds.prepare import Build
 from ..builds.search import search
-from ..builds.sides import Side
 from ..core.errors import FailureKind
 from ..core.outcome import Outcome
 from ..core.report import Finding, Report
 from ..core.text import printable
-from ..measure.job import Job
-from ..measure.measurement import admitted, measure
-from ..measure.results import Result
-from ..measure.sides import (
+from ..measure.across_builds import (
+    BUILD_LIMITS,
     NOT_RIGHT,
-    SIDE_LIMITS,
     UNJUDGED,
-    admitted_sides,
+    admitted_builds,
     compare_timings,
     formats_on,
     job_on,
-    time_sides,
+    time_builds,
 )
+from ..measure.job import Job
+from ..measure.measurement import admitted, measure
+from ..measure.results import Result
 from ..runs.comparison import Compared, error_grew
 from ..runs.findings import judged
 from ..stats.rules import Once, Steps
+from .across_builds.arguments import Workbench, add_accuracy, add_build_arguments, workbench
+from .across_builds.findings import findings_in, lost_in, notes_in, unmatched_in
+from .across_builds.sweeps import accuracy_of, first_less_accurate, swept
+from .across_builds.timing import BuildsRun, run_benchmarks
 from .outputs import deliver
-from .side_arguments import Workbench, add_accuracy, add_side_arguments, workbench
-from .side_findings import findings_in, lost_in, notes_in, unmatched_in
-from .side_sweeps import accuracy_of, first_less_accurate, swept
-from .sides import SidesRun, run_benchmarks
 
 # Measuring the culprit again goes on until it clearly makes more or less than this share of the slowdown. It is well
 # below the whole, so that a true culprit is soon shown.
@@ -63,7 +63,7 @@ class Bisection:
 def add_arguments(parser: ArgumentParser) -> None:
     for name in ("good", "bad"):
         parser.add_argument(name, help="a git ref")
-    add_side_arguments(parser, "GOOD BAD", 60, "commit")
+    add_build_arguments(parser, "GOOD BAD", 60, "commit")
     add_accuracy(parser)
 
 
@@ -74,9 +74,9 @@ def run(options: Namespace) -> int:
     if good == bad or git.count_between(bad, good):
         raise git.unknown_ref("the good commit must be an ancestor of the bad one")
     with workbench(options, [good, bad]) as bench:
-        build = cache(bench.build)
-        ends = run_benchmarks(options, [build(good), build(bad)], [], bench)
-        bisector, interrupted = _Bisector(Bisection(good, bad), ends, build, options, bench), ends.interrupted
+        prepare = cache(bench.prepare)
+        ends = run_benchmarks(options, [prepare(good), prepare(bad)], [], bench)
+        bisector, interrupted = _Bisector(Bisection(good, bad), ends, prepare, options, bench), ends.interrupted
         try:
             if not interrupted:
                 bisector.find()
@@ -98,9 +98,14 @@ class _Bisector:
     """It fills in the bisection as it goes, so that an interruption leaves what is known."""
 
     def __init__(
-        self, bisection: Bisection, ends: SidesRun, build: Callable[[str], Side], options: Namespace, bench: Workbench
+        self,
+        bisection: Bisection,
+        ends: BuildsRun,
+        prepare: Callable[[str], Build],
+        options: Namespace,
+        bench: Workbench,
     ) -> None:
-        self.bisection, self.ends, self.build, self.options = bisection, ends, build, options
+        self.bisection, self.ends, self.prepare, self.options = bisection, ends, prepare, options
         self.bench, self.settings, self.pool = bench, bench.settings, bench.pool
         self.findings: list[Finding] = []
         self.notes: list[str] = []
@@ -140,7 +145,7 @@ class _Bisector:
         return False
 
     def _find_in_the_sweep(self) -> bool:
-        good, bad = self.build(self.bisection.good), self.build(self.bisection.bad)
+        good, bad = self.prepare(self.bisection.good), self.prepare(self.bisection.bad)
         passed = [case.benchmark.job for case in self.ends.cases if case.results[bad].outcome is Outcome.RIGHT]
         for job in {job.spec: job for job in passed}.values():
             accuracy = accuracy_of(job, good, bad, self.bench)
@@ -171,78 +176,79 @@ class _Bisector:
             return
         bisection.verdict = Outcome.SLOWER
 
-        def past_halfway(side: Side) -> bool | str:
-            step = self._step(good.job, self.build(bisection.good), side, math.sqrt(ratio) - 1)
+        def past_halfway(build: Build) -> bool | str:
+            step = self._step(good.job, self.prepare(bisection.good), build, math.sqrt(ratio) - 1)
             return step if isinstance(step, str) else (step.ratio or 1) > math.sqrt(ratio)
 
         last_good = self._search(past_halfway)
         if bisection.culprit:
-            step = self._step(good.job, last_good, self.build(bisection.culprit), ratio**CULPRITS_SHARE - 1)
+            step = self._step(good.job, last_good, self.prepare(bisection.culprit), ratio**CULPRITS_SHARE - 1)
             self._confirm(step, ratio, low)
 
-    def _search(self, is_bad: Callable[[Side], bool | str]) -> Side:
+    def _search(self, is_bad: Callable[[Build], bool | str]) -> Build:
         """Returns the last commit that was found good."""
         bisection, last_good = self.bisection, self.bisection.good
-        for state in search(bisection.good, bisection.bad, lambda commit: is_bad(self.build(commit))):
+        for state in search(bisection.good, bisection.bad, lambda commit: is_bad(self.prepare(commit))):
             bisection.suspects, last_good, bisection.tested = state
         if len(bisection.suspects) == 1:
             bisection.culprit = bisection.suspects.pop()
-        return self.build(last_good)
+        return self.prepare(last_good)
 
-    def _search_for(self, verdict: Outcome, case: str, is_bad: Callable[[Side], bool | str]) -> None:
+    def _search_for(self, verdict: Outcome, case: str, is_bad: Callable[[Build], bool | str]) -> None:
         bisection = self.bisection
         bisection.verdict, bisection.case = verdict, case
         bisection.suspects = git.oldest_first(git.bisection_order(bisection.bad, [bisection.good]))
-        if is_bad(self.build(bisection.bad)) is True:
+        if is_bad(self.prepare(bisection.bad)) is True:
             self._search(is_bad)
         else:
             # It may depend on chance, or on a check in the test's own body. Every commit would then look good.
             self.notes.append("The failure did not show again outside its test, so it cannot be searched for.")
 
-    def _is_wrong(self, job: Job, bad: Result, side: Side) -> bool | str:
+    def _is_wrong(self, job: Job, bad: Result, build: Build) -> bool | str:
         """A library that does not import is stepped over, unless that is the very fault of the bad commit."""
-        result = self._timed_alone(job, side)
+        result = self._timed_alone(job, build)
         does_not_load = bad.check and bad.check.failure and bad.check.failure.kind is FailureKind.UNUSABLE
         if does_not_load and not (result.refusal or result.outcome is Outcome.STOPPED):
             return result.outcome is Outcome.BROKEN
         return result.reason if result.outcome in UNJUDGED else result.outcome in NOT_RIGHT
 
-    def _has_lost(self, job: Job, side: Side) -> bool | str:
-        name, adapter, formats = job.case.format, job.spec.adapter, formats_on(job, side, self.pool)
-        # A format that the checkout has dropped cannot be run, so the side's own list has to tell.
+    def _has_lost(self, job: Job, build: Build) -> bool | str:
+        name, adapter, formats = job.case.format, job.spec.adapter, formats_on(job, build, self.pool)
+        # A format that the checkout has dropped cannot be run, so the build's own list has to tell.
         if formats and not adapter.takes_format(name):
             return name not in formats
         if formats and name in set(adapter.formats) - set(formats):
             return True
-        result = self._timed_alone(job, side)
+        result = self._timed_alone(job, build)
         if result.outcome is Outcome.REFUSED:
             return True
         return False if result.timing else result.reason
 
-    def _errs_more(self, good: Result, side: Side) -> bool | str:
-        result = self._timed_alone(good.job, side)
+    def _errs_more(self, good: Result, build: Build) -> bool | str:
+        result = self._timed_alone(good.job, build)
         assert good.timing is not None
         return error_grew(good.timing.row.rel_error, result.timing.row.rel_error) if result.timing else result.reason
 
-    def _fails_the_sweep(self, job: Job, verdict: Outcome, side: Side) -> bool | str:
-        sweep, _ = swept(job, side, self.bench)
+    def _fails_the_sweep(self, job: Job, verdict: Outcome, build: Build) -> bool | str:
+        sweep, _ = swept(job, build, self.bench)
         if sweep.outcome is not Outcome.RIGHT:
             return True if sweep.outcome is verdict else sweep.reason
-        good = self.build(self.bisection.good)
-        return verdict is Outcome.LESS_ACCURATE and bool(first_less_accurate(sweep.passed, good, side, self.pool))
+        good = self.prepare(self.bisection.good)
+        return verdict is Outcome.LESS_ACCURATE and bool(first_less_accurate(sweep.passed, good, build, self.pool))
 
-    def _timed_alone(self, job: Job, side: Side) -> Result:
+    def _timed_alone(self, job: Job, build: Build) -> Result:
         """A kernel may be wrong only while it is timed."""
-        start = admitted([job_on(job, side)], self.settings, self.pool)
-        return measure(start, Once(), SIDE_LIMITS, self.settings, self.pool).results[0]
+        start = admitted([job_on(job, build)], self.settings, self.pool)
+        return measure(start, Once(), BUILD_LIMITS, self.settings, self.pool).results[0]
 
-    def _step(self, job: Job, before: Side, after: Side, threshold: float) -> Compared | str:
+    def _step(self, job: Job, before: Build, after: Build, threshold: float) -> Compared | str:
         """The two are interleaved until it is clear whether they differ by so much. A text says why they cannot."""
-        start = admitted_sides(job, [before, after], self.settings, self.pool)
-        base, new = time_sides(start, Steps(threshold, self.options.time), self.settings, self.pool)
-        if base.timing and new.timing:
-            return compare_timings(self.bisection.case or "", base.timing, new.timing, self.options.threshold)
-        return new.reason or base.reason
+        start = admitted_builds(job, [before, after], self.settings, self.pool)
+        baseline, candidate = time_builds(start, Steps(threshold, self.options.time), self.settings, self.pool)
+        if baseline.timing and candidate.timing:
+            name = self.bisection.case or ""
+            return compare_timings(name, baseline.timing, candidate.timing, self.options.threshold)
+        return candidate.reason or baseline.reason
 
     def _confirm(self, step: Compared | str, total: float, least_total: float) -> None:
         """Fresh workers show whether that one commit makes the whole difference."""

@@ -7,25 +7,25 @@ from dataclasses import dataclass, replace
 
 from ..builds.checkout import BuildFailed
 from ..builds.git import commits_in
-from ..builds.sides import Side
+from ..builds.prepare import Build
 from ..core.errors import BadInput
 from ..core.outcome import Outcome
 from ..core.report import Finding, Report
 from ..core.text import counted, grouped, printable, text_table
 from ..core.units import show_time
+from ..measure.across_builds import NOT_RIGHT, compare_timings
 from ..measure.results import Result, Timing
-from ..measure.sides import NOT_RIGHT, compare_timings
 from ..render.comparison import cells
 from ..render.report import kind_of, write_report
 from ..runs.comparison import Compared, across
 from ..runs.findings import judged
 from ..runs.losses import Unmatched
 from ..runs.saved import read_run
+from .across_builds.arguments import BUILD_HELP, Workbench, add_build_arguments, workbench
+from .across_builds.findings import findings_in, notes_in, unmatched_in
+from .across_builds.timing import run_benchmarks
 from .arguments import PICTURE, add_storage, checked
 from .outputs import deliver, output_file
-from .side_arguments import SIDE, Workbench, add_side_arguments, workbench
-from .side_findings import findings_in, notes_in, unmatched_in
-from .sides import run_benchmarks
 
 # Each build of a history has a Python process of its own for as long as the command runs.
 MOST_BUILDS = 64
@@ -53,23 +53,23 @@ class History:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("sides", nargs="+", metavar="BUILD", help=f"a range of commits, {SIDE}")
+    parser.add_argument("builds", nargs="+", metavar="BUILD", help=f"a range of commits, {BUILD_HELP}")
     explanation = f"{PICTURE} (default: history.html)"
     parser.add_argument("-o", "--output", type=checked(output_file), default="history.html", help=explanation)
-    add_side_arguments(parser, "A..B | BUILD BUILD...", 360)
+    add_build_arguments(parser, "A..B | BUILD BUILD...", 360)
     add_storage(parser)
 
 
 def run(options: Namespace) -> int:
     kind_of(options.output)
-    specs = [commit for spec in options.sides for commit in (commits_in(spec) if RANGE.search(spec) else [spec])]
+    specs = [commit for spec in options.builds for commit in (commits_in(spec) if RANGE.search(spec) else [spec])]
     if not 2 <= len(specs) <= MOST_BUILDS:
         advice = "give a range or more builds" if len(specs) < 2 else "`moeperf bisect` searches a long range"
         raise BadInput(f"a history takes 2 to {MOST_BUILDS} builds, not {len(specs)}; {advice}")
     with workbench(options, specs) as bench:
-        sides, unbuilt = _built(specs, bench)
-        labels = [f"history-{side.commit.id[:7] if side.checkout else n}" for n, side in enumerate(sides, 1)]
-        timed = run_benchmarks(options, sides, labels, bench)
+        builds, unbuilt = _built(specs, bench)
+        labels = [f"history-{build.commit.id[:7] if build.checkout else n}" for n, build in enumerate(builds, 1)]
+        timed = run_benchmarks(options, builds, labels, bench)
 
     steps, drifts = [], []
     for case in timed.cases:
@@ -92,54 +92,54 @@ def run(options: Namespace) -> int:
     return deliver(report, "\n\n".join(history_text(report)), options)
 
 
-def _built(specs: Sequence[str], bench: Workbench) -> tuple[list[Side], list[Finding]]:
+def _built(specs: Sequence[str], bench: Workbench) -> tuple[list[Build], list[Finding]]:
     """The builds that succeed, and a finding for each that fails."""
-    sides, unbuilt = [], []
+    builds, unbuilt = [], []
     for place, spec in enumerate(specs):
         try:
-            sides.append(bench.build(spec))
+            builds.append(bench.prepare(spec))
         except BuildFailed as failure:
             # The step over a commit in the middle covers what it changed. Nothing covers an end.
             outcome = Outcome.REFUSED if 0 < place < len(specs) - 1 else Outcome.UNCHECKED
             unbuilt.append(Finding(outcome, f"Left out: {failure}."))
-    if len(sides) < 2:
+    if len(builds) < 2:
         raise BadInput("a history needs at least two builds")
-    return sides, unbuilt
+    return builds, unbuilt
 
 
-def _steps_of(name: str, results: Mapping[Side, Result], threshold: float) -> tuple[list[Step], Step | None]:
+def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> tuple[list[Step], Step | None]:
     """One case's steps, and its last timed build against the first if there are more than two."""
-    timed: list[tuple[Side, Timing]] = []
+    timed: list[tuple[Build, Timing]] = []
     steps: list[Step] = []
 
-    def step(before: tuple[Side, Timing], after: tuple[Side, Timing]) -> Step:
+    def step(before: tuple[Build, Timing], after: tuple[Build, Timing]) -> Step:
         compared = compare_timings(name, before[1], after[1], threshold)
         return Step(**vars(compared), commit=_id(after[0]), message=_message(after[0]), previous=_id(before[0]))
 
-    first_correct = next((side for side, result in results.items() if result.outcome is Outcome.RIGHT), None)
-    for side, result in results.items():
-        if side is first_correct and steps:
+    first_correct = next((build for build, result in results.items() if result.outcome is Outcome.RIGHT), None)
+    for build, result in results.items():
+        if build is first_correct and steps:
             # The series began with this fault, and is not to blame for it.
             note = f"it was wrong before: {steps[-1].note}"
-            steps = [Step(name, Outcome.FIXED, note=note, commit=_id(side), message=_message(side))]
+            steps = [Step(name, Outcome.FIXED, note=note, commit=_id(build), message=_message(build))]
         if result.timing:
             if timed:
-                steps.append(step(timed[-1], (side, result.timing)))
-            timed.append((side, result.timing))
+                steps.append(step(timed[-1], (build, result.timing)))
+            timed.append((build, result.timing))
         elif result.outcome in NOT_RIGHT:
-            steps.append(Step(name, Outcome.WRONG, note=result.reason, commit=_id(side), message=_message(side)))
+            steps.append(Step(name, Outcome.WRONG, note=result.reason, commit=_id(build), message=_message(build)))
     if len(timed) <= 2:
         return steps, None
     timed_steps = [neighbours for neighbours in steps if neighbours.ratio]
     return steps, across(timed_steps, step(timed[0], timed[-1]), threshold)
 
 
-def _id(side: Side) -> str:
-    return side.commit.id if side.checkout and not side.commit.dirty else side.name
+def _id(build: Build) -> str:
+    return build.commit.id if build.checkout and not build.commit.dirty else build.name
 
 
-def _message(side: Side) -> str:
-    return (side.commit.message or "") if _id(side) == side.commit.id else ""
+def _message(build: Build) -> str:
+    return (build.commit.message or "") if _id(build) == build.commit.id else ""
 
 
 def history_text(report: Report[History]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-from ..builds.sides import Side, changed_files
+from ..builds.prepare import Build, changed_files
 from ..core.errors import KernelFailure
 from ..core.row import digest
 from ..core.text import first_few
@@ -24,7 +24,7 @@ REMEDY = "Give a --build that compiles or installs the kernel from each commit, 
 class LoadedBuilds:
     """What the builds turned out to load for one job."""
 
-    origins: Mapping[Side, str] = field(default_factory=dict)
+    origins: Mapping[Build, str] = field(default_factory=dict)
     stale: Sequence[str] = ()
     """Why timing two neighbours would not show what their commits changed."""
     notes: Sequence[str] = ()
@@ -33,20 +33,22 @@ class LoadedBuilds:
     """All load the same code, although their commits differ."""
 
 
-def loaded_builds(jobs: Mapping[Side, Job], pool: WorkerPool) -> LoadedBuilds:
+def loaded_builds(jobs: Mapping[Build, Job], pool: WorkerPool) -> LoadedBuilds:
     # Two kernels or settings come from one build.
-    jobs = {side: job for side, job in jobs.items() if not side.kernel}
-    codes = {side: code for side, job in jobs.items() if len(jobs) > 1 and (code := code_of(job, pool))}
-    origins = {side: origin_of(side, codes.get(side), pool.usable_library(job).commit) for side, job in jobs.items()}
+    jobs = {build: job for build, job in jobs.items() if not build.kernel}
+    codes = {build: code for build, job in jobs.items() if len(jobs) > 1 and (code := code_of(job, pool))}
+    origins = {
+        build: origin_of(build, codes.get(build), pool.usable_library(job).commit) for build, job in jobs.items()
+    }
     stale, notes, warnings, indistinguishable = [], [], [], []
-    for base, new in pairwise(codes):
-        name, same = jobs[new].spec.name, is_same(codes[base], codes[new])
-        reason = why_not_built((base, new), (codes[base], codes[new]))
+    for baseline, candidate in pairwise(codes):
+        name, same = jobs[candidate].spec.name, is_same(codes[baseline], codes[candidate])
+        reason = why_not_built((baseline, candidate), (codes[baseline], codes[candidate]))
         if reason:
             stale.append(f"{name}: {reason}")
         elif same:
-            notes.append(f"{new.name} loads the same code for {name} as {base.name}.")
-            if new.build:
+            notes.append(f"{candidate.name} loads the same code for {name} as {baseline.name}.")
+            if candidate.folder:
                 warnings.append(f"{notes[-1]} Has it been built since your last edit?")
         indistinguishable.append(bool(reason) and same)
     return LoadedBuilds(origins, stale, notes, warnings, bool(indistinguishable) and all(indistinguishable))
@@ -69,36 +71,36 @@ def code_of(job: Job, pool: WorkerPool) -> LoadedCode | None:
         pool.restart(job)
 
 
-def is_same(base: LoadedCode, new: LoadedCode) -> bool:
-    own = [[*map(Path, one.files - other.files)] for one, other in ((base, new), (new, base))]
+def is_same(baseline: LoadedCode, candidate: LoadedCode) -> bool:
+    own = [[*map(Path, one.files - other.files)] for one, other in ((baseline, candidate), (candidate, baseline))]
     # Sizes tell most builds apart, without reading gigabytes.
     return all(sorted(map(fact, own[0])) == sorted(map(fact, own[1])) for fact in (_size, _content))
 
 
-def origin_of(side: Side, code: LoadedCode | None, reported_commit: str) -> str:
+def origin_of(build: Build, code: LoadedCode | None, reported_commit: str) -> str:
     """For a reader. A commit does not tell two uncommitted edits apart, so the loaded files' content is named too."""
-    if side.checkout and not side.commit.dirty:
-        return f"commit {side.commit.id[:8]}"
-    commit = f"{side.commit.id[:8]}-dirty" if side.checkout else reported_commit
+    if build.checkout and not build.commit.dirty:
+        return f"commit {build.commit.id[:8]}"
+    commit = f"{build.commit.id[:8]}-dirty" if build.checkout else reported_commit
     contents = sorted(_content(Path(file)) for file in code.kernel) if code else []
     return ", ".join([f"commit {commit}"] * bool(commit) + [f"code {digest(contents) >> 32:08x}"] * bool(contents))
 
 
-def why_not_built(sides: tuple[Side, Side], codes: tuple[LoadedCode, LoadedCode]) -> str | None:
-    """Why timing these sides would not show what their commits changed."""
+def why_not_built(builds: tuple[Build, Build], codes: tuple[LoadedCode, LoadedCode]) -> str | None:
+    """Why timing these builds would not show what their commits changed."""
     same, loaded, shared = is_same(*codes), codes[0].files | codes[1].files, codes[0].kernel & codes[1].kernel
-    roots = [side.checkout.worktree.resolve() for side in sides if side.checkout]
-    for side, code in zip(sides, codes, strict=True):
-        if side.build and (reason := _why_not_from(side.build, code)):
+    roots = [build.checkout.worktree.resolve() for build in builds if build.checkout]
+    for build, code in zip(builds, codes, strict=True):
+        if build.folder and (reason := _why_not_from(build.folder, code)):
             return reason
-        if not (checkout := side.checkout):
+        if not (checkout := build.checkout):
             continue
         built = {file for file in code.kernel if Path(file).is_relative_to(checkout.worktree.parent.resolve())}
         if same and not built:
             shown = first_few(sorted(code.named or code.kernel)) or "only what is installed"
             return f"both builds load {shown}, so they would run the same code. {REMEDY}"
         if stale := shared & _suspects(code, built, same, checkout.environment.resolve()):
-            for name in changed_files(*sides):
+            for name in changed_files(*builds):
                 if not any(str(root / name) in loaded for root in roots):
                     return f"{name} differs, but both builds load {min(stale)}, which was built from neither. {REMEDY}"
     return None

@@ -201,8 +201,8 @@ def _head(path: Path, _modified: int) -> GgufHead:
 
         def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
             for field in fields:
-                *_, sides, (type_id,), (offset,) = field.parts
-                kind, shape = gguf.GGMLQuantizationType(type_id), tuple(map(int, reversed(sides)))
+                *_, dimensions, (type_id,), (offset,) = field.parts
+                kind, shape = gguf.GGMLQuantizationType(type_id), tuple(map(int, reversed(dimensions)))
                 block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
                 place = (int(start_offs) + int(offset), math.prod(shape) // block * block_bytes)
                 tensors[field.name] = GgufTensor(path, *place, shape, int(kind), kind.name)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from ..builds.sides import Side
+from ..builds.prepare import Build
 from ..core.errors import BadInput, FailureKind, KernelFailure
 from ..core.outcome import Outcome
 from ..core.text import grouped
+from ..measure.across_builds import job_on, spec_on, start_workers
 from ..measure.job import NO_KERNEL, Job
 from ..measure.pool import WorkerPool
 from ..measure.results import admit
 from ..measure.settings import Settings
-from ..measure.sides import job_on, on_side, start_sides
 from ..plugin.bridge import Described, as_json, describe, save_nothing
 from ..plugin.items import ends_the_test
 from ..plugin.record import Record, first_line, record_of
@@ -35,8 +35,8 @@ class Benchmark:
     described: Described
     failure: KernelFailure | None = None
     """Of a check in the test's own body."""
-    checked_on: Side | None = None
-    """The side that its body ran on."""
+    checked_on: Build | None = None
+    """The build that its body ran on."""
 
 
 @dataclass(frozen=True)
@@ -50,28 +50,28 @@ class Untimed:
 
 
 def run_test_bodies(
-    collection: Collection, sides: Sequence[Side], runner: PytestRunner, pool: WorkerPool
+    collection: Collection, builds: Sequence[Build], runner: PytestRunner, pool: WorkerPool
 ) -> list[Benchmark | Untimed]:
-    """A test gets the latest side that can run it, so that one broken build does not hide the others."""
+    """A test gets the latest build that can run it, so that one broken build does not hide the others."""
 
-    def run_on(side: Side, tests: Sequence[CollectedTest]) -> dict[str, Benchmark | Untimed]:
-        observer = runner.run(collection.search.for_pytest, _Observer(collection.search, side, tests), pool)
+    def run_on(build: Build, tests: Sequence[CollectedTest]) -> dict[str, Benchmark | Untimed]:
+        observer = runner.run(collection.search.for_pytest, _Observer(collection.search, build, tests), pool)
         sys.stderr.writelines(observer.tracebacks)
-        return {test.node_id: settled(test, observer.observed.get(test.node_id), side) for test in tests}
+        return {test.node_id: settled(test, observer.observed.get(test.node_id), build) for test in tests}
 
-    def settled(test: CollectedTest, observed: Benchmark | Untimed | None, side: Side) -> Benchmark | Untimed:
+    def settled(test: CollectedTest, observed: Benchmark | Untimed | None, build: Build) -> Benchmark | Untimed:
         if isinstance(observed, Benchmark):
-            # Whichever side the test ran on, one kernel must have one spec.
-            return replace(observed, job=job_on(observed.job, sides[-1]), checked_on=side)
+            # Whichever build the test ran on, one kernel must have one spec.
+            return replace(observed, job=job_on(observed.job, builds[-1]), checked_on=build)
         return observed or Untimed(test.name, "pytest ended before it", Outcome.BROKEN, Record())
 
-    start_sides(collection.tests[0].job, sides, collection.settings, pool)
-    observed = run_on(sides[-1], collection.tests)
+    start_workers(collection.tests[0].job, builds, collection.settings, pool)
+    observed = run_on(builds[-1], collection.tests)
     left_over = [test for test in collection.tests if _may_run_elsewhere(observed[test.node_id])]
-    by_side = grouped(left_over, lambda test: _latest_side_for(test.job, sides, collection.settings, pool))
-    for side, tests in by_side.items():
-        if side is not sides[-1]:
-            observed |= run_on(side, tests)
+    by_build = grouped(left_over, lambda test: _latest_build_for(test.job, builds, collection.settings, pool))
+    for build, tests in by_build.items():
+        if build is not builds[-1]:
+            observed |= run_on(build, tests)
     return list(observed.values())
 
 
@@ -81,27 +81,27 @@ def _may_run_elsewhere(observed: Benchmark | Untimed) -> bool:
     return bool(observed.record.skip)
 
 
-def _latest_side_for(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> Side:
-    """If none can run it, a side to which the case applies keeps it from being taken for one that does not."""
-    applies_to = sides[-1]
-    for side in reversed(sides if job.spec is not NO_KERNEL else []):
-        outcome = admit(job_on(job, side), _without_known_faults(settings), pool).outcome
+def _latest_build_for(job: Job, builds: Sequence[Build], settings: Settings, pool: WorkerPool) -> Build:
+    """If none can run it, a build to which the case applies keeps it from being taken for one that does not."""
+    applies_to = builds[-1]
+    for build in reversed(builds if job.spec is not NO_KERNEL else []):
+        outcome = admit(job_on(job, build), _without_known_faults(settings), pool).outcome
         if outcome is Outcome.UNMEASURED:
-            return side
+            return build
         if outcome is Outcome.UNCHECKED:
-            applies_to = side
+            applies_to = build
     return applies_to
 
 
 def _without_known_faults(settings: Settings) -> Settings:
-    """A known fault is the command's to judge, since it may be a fault of one side only."""
+    """A known fault is the command's to judge, since it may be a fault of one build only."""
     return replace(settings, faults=[])
 
 
 class _Observer(SearchPlugin):
-    def __init__(self, search: Search, side: Side, tests: Sequence[CollectedTest]) -> None:
+    def __init__(self, search: Search, build: Build, tests: Sequence[CollectedTest]) -> None:
         super().__init__(search)
-        self._side, self._tests = side, {test.node_id: test for test in tests}
+        self._build, self._tests = build, {test.node_id: test for test in tests}
         self.observed: dict[str, Benchmark | Untimed] = {}
         self.tracebacks: list[str] = []
 
@@ -109,7 +109,7 @@ class _Observer(SearchPlugin):
     def pytest_configure(self, config: pytest.Config) -> None:
         save_nothing(config)
         settings = _without_known_faults(validate(config))
-        config.stash[SETTINGS] = replace(settings, specs=[on_side(spec, self._side) for spec in settings.specs])
+        config.stash[SETTINGS] = replace(settings, specs=[spec_on(spec, self._build) for spec in settings.specs])
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:

@@ -105,13 +105,13 @@ def compare_results(
     if pairs := measured_together(base, new):
         before, after = [row for _, row, _ in pairs], [row for _, _, row in pairs]
         logs = [
-            [offset for (key, _, _), row in zip(pairs, side, strict=True) for offset in row.offsets(key)]
-            for side in (before, after)
+            [offset for (key, _, _), row in zip(pairs, rows, strict=True) for offset in row.offsets(key)]
+            for rows in (before, after)
         ]
         change, counts = from_repetitions(logs[0], logs[1], threshold, before[0].paired_risk or 0), [*map(len, logs)]
         remarks += ["other programs took cores from the kernel"] if any(row.was_starved for row in after) else []
     else:
-        before, after = ([result.row for result in side] for side in (base, new))
+        before, after = ([result.row for result in results] for results in (base, new))
         change, about_machine = from_separate_runs(base, new, threshold, repeats or Repeats())
         remarks, counts = remarks + about_machine, [len(base), len(new)]
     if coarser := _is_coarser(before[-1], after[-1]):
@@ -189,7 +189,7 @@ def compare_runs(
     base: Sequence[Run], new: Sequence[Run], threshold: float, override: str | None, others: Iterable[Run] = ()
 ) -> Comparison:
     """The `others` are further runs, from which the machine's noise is learnt."""
-    result = Comparison(_side_name(base), _side_name(new), threshold, cpu=str(new[-1].machine.get("cpu", "")))
+    result = Comparison(_name_of_runs(base), _name_of_runs(new), threshold, cpu=str(new[-1].machine.get("cpu", "")))
     if shared := {run.path.resolve() for run in base} & {run.path.resolve() for run in new}:
         result.notes.append(f"{min(shared).name} is both a baseline and a candidate.")
     if hardware := check_hardware([*base, *new], new[-1].machine, override):
@@ -218,7 +218,7 @@ def compare_runs(
     return result
 
 
-def _side_name(runs: Sequence[Run]) -> str:
+def _name_of_runs(runs: Sequence[Run]) -> str:
     commit = runs[-1].commit
     origin = f"{commit.id[:8]}{'+' if commit.dirty else ''} " if commit.time else ""
     labels = f"{'run' if len(runs) == 1 else 'runs'} {', '.join(run.label for run in runs)}"

@@ -47,9 +47,9 @@ class Destination:
 class Journal:
     """One run, which is saved again after each result."""
 
-    def __init__(self, destinations: list[Destination], selection: Selection, ab_side: bool = False) -> None:
+    def __init__(self, destinations: list[Destination], selection: Selection, interleaved: bool = False) -> None:
         self._destinations = destinations
-        self.status = Status(complete=False, ab_side=ab_side, selection=selection)
+        self.status = Status(complete=False, ab_side=interleaved, selection=selection)
 
     def write(self, document: Callable[[], dict[str, Any]], last: bool = False) -> None:
         """`document` gives the run in pytest-benchmark's form, and is called only if there is somewhere to save it."""

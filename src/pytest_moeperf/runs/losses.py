@@ -27,7 +27,9 @@ def unmatched_cases(base: Sequence[Run], new: Sequence[Run]) -> Iterator[Unmatch
     )
     base_failed, new_failed = failures(base), failures(new)
     for name in {**after, **before}:
-        old, now = ({result.row.workload: result.row for result in side.get(name, ())} for side in (before, after))
+        old, now = (
+            {result.row.workload: result.row for result in by_name.get(name, ())} for by_name in (before, after)
+        )
         if old.keys() & now.keys() or not old or name in new_failed:
             only_new = "it was wrong in the baseline" if name in base_failed else "only in the candidate"
             yield from (Unmatched(name, only_new) for _ in now.keys() - old.keys())

@@ -45,10 +45,10 @@ class Repeats:
         at_least = min(SPREAD_PER_UNSTEADINESS * unsteadiness, UNSTEADY_SPREAD)
         assumed = max(STEADY_SPREAD, at_least) if controlled else UNCONTROLLED_SPREAD
         squares = [assumed**2]
-        sides = [{row.seconds for row in side} for side in (base, new)]
+        times = [{row.seconds for row in rows} for rows in (base, new)]
         for first, second in self._pairs.get(key, ()):
             # The difference that is being judged must not count as noise.
-            straddles = all(side & {first.seconds, second.seconds} for side in sides)
+            straddles = all(seconds & {first.seconds, second.seconds} for seconds in times)
             if not straddles and (not controlled or _share_controls([first, second])):
                 drifts = _drifts([first], [second]).values() if controlled else [0]
                 difference = math.log(second.seconds / first.seconds) - statistics.fmean(drifts)
@@ -61,7 +61,7 @@ def from_separate_runs(
     base: Sequence[SavedResult], new: Sequence[SavedResult], threshold: float, repeats: Repeats
 ) -> tuple[Change, list[str]]:
     """The change, and remarks about the machine. The interval allows for any drift that a control shows."""
-    before, after = (_unstarved([result.row for result in side]) for side in (base, new))
+    before, after = (_unstarved([result.row for result in results]) for results in (base, new))
     estimate = math.log(_median_seconds(after) / _median_seconds(before))
     margin = STANDARD_ERRORS * repeats.spread(new[-1].key, before, after) * math.sqrt(1 / len(before) + 1 / len(after))
     drifts = list(_drifts(before, after).values()) if _share_controls([*before, *after]) else []

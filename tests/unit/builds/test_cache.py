@@ -8,7 +8,7 @@ import pytest
 
 from pytest_moeperf.builds.cache import remove_unused
 from pytest_moeperf.builds.checkout import BuildFailed
-from pytest_moeperf.builds.sides import prepared
+from pytest_moeperf.builds.prepare import prepared
 
 # Like make, this compiles each source that is newer than its object, and notes that it did.
 MAKE = 'for f in *.c; do [ -e $f.o ] && [ ! $f -nt $f.o ] || { cp $f $f.o; echo $f >> "$MADE"; }; done; sleep 0.02'
@@ -16,7 +16,7 @@ MAKE = 'for f in *.c; do [ -e $f.o ] && [ ! $f -nt $f.o ] || { cp $f $f.o; echo 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch, commit):
-    """Returns the side's folder, and the sources that were compiled for it."""
+    """Returns the build's folder, and the sources that were compiled for it."""
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("MADE", str(made := tmp_path / "made"))
@@ -27,8 +27,8 @@ def build(tmp_path, monkeypatch, commit):
 
     def built(spec, command=MAKE):
         made.write_text("")
-        with prepared(spec, command, tmp_path / "cache") as side:
-            return side.checkout.worktree, made.read_text().split()
+        with prepared(spec, command, tmp_path / "cache") as built:
+            return built.checkout.worktree, made.read_text().split()
 
     return built
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_moeperf.builds.sides import prepared
+from pytest_moeperf.builds.prepare import prepared
 from pytest_moeperf.core.errors import BadInput
 
 
@@ -25,8 +25,8 @@ def built(tmp_path, monkeypatch, commit):
         commit(text)
 
     def text_after(spec, command=None):
-        with prepared(spec, command, tmp_path / "cache") as side:
-            return (side.checkout.worktree / "file").read_text().strip()
+        with prepared(spec, command, tmp_path / "cache") as built:
+            return (built.checkout.worktree / "file").read_text().strip()
 
     return text_after
 

@@ -1,4 +1,4 @@
-"""A side has the code of its submodules: a commit has what it records, and the working tree what the user has now."""
+"""A build has the code of its submodules: a commit has what it records, and the working tree what the user has now."""
 
 import subprocess
 from contextlib import chdir
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_moeperf.builds.checkout import BuildFailed
-from pytest_moeperf.builds.sides import changed_files, prepared
+from pytest_moeperf.builds.prepare import changed_files, prepared
 
 UPDATE = "git submodule update --init --recursive"
 RECORDED = {"outer/outer.c": "outer", "outer/in ner/inner.c": "inner"}
@@ -19,7 +19,7 @@ def git(*arguments):
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch, commit):
-    """In a project with one submodule inside another, it gives the sources that a side has after its build."""
+    """In a project with one submodule inside another, it gives the sources that a build has after its command."""
     for name, value in {"COUNT": "1", "KEY_0": "protocol.file.allow", "VALUE_0": "always"}.items():
         monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
     monkeypatch.setattr("venv.EnvBuilder._setup_pip", lambda *_: None)
@@ -34,12 +34,12 @@ def sources(tmp_path, monkeypatch, commit):
             commit("Add a submodule")
     subprocess.run(UPDATE, shell=True, check=True, capture_output=True)
 
-    def of_side(spec, command=UPDATE):
-        with prepared(spec, command, tmp_path / "cache") as side:
-            root = side.checkout.worktree
+    def of_build(spec, command=UPDATE):
+        with prepared(spec, command, tmp_path / "cache") as build:
+            root = build.checkout.worktree
             return {str(file.relative_to(root)): file.read_text() for file in root.glob("*/**/*.c")}
 
-    return of_side
+    return of_build
 
 
 @pytest.mark.parametrize("command", [None, UPDATE])

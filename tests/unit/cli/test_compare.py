@@ -312,7 +312,7 @@ def test_a_run_with_any_one_field_spoilt_is_refused_by_name_or_still_read(tmp_pa
             refusals.append(str(refusal))
         else:
             assert len([*speed_tables([result.row for result in spoilt.results], 120)]) >= len(spoilt.results)
-            for sides in (([spoilt], [sound]), ([sound], [spoilt])):
-                assert "At a threshold of 3%" in FORMATS["terminal"](compare_runs(*sides, 0.03, None))
+            for pair in (([spoilt], [sound]), ([sound], [spoilt])):
+                assert "At a threshold of 3%" in FORMATS["terminal"](compare_runs(*pair, 0.03, None))
     assert refusals
     assert [each for each in refusals if path.name not in each] == []

@@ -8,7 +8,7 @@ from pytest_moeperf.runs.comparison import Compared, Comparison
 
 
 @pytest.mark.parametrize(("paired", "new_rate"), [(True, "800"), (False, "500")])
-def test_sides_that_took_turns_have_rates_that_agree_with_their_speed_up(paired, new_rate):
+def test_interleaved_builds_have_rates_that_agree_with_their_speed_up(paired, new_rate):
     case = Compared("a", Outcome.SLOWER, 1.25, 1.2, 1.3, 1e-3, 2e-3, paired=paired, op="layer", tokens=1)
     (line,) = [
         each for each in FORMATS["markdown"](Comparison("b", "n", 0.03, [case])).splitlines() if "0.800x" in each

@@ -7,23 +7,23 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..builds.cache import remove_unused
-from ..builds.sides import Side, prepared, ready_made
-from ..core.errors import BadInput
-from ..core.machine import cache_folder
-from ..measure.pool import WorkerPool
-from ..measure.settings import Settings
-from ..runner.collection import Collection, collect_benchmarks
-from ..runner.process import PytestRunner
-from ..stats.intervals import THRESHOLD
-from .arguments import add_allowances, add_json, add_percent, add_time
-from .kernels import workers
+from ...builds.cache import remove_unused
+from ...builds.prepare import Build, prepared, ready_made
+from ...core.errors import BadInput
+from ...core.machine import cache_folder
+from ...measure.pool import WorkerPool
+from ...measure.settings import Settings
+from ...runner.collection import Collection, collect_benchmarks
+from ...runner.process import PytestRunner
+from ...stats.intervals import THRESHOLD
+from ..arguments import add_allowances, add_json, add_percent, add_time
+from ..kernels import workers
 
-SIDE = "a build folder, a git ref, . for the working tree, or a Python interpreter's path"
+BUILD_HELP = "a build folder, a git ref, . for the working tree, or a Python interpreter's path"
 
 
-def add_side_arguments(parser: ArgumentParser, sides: str, seconds: int, unit: str = "case") -> None:
-    parser.usage = f"%(prog)s {sides} [options] [-- pytest arguments]"
+def add_build_arguments(parser: ArgumentParser, operands: str, seconds: int, unit: str = "case") -> None:
+    parser.usage = f"%(prog)s {operands} [options] [-- pytest arguments]"
     add_percent(parser, "--threshold", THRESHOLD, "the change that counts")
     parser.add_argument("--build", metavar="COMMAND", help="run in a copy of each commit, such as 'pip install .'")
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="of the builds (default: ~/.cache/moeperf)")
@@ -43,7 +43,7 @@ class Workbench:
     collection: Collection
     runner: PytestRunner
     pool: WorkerPool
-    build: Callable[[str], Side]
+    prepare: Callable[[str], Build]
     """What it builds stays until the workers have ended."""
 
     @property
@@ -60,14 +60,14 @@ def workbench(options: Namespace, specs: Sequence[str]) -> Iterator[Workbench]:
     # Nothing is written beside the user's sources.
     sys.dont_write_bytecode = True
     # An adapter may come with its library, and the cases come from the latest.
-    sys.path += [str(side.build) for side in reversed(ready) if side and side.build]
+    sys.path += [str(build.folder) for build in reversed(ready) if build and build.folder]
     options.cache = options.cache or cache_folder()
     remove_unused(options.cache)
     storage = [f"--benchmark-storage={options.storage}"] if getattr(options, "storage", None) else []
-    with ExitStack() as builds, closing(PytestRunner()) as runner, workers() as pool:
+    with ExitStack() as stack, closing(PytestRunner()) as runner, workers() as pool:
 
-        def build(spec: str) -> Side:
-            return builds.enter_context(prepared(spec, options.build, options.cache))
+        def prepare(spec: str) -> Build:
+            return stack.enter_context(prepared(spec, options.build, options.cache))
 
         collection = collect_benchmarks(options.command, [*storage, *options.pytest_arguments], runner, pool)
-        yield Workbench(collection, runner, pool, build)
+        yield Workbench(collection, runner, pool, prepare)

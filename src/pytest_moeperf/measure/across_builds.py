@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..builds.sides import Side
+from ..builds.prepare import Build
 from ..core.errors import Interrupted, KernelFailure, NotEmulated
 from ..core.memory import PROCESSES, SERVER
 from ..core.outcome import Ground, Outcome
@@ -28,48 +28,48 @@ from .timing import BRIEF
 
 # Waiting for free cores in one repetition may take this share of the time. Timing needs the rest.
 WAITING_SHARE = 0.05
-# A side that has become far slower would take many minutes over a rotation that was planned for a fast kernel. Five
+# A build that has become far slower would take many minutes over a rotation that was planned for a fast kernel. Five
 # seconds is far longer than a repetition times it for.
-SIDE_LIMITS = replace(BRIEF, checking=5)
+BUILD_LIMITS = replace(BRIEF, checking=5)
 NOT_RIGHT = (Outcome.WRONG, Outcome.KNOWN_FAULT)
 """A build with one of these is wrong, since a known fault is no excuse beside a rival."""
 UNJUDGED = (Outcome.REFUSED, Outcome.UNCHECKED, Outcome.BROKEN, Outcome.STOPPED)
 """The kernel's result was never seen."""
 
 
-def on_side(spec: KernelSpec, side: Side) -> KernelSpec:
-    if side.kernel:
+def spec_on(spec: KernelSpec, build: Build) -> KernelSpec:
+    if build.kernel:
         # A kernel without this operation is refused later, with the reason.
-        rivals = select([side.kernel])
+        rivals = select([build.kernel])
         rival = next((rival for rival in rivals if rival.adapter.operation == spec.adapter.operation), rivals[0])
         spec = replace(rival, process=spec.process)
-    if side.checkout is None:
-        return spec.with_process(python=side.python, folder=None, build=side.build, environment=())
-    here = side.checkout.counterpart(Path.cwd())
-    folder = here if here.is_dir() else side.checkout.worktree
-    return spec.with_process(python=side.python, folder=folder, build=None, environment=(("PYTHONPATH", ""),))
+    if build.checkout is None:
+        return spec.with_process(python=build.python, folder=None, build=build.folder, environment=())
+    here = build.checkout.counterpart(Path.cwd())
+    folder = here if here.is_dir() else build.checkout.worktree
+    return spec.with_process(python=build.python, folder=folder, build=None, environment=(("PYTHONPATH", ""),))
 
 
-def job_on(job: Job, side: Side) -> Job:
-    return Job(job.case, on_side(job.spec, side))
+def job_on(job: Job, build: Build) -> Job:
+    return Job(job.case, spec_on(job.spec, build))
 
 
-def formats_on(job: Job, side: Side, pool: WorkerPool) -> tuple[str, ...]:
+def formats_on(job: Job, build: Build, pool: WorkerPool) -> tuple[str, ...]:
     """There are none if the build's library cannot be used."""
     with suppress(KernelFailure, NotEmulated):
-        return pool.usable_library(job_on(job, side)).formats
+        return pool.usable_library(job_on(job, build)).formats
     return ()
 
 
-def start_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> None:
+def start_workers(job: Job, builds: Sequence[Build], settings: Settings, pool: WorkerPool) -> None:
     """The interpreters of all builds stay if they leave half of the memory for the kernels. Starting takes seconds."""
-    pool.most_servers = len(sides) if PROCESSES + SERVER * len(sides) <= settings.budget / 2 else 2
-    for side in sides[-int(pool.most_servers) :] if job.spec is not NO_KERNEL else ():
-        pool.worker(job_on(job, side)).warm_up()
+    pool.most_servers = len(builds) if PROCESSES + SERVER * len(builds) <= settings.budget / 2 else 2
+    for build in builds[-int(pool.most_servers) :] if job.spec is not NO_KERNEL else ():
+        pool.worker(job_on(job, build)).warm_up()
 
 
-def admitted_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: WorkerPool) -> Measurement:
-    start = admitted([job_on(job, side) for side in sides], settings, pool)
+def admitted_builds(job: Job, builds: Sequence[Build], settings: Settings, pool: WorkerPool) -> Measurement:
+    start = admitted([job_on(job, build) for build in builds], settings, pool)
     if all(result.outcome is Outcome.KNOWN_FAULT for result in start.results):
         return refused(start, f"every build has a {start.results[-1].reason}", settings, pool)
     if len(start.evidence.running) > 1 and job.takes_the_card:
@@ -81,7 +81,7 @@ def admitted_sides(job: Job, sides: Sequence[Side], settings: Settings, pool: Wo
 def refused(
     start: Measurement, reason: str, settings: Settings, pool: WorkerPool, ground: Ground = Ground.UNSUPPORTED
 ) -> Measurement:
-    """No side is to run. Those that cannot anyway keep their own reasons."""
+    """No build is to run. Those that cannot anyway keep their own reasons."""
     refusal = Refusal(ground, reason)
     results = [
         result if result.outcome in UNJUDGED else classify(result.job, refusal, settings, pool)
@@ -90,11 +90,11 @@ def refused(
     return Measurement(results, Evidence(()))
 
 
-def time_sides(start: Measurement, rule: Steps, settings: Settings, pool: WorkerPool) -> list[Result]:
-    """A result for each side. One that had no other to be interleaved with is only checked, and has no time."""
+def time_builds(start: Measurement, rule: Steps, settings: Settings, pool: WorkerPool) -> list[Result]:
+    """A result for each build. One that had no other to be interleaved with is only checked, and has no time."""
     jobs = [start.results[number].job for number in start.evidence.running]
-    limits = replace(SIDE_LIMITS, patience=WAITING_SHARE * rule.seconds)
-    # The two sides of a step must be interleaved, even where two do not fit.
+    limits = replace(BUILD_LIMITS, patience=WAITING_SHARE * rule.seconds)
+    # The two builds of a step must be interleaved, even where two do not fit.
     room = max([settings.budget - SERVER * int(pool.most_servers - 2), *map(memory_together, steps_of(jobs))])
     try:
         results = measure(start, rule, limits, replace(settings, budget=room), pool).paired(rule.risk)
@@ -120,11 +120,11 @@ def with_blame_for_loading(results: Sequence[Result]) -> list[Result]:
 
 def _only_checked(result: Result, settings: Settings, pool: WorkerPool) -> Result:
     if result.outcome is Outcome.UNMEASURED:
-        return classify(result.job, check(result.job, pool, seconds=SIDE_LIMITS.checking), settings, pool)
+        return classify(result.job, check(result.job, pool, seconds=BUILD_LIMITS.checking), settings, pool)
     return replace(result, timing=None)
 
 
-def compare_timings(name: str, base: Timing, new: Timing, threshold: float) -> Compared:
+def compare_timings(name: str, baseline: Timing, candidate: Timing, threshold: float) -> Compared:
     """This is the comparison that `moeperf compare` makes of the saved runs, so the two always agree."""
-    before, after = ([SavedResult(name, timing.row, np.empty(0))] for timing in (base, new))
+    before, after = ([SavedResult(name, timing.row, np.empty(0))] for timing in (baseline, candidate))
     return compare_results(before, after, threshold)

@@ -4,27 +4,27 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..builds.sides import Side
-from ..core.outcome import Outcome
-from ..measure.results import Result
-from ..measure.sides import NOT_RIGHT
-from ..plugin.bridge import run_of_commit, saved_benchmark
-from ..runner.benchmarks import Benchmark
-from ..runner.collection import Collection
-from ..runs.journal import Destination, Journal
-from ..runs.saved import Failure, case_name
+from ...builds.prepare import Build
+from ...core.outcome import Outcome
+from ...measure.across_builds import NOT_RIGHT
+from ...measure.results import Result
+from ...plugin.bridge import run_of_commit, saved_benchmark
+from ...runner.benchmarks import Benchmark
+from ...runner.collection import Collection
+from ...runs.journal import Destination, Journal
+from ...runs.saved import Failure, case_name
 
 
-class SideJournal:
+class BuildJournal:
     """One build's run, which is saved again after each result."""
 
-    def __init__(self, collection: Collection, side: Side, label: str, is_last: bool) -> None:
+    def __init__(self, collection: Collection, build: Build, label: str, is_last: bool) -> None:
         destinations = [Destination(collection.runs_folder, label)] if collection.runs_folder else []
         if is_last:
             destinations += collection.destinations
-        self._journal = Journal(destinations, collection.selection, ab_side=True)
+        self._journal = Journal(destinations, collection.selection, interleaved=True)
         self._benchmarks: list[dict[str, object]] = []
-        self._document = partial(run_of_commit, collection.empty_run, side.commit, self._benchmarks)
+        self._document = partial(run_of_commit, collection.empty_run, build.commit, self._benchmarks)
 
     def add(self, benchmark: Benchmark, result: Result) -> None:
         if timing := result.timing:

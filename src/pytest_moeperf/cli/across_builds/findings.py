@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from ..builds.sides import Side
-from ..core.outcome import Ground, Outcome
-from ..core.report import Finding, could_not_run, never_ran
-from ..measure.job import Job
-from ..measure.results import Result, tried
-from ..plugin.record import tried_by
-from ..runner.collection import Collection
-from ..runs.losses import Unmatched
-from .sides import CaseRun, SidesRun
+from ...builds.prepare import Build
+from ...core.outcome import Ground, Outcome
+from ...core.report import Finding, could_not_run, never_ran
+from ...measure.job import Job
+from ...measure.results import Result, tried
+from ...plugin.record import tried_by
+from ...runner.collection import Collection
+from ...runs.losses import Unmatched
+from .timing import BuildsRun, CaseRun
 
 NEEDS_A_BUILD = "Files that git ignores are not copied, so a compiled kernel needs a --build."
 
 
-def unmatched_in(run: SidesRun) -> list[Unmatched]:
+def unmatched_in(run: BuildsRun) -> list[Unmatched]:
     """The benchmarks that some build has no time for, although it is not wrong."""
     unmatched = [
         Unmatched(test.name, "the test itself failed" if test.outcome is Outcome.BROKEN else test.reason)
@@ -29,22 +29,22 @@ def unmatched_in(run: SidesRun) -> list[Unmatched]:
     return unmatched
 
 
-def lost_in(run: SidesRun) -> dict[str, Job]:
+def lost_in(run: BuildsRun) -> dict[str, Job]:
     """By name, the cases that some build could run and a later one could not."""
     lost = {case.benchmark.name: case.benchmark.job for case in run.cases if any(gap.lost for gap in _gaps(case))}
     return {**lost, **run.dropped_formats}
 
 
-def origin_in(run: SidesRun, side: Side) -> str:
+def origin_in(run: BuildsRun, build: Build) -> str:
     """The commit and the code that a build turned out to run."""
-    return next((case.loaded.origins[side] for case in run.cases if side in case.loaded.origins), "")
+    return next((case.loaded.origins[build] for case in run.cases if build in case.loaded.origins), "")
 
 
-def notes_in(run: SidesRun) -> list[str]:
+def notes_in(run: BuildsRun) -> list[str]:
     return [note for case in run.cases for note in case.loaded.notes]
 
 
-def findings_in(run: SidesRun, collection: Collection) -> list[Finding]:
+def findings_in(run: BuildsRun, collection: Collection) -> list[Finding]:
     of_builds = [finding for case in run.cases for finding in _findings_of_builds(case)]
     findings = [*could_not_run(_reasons_unchecked(run)), *collection.findings, *of_builds]
     for test in run.untimed:
@@ -60,7 +60,7 @@ def findings_in(run: SidesRun, collection: Collection) -> list[Finding]:
     return findings + [Finding(Outcome.BROKEN, problem) for problem in run.unsaved]
 
 
-def _reasons_unchecked(run: SidesRun) -> list[str]:
+def _reasons_unchecked(run: BuildsRun) -> list[str]:
     """One for each case that applies and could not run."""
     reasons = [test.reason for test in run.untimed if test.outcome is Outcome.UNCHECKED]
     for case in run.cases:
@@ -71,37 +71,37 @@ def _reasons_unchecked(run: SidesRun) -> list[str]:
 def _findings_of_builds(case: CaseRun) -> Iterator[Finding]:
     for reason in case.loaded.stale:
         yield Finding(Outcome.UNCHECKED, reason)
-    for side, result, ran_before in _in_order(case):
+    for build, result, ran_before in _in_order(case):
         if result.outcome is Outcome.STOPPED:
-            yield Finding(Outcome.STOPPED, f"{case.benchmark.name} was not judged on {side.name}: {result.reason}")
+            yield Finding(Outcome.STOPPED, f"{case.benchmark.name} was not judged on {build.name}: {result.reason}")
         elif result.outcome is Outcome.BROKEN:
-            problem = f"On {side.name}: {result.reason}"
-            yield Finding(Outcome.UNCHECKED, f"{problem} {NEEDS_A_BUILD}" if side.checkout else problem)
-        elif ran_before and _is_empty_folder(side, result):
-            yield Finding(Outcome.UNCHECKED, f"{side.name} does not seem to hold a build: {result.reason}")
+            problem = f"On {build.name}: {result.reason}"
+            yield Finding(Outcome.UNCHECKED, f"{problem} {NEEDS_A_BUILD}" if build.checkout else problem)
+        elif ran_before and _is_empty_folder(build, result):
+            yield Finding(Outcome.UNCHECKED, f"{build.name} does not seem to hold a build: {result.reason}")
 
 
 def _gaps(case: CaseRun) -> list[Unmatched]:
     """A case is lost where a build refuses what the one before it could run, unless the machine is to blame."""
     gaps: list[Unmatched] = []
-    for side, result, ran_before in _in_order(case):
-        if result.refusal is None or (ran_before and _is_empty_folder(side, result)):
+    for build, result, ran_before in _in_order(case):
+        if result.refusal is None or (ran_before and _is_empty_folder(build, result)):
             continue
         is_lost = ran_before and result.outcome is Outcome.REFUSED
         # Builds that all refuse a case need only one line.
         if is_lost or result.outcome is Outcome.UNCHECKED or not gaps:
-            gaps.append(Unmatched(case.benchmark.name, f"on {side.name}: {result.reason}", is_lost))
+            gaps.append(Unmatched(case.benchmark.name, f"on {build.name}: {result.reason}", is_lost))
     return gaps
 
 
-def _in_order(case: CaseRun) -> Iterator[tuple[Side, Result, bool]]:
+def _in_order(case: CaseRun) -> Iterator[tuple[Build, Result, bool]]:
     """Each build and its result, and whether an earlier build ran the case and none has refused it since."""
     ran_before = False
-    for side, result in case.results.items():
-        yield side, result, ran_before
+    for build, result in case.results.items():
+        yield build, result, ran_before
         if result.outcome in (Outcome.RIGHT, Outcome.REFUSED):
             ran_before = result.outcome is Outcome.RIGHT
 
 
-def _is_empty_folder(side: Side, result: Result) -> bool:
-    return bool(side.build and result.refusal and result.refusal.ground is Ground.UNAVAILABLE)
+def _is_empty_folder(build: Build, result: Result) -> bool:
+    return bool(build.folder and result.refusal and result.refusal.ground is Ground.UNAVAILABLE)

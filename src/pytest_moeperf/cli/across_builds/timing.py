@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..builds.sides import Side
-from ..core.clock import running_time
-from ..core.errors import FailureKind, Interrupted, headline
-from ..core.outcome import Outcome
-from ..measure.job import Job
-from ..measure.results import Result
-from ..measure.same_code import LoadedBuilds, loaded_builds
-from ..measure.sides import admitted_sides, formats_on, refused, time_sides, with_blame_for_loading
-from ..runner.benchmarks import Benchmark, Untimed, run_test_bodies
-from ..stats.rules import Steps
-from .arguments import warn
-from .side_arguments import Workbench
-from .side_saving import SideJournal
+from ...builds.prepare import Build
+from ...core.clock import running_time
+from ...core.errors import FailureKind, Interrupted, headline
+from ...core.outcome import Outcome
+from ...measure.across_builds import admitted_builds, formats_on, refused, time_builds, with_blame_for_loading
+from ...measure.job import Job
+from ...measure.results import Result
+from ...measure.same_code import LoadedBuilds, loaded_builds
+from ...runner.benchmarks import Benchmark, Untimed, run_test_bodies
+from ...stats.rules import Steps
+from ..arguments import warn
+from .arguments import Workbench
+from .saving import BuildJournal
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class CaseRun:
     """One benchmark on all the builds."""
 
     benchmark: Benchmark
-    results: Mapping[Side, Result]
+    results: Mapping[Build, Result]
     loaded: LoadedBuilds = field(default_factory=LoadedBuilds)
     interrupted: bool = False
 
 
 @dataclass(frozen=True)
-class SidesRun:
+class BuildsRun:
     cases: Sequence[CaseRun]
     untimed: Sequence[Untimed]
     dropped_formats: Mapping[str, Job]
@@ -43,28 +43,28 @@ class SidesRun:
     interrupted: bool
 
 
-def run_benchmarks(options: Namespace, sides: Sequence[Side], labels: Sequence[str], bench: Workbench) -> SidesRun:
+def run_benchmarks(options: Namespace, builds: Sequence[Build], labels: Sequence[str], bench: Workbench) -> BuildsRun:
     """Each build with a label is saved as a run under that label. After Ctrl-C, what was finished is kept."""
-    tests = run_test_bodies(bench.collection, sides, bench.runner, bench.pool)
+    tests = run_test_bodies(bench.collection, builds, bench.runner, bench.pool)
     benchmarks = [test for test in tests if isinstance(test, Benchmark)]
     journals = {
-        side: SideJournal(bench.collection, side, label, is_last=side is sides[-1])
-        for side, label in zip(sides, labels, strict=False)
+        build: BuildJournal(bench.collection, build, label, is_last=build is builds[-1])
+        for build, label in zip(builds, labels, strict=False)
     }
     cases: list[CaseRun] = []
     dropped_formats: dict[str, Job] = {}
     try:
-        for case in _timed_in_order(benchmarks, sides, options, bench):
+        for case in _timed_in_order(benchmarks, builds, options, bench):
             cases.append(case)
-            for side, journal in journals.items():
-                journal.add(case.benchmark, case.results[side])
+            for build, journal in journals.items():
+                journal.add(case.benchmark, case.results[build])
             if case.interrupted:
                 raise KeyboardInterrupt
-        dropped_formats = _dropped_formats(benchmarks, sides, bench)
+        dropped_formats = _dropped_formats(benchmarks, builds, bench)
         interrupted = False
     except KeyboardInterrupt:
         interrupted = True
-    return SidesRun(
+    return BuildsRun(
         cases=cases,
         untimed=[test for test in tests if isinstance(test, Untimed)],
         dropped_formats=dropped_formats,
@@ -75,7 +75,7 @@ def run_benchmarks(options: Namespace, sides: Sequence[Side], labels: Sequence[s
 
 
 def _timed_in_order(
-    benchmarks: Sequence[Benchmark], sides: Sequence[Side], options: Namespace, bench: Workbench
+    benchmarks: Sequence[Benchmark], builds: Sequence[Build], options: Namespace, bench: Workbench
 ) -> Iterator[CaseRun]:
     """A case may use the time that earlier ones left."""
     count, progress, warned = len(benchmarks), bench.pool.progress, set[str]()
@@ -83,27 +83,32 @@ def _timed_in_order(
     for place, benchmark in enumerate(benchmarks):
         progress.subject = benchmark.name
         if benchmark.failure and benchmark.failure.kind is not FailureKind.UNUSABLE:
-            yield _failed_in_its_body(benchmark, sides)
+            yield _failed_in_its_body(benchmark, builds)
         else:
             rule = Steps(options.threshold, options.time, count).within(end - running_time(), count - place)
-            yield _timed(benchmark, sides, rule, Outcome.UNCHECKED in options.allowed, warned, bench)
+            yield _timed(benchmark, builds, rule, Outcome.UNCHECKED in options.allowed, warned, bench)
         progress.advance(1)
 
 
-def _failed_in_its_body(benchmark: Benchmark, sides: Sequence[Side]) -> CaseRun:
+def _failed_in_its_body(benchmark: Benchmark, builds: Sequence[Build]) -> CaseRun:
     assert benchmark.failure is not None
     assert benchmark.checked_on is not None
     not_run = Result(benchmark.job, Outcome.UNMEASURED, f"the test failed on {benchmark.checked_on.name}")
     wrong = Result(benchmark.job, Outcome.WRONG, headline(benchmark.failure))
-    return CaseRun(benchmark, dict.fromkeys(sides, not_run) | {benchmark.checked_on: wrong})
+    return CaseRun(benchmark, dict.fromkeys(builds, not_run) | {benchmark.checked_on: wrong})
 
 
 def _timed(
-    benchmark: Benchmark, sides: Sequence[Side], rule: Steps, even_one_binary: bool, warned: set[str], bench: Workbench
+    benchmark: Benchmark,
+    builds: Sequence[Build],
+    rule: Steps,
+    even_one_binary: bool,
+    warned: set[str],
+    bench: Workbench,
 ) -> CaseRun:
     settings, pool = bench.settings, bench.pool
-    start = admitted_sides(benchmark.job, sides, settings, pool)
-    ready = {sides[number]: start.results[number].job for number in start.evidence.running}
+    start = admitted_builds(benchmark.job, builds, settings, pool)
+    ready = {builds[number]: start.results[number].job for number in start.evidence.running}
     loaded = loaded_builds(ready, pool)
     # The user may want to stop here and build, rather than wait for the timing.
     for warning in sorted(set(loaded.warnings) - warned):
@@ -112,19 +117,19 @@ def _timed(
     if loaded.are_one_binary and not even_one_binary:
         start = refused(start, "both builds would run the same code", settings, pool)
     try:
-        results, interrupted = time_sides(start, rule, settings, pool), False
+        results, interrupted = time_builds(start, rule, settings, pool), False
     except Interrupted as interruption:
         results, interrupted = interruption.finished, True
-    return CaseRun(benchmark, dict(zip(sides, with_blame_for_loading(results), strict=True)), loaded, interrupted)
+    return CaseRun(benchmark, dict(zip(builds, with_blame_for_loading(results), strict=True)), loaded, interrupted)
 
 
-def _dropped_formats(benchmarks: Sequence[Benchmark], sides: Sequence[Side], bench: Workbench) -> dict[str, Job]:
+def _dropped_formats(benchmarks: Sequence[Benchmark], builds: Sequence[Build], bench: Workbench) -> dict[str, Job]:
     """Cases come from the checkout, so those of a format that its adapter no longer lists are never collected."""
-    if sides[0].kernel:
+    if builds[0].kernel:
         return {}
     dropped, chosen = {}, bench.settings.formats
     for job in {benchmark.job.spec: benchmark.job for benchmark in benchmarks}.values():
-        offered = list(filter(None, (formats_on(job, side, bench.pool) for side in sides)))
+        offered = list(filter(None, (formats_on(job, build, bench.pool) for build in builds)))
         for name in dict.fromkeys(name for formats in offered for name in formats):
             if name not in offered[-1] and (name in chosen or not chosen):
                 dropped[f"{job.case.op}-{job.spec.name}-{name}"] = Job(replace(job.case, format=name), job.spec)

@@ -17,22 +17,22 @@ WORKING_TREE = "."
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Build:
     name: str
     python: str
     commit: Commit
     checkout: Checkout | None = None
     kernel: str = ""
     """A kernel or a setting that takes the place of the benchmark's own."""
-    build: Path | None = None
+    folder: Path | None = None
     """A folder in which the user has built the kernel's library."""
 
 
-def kernel_side(text: str) -> Side:
-    return Side(text, sys.executable, Commit("unversioned", message=text), kernel=text)
+def kernel_as_build(text: str) -> Build:
+    return Build(text, sys.executable, Commit("unversioned", message=text), kernel=text)
 
 
-def ready_made(spec: str) -> Side | None:
+def ready_made(spec: str) -> Build | None:
     """Returns None for a git ref or the working tree. A bare name that could be a ref is taken for one."""
     if not Path(spec).is_absolute() and commit_of(_ref(spec)):
         return None
@@ -40,16 +40,16 @@ def ready_made(spec: str) -> Side | None:
     path, unknown = Path(spec).expanduser(), Commit("unversioned", message=spec)
     python = shutil.which(path / "bin/python") or shutil.which(path if "/" not in spec else path.absolute())
     if python:
-        return Side(spec, str(Path(python).absolute()), unknown)
+        return Build(spec, str(Path(python).absolute()), unknown)
     if spec and path.is_dir():
-        return Side(spec, sys.executable, unknown, build=path.resolve())
+        return Build(spec, sys.executable, unknown, folder=path.resolve())
     raise unknown_ref(f"{spec!r} is not a folder, a Python interpreter or a git ref of this repository")
 
 
 @contextmanager
-def prepared(spec: str, command: str | None, cache: Path) -> Iterator[Side]:
-    if side := ready_made(spec):
-        yield side
+def prepared(spec: str, command: str | None, cache: Path) -> Iterator[Build]:
+    if build := ready_made(spec):
+        yield build
     elif spec != WORKING_TREE:
         yield cached(spec, command, cache)
     else:
@@ -57,7 +57,7 @@ def prepared(spec: str, command: str | None, cache: Path) -> Iterator[Side]:
             yield _working_tree(folder, command)
 
 
-def cached(ref: str, command: str | None, cache: Path) -> Side:
+def cached(ref: str, command: str | None, cache: Path) -> Build:
     """A commit is built once. A build that failed is made again."""
     commit = describe(f"{commit_of(ref)}")
     with commit_folder(cache, commit.id, command) as folder:
@@ -66,13 +66,13 @@ def cached(ref: str, command: str | None, cache: Path) -> Side:
         if not finished.exists():
             checkout.create(with_pip=bool(command))
             checkout.check_out(commit.id)
-            _build(checkout, name, command)
+            _run_build_command(checkout, name, command)
             finished.touch()
     checkout.link_paths()
-    return Side(name, str(checkout.environment / "bin/python"), commit, checkout)
+    return Build(name, str(checkout.environment / "bin/python"), commit, checkout)
 
 
-def _working_tree(folder: Path, command: str | None) -> Side:
+def _working_tree(folder: Path, command: str | None) -> Build:
     """What the last build left stays, so the next one is incremental."""
     commit = msgspec.structs.replace(describe(f"{commit_of('HEAD')}"), dirty=True)
     checkout, name = _checkout(folder), "the working tree"
@@ -82,8 +82,8 @@ def _working_tree(folder: Path, command: str | None) -> Side:
         created.touch()
     checkout.follow_working_tree(commit.id)
     with checkout.keeping_edits():
-        _build(checkout, name, command)
-    return Side(name, str(checkout.environment / "bin/python"), commit, checkout)
+        _run_build_command(checkout, name, command)
+    return Build(name, str(checkout.environment / "bin/python"), commit, checkout)
 
 
 def _ref(spec: str) -> str:
@@ -95,17 +95,17 @@ def _checkout(folder: Path) -> Checkout:
     return Checkout(Path(git("rev-parse", "--show-toplevel")).resolve(), folder)
 
 
-def _build(checkout: Checkout, name: str, command: str | None) -> None:
+def _run_build_command(checkout: Checkout, name: str, command: str | None) -> None:
     checkout.link_paths()
     if command:
         checkout.build(name, command)
 
 
-def changed_files(base: Side, new: Side) -> list[str]:
+def changed_files(baseline: Build, candidate: Build) -> list[str]:
     """From the top of the repository. Nothing is known of what an interpreter has, so that differs in all."""
-    if not (base.checkout and new.checkout):
+    if not (baseline.checkout and candidate.checkout):
         return ["the commit"]
-    commits = [side.commit.id for side in (base, new) if not side.commit.dirty]
+    commits = [build.commit.id for build in (baseline, candidate) if not build.commit.dirty]
     # A project's settings may tell git to overlook edits in its submodules.
     options = ("--name-only", "--ignore-submodules=none")
-    return listed(base.checkout.repository, "diff", *options, *commits, "--") if commits else []
+    return listed(baseline.checkout.repository, "diff", *options, *commits, "--") if commits else []
