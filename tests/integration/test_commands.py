@@ -40,12 +40,12 @@ def test_ab_of_a_commit_and_the_working_tree(command, pytester, commit, run_here
     # The timed case has one token, so only the sweep can see the gain.
     work = kernel(0.1, "__import__('untracked').gain(output)", f"{coarse}\n    {picky}")
     pytester.makepyfile(mine=work, untracked="def gain(output): return 2 if len(output) == 65 else 1")
-    code, found = command("ab", "HEAD", ".", "--time=6", "--", CHOICE)
-    timed, swept = found["cases"]
+    code, document = command("ab", "HEAD", ".", "--time=6", "--", CHOICE)
+    timed, swept = document["cases"]
     assert (code, timed["coarser"], timed["paired"]) == (1, True, True)
     assert timed["ratio"] > 2
     assert (swept["verdict"], swept["case"]) == ("wrong", "test_token_counts[layer-mine.kernel-int4-e9k3h384i256-t65]")
-    assert [(each["reason"], each["lost"]) for each in found["unmatched"]] == [
+    assert [(gap["reason"], gap["lost"]) for gap in document["unmatched"]] == [
         ("on the working tree: too hard", True),
         ("the candidate no longer takes the format", True),
     ]
@@ -66,16 +66,16 @@ def test_ab_of_a_commit_and_the_working_tree(command, pytester, commit, run_here
 def test_ab_refuses_to_time_one_file_against_itself(command, pytester, commit):
     commit("Start")
     pytester.makepyfile(mine=kernel())
-    code, found = command("ab", "HEAD", "HEAD", "--", CHOICE)
-    assert (code, found["cases"]) == (2, [])
-    assert re.search(r"both builds load .*mine\.py.* so they would run the same code", found["notes"][0])
+    code, document = command("ab", "HEAD", "HEAD", "--", CHOICE)
+    assert (code, document["cases"]) == (2, [])
+    assert re.search(r"both builds load .*mine\.py.* so they would run the same code", document["notes"][0])
 
 
 def test_ab_of_two_settings_runs_the_suites_benchmarks_and_saves_nothing(command, pytester):
     (pytester.path / "test_it.py").unlink()
     case = [f"--moe-model={SMALL}", "--moe-sweep=quick", "--moe-tokens=1", "--moe-layers=1"]
-    code, found = command("ab", f"{TUNABLE}@pause=0", f"{TUNABLE}@pause=40", "--no-accuracy", "--", *case)
-    assert (code, [each["verdict"] for each in found["cases"]], saved(pytester)) == (1, ["slower"], [])
+    code, document = command("ab", f"{TUNABLE}@pause=0", f"{TUNABLE}@pause=40", "--no-accuracy", "--", *case)
+    assert (code, [case["verdict"] for case in document["cases"]], saved(pytester)) == (1, ["slower"], [])
 
 
 def test_history_and_bisect_of_builds_of_which_one_does_not_import(command, pytester, commit):
@@ -85,32 +85,32 @@ def test_history_and_bisect_of_builds_of_which_one_does_not_import(command, pyte
         pytester.makepyfile(source=source)
         commits.append(commit("Change"))
     build = '--build=cp source.py "$(python -c "import site; print(site.getsitepackages()[0])")/built.py"'
-    code, found = command("history", "HEAD~3..HEAD~1", build, "--threshold=50%", "--time=120", "--", CHOICE)
-    assert (code, [(step["commit"], step["verdict"]) for step in found["steps"]]) == (
+    code, document = command("history", "HEAD~3..HEAD~1", build, "--threshold=50%", "--time=120", "--", CHOICE)
+    assert (code, [(step["commit"], step["verdict"]) for step in document["steps"]]) == (
         1,
         [(commits[1], "slower"), (commits[2], "wrong")],
     )
     assert 'class="slower"' in (pytester.path / "history.html").read_text().partition('id="cases"')[0]
-    code, found = command("bisect", "HEAD~3", "HEAD", build, "--", CHOICE)
-    assert (code, found["verdict"], found["culprit"]) == (1, "wrong", commits[2])
+    code, document = command("bisect", "HEAD~3", "HEAD", build, "--", CHOICE)
+    assert (code, document["verdict"], document["culprit"]) == (1, "wrong", commits[2])
 
 
 def test_tune_takes_the_fastest_setting_that_is_right(command):
     settings = ["--param=skips=nothing,work,signs", "--tokens=2", "--threads=1"]
-    code, found = command("tune", f"{TUNABLE}@pause=0", f"--model={SMALL}", *settings)
-    assert (code, [best["setting"] for best in found["best"]]) == (0, [{"pause": 0, "skips": "nothing"}])
-    assert {title.rpartition("=")[2] for title in found["wrong"]} == {"work", "signs"}
+    code, document = command("tune", f"{TUNABLE}@pause=0", f"--model={SMALL}", *settings)
+    assert (code, [best["setting"] for best in document["best"]]) == (0, [{"pause": 0, "skips": "nothing"}])
+    assert {title.rpartition("=")[2] for title in document["wrong"]} == {"work", "signs"}
 
 
 def test_pick_takes_the_fastest_kernel_that_is_right(command):
     kernels = f"--kernel={TUNABLE}@skips=work,{TUNABLE}@pause=20,torch.int8"
-    code, found = command("pick", SMALL, kernels, "--time=600", "--prompt=16", "--threads=1")
-    assert (code, [(each["kernel"], each["verdict"]) for each in found["candidates"]]) == (
+    code, document = command("pick", SMALL, kernels, "--time=600", "--prompt=16", "--threads=1")
+    assert (code, [(row["kernel"], row["verdict"]) for row in document["candidates"]]) == (
         0,
         [("torch.int8", "right"), ("mine.tunable@pause=20", "right"), ("mine.tunable@skips=work", "wrong")],
     )
 
 
 def test_pick_shows_a_known_fault_at_the_models_shape_as_wrong(command, real_kt):
-    code, found = command("pick", "deepseek-v3", "--kernel=kt.AMXMXFP8_KGroup")
-    assert (code, found["recommended"], found["candidates"][0]["verdict"]) == (1, None, "wrong")
+    code, document = command("pick", "deepseek-v3", "--kernel=kt.AMXMXFP8_KGroup")
+    assert (code, document["recommended"], document["candidates"][0]["verdict"]) == (1, None, "wrong")

@@ -29,7 +29,7 @@ def series(run_here, pytester, commit, times, monkeypatch):
         return float(text) / 1000 if text[0].isdigit() else KernelFailure(text)
 
     def make(*milliseconds):
-        files = ((pytester.path / "time").write_text(str(each)) for each in milliseconds)
+        files = ((pytester.path / "time").write_text(str(time)) for time in milliseconds)
         return [commit(f"Commit {number}") for number, _ in enumerate(files)]
 
     times.of = time_of
@@ -55,14 +55,14 @@ def command(moeperf, pytester, monkeypatch):
 )
 def test_ab_gives_its_verdict_and_compare_agrees(series, command, moeperf, pytester, base, new, code, verdict):
     series(base, new)
-    status, _, found = command("ab", "HEAD~1", "HEAD")
-    assert (status, [(case["case"], case["verdict"]) for case in found["cases"]]) == (code, [(CASE, verdict)])
+    status, _, document = command("ab", "HEAD~1", "HEAD")
+    assert (status, [(case["case"], case["verdict"]) for case in document["cases"]]) == (code, [(CASE, verdict)])
     if "bad" in (base, new):
-        assert found["cases"][0]["note"] == f"the {'candidate' if new == 'bad' else 'baseline'} is wrong: bad"
+        assert document["cases"][0]["note"] == f"the {'candidate' if new == 'bad' else 'baseline'} is wrong: bad"
         assert [run.results for run in saved(pytester)] == [[]]
     else:
         assert moeperf("compare", "1", "2", "--json=again.json")[0] == code
-        assert json_of(pytester, "again.json")["cases"] == found["cases"]
+        assert json_of(pytester, "again.json")["cases"] == document["cases"]
 
 
 def test_ab_finds_a_benchmark_behind_a_fixture_and_passes_over_other_tests(series, command, pytester):
@@ -70,8 +70,8 @@ def test_ab_finds_a_benchmark_behind_a_fixture_and_passes_over_other_tests(serie
     pytester.makepyfile(test_it=BENCH.replace("moe_benchmark", "timer"), test_other="import not_installed_moe_gpu")
     pytester.makeini("[pytest]\naddopts = -x")
     series(1, 2)
-    code, _, found = command("ab", "HEAD~1", "HEAD")
-    assert (code, found["broken"], [case["verdict"] for case in found["cases"]]) == (1, False, ["slower"])
+    code, _, document = command("ab", "HEAD~1", "HEAD")
+    assert (code, document["broken"], [case["verdict"] for case in document["cases"]]) == (1, False, ["slower"])
 
 
 def test_a_benchmark_may_have_any_fixture_and_parameter(series, command, pytester, monkeypatch):
@@ -80,8 +80,8 @@ def test_a_benchmark_may_have_any_fixture_and_parameter(series, command, pyteste
     marked = "@pytest.mark.parametrize('how', [lambda: 1], ids=['own'])\ndef test_it(tmp_path, how, "
     pytester.makepyfile(test_it=BENCH.replace("def test_it(", marked))
     series(1, 2)
-    code, _, found = command("ab", "HEAD~1", "HEAD")
-    assert (code, [case["case"] for case in found["cases"]]) == (1, [CASE.replace("]", "-own]")])
+    code, _, document = command("ab", "HEAD~1", "HEAD")
+    assert (code, [case["case"] for case in document["cases"]]) == (1, [CASE.replace("]", "-own]")])
     # The command's own workers inherit this.
     assert os.environ["SET_BY_CONFTEST"] == "yes"
 
@@ -104,7 +104,7 @@ def test_another_projects_tests_and_settings_are_left_alone(series, moeperf, pyt
     code, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--format=markdown", "--", *case)
     assert code == 0
     assert f"- CPU: {cpu_name()}, 1 thread" in out.replace("\\", "")
-    (line,) = [[cell.strip() for cell in each.split("|")[1:-1]] for each in out.splitlines() if "torch.int4" in each]
+    (line,) = [[cell.strip() for cell in row.split("|")[1:-1]] for row in out.splitlines() if "torch.int4" in row]
     assert line[:4] + line[-1:] == ["granite-1b", "torch.int4", "int4", "layer, 2 tokens", "faster"]
     assert [float(cell.replace(",", "").rstrip("x")) for cell in line[4:7]] == pytest.approx([2000, 4000, 2], rel=0.01)
     assert f"baseline: HEAD\\~1 (commit {base[:8]})\n- candidate: HEAD (commit {new[:8]})" in out
@@ -121,8 +121,8 @@ def test_a_mistake_is_refused_before_the_first_build(series, moeperf, pytester, 
 def test_a_cache_in_the_project_is_not_searched_for_tests(series, command, run_here, pytester):
     pytester.makeini("[pytest]\nnorecursedirs = docs")
     series(1, 1)
-    code, _, found = command("ab", "HEAD", ".", "--cache=builds")
-    assert (code, [case["case"] for case in found["cases"]]) == (0, [CASE])
+    code, _, document = command("ab", "HEAD", ".", "--cache=builds")
+    assert (code, [case["case"] for case in document["cases"]]) == (0, [CASE])
     collected = run_here("--moe-kernel=torch.int4", "--collect-only", "-q")
     assert (collected.ret, [line for line in collected.outlines if "::" in line]) == (0, [f"test_it.py::{CASE}"])
 
@@ -144,8 +144,8 @@ def test_a_case_that_the_kernel_refuses_or_is_expected_to_fail_is_not_blamed(ser
     marked = BENCH.replace("def test_it", "@pytest.mark.xfail(strict=True)\ndef test_marked")
     pytester.makepyfile(test_it=BENCH + refused + marked)
     series(1, 1)
-    code, _, found = command("ab", "HEAD~1", "HEAD")
-    assert (code, [each["reason"] for each in found["unmatched"]]) == (
+    code, _, document = command("ab", "HEAD~1", "HEAD")
+    assert (code, [gap["reason"] for gap in document["unmatched"]]) == (
         0,
         ["too hard", "it is marked as expected to fail"],
     )
@@ -155,8 +155,8 @@ def test_bisect_blames_no_commit_for_a_failure_that_only_the_test_can_show(serie
     failing = "    from pytest_moeperf import KernelFailure; raise KernelFailure('only here')"
     pytester.makepyfile(test_it=BENCH + failing)
     commits = series(1, 1, 1)
-    code, _, found = command("bisect", commits[0], "HEAD")
-    assert (code, found["verdict"], found["culprit"], found["suspects"]) == (1, "wrong", None, commits[1:])
+    code, _, document = command("bisect", commits[0], "HEAD")
+    assert (code, document["verdict"], document["culprit"], document["suspects"]) == (1, "wrong", None, commits[1:])
 
 
 @pytest.mark.parametrize("name", ["ab", "history", "bisect"])
@@ -164,7 +164,8 @@ def test_bisect_blames_no_commit_for_a_failure_that_only_the_test_can_show(serie
 def test_a_broken_test_beside_a_good_one_is_never_green(series, command, pytester, name, typo):
     pytester.makepyfile(test_typo=BENCH.replace("test_it", "test_typo").replace("(moe_kernel)", typo))
     series(1, 1)
-    code, out, _ = command(name, "HEAD~1", "HEAD", *["-o=trend.svg"] * (name == "history"))
+    options = ["-o=trend.svg"] if name == "history" else []
+    code, out, _ = command(name, "HEAD~1", "HEAD", *options)
     assert code == 2
     assert "test_typo" in out
 
@@ -172,20 +173,20 @@ def test_a_broken_test_beside_a_good_one_is_never_green(series, command, pyteste
 def test_history_marks_the_steps_and_bisect_reuses_its_builds(series, command, pytester):
     commits = series(1, None, 1, 1.05, "bad", 1.05)
     build = f"--build=echo >> {pytester.path / 'builds.log'}; ! grep -q None time"
-    code, out, found = command("history", f"{commits[0]}..HEAD", build, "-o", "trend.svg")
+    code, out, document = command("history", f"{commits[0]}..HEAD", build, "-o", "trend.svg")
     assert code == 1
-    assert [(commits.index(step["commit"]), step["previous"], step["verdict"]) for step in found["steps"]] == [
+    assert [(commits.index(step["commit"]), step["previous"], step["verdict"]) for step in document["steps"]] == [
         (2, commits[0], "same"),
         (3, commits[2], "slower"),
         (4, None, "wrong"),
         (5, commits[3], "same"),
     ]
     assert f"the build of {commits[1][:8]} failed" in out
-    assert f" {found['steps'][1]['ratio'] - 1:+.1%}" in (pytester.path / "trend.svg").read_text()
+    assert f" {document['steps'][1]['ratio'] - 1:+.1%}" in (pytester.path / "trend.svg").read_text()
 
-    code, _, found = command("bisect", commits[0], "HEAD", build)
-    assert (code, found["culprit"], round(found["step"]["ratio"], 2)) == (1, commits[3], 1.05)
-    assert len((pytester.path / "builds.log").read_text()) == 6 + (commits[1] in found["tested"])
+    code, _, document = command("bisect", commits[0], "HEAD", build)
+    assert (code, document["culprit"], round(document["step"]["ratio"], 2)) == (1, commits[3], 1.05)
+    assert len((pytester.path / "builds.log").read_text()) == 6 + (commits[1] in document["tested"])
     assert len(subprocess.check_output(["git", "worktree", "list"]).splitlines()) == 1
 
 
@@ -199,9 +200,9 @@ def test_history_marks_the_steps_and_bisect_reuses_its_builds(series, command, p
 )
 def test_history_compares_its_ends(series, command, milliseconds, code, verdict, ratio):
     first, *_ = series(*milliseconds)
-    status, out, found = command("history", f"{first}..HEAD", "-o", "trend.svg")
-    assert "slower" not in [step["verdict"] for step in found["steps"]]
-    assert (status, [(ends["verdict"], round(ends["ratio"], 2)) for ends in found["drifts"]]) == (
+    status, out, document = command("history", f"{first}..HEAD", "-o", "trend.svg")
+    assert "slower" not in [step["verdict"] for step in document["steps"]]
+    assert (status, [(ends["verdict"], round(ends["ratio"], 2)) for ends in document["drifts"]]) == (
         code,
         [(verdict, ratio)],
     )
@@ -220,9 +221,9 @@ def test_history_compares_its_ends(series, command, milliseconds, code, verdict,
 )
 def test_what_bisect_finds(series, command, milliseconds, code, verdict, culprit, suspects, spread):
     commits = series(*milliseconds)
-    status, _, found = command("bisect", commits[0], "HEAD", "--build=! grep -q None time")
-    assert (status, found["verdict"], found["spread"]) == (code, verdict, spread)
-    assert (found["culprit"], found["suspects"]) == (culprit and commits[culprit], [commits[n] for n in suspects])
+    status, _, document = command("bisect", commits[0], "HEAD", "--build=! grep -q None time")
+    assert (status, document["verdict"], document["spread"]) == (code, verdict, spread)
+    assert (document["culprit"], document["suspects"]) == (culprit and commits[culprit], [commits[n] for n in suspects])
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_sigterm_ends_the_compilers_of_a_build(pytester, scratch):
     compilers = command.children(recursive=True)
     command.terminate()
     assert command.wait(300) == 130
-    assert [each for each in psutil.wait_procs(compilers, 5)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in psutil.wait_procs(compilers, 5)[1] if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
 @pytest.mark.parametrize("after_calls", [0, 12], ids=["in_its_check", "while_it_is_timed"])

@@ -13,7 +13,7 @@ from pytest_moeperf.ops.layer import Layer
 
 KERNEL, TINY = "scripted_kernel:Scripted", "experts=4,top_k=2,hidden=256,intermediate=128"
 CHOICE = f"--moe-kernel={KERNEL}"
-ENTRIES = ("pytest", "gate", "compare", "ab", "history", "bisect", "pick", "tune", "replay")
+ENTRIES = ("pytest", "pytest --moe-compare", "compare", "ab", "history", "bisect", "pick", "tune", "replay")
 # What the baseline does, what the candidate does, and the status of each of the entries. Those that compare nothing get
 # the candidate alone. pytest's 4 is for a baseline that was never saved.
 TABLE = [
@@ -55,9 +55,9 @@ def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
 
     def make(*behaviours, save=False):
         commits = []
-        for each in behaviours:
-            (pytester.path / "behaviour").write_text(each)
-            commits.append(commit(each))
+        for does in behaviours:
+            (pytester.path / "behaviour").write_text(does)
+            commits.append(commit(does))
             if save and len(commits) == 1:
                 run_here(CHOICE, "--benchmark-json=base.json")
         return commits
@@ -70,9 +70,10 @@ def project(run_here, pytester, commit, short_sweep, times, monkeypatch):
 def status(run_here, moeperf):
     def of(entry, *options):
         builds = {"history": ["HEAD~1..HEAD", "-o=trend.svg"]}.get(entry, ["HEAD~1", "HEAD"])
-        if entry in ("pytest", "gate"):
+        if entry in ("pytest", "pytest --moe-compare"):
             prefixed = [option.replace("--", "--moe-") for option in options]
-            return run_here(CHOICE, *["--moe-compare=base.json"] * (entry == "gate"), *prefixed).ret
+            compare = ["--moe-compare=base.json"] if entry == "pytest --moe-compare" else []
+            return run_here(CHOICE, *compare, *prefixed).ret
         if entry == "compare":
             run_here(CHOICE, "--benchmark-json=new.json")
         arguments = {
@@ -91,18 +92,18 @@ def test_each_outcome_has_its_status_everywhere(project, status, pytester, monke
     # `replay` has no worker, and so must get the error as one would report it.
     monkeypatch.setattr(pool, "InProcess", FolderWorker)
     project(base, new, save=True)
-    found = {}
+    statuses = {}
     for entry in ENTRIES:
         (pytester.path / "once").unlink(missing_ok=True)
-        found[entry] = status(entry)
-    assert found == dict(zip(ENTRIES, expected, strict=True))
+        statuses[entry] = status(entry)
+    assert statuses == dict(zip(ENTRIES, expected, strict=True))
 
 
 @pytest.mark.parametrize(
     ("new", "option"),
     [("unclear", "--allow-unclear"), ("less accurate", "--allow-less-accurate"), ("refuses one", "--allow-lost")],
 )
-def test_an_option_allows_it_in_every_gate(project, status, new, option):
+def test_an_option_allows_it_in_every_regression_check(project, status, new, option):
     project("right", new, save=True)
     assert {entry: status(entry, option) for entry in ENTRIES[1:6]} == dict.fromkeys(ENTRIES[1:6], 0)
 
@@ -127,7 +128,7 @@ def test_an_interrupted_comparison_keeps_its_repetitions(project, status, pytest
     project("right", "slower")
     monkeypatch.setattr("pytest_moeperf.stats.rules.Steps._wants_more", Mock(side_effect=KeyboardInterrupt))
     assert status("ab") == 130
-    assert [(each["verdict"], each["new_runs"]) for each in json_of(pytester, "found.json")["cases"]] == [("slower", 3)]
+    assert [(case["verdict"], case["new_runs"]) for case in json_of(pytester, "found.json")["cases"]] == [("slower", 3)]
 
 
 def test_bisect_steps_over_a_commit_that_the_machine_stops(project, moeperf, pytester):
@@ -191,7 +192,9 @@ def test_pick_confirms_a_kernel_of_one_width_at_that_width(project, moeperf, mon
     project("one width")
     arguments = ["pick", "experts=64,top_k=2,hidden=640,intermediate=128", f"--kernel={KERNEL}", "--prompt=16"]
     assert moeperf(*arguments)[0] == 0
-    monkeypatch.setattr("scripted_kernel.Scripted.unsupported", lambda _, case: "too many" * (case.experts == 64))
+    monkeypatch.setattr(
+        "scripted_kernel.Scripted.unsupported", lambda _, case: "too many" if case.experts == 64 else ""
+    )
     code, out, _ = moeperf(*arguments)
     assert code == 2
     assert "with all the model's experts, too many" in out
@@ -217,13 +220,13 @@ def test_a_known_fault_excuses_only_its_kind_and_keeps_the_kernel_out_of_a_ranki
     run_here(*options).stdout.fnmatch_lines(['*its `kind` does not include "broken_rule"*', "*1 failed, 2 passed*"])
     project("right")
     run_here(*options, "--benchmark-json=run.json").stdout.fnmatch_lines(["mine.scripted: it is not ranked*"])
-    rows = [each["extra_info"] for each in json_of(pytester, "run.json")["benchmarks"]]
+    rows = [benchmark["extra_info"] for benchmark in json_of(pytester, "run.json")["benchmarks"]]
     assert {row["kernel"] for row in rows if "speedup" in row} == {"torch.int4", "torch.int8"}
 
 
-def test_a_case_whose_right_output_is_zero_is_no_pass_and_has_no_time(project, run_here, pytester, monkeypatch):
+def test_a_case_whose_expected_output_is_zero_is_no_pass_and_has_no_time(project, run_here, pytester, monkeypatch):
     drawn = Layer.batches
-    monkeypatch.setattr(Layer, "batches", lambda *given: [replace(each, x=0 * each.x) for each in drawn(*given)])
+    monkeypatch.setattr(Layer, "batches", lambda *given: [replace(batch, x=0 * batch.x) for batch in drawn(*given)])
     pytester.makepyfile(
         test_check=BENCH.replace(", moe_benchmark", "").replace("moe_benchmark(moe_kernel)", "moe_kernel.check()")
     )

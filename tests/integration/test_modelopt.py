@@ -18,8 +18,8 @@ def exported(folder, recipe):
 
     model = tiny_model("Qwen3Moe", num_hidden_layers=1, architectures=["Qwen3MoeForCausalLM"]).bfloat16()
     experts = model.model.layers[0].mlp.experts
-    matrices = [each.detach().float() for each in (*experts.gate_up_proj.chunk(2, 1), experts.down_proj)]
-    quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda each: each(torch.arange(64)[None]))
+    matrices = [matrix.detach().float() for matrix in (*experts.gate_up_proj.chunk(2, 1), experts.down_proj)]
+    quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda module: module(torch.arange(64)[None]))
     export.export_hf_checkpoint(model, export_dir=folder)
     return dict(zip(("gate", "up", "down"), matrices, strict=True))
 

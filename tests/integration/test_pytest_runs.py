@@ -75,7 +75,7 @@ def test_no_time_without_a_verdict(run, pytester):
     result.stdout.fnmatch_lines(["bad.decays on *while being timed, wrong result*", "*being timed, the worker died*"])
     document = json_of(pytester, "run.json")
     assert [row["name"].partition("-int4")[0] for row in document["benchmarks"]] == ["test_it[layer-sound.bf16"]
-    (stopped,) = (each for each in document["moeperf"]["failed"] if "Timeout" in each["message"])
+    (stopped,) = (failure for failure in document["moeperf"]["failed"] if "Timeout" in failure["message"])
     assert "bad.hangs" in stopped["name"]
 
 

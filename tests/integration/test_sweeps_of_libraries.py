@@ -48,7 +48,7 @@ def test_four_sub_pools_skip_no_kernel(pytester, correctness, real_kt):
 
 
 def test_the_standard_benchmarks_reach_kt_kernels_tiles_with_or_without_the_whole_layer(pytester, perf):
-    tiled = [f"kt.{each.name}" for each in CLASSES if each.tiles]
+    tiled = [f"kt.{kt_class.name}" for kt_class in CLASSES if kt_class.tiles]
     for budget in ("4GiB", "1TiB"):
         options = ["-m", "amx", "--moe-kernel=kt.*", f"--moe-memory={budget}", "--import-mode=importlib"]
         jobs = [item.callspec.params["moe_case"] for item in pytester.inline_genitems(Path(perf), *options)[0]]

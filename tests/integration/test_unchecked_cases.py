@@ -62,8 +62,8 @@ def command(moeperf, pytester):
 def test_a_timed_case_is_counted_and_neither_lost_nor_passed(project, command, name, states):
     project(*states.split())
     options = [] if name == "history" else ["--no-accuracy"]
-    code, out, found = command(name, *options)
-    assert (code, ONE_CASE in found["notes"], found["broken"]) == (2, True, False)
+    code, out, document = command(name, *options)
+    assert (code, ONE_CASE in document["notes"], document["broken"]) == (2, True, False)
     assert ": lost" not in out
     assert command(name, *options, "--allow-unchecked")[0] == 0
 
@@ -78,9 +78,9 @@ def test_the_saved_builds_do_not_call_it_lost_either(project, command, moeperf):
 @pytest.mark.parametrize("name", ["ab", "bisect"])
 def test_a_case_of_the_accuracy_sweep_is_counted(project, command, name):
     project("free", "busy", tokens=65)
-    code, _, found = command(name)
+    code, _, document = command(name)
     assert code == 2
-    assert ONE_CASE.replace("case", "case of the accuracy sweep of torch.int8") in found["notes"]
+    assert ONE_CASE.replace("case", "case of the accuracy sweep of torch.int8") in document["notes"]
     assert command(name, "--allow-unchecked")[0] == 0
 
 
@@ -105,10 +105,10 @@ def test_a_test_of_the_sweep_that_cannot_go_on_is_counted(project, command, own_
 
 def test_a_commit_that_could_not_run_hides_no_loss_and_gets_no_blame(project, command):
     commits = project("free", "busy", "refuses")
-    code, _, found = command("history", "--allow-unchecked", first=commits[0])
-    assert (code, [case["lost"] for case in found["unmatched"]]) == (1, [False, True])
-    code, _, found = command("bisect", first=commits[0])
-    assert (code, found["culprit"], found["suspects"]) == (1, None, commits[1:])
+    code, _, document = command("history", "--allow-unchecked", first=commits[0])
+    assert (code, [case["lost"] for case in document["unmatched"]]) == (1, [False, True])
+    code, _, document = command("bisect", first=commits[0])
+    assert (code, document["culprit"], document["suspects"]) == (1, None, commits[1:])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_pick_counts_a_candidate_and_still_answers(refuse, moeperf, pytester, to
     line = ["pick", TINY, "--kernel=torch.int[48]", "--prompt=32", "--threads=1", "--json=found.json"]
     code, out, _ = moeperf(*line)
     assert (code, "1 case could not run" in out, "Fast" in out) == (2, True, True)
-    verdicts = {each["kernel"]: each["verdict"] for each in json_of(pytester, "found.json")["candidates"]}
+    verdicts = {row["kernel"]: row["verdict"] for row in json_of(pytester, "found.json")["candidates"]}
     assert verdicts == {"torch.int4": "right", "torch.int8": verdict}
     assert moeperf(*line, "--allow-unchecked")[0] == 0
 

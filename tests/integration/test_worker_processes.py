@@ -41,9 +41,9 @@ def interpreters():
     for name in ("bare", "with_torch"):
         venv.create(name, symlinks=True)
     (packages,) = Path("with_torch").glob("lib/python*/site-packages")
-    for found in Path(torch.__file__).parents[1].iterdir():
-        if found.name.startswith(("torch", "numpy", "typing_extensions", "nvidia", "cuda", "sympy", "mpmath")):
-            (packages / found.name).symlink_to(found)
+    for installed in Path(torch.__file__).parents[1].iterdir():
+        if installed.name.startswith(("torch", "numpy", "typing_extensions", "nvidia", "cuda", "sympy", "mpmath")):
+            (packages / installed.name).symlink_to(installed)
     return ["--moe-python=with_torch/bin/python", f"--moe-python=torch.int8={os.curdir}/bare/bin/python"]
 
 

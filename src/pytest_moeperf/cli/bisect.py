@@ -26,6 +26,7 @@ from ..measure.across_builds import (
 from ..measure.job import Job
 from ..measure.measurement import admitted, measure
 from ..measure.results import Result
+from ..render.comparison import verdict_text
 from ..runs.comparison import Compared, error_grew
 from ..runs.findings import judged
 from ..stats.rules import Once, Steps
@@ -36,7 +37,7 @@ from .across_builds.timing import BuildsRun, run_benchmarks
 from .outputs import deliver
 
 # Measuring the culprit again goes on until it clearly makes more or less than this share of the slowdown. It is well
-# below the whole, so that a true culprit is soon shown.
+# below the whole, so that a true culprit is soon confirmed.
 CULPRITS_SHARE = 0.6
 # The change is also spread if the other commits clearly add this share, which is more than noise makes.
 OTHERS_SHARE = 0.2
@@ -262,7 +263,7 @@ class _Bisector:
         bisection.spread = (step.high or 0) < max(total**CULPRITS_SHARE, least_total ** (1 - OTHERS_SHARE))
         if bisection.spread or (step.low or 0) <= 1:
             spread = f"The change is spread over several commits. {ended} is halfway through it."
-            inconclusive = f"The search ended on {ended}, but its step is not clear; raise --time."
+            inconclusive = f"The search ended on {ended}, but its step is inconclusive; raise --time."
             self.notes.append(spread if bisection.spread else inconclusive)
             bisection.culprit, bisection.suspects = None, suspects
 
@@ -282,11 +283,10 @@ def bisection_text(report: Report[Bisection]) -> Iterator[str]:
     yield from map(printable, report.remarks())
     if bisection.culprit:
         yield f"The culprit is {described(bisection.culprit)}"
-        yield (
-            f"With it the case takes {change(bisection.step)}."
-            if bisection.step
-            else f"With it {printable(bisection.case or '')} is {str(bisection.verdict).replace('_', ' ')}."
-        )
+        if bisection.step:
+            yield f"With it the case takes {change(bisection.step)}."
+        elif bisection.verdict:
+            yield f"With it {printable(bisection.case or '')} is {verdict_text(bisection.verdict)}."
     elif bisection.step and bisection.suspects:
         yield f"`moeperf history {bisection.good[:8]}..{bisection.bad[:8]}` shows every step."
     elif bisection.suspects:

@@ -2,6 +2,7 @@
 
 import re
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from ..core.text import counted, grouped, printable, text_table
 from ..core.units import show_time
 from ..measure.across_builds import NOT_RIGHT, compare_timings
 from ..measure.results import Result, Timing
-from ..render.comparison import cells
+from ..render.comparison import cells, verdict_text
 from ..render.report import kind_of, write_report
 from ..runs.comparison import Compared, across
 from ..runs.findings import judged
@@ -168,8 +169,8 @@ def history_text(report: Report[History]) -> Iterator[str]:
 
 
 def _tally(steps: list[Step]) -> str:
-    counts = [f"{len(alike)} {verdict}" for verdict, alike in grouped(steps, lambda step: step.verdict).items()]
-    return ", ".join(counts) or "nothing was compared"
+    counts = Counter(step.verdict for step in steps)
+    return ", ".join(f"{count} {verdict_text(verdict)}" for verdict, count in counts.items()) or "nothing was compared"
 
 
 def _short(commit: str) -> str:

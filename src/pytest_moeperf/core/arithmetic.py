@@ -22,7 +22,7 @@ class Arithmetic:
     """
 
     activations: str | None = None
-    """What each matrix product's input is rounded or quantized to."""
+    """What each matmul's input is rounded or quantized to."""
     group: int | None = None
     """Channels that share a scale when activations are quantized. None is the whole row."""
     activation_scales: str | None = None
@@ -30,13 +30,13 @@ class Arithmetic:
     intermediates: str | None = None
     """The dtype of results between the steps."""
     weights: str | None = None
-    """The dtype that decoded weights are rounded to, if the kernel scales them before the product."""
+    """The dtype that decoded weights are rounded to, if the kernel scales them before the matmul."""
     offset_on_exact_input: bool = False
     """Weight offsets multiply the activations before quantization, and codes multiply them after it."""
     partial_sums: int = 1
-    """A product's K may be split into this many parts, which are rounded and added as intermediates."""
+    """A matmul's K may be split into this many parts, which are rounded and added as intermediates."""
     down_slices: int = 1
-    """`down` is cut along K into this many products, each with its own scales for whatever the kernel quantizes."""
+    """`down` is cut along K into this many matmuls, each with its own scales for whatever the kernel quantizes."""
     rounded_total: bool = False
     """A token's total is an intermediate too, and is rounded each time that an expert's output is added to it."""
     routing_weights: str | None = None
@@ -98,7 +98,7 @@ class Arithmetic:
 
     def _coarseness(self, batch_dtype: str) -> list[float]:
         between = self.intermediates or batch_dtype
-        # Rounding a product's input changes nothing if it has no more bits than that already.
+        # Rounding a matmul's input changes nothing if it has no more bits than that already.
         activations = min(BITS[self.activations], max(BITS[between], BITS[batch_dtype]))
         group = (self.group or math.inf) if self.quantizes else 0
         sums = self.partial_sums * self.down_slices

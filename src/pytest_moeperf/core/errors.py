@@ -38,7 +38,7 @@ class KernelFailure(AssertionError):
 
 
 class NotEmulated(Exception):
-    """An emulator lacks a tool, or met something that it does not know. Nothing is shown about the kernel."""
+    """An emulator lacks a tool, or met something that it does not know. That says nothing about the kernel."""
 
 
 class CouldNotRun(Exception):

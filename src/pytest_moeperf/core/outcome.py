@@ -41,7 +41,7 @@ class Ground(StrEnum):
     UNSUPPORTED = auto()
     """The format or the library refuses this very case. The test is skipped, and the machine is not to blame."""
     POINTLESS = auto()
-    """It ran, on weights or inputs that cannot tell a wrong kernel from a right one. The test is skipped."""
+    """It ran, on weights or inputs that cannot tell a wrong kernel from a correct one. The test is skipped."""
     NO_HARDWARE = auto()
     """The test is skipped, and that counts against --moe-require."""
     UNAVAILABLE = auto()

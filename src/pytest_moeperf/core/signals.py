@@ -17,9 +17,8 @@ PR_SET_PDEATHSIG = 1
 def interrupt_when_told_to_end() -> Callable[[], None]:
     """Treat SIGTERM and SIGHUP like Ctrl-C, unless they have handlers already. Returns a function that undoes this."""
     on_main_thread = threading.current_thread() is threading.main_thread()
-    taken = [
-        each for each in (signal.SIGTERM, signal.SIGHUP) if on_main_thread and signal.getsignal(each) is signal.SIG_DFL
-    ]
+    endings = (signal.SIGTERM, signal.SIGHUP) if on_main_thread else ()
+    taken = [number for number in endings if signal.getsignal(number) is signal.SIG_DFL]
 
     def interrupt(number: int, _: FrameType | None) -> None:
         if number == signal.SIGHUP:
@@ -29,19 +28,19 @@ def interrupt_when_told_to_end() -> Callable[[], None]:
         raise KeyboardInterrupt
 
     def undo() -> None:
-        for each in taken:
-            signal.signal(each, signal.SIG_DFL)
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
-    for each in taken:
-        signal.signal(each, interrupt)
+    for number in taken:
+        signal.signal(number, interrupt)
     return undo
 
 
 def end_with_parent() -> None:
     """For a helper process. Its parent deals with Ctrl-C, and whatever ends that ends this one too."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for each in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, signal.SIG_DFL)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
     _when_the_parent_ends(signal.SIGKILL)
 
 

@@ -79,9 +79,9 @@ def _why_inapplicable(job: Job) -> str | None:
         return "fp16 cannot scale what such weights make of the activations"
     if case.source and not (case.weights == "drawn" and operation_of(case).takes_checkpoint):
         return "the case is about synthetic weights, or about a routed GEMM, so a checkpoint cannot serve it"
-    takes_a_gate = not operation_of(case).activates and len(operation_of(case).matrix_shapes(case)) > 1
-    if case.source and takes_a_gate and not describe_layer(case.model).gated:
-        return f"{case.op} needs a gate, and this checkpoint has none"
+    takes_gate_matrix = not operation_of(case).activates and len(operation_of(case).matrix_shapes(case)) > 1
+    if case.source and takes_gate_matrix and not describe_layer(case.model).gated:
+        return f"{case.op} needs a gate matrix, and this checkpoint has none"
     return None
 
 

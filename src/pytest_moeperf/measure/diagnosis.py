@@ -31,9 +31,9 @@ def cause_of(failed: Check, pool: WorkerPool) -> str | None:
     def probe(batches: Sequence[Any]) -> list[Any]:
         if job.spec.process.threads.share_a_core:
             raise KernelFailure("thousands of probes would take minutes on threads that share a core")
-        outputs, found = run(job, pool, batches)
-        if found.failure:
-            raise found.failure
+        outputs, checked = run(job, pool, batches)
+        if checked.failure:
+            raise checked.failure
         return outputs
 
     wrong = Wrong(failed.batches, failed.outputs, pool.arithmetic(job), probe)

@@ -42,12 +42,12 @@ class Dump:
     tensors: dict[str, Tensor]
 
     def restored(self, tree: Any, root: str) -> Any:
-        """Drawn weights or a drawn batch, with the saved contents. A tensor of the same shape keeps its place."""
+        """Random weights or a random batch, with the saved contents. A tensor of the same shape keeps its place."""
 
-        def saved(path: str, drawn: Tensor) -> Tensor:
-            if (tensor := self.tensors.get(path)) is None or (root == "weights" and tensor.shape != drawn.shape):
+        def saved(path: str, generated: Tensor) -> Tensor:
+            if (tensor := self.tensors.get(path)) is None or (root == "weights" and tensor.shape != generated.shape):
                 raise BadInput(f"the dump lacks {path}, or has it in another shape than its case")
-            return drawn.copy_(tensor) if tensor.shape == drawn.shape else tensor
+            return generated.copy_(tensor) if tensor.shape == generated.shape else tensor
 
         return map_tensors(tree, saved, root)
 
@@ -104,12 +104,12 @@ def read_dump(path: Path) -> Dump:
 
     if not path.exists():
         raise BadInput(f"there is no file or folder {path}")
-    found = [path] if path.is_file() else [*path.glob(FILE)] or sorted(path.glob(f"*/{FILE}"))
-    if len(found) != 1:
-        cure = f"name one, such as {found[0].parent}" if found else "--moe-dump=DIR saves those that fail"
-        raise BadInput(f"{path} holds {len(found)} dumped cases; {cure}")
+    files = [path] if path.is_file() else [*path.glob(FILE)] or sorted(path.glob(f"*/{FILE}"))
+    if len(files) != 1:
+        cure = f"name one, such as {files[0].parent}" if files else "--moe-dump=DIR saves those that fail"
+        raise BadInput(f"{path} holds {len(files)} dumped cases; {cure}")
     try:
-        with safe_open(found[0], "pt") as file:
+        with safe_open(files[0], "pt") as file:
             if (file.metadata() or {}).get("moeperf_dump") != VERSION:
                 raise ValueError("it is not one that this release knows")
             names, described = file.keys(), json.loads(file.metadata()["call"])
@@ -126,4 +126,4 @@ def read_dump(path: Path) -> Dump:
         case = case.planned(draws=1, layers=1)
         return Dump(str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"]), case, tensors)
     except (SafetensorError, ValueError, TypeError, LookupError) as error:
-        raise BadInput(f"cannot read {found[0]} as a dump: {error}") from error
+        raise BadInput(f"cannot read {files[0]} as a dump: {error}") from error

@@ -157,7 +157,8 @@ def _always_true(node: ast.expr) -> Iterator[ast.expr]:
     """Lists and values where a comparison belongs, as in `a == 1, b == 2` and in `a == 1 or 2`."""
     match node:
         case ast.BoolOp(values=parts):
-            yield from (found for part in parts for found in _always_true(part))
+            for part in parts:
+                yield from _always_true(part)
         case ast.UnaryOp(op=ast.Not(), operand=part):
             yield from _always_true(part)
         case ast.Tuple() | ast.List() | ast.Set():

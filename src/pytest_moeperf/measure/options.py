@@ -27,11 +27,11 @@ class Option(Generic[T]):
     description: str
     parse: Callable[[str], T]
     """It judges the text alone. What a kernel's name or a path stands for is settled by `settings_from`."""
-    shown_default: str = field(default="", kw_only=True)
+    default_text: str = field(default="", kw_only=True)
 
     @property
     def help(self) -> str:
-        return f"{self.description} (default: {self.shown_default})" if self.shown_default else self.description
+        return f"{self.description} (default: {self.default_text})" if self.default_text else self.description
 
     def split(self, arguments: Iterable[str]) -> list[str]:
         """The texts to parse, from what followed each use of the option."""
@@ -44,7 +44,7 @@ class Single(Option[T]):
 
     @property
     def help(self) -> str:
-        if self.shown_default or self.default is None:
+        if self.default_text or self.default is None:
             return super().help
         return f"{self.description} (default: {self.default})"
 
@@ -151,7 +151,7 @@ def _sweep(text: str) -> str:
     return one_of("sweep", text, SWEEPS)
 
 
-KERNEL = Repeatable("moe_kernel", "NAME", "a kernel's name, a glob, or module:Class", str, shown_default="all")
+KERNEL = Repeatable("moe_kernel", "NAME", "a kernel's name, a glob, or module:Class", str, default_text="all")
 MODEL = Repeatable(
     "moe_model",
     "SPEC",
@@ -165,14 +165,14 @@ TOKENS = Repeatable(
     "COUNTS",
     "token counts, such as 1,16,256",
     _number(1, MAX_TOKENS, "a token count"),
-    shown_default="the sweep's",
+    default_text="the sweep's",
 )
 ROUTING = Repeatable(
     "moe_routing",
     "KINDS",
     f"any of {', '.join(get_args(Routing))}",
     _choice("routing", get_args(Routing)),
-    shown_default="the sweep's",
+    default_text="the sweep's",
 )
 REQUIRE = Repeatable(
     "moe_require",
@@ -185,7 +185,7 @@ EMULATE = Repeatable(
     "WHAT",
     "amx, cuda or both: check their kernels on a CPU, and give no times",
     _choice("hardware to emulate", ["amx", "cuda", "none"]),
-    shown_default="none",
+    default_text="none",
 )
 PYTHON = Repeatable(
     "moe_python",
@@ -193,7 +193,7 @@ PYTHON = Repeatable(
     "the interpreter for the workers of matching kernels",
     str,
     commas=False,
-    shown_default="this one",
+    default_text="this one",
 )
 LAUNCHER = Repeatable(
     "moe_launcher",
@@ -236,7 +236,7 @@ LAYER = Single[int | None](
     "which of the model's layers to take",
     _number(0, 1 << 20),
     None,
-    shown_default="the first with experts",
+    default_text="the first with experts",
 )
 MEMORY = Single[int | None](
     "moe_memory",
@@ -244,7 +244,7 @@ MEMORY = Single[int | None](
     "the memory budget over all processes",
     parse_size,
     None,
-    shown_default="a share of this machine's",
+    default_text="a share of this machine's",
 )
 THREADS = Single[tuple[int, ...]](
     "moe_threads",
@@ -252,7 +252,7 @@ THREADS = Single[tuple[int, ...]](
     "threads for every CPU kernel, such as 8 or 1,2,4",
     _thread_counts,
     (),
-    shown_default="usable cores minus one",
+    default_text="usable cores minus one",
 )
 INTEROP_THREADS = Single("moe_interop_threads", "N", "torch's inter-op threads", _number(1, MAX_THREADS), 1)
 NUMA = Single[tuple[int, ...]](
@@ -261,7 +261,7 @@ NUMA = Single[tuple[int, ...]](
     "a sub-pool of threads on each of these NUMA nodes, such as 0,1",
     _numa_nodes,
     (),
-    shown_default="every usable node",
+    default_text="every usable node",
 )
 LAYERS = Single[int | None](
     "moe_layers",
@@ -269,13 +269,13 @@ LAYERS = Single[int | None](
     "copies of the layer that the calls rotate over",
     _number(1, MAX_LAYERS),
     None,
-    shown_default="enough to defeat the cache",
+    default_text="enough to defeat the cache",
 )
 DRAWS = Single[int | None](
-    "moe_draws", "N", "batches per case", _number(1, MAX_DRAWS), None, shown_default="enough to reach most experts"
+    "moe_draws", "N", "batches per case", _number(1, MAX_DRAWS), None, default_text="enough to reach most experts"
 )
 CACHE = Single[str | None](
-    "moe_cache", "STATE", "cold or warm", _choice("cache state", get_args(Cache)), None, shown_default="cold"
+    "moe_cache", "STATE", "cold or warm", _choice("cache state", get_args(Cache)), None, default_text="cold"
 )
 SEED = Single("moe_seed", "N", "the seed of all weights and inputs", _number(0, MAX_SEED), 0)
 COMPARE = Single[str | None](
@@ -286,7 +286,7 @@ COMPARE = Single[str | None](
     None,
 )
 THRESHOLD = Single[float | None](
-    "moe_threshold", "PERCENT", "the slowdown that --moe-compare lets pass", parse_percent, None, shown_default="3%%"
+    "moe_threshold", "PERCENT", "the slowdown that --moe-compare lets pass", parse_percent, None, default_text="3%%"
 )
 DUMP = Single[str | None]("moe_dump", "DIR", "save each failing case here, for `moeperf replay`", str, None)
 TIMEOUT = Single[float]("moe_timeout", "SECONDS", "how long one load or call may take", parse_seconds, 300)

@@ -206,7 +206,7 @@ class Planner:
         return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))
 
     def _widened_for_pools(self, job: Job) -> Job:
-        """A made-up shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
+        """A synthetic shape that the kernel takes whole, but cannot divide among its sub-pools, is made wider."""
         case, pools = job.case, self._with_pools(job).case.pools
         if job.spec is NO_KERNEL or "sub_pools" not in job.spec.adapter.features or case.model.name:
             return job

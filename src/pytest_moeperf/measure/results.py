@@ -25,11 +25,11 @@ class Result:
     job: Job
     outcome: Outcome
     reason: str = ""
-    """In one line, why it is not right."""
+    """In one line, why it is not correct."""
     check: Check | None = None
     refusal: Refusal | None = None
     faults: tuple[KnownFault, ...] = ()
-    """The known faults that the case meets. If it is still to run, or was right, those that it only may meet."""
+    """The known faults that the case meets. If it is still to run, or was correct, those that it only may meet."""
     timing: Timing | None = None
 
     @property
@@ -46,24 +46,26 @@ def admit(job: Job, settings: Settings, pool: WorkerPool) -> Result:
         return classify(job, Check(job, failure), settings, pool)
 
 
-def classify(job: Job, found: Check | Refusal | None, settings: Settings, pool: WorkerPool) -> Result:
+def classify(job: Job, attempt: Check | Refusal | None, settings: Settings, pool: WorkerPool) -> Result:
     """What a check or a refusal means. With neither, what is to be expected of the job."""
-    if isinstance(found, Check) and found.proves_nothing:
-        found = Refusal(Ground.POINTLESS, "its right output is all zeros or noise, so a wrong kernel would pass too")
-    if isinstance(found, Refusal):
-        if found.ground is Ground.TOO_LARGE and settings.scope.has_users_sizes:
-            found = replace(found, ground=Ground.BLOCKED)
-        outcome = Outcome.UNCHECKED if found.ground.leaves_unchecked else Outcome.REFUSED
-        return Result(job, outcome, found.reason, refusal=found)
-    failure = found.failure if found else None
+    if isinstance(attempt, Check) and attempt.proves_nothing:
+        attempt = Refusal(
+            Ground.POINTLESS, "its expected output is all zeros or noise, so a wrong kernel would pass too"
+        )
+    if isinstance(attempt, Refusal):
+        if attempt.ground is Ground.TOO_LARGE and settings.scope.has_users_sizes:
+            attempt = replace(attempt, ground=Ground.BLOCKED)
+        outcome = Outcome.UNCHECKED if attempt.ground.leaves_unchecked else Outcome.REFUSED
+        return Result(job, outcome, attempt.reason, refusal=attempt)
+    failure = attempt.failure if attempt else None
     if failure and by_machine(failure):
-        return Result(job, Outcome.STOPPED, f"the machine stopped it: {headline(failure)}", found)
+        return Result(job, Outcome.STOPPED, f"the machine stopped it: {headline(failure)}", attempt)
     if failure and failure.kind is FailureKind.UNUSABLE:
-        return Result(job, Outcome.BROKEN, headline(failure), found)
-    certain, possible = _known_faults(job, found, settings, pool)
-    result = Result(job, Outcome.RIGHT if found else Outcome.UNMEASURED, "", found, None, possible)
+        return Result(job, Outcome.BROKEN, headline(failure), attempt)
+    certain, possible = _known_faults(job, attempt, settings, pool)
+    result = Result(job, Outcome.RIGHT if attempt else Outcome.UNMEASURED, "", attempt, None, possible)
     fitting = tuple(fault for fault in possible if failure and failure.kind in fault.kinds)
-    if excuses := certain if found is None else tuple(fault for fault in fitting if fault in certain) or fitting:
+    if excuses := certain if attempt is None else tuple(fault for fault in fitting if fault in certain) or fitting:
         reason = f"known fault: {'; '.join(dict.fromkeys(fault.description for fault in excuses))}"
         return replace(result, outcome=Outcome.KNOWN_FAULT, reason=reason, faults=excuses)
     return replace(result, outcome=Outcome.WRONG, reason=headline(failure)) if failure else result
@@ -71,12 +73,12 @@ def classify(job: Job, found: Check | Refusal | None, settings: Settings, pool: 
 
 def tried(results: Iterable[Result]) -> Iterator[tuple[str, str | None]]:
     """For `never_ran`: each job's kernel, with the reason if it was refused."""
-    for each in results:
-        if not (each.refusal and each.refusal.ground is Ground.NO_HARDWARE):
-            yield each.job.spec.name, each.reason if each.refusal else None
+    for result in results:
+        if not (result.refusal and result.refusal.ground is Ground.NO_HARDWARE):
+            yield result.job.spec.name, result.reason if result.refusal else None
 
 
-def _known_faults(job: Job, found: Check | None, settings: Settings, pool: WorkerPool) -> list[tuple[KnownFault, ...]]:
+def _known_faults(job: Job, check: Check | None, settings: Settings, pool: WorkerPool) -> list[tuple[KnownFault, ...]]:
     """Those that are sure to show on the case, and those that may."""
     if not (named := [fault for fault in settings.faults if job.spec.name and fault.names(job.spec.name)]):
         return [(), ()]
@@ -84,6 +86,8 @@ def _known_faults(job: Job, found: Check | None, settings: Settings, pool: Worke
     listed = tuple(fault for fault in named if fault.covers(job.spec.name, library.version))
     certain = tuple(fault for fault in listed if fault.holds_for(job.case, library.build, pools))
     # A test that cuts its batch may meet a fault that its case does not have.
-    cases = {job.case, *(replace(job.case, tokens=count) for count in (found.token_counts if found else ()))}
-    possible = (f for f in listed if any(f.holds_for(case, library.build, pools, possible=True) for case in cases))
+    cases = {job.case, *(replace(job.case, tokens=count) for count in (check.token_counts if check else ()))}
+    possible = (
+        fault for fault in listed if any(fault.holds_for(case, library.build, pools, possible=True) for case in cases)
+    )
     return [certain, tuple(possible)]

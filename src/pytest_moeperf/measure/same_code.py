@@ -83,7 +83,12 @@ def origin_of(build: Build, code: LoadedCode | None, reported_commit: str) -> st
         return f"commit {build.commit.id[:8]}"
     commit = f"{build.commit.id[:8]}-dirty" if build.checkout else reported_commit
     contents = sorted(_content(Path(file)) for file in code.kernel) if code else []
-    return ", ".join([f"commit {commit}"] * bool(commit) + [f"code {digest(contents) >> 32:08x}"] * bool(contents))
+    parts = []
+    if commit:
+        parts.append(f"commit {commit}")
+    if contents:
+        parts.append(f"code {digest(contents) >> 32:08x}")
+    return ", ".join(parts)
 
 
 def why_not_built(builds: tuple[Build, Build], codes: tuple[LoadedCode, LoadedCode]) -> str | None:
@@ -97,8 +102,8 @@ def why_not_built(builds: tuple[Build, Build], codes: tuple[LoadedCode, LoadedCo
             continue
         built = {file for file in code.kernel if Path(file).is_relative_to(checkout.worktree.parent.resolve())}
         if same and not built:
-            shown = first_few(sorted(code.named or code.kernel)) or "only what is installed"
-            return f"both builds load {shown}, so they would run the same code. {REMEDY}"
+            files = first_few(sorted(code.named or code.kernel)) or "only what is installed"
+            return f"both builds load {files}, so they would run the same code. {REMEDY}"
         if stale := shared & _suspects(code, built, same, checkout.environment.resolve()):
             for name in changed_files(*builds):
                 if not any(str(root / name) in loaded for root in roots):
@@ -111,8 +116,8 @@ def _why_not_from(folder: Path, code: LoadedCode) -> str | None:
     outside = {file for file in code.kernel if not Path(file).is_relative_to(folder)}
     if not (strays := outside & (code.named - code.published)) and outside != code.kernel:
         return None
-    shown = first_few(sorted(strays or code.named or code.kernel)) or "only what is installed"
-    return f"it loads {shown}, and not a build in {folder}. Name the folder that holds the library or its package."
+    files = first_few(sorted(strays or code.named or code.kernel)) or "only what is installed"
+    return f"it loads {files}, and not a build in {folder}. Name the folder that holds the library or its package."
 
 
 def _suspects(code: LoadedCode, built: Collection[str], same: bool, environment: Path) -> frozenset[str]:

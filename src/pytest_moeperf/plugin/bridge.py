@@ -41,13 +41,13 @@ def measured_in_worker() -> float:
     return _clock[0]
 
 
-def _checked(kind: str, found: Any) -> Any:
-    if missing := [name for name in UNPROMISED[kind] if not hasattr(found, name)]:
+def _checked(kind: str, instance: Any) -> Any:
+    if missing := [name for name in UNPROMISED[kind] if not hasattr(instance, name)]:
         raise pytest.UsageError(
             f"pytest-benchmark {version('pytest-benchmark')} has no `{missing[0]}` on its {kind}, which "
             "pytest-moeperf needs; upgrade pytest-moeperf, or install pytest-benchmark==5.3.1"
         )
-    return found
+    return instance
 
 
 def install_clock(item: pytest.Item) -> None:
@@ -68,9 +68,9 @@ def benchmark_option(item: pytest.Item, name: str) -> Any:
 
 def adopt_baseline(config: pytest.Config, run: dict[str, Any]) -> None:
     """Name the differences of hardware that matter, and bring the run's fingerprints up to date."""
-    if found := differences(run["machine_info"].get("moeperf", {}), machine_facts()):
+    if changes := differences(run["machine_info"].get("moeperf", {}), machine_facts()):
         config.issue_config_time_warning(
-            pytest.PytestWarning(f"The saved run is from other hardware: {'; '.join(found)}"), 2
+            pytest.PytestWarning(f"The saved run is from other hardware: {'; '.join(changes)}"), 2
         )
     ours = list(filter(is_our_result, run["benchmarks"]))
     names = Counter(saved["name"] for saved in ours)
@@ -138,7 +138,7 @@ class BenchmarkBridge:
     def fit_table(self) -> None:
         """Our tables say all that pytest-benchmark's would, so that one appears only if an option asks for it."""
         option = self._config.option
-        if all("workload" in each["extra_info"] for each in self._session.benchmarks):
+        if all("workload" in benchmark["extra_info"] for benchmark in self._session.benchmarks):
             # Its usual columns need over 250 characters beside our long names.
             self._session.columns = option.benchmark_columns or ["median", "iqr", "rounds"]
             asked = any(getattr(option, f"benchmark_{name}") != usual for name, usual in TABLE_OPTIONS.items())
@@ -165,12 +165,12 @@ class BenchmarkBridge:
             by_name = {saved["fullname"]: saved for saved in run["benchmarks"]}
             self._session.compared_mapping[baseline.relative_to(self.folder)] = by_name
 
-    def take_over_gate(self) -> None:
+    def take_over_regression_check(self) -> None:
         """We judge our results as they come. pytest-benchmark still judges other people's at the end of the run."""
         checks = self._config.option.benchmark_compare_fail if self._session.compared_mapping else []
         self._session.compare_fail = [_OthersOnly(check) for check in checks]
 
-    def gate_complaints(self) -> list[str] | None:
+    def compare_fail_complaints(self) -> list[str] | None:
         """What --benchmark-compare-fail says of the latest result, or None if the baseline has no such result."""
         result, checks = self._session.benchmarks[-1], self._config.option.benchmark_compare_fail
         saved = [

@@ -54,7 +54,7 @@ def moe_twin(request: pytest.FixtureRequest, moe_kernel: "KernelHandle") -> "Ker
 
 @pytest.fixture
 def moe_reference(request: pytest.FixtureRequest, moe_case: "Case") -> "ReferenceHandle":
-    """The right answer for `moe_batch`: `check(output)` against it, or read it as `exact`."""
+    """The expected output for `moe_batch`: `check(output)` against it, or read it as `exact`."""
     from ..measure.handles import ReferenceHandle
 
     return ReferenceHandle(_test(request).job, _test(request).pool)

@@ -84,6 +84,6 @@ def as_given(config: pytest.Config) -> list[str]:
 
 
 def keeps_times(config: pytest.Config) -> bool:
-    """Whether the times are to be saved, drawn, or compared with saved ones."""
+    """Whether the times are to be saved, plotted, or compared with saved ones."""
     names = ("save", "autosave", "json", "compare", "histogram")
     return bool(value_of(config, "moe_compare")) or any(config.getoption(f"benchmark_{name}") for name in names)

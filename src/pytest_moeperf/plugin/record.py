@@ -76,7 +76,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     refused_timing: bool = False
     """It passed its check, and was skipped or failed because it could not be timed."""
     row: Row | None = None
-    judged_by_gate: bool = False
+    checked_for_regression: bool = False
     compared: Compared | None = None
     unmatched: str | None = None
 
@@ -117,11 +117,11 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     failed = [check for check in checks if check.batches][-1:]
     sizes = {count for check in checks if check.job == job for count in check.token_counts}
     if failed or (sizes == {job.case.tokens} and verdicts):
-        shown = failed[0].job if failed else job
-        case, busiest = shown.case, max(check.busiest for check in failed or checks)
+        reported = failed[0].job if failed else job
+        case, busiest = reported.case, max(check.busiest for check in failed or checks)
         counts = (case.experts, case.top_k, case.hidden, case.intermediate, case.tokens)
         words = [*case.variations, *(["ep"] if case.ep > 1 else [])]
-        record.shape = Shape(case.format, *counts, words, shown.spec.process.threads.count, busiest)
+        record.shape = Shape(case.format, *counts, words, reported.spec.process.threads.count, busiest)
     if verdicts:
         record.rel_error = max(verdict.rel_error for verdict in verdicts)
         record.share_of_limit = max(verdict.share_of_limit for verdict in verdicts)

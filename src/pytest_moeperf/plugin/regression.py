@@ -42,7 +42,7 @@ class RegressionCheck:
         self._repeats = Repeats(told_apart([*others, *runs], self._repeated))
         self._baseline = results_by_key(told_apart(runs, self._repeated))
         if self._is_stock:
-            bridge.take_over_gate()
+            bridge.take_over_regression_check()
             runs += Storage(Path(), lambda _: None).readable(bridge.baselines())
         self._baseline_runs = told_apart(runs, self._repeated)
         self._any_baseline = results_by_key(self._baseline_runs)
@@ -55,16 +55,16 @@ class RegressionCheck:
         record, complaints = record_of(item), []
         self._results.append(SavedResult(case_name(item.name), row, np.empty(0)))
         new = SavedResult(qualified(case_name(item.name), row.test_file, self._repeated), row, np.empty(0))
-        if self._is_stock and (stock_complaints := self._bridge.gate_complaints()) is not None:
-            record.judged_by_gate, complaints = True, stock_complaints
+        if self._is_stock and (stock_complaints := self._bridge.compare_fail_complaints()) is not None:
+            record.checked_for_regression, complaints = True, stock_complaints
         if new.key in self._baseline:
-            record.judged_by_gate = True
+            record.checked_for_regression = True
             record.compared = compare_results(self._baseline[new.key], [new], self._threshold, self._repeats)
             if record.compared.verdict is Outcome.SLOWER:
                 _, before, after, ratio, interval, *_ = cells(record.compared)
                 complaints.append(f"{before} -> {after}, {ratio} times as long ({interval})")
-        record.judged_by_gate |= new.name in failures(self._baseline_runs)
-        if self._baseline_runs and not record.judged_by_gate:
+        record.checked_for_regression |= new.name in failures(self._baseline_runs)
+        if self._baseline_runs and not record.checked_for_regression:
             unmatched = unmatched_cases(self._baseline_runs, self._this_run(Status(), self._results[-1:]))
             record.unmatched = next((f"{gap.case}, {gap.reason}" for gap in unmatched if gap.case == new.name), None)
         lines = [f"{new.name} is slower than the baseline: {'; '.join(complaints)}"] if complaints else []

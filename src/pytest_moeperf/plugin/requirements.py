@@ -74,7 +74,7 @@ def findings_of(config: pytest.Config, records: list[Record], found_benchmarks: 
 def _compared_nothing(config: pytest.Config, records: list[Record], found_benchmarks: bool) -> bool:
     has_ours = found_benchmarks or any(record.timed for record in records)
     must_compare = value_of(config, "moe_compare") or (config.getoption("benchmark_compare_fail", None) and has_ours)
-    return bool(must_compare) and not any(record.judged_by_gate for record in records)
+    return bool(must_compare) and not any(record.checked_for_regression for record in records)
 
 
 def _kernels_that_must_run(config: pytest.Config, records: list[Record]) -> dict[str, list[str]]:

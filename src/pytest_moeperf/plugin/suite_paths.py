@@ -19,7 +19,11 @@ def is_in_suite(test_file: Path) -> bool:
 
 def with_suite_folders(arguments: list[str]) -> list[str]:
     """`--pyargs pytest_moeperf.suite` would find no tests in an editable installation."""
-    return [each for argument in arguments for each in [*map(str, _folders(argument))] or [argument]]
+    expanded: list[str] = []
+    for argument in arguments:
+        folders = [str(folder) for folder in _folders(argument)]
+        expanded += folders or [argument]
+    return expanded
 
 
 def _folders(argument: str) -> list[Path]:

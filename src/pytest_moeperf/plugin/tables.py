@@ -1,6 +1,6 @@
 """Timing the tests of one table together, although pytest runs them one by one.
 
-The first test to ask for a time has the kernels of the later tests take turns with its own. Each later test then
+The first test to ask for a time has the kernels of the later tests interleaved with its own. Each later test then
 collects the result that is waiting for it.
 """
 
@@ -46,9 +46,9 @@ class TableTimer:
     def time(self, item: pytest.Item, job: Job) -> Result:
         if item not in self._ready or self._ready[item].job != job:
             jobs = {item: job} | {rival: parameter_of(rival) for rival in self._take_rivals(item, job)}
-            # All take turns with the first, so that is the baseline if there is one.
-            items = sorted(jobs, key=lambda each: jobs[each].spec.adapter.baseline != jobs[each].case.format)
-            self._ready |= zip(items, self._ranked([jobs[each] for each in items], _limits(item)), strict=True)
+            # All are interleaved with the first, so that is the baseline if there is one.
+            items = sorted(jobs, key=lambda test: jobs[test].spec.adapter.baseline != jobs[test].case.format)
+            self._ready |= zip(items, self._ranked([jobs[test] for test in items], _limits(item)), strict=True)
             self._pool.progress.advance(len(items))
         return self._ready.pop(item)
 
@@ -66,8 +66,8 @@ class TableTimer:
         table = grouped(self._waiting, self._waiting.__getitem__).get(_table_of(item), [])
         for rival in table:
             del self._waiting[rival]
-        plain = (each for each in table if not any(mark.name in ("skipif", "xfail") for mark in each.iter_markers()))
-        return [each for each in plain if parameter_of(each).spec is not NO_KERNEL and not missing_hardware(each)]
+        plain = (test for test in table if not any(mark.name in ("skipif", "xfail") for mark in test.iter_markers()))
+        return [test for test in plain if parameter_of(test).spec is not NO_KERNEL and not missing_hardware(test)]
 
 
 def _table_of(item: pytest.Item) -> object:
@@ -86,7 +86,7 @@ def _limits(item: pytest.Item) -> Limits:
         warmup_iterations=benchmark_option(item, "warmup_iterations") if benchmark_option(item, "warmup") else 0,
         disable_gc=benchmark_option(item, "disable_gc"),
         patience=min(PATIENCE * max_time, MOST_PATIENCE_SECONDS),
-        # A saved run is compared by its own samples, and not through the kernels that took turns with it.
+        # A saved run is compared by its own samples, and not through the kernels that were interleaved with it.
         ends_early=not (keeps_times(item.config) or benchmark_option(item, "precision")),
         alarms=(pytest.fail.Exception,),
     )

@@ -57,8 +57,8 @@ def _heading(picked: Picked) -> str:
 
 
 def _table_lines(picked: Picked) -> list[list[object]]:
-    shown = (row for row in picked.candidates if row.decode_tokens_per_s or row.verdict is Standing.WRONG)
-    return [_table_line(picked, row) for row in shown]
+    listed = (row for row in picked.candidates if row.decode_tokens_per_s or row.verdict is Standing.WRONG)
+    return [_table_line(picked, row) for row in listed]
 
 
 def _table_line(picked: Picked, row: Candidate) -> list[object]:

@@ -48,8 +48,9 @@ class Status(msgspec.Struct):
     gate_failed: bool = False
     failed: list[Failure] = []
     stopped: list[str] = []
-    """The benchmarks that the machine kept from running, named as in the selection. They are not lost, nor shown."""
+    """The benchmarks that the machine kept from running, named as in the selection. None is lost or has passed."""
     ab_side: bool = False
+    """It is one build's run from `ab` or `history`."""
     selection: Selection = msgspec.field(default_factory=Selection)
 
 

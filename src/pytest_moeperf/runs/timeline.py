@@ -122,7 +122,7 @@ def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str,
     steps = [
         Step(
             None,
-            _last_right(points, point, failure.name),
+            _last_correct(points, point, failure.name),
             point,
             Compared(printable(failure.name), Outcome.WRONG, note=printable(failure.message)),
         )
@@ -136,7 +136,7 @@ def changes(points: Sequence[Point], all_series: Sequence[Series], keyword: str,
     return sorted(steps, key=lambda step: (-step.after.index, -(step.compared.ratio or np.inf)))
 
 
-def _last_right(points: Sequence[Point], point: Point, name: str) -> Point | None:
+def _last_correct(points: Sequence[Point], point: Point, name: str) -> Point | None:
     earlier = reversed(points[: point.index])
     return next((p for p in earlier if any(result.name == name for run in p.runs for result in run.results)), None)
 

@@ -134,8 +134,8 @@ def test_every_layout_gives_the_same_matrices(tmp_path, layout, tp):
 @pytest.mark.parametrize("group", [32, 128])
 def test_compressed_tensors_int4_goes_in_unchanged(tmp_path, group):
     codes = {name: torch.randint(-8, 8, shape, dtype=torch.int8, generator=SEEDED) for name, shape in SHAPES.items()}
-    packed = {name: torch.stack([pack_to_int32(expert, 4) for expert in each]) for name, each in codes.items()}
-    scales = {name: each[:, :, ::group].abs() for name, each in MATRICES.items()}
+    packed = {name: torch.stack([pack_to_int32(expert, 4) for expert in experts]) for name, experts in codes.items()}
+    scales = {name: matrix[:, :, ::group].abs() for name, matrix in MATRICES.items()}
     write(tmp_path, per_expert(packed, "weight_packed") | per_expert(scales, "weight_scale"))
     as_int4, as_fp32 = weights_of(tmp_path, "int4"), weights_of(tmp_path, "fp32")
     for name in SHAPES:

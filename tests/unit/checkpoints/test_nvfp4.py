@@ -29,7 +29,7 @@ def compressed(matrix):
 
 
 def stacked(parts, suffix):
-    return {name: torch.stack([each[suffix] for each in experts]) for name, experts in parts.items()}
+    return {name: torch.stack([expert[suffix] for expert in experts]) for name, experts in parts.items()}
 
 
 PARTS = {name: [compressed(matrix.float()) for matrix in matrices] for name, matrices in MATRICES.items()}
@@ -77,8 +77,8 @@ def test_safetensors_go_in_as_stored(tmp_path, spelling):
 
 
 def test_a_gguf_file_goes_in_as_stored(tmp_path):
-    factors = {name: each / 3 for name, each in INVERSE.items()}
-    tensors = {f"ffn_{name}_exps.scale": each for name, each in factors.items()}
+    factors = {name: inverse / 3 for name, inverse in INVERSE.items()}
+    tensors = {f"ffn_{name}_exps.scale": factor for name, factor in factors.items()}
     file, decoded = write_gguf(tmp_path, gguf.GGMLQuantizationType.NVFP4, tensors=tensors)
     weights = weights_of(file, "nvfp4")
     assert RealLayer(ModelFiles(file), None).treatment(get_format("nvfp4")) == "as stored"
@@ -99,7 +99,7 @@ def test_floats_are_quantized_as_compressed_tensors_does(tmp_path):
 def test_a_bad_global_scale_is_named(tmp_path, outer, cause):
     tensors = MODELOPT | {"experts.3.up_proj.weight_scale_2": outer}
     with pytest.raises(BadInput, match=rf"experts\.3\.up_proj.* {cause}"):
-        weights_of(write(tmp_path, {name: each for name, each in tensors.items() if each is not None}), "nvfp4")
+        weights_of(write(tmp_path, {name: tensor for name, tensor in tensors.items() if tensor is not None}), "nvfp4")
 
 
 def test_the_grouped_product_gets_up_as_stored_and_its_global_scale_in_alpha(tmp_path):
@@ -124,7 +124,7 @@ def test_a_layer_whose_up_has_the_global_scales_of_gate_is_wrong(style):
     operation = operation_of(case)
     right, batches = operation.weights(case, lambda _: None), operation.batches(case)
     wrong = replace(right, up=replace(right.up, global_scales=right.gate.global_scales))
-    references = [operation.reference(case, each, batches, lambda _: None) for each in (right, wrong)]
-    verdicts = [references[0].judge([each.first_exact().bfloat16()], Arithmetic()) for each in references]
+    references = [operation.reference(case, layer, batches, lambda _: None) for layer in (right, wrong)]
+    verdicts = [references[0].judge([reference.first_exact().bfloat16()], Arithmetic()) for reference in references]
     assert [bool(verdict.problems) for verdict in verdicts] == [False, True]
     assert right.up.decode(0).std() == pytest.approx(HIDDEN**-0.5 if style == "drawn" else 0.01, rel=0.15)

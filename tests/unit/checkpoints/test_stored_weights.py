@@ -160,7 +160,7 @@ def test_fused_fp8(tmp_path, weight_format, transposed):
         tensors[name] = codes.mT if transposed else codes
         tensors[f"{name}_scale_inv"] = stored.mT if transposed and block else stored
     wanted = [*values["experts.gate_up_proj"].chunk(2, 1), values["experts.down_proj"]]
-    made = {(name, e): (None, each[e]) for name, each in zip(SHAPES, wanted, strict=True) for e in range(E)}
+    made = {(name, e): (None, experts[e]) for name, experts in zip(SHAPES, wanted, strict=True) for e in range(E)}
     assert_decodes(write(tmp_path, tensors), made, weight_format, "as stored")
 
 

@@ -105,7 +105,9 @@ def test_a_record_has_what_the_router_gave_whatever_the_texts_encoding(moeperf, 
 
 
 def without_a_layer(file):
-    save_file({name: each for name, each in load_file(file).items() if "layers.1." not in name}, file, {"format": "pt"})
+    save_file(
+        {name: tensor for name, tensor in load_file(file).items() if "layers.1." not in name}, file, {"format": "pt"}
+    )
 
 
 @pytest.mark.parametrize(

@@ -77,22 +77,24 @@ def test_tune_gives_a_row_for_each_count_of_tokens_and_threads(command, times, m
     seconds = {(1, 0): 1e-3, (1, 1): 1.01e-3, (1, 2): 2e-3, (8, 0): 9e-3, (8, 1): 4e-3}
 
     def time_of(job):
-        found = seconds.get((job.case.tokens, job.spec.adapter.pause))
-        return found / job.spec.process.threads.count if found else KernelFailure("it broke")
+        time = seconds.get((job.case.tokens, job.spec.adapter.pause))
+        return time / job.spec.process.threads.count if time else KernelFailure("it broke")
 
     times.of = time_of
-    code, _, found = command("tune", TUNABLE, f"--model={TINY}", "--param=pause=0,1,2", "--tokens=1,8", "--threads=1,2")
+    code, _, document = command(
+        "tune", TUNABLE, f"--model={TINY}", "--param=pause=0,1,2", "--tokens=1,8", "--threads=1,2"
+    )
     assert code == 0
     assert [
         (b["tokens"], b["threads"], b["setting"]["pause"], round(b["lead"][0], 2), b["tied"], round(b["scaling"], 1))
-        for b in found["best"]
+        for b in document["best"]
     ] == [(1, 1, 0, 1.01, True, 1), (1, 2, 0, 1.01, True, 2), (8, 1, 1, 2.25, False, 1), (8, 2, 1, 2.25, False, 2)]
-    assert found["wrong"] == {f"mine.tunable@pause=2@threads={count}": "it broke" for count in (1, 2)}
+    assert document["wrong"] == {f"mine.tunable@pause=2@threads={count}": "it broke" for count in (1, 2)}
 
 
 def test_tune_fails_if_every_setting_is_wrong(command):
-    code, _, found = command("tune", f"{TUNABLE}@skips=work", f"--model={TINY}", "--tokens=1", "--threads=1")
-    assert (code, found["best"], len(found["wrong"])) == (1, [], 2)
+    code, _, document = command("tune", f"{TUNABLE}@skips=work", f"--model={TINY}", "--tokens=1", "--threads=1")
+    assert (code, document["best"], len(document["wrong"])) == (1, [], 2)
 
 
 def test_a_kernel_with_nothing_to_tune_is_refused(moeperf):
@@ -105,25 +107,25 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command, times):
     kernels = f"--kernel={TUNABLE}@skips=work,torch.int4,torch.int8,torch.expert,torch.cuda.expert"
     times.of = lambda job: job.case.tokens**0.5 * {"int4": 1e-3, "int8": 2e-3, "bf16": 2.02e-3}[job.case.format]
     options = ["--format=int4,int8,bf16", "--max-error=5%", "--prompt=16", "--threads=1", "-o=plot.html"]
-    code, out, found = command("pick", "config.json", kernels, *options)
+    code, out, document = command("pick", "config.json", kernels, *options)
     rates = ("decode_tokens_per_s", "prefill_tokens_per_s")
     assert [
-        (each["kernel"], each["verdict"], *(each[rate] and round(each[rate], -1) for rate in rates), each["tied"])
-        for each in found["candidates"][:4]
+        (row["kernel"], row["verdict"], *(row[rate] and round(row[rate], -1) for rate in rates), row["tied"])
+        for row in document["candidates"][:4]
     ] == [
         ("torch.int4", "right", 100, 400, False),
         ("torch.int8", "right", 50, 200, True),
         ("torch.expert", "right", 50, 200, False),
         ("mine.tunable@skips=work", "wrong", None, None, False),
     ]
-    assert (code, found["recommended"]["kernel"]) == (0, "torch.expert")
-    assert found["recommended"]["model_bytes"] == 10 * 4 * 3 * 256 * 256 * 2
+    assert (code, document["recommended"]["kernel"]) == (0, "torch.expert")
+    assert document["recommended"]["model_bytes"] == 10 * 4 * 3 * 256 * 256 * 2
     assert max(map(len, out.splitlines())) <= 120
     assert "Fast and near-lossless: bf16 on torch.expert" in out
     assert "<svg" in (page := Path("plot.html").read_text())
     assert "&lt;b&gt;glu" in page
-    code, _, found = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB", "--prompt=16")
-    assert (code, found["recommended"], found["candidates"][0]["fits"]) == (2, None, False)
+    code, _, document = command("pick", "config.json", "--kernel=torch.int8", "--memory=1MiB", "--prompt=16")
+    assert (code, document["recommended"], document["candidates"][0]["fits"]) == (2, None, False)
 
 
 @pytest.mark.parametrize(
@@ -134,19 +136,19 @@ def test_pick_never_recommends_what_is_wrong_or_excluded(command, times):
     ],
     ids=["experts", "width"],
 )
-def test_pick_passes_over_a_fast_kernel_that_is_right_only_on_small_layers(command, times, limit, model):
+def test_pick_passes_over_a_fast_kernel_that_is_correct_only_on_small_layers(command, times, limit, model):
     times.of = lambda job: 1e-3 if job.spec.name == "mine.limited" else 5e-3
     kernels = f"--kernel=tunable_kernels:Limited@by={limit},torch.int4"
-    code, _, found = command("pick", model, kernels, "--prompt=64", "--threads=1")
-    assert (code, found["recommended"]["kernel"]) == (0, "torch.int4")
-    assert [(each["verdict"], each["kernel_error"]) for each in found["candidates"][1:]] == [("wrong", None)]
+    code, _, document = command("pick", model, kernels, "--prompt=64", "--threads=1")
+    assert (code, document["recommended"]["kernel"]) == (0, "torch.int4")
+    assert [(row["verdict"], row["kernel_error"]) for row in document["candidates"][1:]] == [("wrong", None)]
 
 
 def test_pick_drops_a_kernel_whose_decode_alone_is_too_slow(command, times, monkeypatch):
     monkeypatch.setattr("pytest_moeperf.measure.pick.picker.AT_ONCE", 1)
     times.of = lambda job: 1e-3 if job.spec.name == "torch.int4" else 2e-3
-    found = command("pick", TINY, f"--kernel={TUNABLE}@pause=0,torch.int4", "--prompt=16", "--threads=1")[2]
-    assert [(each["verdict"], each["reason"]) for each in found["candidates"]] == [
+    document = command("pick", TINY, f"--kernel={TUNABLE}@pause=0,torch.int4", "--prompt=16", "--threads=1")[2]
+    assert [(row["verdict"], row["reason"]) for row in document["candidates"]] == [
         ("right", None),
         ("dropped", "far slower than torch.int4 on int4"),
     ]
@@ -157,17 +159,17 @@ def test_pick_ranks_by_the_time_of_a_request(command, times, prompt, fastest):
     costs = {"int4": (1e-3, 1e-3), "int8": (2e-3, 1e-4)}
     times.of = lambda job: costs[job.case.format][job.case.tokens > 1] * job.case.tokens
     options = ["--kernel=torch.int4,torch.int8", f"--prompt={prompt}", "--threads=1"]
-    code, out, found = command("pick", TINY, *options)
-    choices = [found[name]["kernel"] for name in ("recommended", "near_lossless", "smallest")]
+    code, out, document = command("pick", TINY, *options)
+    choices = [document[name]["kernel"] for name in ("recommended", "near_lossless", "smallest")]
     assert (code, choices) == (0, [fastest, "torch.int8", "torch.int4"])
-    assert found["smallest"]["request_seconds"] == pytest.approx((128 + prompt) * 1e-3, 0.01)
+    assert document["smallest"]["request_seconds"] == pytest.approx((128 + prompt) * 1e-3, 0.01)
     assert "near-lossless: int8 on torch.int8" in out.lower()
 
 
 def test_pick_takes_the_most_exact_of_those_that_tie(command):
-    found = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1")[2]
-    assert {each["kernel"]: each["tied"] for each in found["candidates"]} == {"torch.int8": False, "torch.int4": True}
-    assert found["recommended"]["kernel"] == "torch.int8"
+    document = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1")[2]
+    assert {row["kernel"]: row["tied"] for row in document["candidates"]} == {"torch.int8": False, "torch.int4": True}
+    assert document["recommended"]["kernel"] == "torch.int8"
 
 
 @pytest.mark.parametrize(("margin", "is_said"), [(0.05, False), (0.3, True)])
@@ -180,8 +182,8 @@ def test_pick_says_why_its_intervals_are_wide(command, monkeypatch, margin, is_s
 def test_without_ggml_pick_leaves_out_only_what_it_cannot_quantize(command, monkeypatch):
     monkeypatch.setattr("pytest_moeperf.formats.gguf.quantizer", lambda: None)
     options = ["--kernel=tunable_kernels:Decoding", "--format=Q3_K_M,Q4_0", "--prompt=16", "--threads=1"]
-    code, out, found = command("pick", TINY, *options)
-    assert [(each["format"], each["verdict"]) for each in found["candidates"]] == [
+    code, out, document = command("pick", TINY, *options)
+    assert [(row["format"], row["verdict"]) for row in document["candidates"]] == [
         ("Q4_0", "right"),
         ("Q3_K_M", "unavailable"),
     ]
@@ -204,20 +206,20 @@ def test_a_file_type_falls_back_where_a_width_has_no_whole_blocks(model, formats
 @pytest.mark.parametrize(("options", "code"), [([], 2), (["--allow-unclear"], 2), (["--allow-unchecked"], 0)])
 def test_pick_out_of_time_stops_at_its_first_answer_and_does_not_pass(command, monkeypatch, options, code):
     monkeypatch.setattr("pytest_moeperf.measure.pick.picker.LIMITS", replace(picker.LIMITS, most_jobs=2))
-    status, out, found = command(
+    status, out, document = command(
         "pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16", "--time=1", *options
     )
-    assert (status, [each["verdict"] for each in found["candidates"]]) == (code, ["right", "unmeasured", "unmeasured"])
+    assert (status, [row["verdict"] for row in document["candidates"]]) == (code, ["right", "unmeasured", "unmeasured"])
     assert "2 cases could not run. The first reason: --time ran out" in out
     assert "2 of the candidates were not measured for lack of --time" in out
-    assert found["recommended"] == found["candidates"][0]
+    assert document["recommended"] == document["candidates"][0]
 
 
 def test_pick_gives_the_time_that_prefill_leaves_to_decode(command, monkeypatch):
     monkeypatch.setattr("pytest_moeperf.measure.pick.picker.LIMITS", replace(picker.LIMITS, most_jobs=2))
     monkeypatch.setattr("pytest_moeperf.measure.pick.picker.DECODE_SHARE", 0)
-    code, _, found = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16")
-    assert (code, [each["verdict"] for each in found["candidates"]]) == (0, ["right"] * 3)
+    code, _, document = command("pick", TINY, "--kernel=torch.int4,torch.int8,torch.expert", "--prompt=16")
+    assert (code, [row["verdict"] for row in document["candidates"]]) == (0, ["right"] * 3)
 
 
 @pytest.mark.parametrize(
@@ -227,19 +229,21 @@ def test_pick_gives_the_time_that_prefill_leaves_to_decode(command, monkeypatch)
 def test_pick_does_not_pass_while_a_rival_may_be_far_faster(command, times, monkeypatch, rival, options, code, is_said):
     monkeypatch.setattr("pytest_moeperf.measure.measurement.LOAD_MARGIN", 0.8)
     times.of = lambda job: 1e-3 if job.spec.name == "torch.int8" else rival * 1e-3
-    status, out, found = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1", *options)
+    status, out, document = command(
+        "pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1", *options
+    )
     assert (status, "The choice is inconclusive against 1 rival" in out) == (code, is_said)
-    assert found["recommended"]["kernel"] == "torch.int8"
+    assert document["recommended"]["kernel"] == "torch.int8"
 
 
 def test_pick_times_a_rival_again_until_the_choice_is_conclusive(command, monkeypatch):
     # Three loads then leave the choice inconclusive, and more repetitions settle it.
     monkeypatch.setattr("pytest_moeperf.stats.intervals.LOAD_MARGIN", 0.8)
-    code, _, found = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1")
-    assert (code, found["recommended"]["kernel"]) == (0, "torch.int8")
+    code, _, document = command("pick", TINY, "--kernel=torch.int4,torch.int8", "--prompt=16", "--threads=1")
+    assert (code, document["recommended"]["kernel"]) == (0, "torch.int8")
 
 
-def test_a_kernel_is_not_chosen_unless_the_experts_fit_on_its_card():
+def test_a_kernel_is_not_chosen_unless_the_experts_fit_in_gpu_memory():
     def candidate(name, seconds, on_card):
         timed = {"request_seconds": seconds, "request_interval": (seconds, seconds)}
         return Candidate(name, "int4", 1, 100, False, on_card=on_card, verdict=Standing.RIGHT, **timed)
@@ -278,8 +282,8 @@ def test_pick_ranks_real_files_as_they_are(command, times, tmp_path):
         (folder := tmp_path / kind.name).mkdir()
         files.append(write_gguf(folder, kind, layers=(0, 1, 2))[0].rename(f"{kind.name}.gguf").name)
     times.of = lambda job: {"q4_0": 1e-3, "q8_0": 2e-3}[job.case.format]
-    code, out, found = command("pick", *files, "--kernel=ggml.mul_mat_id", "--prompt=16", "--threads=1")
-    assert [(each["format"], each["model_bytes"]) for each in found["candidates"]] == [
+    code, out, document = command("pick", *files, "--kernel=ggml.mul_mat_id", "--prompt=16", "--threads=1")
+    assert [(row["format"], row["model_bytes"]) for row in document["candidates"]] == [
         ("Q4_0.gguf", 3 * 4 * 3 * 128 * 8 * 18),
         ("Q8_0.gguf", 3 * 4 * 3 * 128 * 8 * 34),
     ]
@@ -330,8 +334,8 @@ def test_the_formats_that_hold_a_published_model_exactly(tmp_path, quantization,
 
 def test_pick_keeps_the_threads_out_of_a_kernels_name(command):
     kernel = "mine.tunable@skips=work"
-    code, _, found = command("pick", TINY, f"--kernel={TUNABLE}@skips=work", "--threads=1,2", "--prompt=16")
-    assert (code, {(each["kernel"], each["threads"]) for each in found["candidates"]}) == (
+    code, _, document = command("pick", TINY, f"--kernel={TUNABLE}@skips=work", "--threads=1,2", "--prompt=16")
+    assert (code, {(row["kernel"], row["threads"]) for row in document["candidates"]}) == (
         1,
         {(kernel, 1), (kernel, 2)},
     )

@@ -50,7 +50,7 @@ def test_verdicts_unmatched_rows_and_exit_codes(tmp_path, moeperf):
     assert code == 1
     verdicts = {case["case"]: case["verdict"] for case in result["cases"]}
     assert verdicts == {"up": "slower", "down": "faster", "near": "unclear", "broken": "wrong"}
-    assert [each["case"] for each in result["unmatched"]] == ["new", "gone"]
+    assert [gap["case"] for gap in result["unmatched"]] == ["new", "gone"]
     for words in ("1 ms", "2.000", "1.00% -> 2.00%", "slower, less accurate", "0002 is incomplete", "moeperf ab"):
         assert words in out
     assert "1 inconclusive" in out
@@ -315,4 +315,4 @@ def test_a_run_with_any_one_field_spoilt_is_refused_by_name_or_still_read(tmp_pa
             for pair in (([spoilt], [sound]), ([sound], [spoilt])):
                 assert "At a threshold of 3%" in FORMATS["terminal"](compare_runs(*pair, 0.03, None))
     assert refusals
-    assert [each for each in refusals if path.name not in each] == []
+    assert [message for message in refusals if path.name not in message] == []

@@ -38,7 +38,7 @@ USERS_FILES = {
     "notes.html": "<html><title>Kernels for my model</title></html>",
     "test_it.py": BENCH,
 }
-# Each of these lines is right as it stands.
+# Each of these lines is correct as it stands.
 LINES = {
     "pick": "pick -o out.html --json out.json link.gguf a.gguf",
     "tune": "tune torch.int4 --json out.json --model config.json",

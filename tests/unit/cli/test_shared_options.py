@@ -72,4 +72,4 @@ def test_a_command_does_not_overwrite_the_file_of_a_shared_option(moeperf):
 
 def test_the_defaults_in_the_help_are_those_of_the_code():
     assert TIMEOUT.default == Process().timeout
-    assert THRESHOLD.parse(THRESHOLD.shown_default % ()) == intervals.THRESHOLD
+    assert THRESHOLD.parse(THRESHOLD.default_text % ()) == intervals.THRESHOLD

@@ -5,7 +5,7 @@ import pytest
 from pytest_moeperf.core.outcome import ALLOWABLE, Outcome
 from pytest_moeperf.core.report import Finding, Report, never_ran
 
-# The status of each outcome alone, beside one that is right, and beside one that is broken.
+# The status of each outcome alone, beside one that is correct, and beside one that is broken.
 STATUSES = {
     "wrong": (1, 1, 1),
     "slower": (1, 1, 1),

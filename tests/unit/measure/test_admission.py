@@ -52,7 +52,7 @@ def test_every_declared_case_reaches_a_built_in_kernel(file):
     ],
 )
 def test_each_refusal_has_its_ground_and_reason(fields, ground, reason):
-    (spec,) = (each for each in select(["torch.grouped_mm"]) if each.adapter.operation == "grouped_gemm")
+    (spec,) = (selected for selected in select(["torch.grouped_mm"]) if selected.adapter.operation == "grouped_gemm")
     case = Case(op="grouped_gemm", format="bf16", routing="skipped", draws=1, layers=1)
     assert why_not_run(Job(case, spec), 4 * GIB) is None
     refusal = why_not_run(Job(replace(case, **fields), spec), 4 * GIB)

@@ -18,7 +18,7 @@ from pytest_moeperf.measure.settings import Settings
 
 FAULT = '[[fault]]\nkernel = "torch.*"\nwhen = "tokens == 2"\nsometimes = "tokens == 3"\ndescription = "listed"'
 WRONG = KernelFailure("bad", FailureKind.WRONG_RESULT)
-FOUND = {
+ATTEMPTS = {
     "nothing yet": lambda job: None,
     "refusal": lambda job: Refusal(Ground.UNSUPPORTED, "no"),
     "pass": Check,
@@ -32,7 +32,7 @@ FOUND = {
 
 
 @pytest.mark.parametrize(
-    ("found", "without_fault", "with_certain_fault", "with_possible_fault"),
+    ("attempt", "without_fault", "with_certain_fault", "with_possible_fault"),
     [
         ("nothing yet", "unmeasured", "known_fault", "unmeasured"),
         ("refusal", "refused", "refused", "refused"),
@@ -46,11 +46,11 @@ FOUND = {
     ],
 )
 def test_each_finding_has_one_meaning(
-    tmp_path, in_process, found, without_fault, with_certain_fault, with_possible_fault
+    tmp_path, in_process, attempt, without_fault, with_certain_fault, with_possible_fault
 ):
     (tmp_path / "faults.toml").write_text(FAULT)
     settings = Settings(select(["torch.int4"])[:1], faults=read_faults(tmp_path / "faults.toml"))
     jobs = [Job(Case(format="int4", tokens=tokens), settings.specs[0]) for tokens in (1, 2, 3)]
     with closing(WorkerPool()) as pool:
-        outcomes = [classify(job, FOUND[found](job), settings, pool).outcome for job in jobs]
+        outcomes = [classify(job, ATTEMPTS[attempt](job), settings, pool).outcome for job in jobs]
     assert outcomes == [without_fault, with_certain_fault, with_possible_fault]

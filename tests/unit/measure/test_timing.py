@@ -38,7 +38,7 @@ def test_jobs_keep_their_own_formats_and_gather_samples_over_their_repetitions()
     first, second, wrong = measured(["torch.int4", "torch.int8", "faulty_kernels:uses_gelu"], rule, Limits(0)).paired(
         0.01
     )
-    assert [(each.timing.row.format, len(each.timing.samples)) for each in (first, second)] == [
+    assert [(result.timing.row.format, len(result.timing.samples)) for result in (first, second)] == [
         ("int4", 3),
         ("int8", 3),
     ]
@@ -69,7 +69,7 @@ def test_rounds_end_early_only_where_they_are_steady(monkeypatch, ends_early, no
 
     monkeypatch.setattr(Host, "sample", sample)
     results = measured(["torch.int4", "torch.int8"], Once(), Limits(max_time=100, ends_early=ends_early)).results
-    assert [len(each.timing.samples) for each in results] == [rounds] * 2
+    assert [len(result.timing.samples) for result in results] == [rounds] * 2
 
 
 @pytest.mark.parametrize("change", [{"stands_for": [64, 8]}, {"launcher": "numactl"}, {"numa_nodes": [0, 1]}])

@@ -83,10 +83,10 @@ def test_disable_still_checks_and_skip_does_not(run_here, pytester):
 def test_the_installed_release_has_every_member_that_we_use(request, benchmark):
     benchmark.pedantic(int)
     session = request.config.pluginmanager.get_plugin("pytest-benchmark")
-    found = {"session": session, "fixture": benchmark, "result": Metadata}
+    instances = {"session": session, "fixture": benchmark, "result": Metadata}
     session.benchmarks.clear()
     assert [
-        (kind, name) for kind, names in UNPROMISED.items() for name in names if not hasattr(found[kind], name)
+        (kind, name) for kind, names in UNPROMISED.items() for name in names if not hasattr(instances[kind], name)
     ] == []
 
 

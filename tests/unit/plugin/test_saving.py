@@ -1,4 +1,4 @@
-"""Saving as the run goes, and the gates inside pytest."""
+"""Saving as the run goes, and the regression checks inside pytest."""
 
 import errno
 import json
@@ -13,7 +13,7 @@ from pytest_moeperf.runs.comparison import compare_runs
 from pytest_moeperf.runs.journal import save_numbered
 from pytest_moeperf.runs.saved import read_run
 
-# A project's ordinary benchmark, on a clock of its own so that the stock gate never finds it slower.
+# A project's ordinary benchmark, on a clock of its own so that the stock check never finds it slower.
 OTHER = """
 @pytest.mark.benchmark(timer=__import__("itertools").count().__next__)
 def test_other(benchmark): benchmark.pedantic(int)
@@ -49,22 +49,22 @@ def test_runs_at_once_get_numbers_of_their_own(tmp_path):
     assert [int(path.read_text()) for path in paths] == list(range(24))
 
 
-@pytest.mark.parametrize("gate", [["--moe-compare=1"], ["--benchmark-compare", "--benchmark-compare-fail=median:5%"]])
-def test_a_gate_fails_the_slow_test_and_again_when_retried(run_here, pytester, times, gate):
+@pytest.mark.parametrize("check", [["--moe-compare=1"], ["--benchmark-compare", "--benchmark-compare-fail=median:5%"]])
+def test_a_regression_check_fails_the_slow_test_and_again_when_retried(run_here, pytester, times, check):
     pytester.makepyfile(THREE_CASES + OTHER)
     run_here(*OPTIONS, "--benchmark-autosave", "--benchmark-json=run.json")
     assert len(json.loads((pytester.path / "run.json").read_text())["benchmarks"]) == 4
     times.of = lambda job: 2e-3 if job.case.tokens == 2 else 1e-3
     for _ in range(2):
-        result = run_here(*OPTIONS, *gate, "--benchmark-autosave", "--junitxml=junit.xml")
+        result = run_here(*OPTIONS, *check, "--benchmark-autosave", "--junitxml=junit.xml")
         result.assert_outcomes(passed=3, failed=1)
         assert "Traceback" not in result.stderr.str()
         assert "t2] is slower than the baseline" in (pytester.path / "junit.xml").read_text()
-    assert [len(each.results) for each in saved(pytester)] == [3, 3, 3]
+    assert [len(saved_run.results) for saved_run in saved(pytester)] == [3, 3, 3]
 
     # Another seed is the user's choice. Without timing, the baseline's cases are lost.
     for nothing, status in (("--moe-seed=1", 2), ("--benchmark-disable", 1), ("--benchmark-skip", 1)):
-        result = run_here(*OPTIONS, *gate, nothing, "-k", "test_it")
+        result = run_here(*OPTIONS, *check, nothing, "-k", "test_it")
         assert result.ret == status
         result.stdout.fnmatch_lines(["nothing was compared*"])
 
@@ -88,12 +88,12 @@ def test_tests_of_one_name_in_two_files_stay_apart(run_here, pytester, times):
     times.of = lambda _: next(in_order)
     for _ in range(2):
         run_here(*OPTIONS, "--benchmark-autosave")
-    comparison = compare_runs(*([each] for each in saved(pytester)), 0.03, None)
+    comparison = compare_runs(*([saved_run] for saved_run in saved(pytester)), 0.03, None)
     assert {case.case.partition("::")[0]: case.verdict for case in comparison.cases} == {
         "test_a.py": "faster",
         "test_b.py": "slower",
     }
-    gates = ["--moe-compare=1", "--benchmark-compare=0001", "--benchmark-compare-fail=median:5%"]
-    result = run_here(*OPTIONS, *gates)
+    checks = ["--moe-compare=1", "--benchmark-compare=0001", "--benchmark-compare-fail=median:5%"]
+    result = run_here(*OPTIONS, *checks)
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["FAILED test_b.py*"])

@@ -11,6 +11,6 @@ from pytest_moeperf.runs.comparison import Compared, Comparison
 def test_interleaved_builds_have_rates_that_agree_with_their_speed_up(paired, new_rate):
     case = Compared("a", Outcome.SLOWER, 1.25, 1.2, 1.3, 1e-3, 2e-3, paired=paired, op="layer", tokens=1)
     (line,) = [
-        each for each in FORMATS["markdown"](Comparison("b", "n", 0.03, [case])).splitlines() if "0.800x" in each
+        text for text in FORMATS["markdown"](Comparison("b", "n", 0.03, [case])).splitlines() if "0.800x" in text
     ]
     assert [cell.strip() for cell in line.split("|")[5:8]] == ["1,000", new_rate, "0.800x"]

@@ -31,7 +31,9 @@ def test_the_page_opens_offline_with_what_changed_and_keeps_text_as_text(tmp_pat
     page.write_text(page.read_text() + f"<script>document.title += ', ' + {probe} + ' charts'</script>")
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-quic", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     shown = subprocess.run([browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120)
     assert "<title>moeperf report, 3 charts</title>" in shown.stdout
     opening = shown.stdout.partition('id="cases"')[0]
@@ -59,10 +61,10 @@ def test_each_commit_has_a_row_of_its_own_with_its_median(tmp_path):
     (series,) = series_of(points_of(runs), "")
     left, right = Figure().subplots(1, 2)
     CaseChart.of(series, []).draw(left, right)
-    spans = [(each.get_data().baseline, each.get_data().values.max()) for each in left.patches]
+    spans = [(patch.get_data().baseline, patch.get_data().values.max()) for patch in left.patches]
     assert [bottom for bottom, _ in spans] == [0, -1, -2]
     assert all(bottom < top < bottom + 1 for bottom, top in spans)
-    assert [each.get_segments()[0][0, 0] for each in left.collections] == pytest.approx([1e-3, 2e-3, 3e-3])
+    assert [lines.get_segments()[0][0, 0] for lines in left.collections] == pytest.approx([1e-3, 2e-3, 3e-3])
     assert [label.get_text() for label in left.get_yticklabels()] == ["1111111", "2222222", "3333333"]
 
 

@@ -45,9 +45,8 @@ def test_a_fall_of_tokens_per_second_is_named_unless_the_machine_explains_it(at_
         for count, seconds, slowing in ((1, 2e-3, 1), (8, 8e-3, 1), (9, at_nine, machine), (64, 50e-3, 1))
     ]
     said = [line for line in speed_tables(rows, 500) if "tokens/s fall" in line]
-    assert [line.partition(": ")[2] for line in said] == is_cliff * [
-        f"tokens/s fall from 1,000 at 8 tokens to {9 / at_nine:.0f} at 9."
-    ]
+    expected = [f"tokens/s fall from 1,000 at 8 tokens to {9 / at_nine:.0f} at 9."] if is_cliff else []
+    assert [line.partition(": ")[2] for line in said] == expected
 
 
 def test_the_footer_gives_one_peak_for_reading():

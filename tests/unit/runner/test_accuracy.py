@@ -24,8 +24,8 @@ def test_it_runs_the_tests_that_pytest_collects(run_here, correctness):
 
 
 def test_it_names_the_first_test_that_fails(in_process):
-    found = summed_up(sweep("tunable_kernels:Tunable@pause=0@skips=signs"))
-    assert (found.test.partition("[")[0], found.outcome) == ("test_routing_weights", "wrong")
+    swept = summed_up(sweep("tunable_kernels:Tunable@pause=0@skips=signs"))
+    assert (swept.test.partition("[")[0], swept.outcome) == ("test_routing_weights", "wrong")
 
 
 def test_a_missing_library_leaves_it_unchecked(in_process, monkeypatch):

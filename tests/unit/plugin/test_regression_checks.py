@@ -40,7 +40,7 @@ def test_a_run_that_the_user_narrowed_or_allowed_passes(run_here, pytester, base
     assert run_here(*stock, "--moe-allow-lost").ret == pytest.ExitCode.OK
 
 
-def test_the_gate_shows_its_whole_table(run_here, baseline, times):
+def test_the_regression_check_shows_its_whole_table(run_here, baseline, times):
     times.of = lambda job: {1: 0.5e-3, 2: 1.05e-3, 3: 1.5e-3}[job.case.tokens]
     result = run_here("--moe-kernel=torch.int4", "--moe-compare=1", "--moe-allow-lost")
     result.assert_outcomes(passed=2, failed=1)
@@ -52,7 +52,7 @@ def test_the_gate_shows_its_whole_table(run_here, baseline, times):
     ]
 
 
-def test_a_failed_gate_does_not_join_the_baseline_of_its_commit(run_here, pytester, commit, times):
+def test_a_failed_regression_check_does_not_join_the_baseline_of_its_commit(run_here, pytester, commit, times):
     pytester.makepyfile(test_it=THREE_CASES.replace("[1, 2, 3]", "1"))
     (pytester.path / ".gitignore").write_text("*\n!*.py\n")
     commit("Start")
@@ -65,7 +65,7 @@ def test_a_failed_gate_does_not_join_the_baseline_of_its_commit(run_here, pytest
     result.stdout.fnmatch_lines(["*left out of the baseline for having failed a regression check: 0002, 0003"])
 
 
-def test_the_stock_gate_fails_if_our_benchmarks_were_all_deselected(run_here, pytester):
+def test_the_stock_check_fails_if_our_benchmarks_were_all_deselected(run_here, pytester):
     pytester.makepyfile(THREE_CASES + "\ndef test_other(benchmark): benchmark.pedantic(int)")
     run_here("--moe-kernel=torch.int4", "--benchmark-autosave")
     stock = ["--benchmark-compare", "--benchmark-compare-fail=median:99"]
