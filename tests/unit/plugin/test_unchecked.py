@@ -212,7 +212,7 @@ def test_a_reduced_case_is_rerun_with_the_budget_that_gave_its_id(run_here, pyte
     pytester.makepyfile(test_it=ONE_CHECK, mine=kernel(gain=2))
     options = ["--moe-kernel=mine:Mine", "--moe-model=experts=4096,top_k=2,hidden=512,intermediate=512"]
     with monkeypatch.context() as small_machine:
-        small_machine.setattr("pytest_moeperf.core.machine.total_memory", lambda: 1 << 30)
+        small_machine.setattr("pytest_moeperf.core.machine.total_memory", lambda: 5 * GIB // 4)
         failed = run_here(*options, "--tb=short")
     (command,) = (line.removeprefix("Rerun: pytest ") for line in failed.outlines if line.startswith("Rerun"))
     assert "of4096experts" in command
