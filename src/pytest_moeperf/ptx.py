@@ -6,7 +6,7 @@ from .emulation.ptx.host_code import HostCode
 from .emulation.ptx.kernel import B200, H100, L40S, Card, PtxKernel
 from .emulation.ptx.nvcc import Compiler, nvcc
 from .emulation.ptx.program import LANES
-from .emulation.ptx.torch_card import callers_tensors, pretend
+from .emulation.ptx.torch_gpu import callers_tensors, pretend
 
 __all__ = ["B200", "H100", "L40S", "LANES", "Card", "NotEmulated", "PtxKernel", "callers_tensors", "pretend"]
 # These are for a library that compiles its kernels, or launches them from compiled host code.

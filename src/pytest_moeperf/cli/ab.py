@@ -10,7 +10,7 @@ from ..builds.git import commit_of
 from ..builds.prepare import Build, kernel_as_build
 from ..core.outcome import Outcome
 from ..core.report import Report
-from ..measure.across_builds import NOT_RIGHT, compare_timings
+from ..measure.across_builds import NOT_CORRECT, compare_timings
 from ..measure.job import Job
 from ..ops import operation_of
 from ..runner.benchmarks import Benchmark
@@ -88,13 +88,13 @@ def _compared(case: CaseRun, threshold: float, are_kernels: bool) -> Compared | 
     faults = {
         role: f"the {role} is wrong: {result.reason or result.possible_fault}"
         for role, result in zip(ROLES, (baseline, candidate), strict=True)
-        if result.outcome in NOT_RIGHT or (are_kernels and result.possible_fault)
+        if result.outcome in NOT_CORRECT or (are_kernels and result.possible_fault)
     }
     if "candidate" in faults or (faults and are_kernels):
         return _untimed(case.benchmark, Outcome.WRONG, "; ".join(faults.values()))
     if baseline.timing and candidate.timing:
         return compare_timings(case.benchmark.name, baseline.timing, candidate.timing, threshold)
-    if faults and candidate.outcome is Outcome.RIGHT:
+    if faults and candidate.outcome is Outcome.CORRECT:
         return _untimed(case.benchmark, Outcome.FIXED, faults["baseline"])
     return None
 
@@ -115,6 +115,6 @@ def _untimed(benchmark: Benchmark, verdict: Outcome, note: str) -> Compared:
 
 def _to_sweep(timed: BuildsRun, candidate: Build) -> list[Job]:
     """A job of each kernel that passed a timed case. One that is wrong on another needs no sweep."""
-    wrong = {case.benchmark.job.spec for case in timed.cases if case.results[candidate].outcome in NOT_RIGHT}
-    passed = [case.benchmark.job for case in timed.cases if case.results[candidate].outcome is Outcome.RIGHT]
+    wrong = {case.benchmark.job.spec for case in timed.cases if case.results[candidate].outcome in NOT_CORRECT}
+    passed = [case.benchmark.job for case in timed.cases if case.results[candidate].outcome is Outcome.CORRECT]
     return list({job.spec: job for job in passed if job.spec not in wrong}.values())

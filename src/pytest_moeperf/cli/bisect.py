@@ -15,7 +15,7 @@ from ..core.report import Finding, Report
 from ..core.text import printable
 from ..measure.across_builds import (
     BUILD_LIMITS,
-    NOT_RIGHT,
+    NOT_CORRECT,
     UNJUDGED,
     admitted_builds,
     compare_timings,
@@ -136,10 +136,10 @@ class _Bisector:
     def _find_wrong(self) -> bool:
         for case in self.ends.cases:
             good, bad = case.results.values()
-            if good.outcome in NOT_RIGHT:
-                outcome = Outcome.WRONG if bad.outcome in NOT_RIGHT else Outcome.FIXED
+            if good.outcome in NOT_CORRECT:
+                outcome = Outcome.WRONG if bad.outcome in NOT_CORRECT else Outcome.FIXED
                 self.findings.append(Finding(outcome, f"The good commit is wrong already: {good.reason}"))
-            elif bad.outcome in NOT_RIGHT:
+            elif bad.outcome in NOT_CORRECT:
                 self.notes.append(bad.reason)
                 self._search_for(Outcome.WRONG, case.benchmark.name, partial(self._is_wrong, case.benchmark.job, bad))
                 return True
@@ -147,7 +147,7 @@ class _Bisector:
 
     def _find_in_the_sweep(self) -> bool:
         good, bad = self.prepare(self.bisection.good), self.prepare(self.bisection.bad)
-        passed = [case.benchmark.job for case in self.ends.cases if case.results[bad].outcome is Outcome.RIGHT]
+        passed = [case.benchmark.job for case in self.ends.cases if case.results[bad].outcome is Outcome.CORRECT]
         for job in {job.spec: job for job in passed}.values():
             accuracy = accuracy_of(job, good, bad, self.bench)
             self.findings += accuracy.findings
@@ -211,7 +211,7 @@ class _Bisector:
         does_not_load = bad.check and bad.check.failure and bad.check.failure.kind is FailureKind.UNUSABLE
         if does_not_load and not (result.refusal or result.outcome is Outcome.STOPPED):
             return result.outcome is Outcome.BROKEN
-        return result.reason if result.outcome in UNJUDGED else result.outcome in NOT_RIGHT
+        return result.reason if result.outcome in UNJUDGED else result.outcome in NOT_CORRECT
 
     def _has_lost(self, job: Job, build: Build) -> bool | str:
         name, adapter, formats = job.case.format, job.spec.adapter, formats_on(job, build, self.pool)
@@ -232,7 +232,7 @@ class _Bisector:
 
     def _fails_the_sweep(self, job: Job, verdict: Outcome, build: Build) -> bool | str:
         sweep, _ = swept(job, build, self.bench)
-        if sweep.outcome is not Outcome.RIGHT:
+        if sweep.outcome is not Outcome.CORRECT:
             return True if sweep.outcome is verdict else sweep.reason
         good = self.prepare(self.bisection.good)
         return verdict is Outcome.LESS_ACCURATE and bool(first_less_accurate(sweep.passed, good, build, self.pool))

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument(name, help=SAVED_RUN)
     add_percent(parser, "--threshold", THRESHOLD, "the change that counts")
     add_output_format(parser)
-    add_allowances(parser, (Outcome.LOST, Outcome.UNCLEAR, Outcome.LESS_ACCURATE))
+    add_allowances(parser, (Outcome.LOST, Outcome.INCONCLUSIVE, Outcome.LESS_ACCURATE))
     add_json(parser)
     add_storage(parser)
     parser.add_argument("--allow-other-hardware", action="store_true", help="compare runs from different machines")

@@ -14,7 +14,7 @@ from ..core.outcome import Outcome
 from ..core.report import Finding, Report
 from ..core.text import counted, grouped, printable, text_table
 from ..core.units import show_time
-from ..measure.across_builds import NOT_RIGHT, compare_timings
+from ..measure.across_builds import NOT_CORRECT, compare_timings
 from ..measure.results import Result, Timing
 from ..render.comparison import cells, verdict_text
 from ..render.report import kind_of, write_report
@@ -117,7 +117,7 @@ def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> t
         compared = compare_timings(name, before[1], after[1], threshold)
         return Step(**vars(compared), commit=_id(after[0]), message=_message(after[0]), previous=_id(before[0]))
 
-    first_correct = next((build for build, result in results.items() if result.outcome is Outcome.RIGHT), None)
+    first_correct = next((build for build, result in results.items() if result.outcome is Outcome.CORRECT), None)
     for build, result in results.items():
         if build is first_correct and steps:
             # The series began with this fault, and is not to blame for it.
@@ -127,7 +127,7 @@ def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> t
             if timed:
                 steps.append(step(timed[-1], (build, result.timing)))
             timed.append((build, result.timing))
-        elif result.outcome in NOT_RIGHT:
+        elif result.outcome in NOT_CORRECT:
             steps.append(Step(name, Outcome.WRONG, note=result.reason, commit=_id(build), message=_message(build)))
     if len(timed) <= 2:
         return steps, None

@@ -63,7 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_time(parser, 900, "the most that it may take")
     add_timing_options(parser)
     add_option(parser, MEMORY, f"for this command's own measurements: {MEMORY.help}", short=False)
-    add_allowances(parser, [Outcome.UNCHECKED, Outcome.UNCLEAR])
+    add_allowances(parser, [Outcome.UNCHECKED, Outcome.INCONCLUSIVE])
     add_json(parser)
 
 

@@ -157,4 +157,4 @@ def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool) -> Report
         with suppress(KernelFailure):
             bind(job, pool, batches())
             replayed = replace(replayed, repeats=pool.worker(job).call(Host.repeat, loop))
-    return Report(replayed, [Finding(Outcome.RIGHT if replayed.right else Outcome.WRONG)], notes)
+    return Report(replayed, [Finding(Outcome.CORRECT if replayed.right else Outcome.WRONG)], notes)

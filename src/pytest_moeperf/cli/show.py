@@ -26,7 +26,7 @@ def run(options: Namespace) -> int:
         lines += [printable(f"wrong: {failure.message}") for failure in saved.status.failed]
     rows = [{**result.row.to_saved(), "seconds": result.row.seconds} for saved in runs for result in saved.results]
     failed = [{"case": failure.name, "message": failure.message} for saved in runs for failure in saved.status.failed]
-    findings = [Finding(Outcome.RIGHT) for _ in rows] + [Finding(Outcome.WRONG) for _ in failed]
+    findings = [Finding(Outcome.CORRECT) for _ in rows] + [Finding(Outcome.WRONG) for _ in failed]
     report = Report({"rows": rows, "failed": failed}, findings)
     print(*lines, sep="\n", flush=True)
     write_json(report.result, options.json)

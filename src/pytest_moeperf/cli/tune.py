@@ -102,7 +102,7 @@ def _tuning(kernel: str, case: Case, trials: Trials) -> Tuning:
 
 def _findings(tuning: Tuning, trials: Trials, token_counts: Sequence[int]) -> Iterator[Finding]:
     if tuning.best:
-        yield Finding(Outcome.RIGHT)
+        yield Finding(Outcome.CORRECT)
     elif tuning.wrong and not tuning.not_run:
         # A wrong setting is what `tune` is there to find, so it counts only if there is no other.
         yield Finding(Outcome.WRONG)

@@ -56,7 +56,7 @@ class Trials:
                 title = result.job.spec.title
                 if result.outcome in (Outcome.WRONG, Outcome.KNOWN_FAULT) or result.possible_fault:
                     yield Problem(title, Outcome.WRONG, result.reason or result.possible_fault or "")
-                elif result.outcome not in (Outcome.RIGHT, Outcome.UNMEASURED):
+                elif result.outcome not in (Outcome.CORRECT, Outcome.UNMEASURED):
                     yield Problem(title, result.outcome, result.reason)
         for title, swept in self.sweeps.items():
             if swept.outcome is Outcome.WRONG:
@@ -153,7 +153,7 @@ class Tuner:
 
 def _vouches(swept: Swept) -> bool:
     """Some of its cases may have been unable to run, which is reported apart."""
-    return swept.outcome is Outcome.RIGHT or (swept.outcome is Outcome.UNCHECKED and bool(swept.passed))
+    return swept.outcome is Outcome.CORRECT or (swept.outcome is Outcome.UNCHECKED and bool(swept.passed))
 
 
 def _leader(measurement: Measurement) -> KernelSpec:
@@ -174,5 +174,5 @@ def _best(survey: Measurement, final: Measurement, rule: Fastest) -> Best:
         runner_up=final.results[others[0]].job.spec.tunable_values,
         lead=(lead.ratio, lead.low, lead.high),
         tied=lead.tied,
-        unclear=lead.outcome is Outcome.UNCLEAR,
+        unclear=lead.outcome is Outcome.INCONCLUSIVE,
     )

@@ -12,10 +12,10 @@ class Outcome(StrEnum):
     FASTER = auto()
     FIXED = auto()
     """The baseline is wrong and the candidate is correct, so there is no time to compare with."""
-    UNCLEAR = auto()
+    INCONCLUSIVE = "unclear"
     """The interval includes the threshold."""
     SAME = auto()
-    RIGHT = auto()
+    CORRECT = "right"
     KNOWN_FAULT = auto()
     REFUSED = auto()
     """The job does not apply to the kernel or to this machine."""
@@ -62,7 +62,7 @@ class Ground(StrEnum):
 MOVED = (Outcome.SLOWER, Outcome.FASTER)
 ALLOWABLE = {
     Outcome.LOST: "cases were lost",
-    Outcome.UNCLEAR: "a large slowdown was not ruled out",
+    Outcome.INCONCLUSIVE: "a large slowdown was not ruled out",
     Outcome.LESS_ACCURATE: "a kernel error grew",
     Outcome.UNCHECKED: "something that applies never ran",
 }

@@ -11,8 +11,8 @@ T = TypeVar("T", covariant=True)
 # The last is the status that a shell gives a program which Ctrl-C ended.
 PASSED, FAILED, COULD_NOT_TELL, INTERRUPTED = 0, 1, 2, 130
 _FAILING = {Outcome.WRONG, Outcome.SLOWER, Outcome.LESS_ACCURATE, Outcome.LOST, Outcome.UNMET}
-_UNDECIDED = {Outcome.UNCLEAR, Outcome.UNCHECKED, Outcome.STOPPED, Outcome.BROKEN}
-_PASSING = {Outcome.RIGHT, Outcome.SAME, Outcome.FASTER, Outcome.FIXED, Outcome.UNCLEAR}
+_UNDECIDED = {Outcome.INCONCLUSIVE, Outcome.UNCHECKED, Outcome.STOPPED, Outcome.BROKEN}
+_PASSING = {Outcome.CORRECT, Outcome.SAME, Outcome.FASTER, Outcome.FIXED, Outcome.INCONCLUSIVE}
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ WAITING_SHARE = 0.05
 # A build that has become far slower would take many minutes over a rotation that was planned for a fast kernel. Five
 # seconds is far longer than a repetition times it for.
 BUILD_LIMITS = replace(BRIEF, checking=5)
-NOT_RIGHT = (Outcome.WRONG, Outcome.KNOWN_FAULT)
+NOT_CORRECT = (Outcome.WRONG, Outcome.KNOWN_FAULT)
 """A build with one of these is wrong, since a known fault is no excuse beside a rival."""
 UNJUDGED = (Outcome.REFUSED, Outcome.UNCHECKED, Outcome.BROKEN, Outcome.STOPPED)
 """The kernel's result was never seen."""
@@ -72,7 +72,7 @@ def admitted_builds(job: Job, builds: Sequence[Build], settings: Settings, pool:
     start = admitted([job_on(job, build) for build in builds], settings, pool)
     if all(result.outcome is Outcome.KNOWN_FAULT for result in start.results):
         return refused(start, f"every build has a {start.results[-1].reason}", settings, pool)
-    if len(start.evidence.running) > 1 and job.takes_the_card:
+    if len(start.evidence.running) > 1 and job.takes_the_gpu:
         reason = "builds cannot be interleaved on a GPU in exclusive-process mode; `nvidia-smi -c DEFAULT` changes that"
         return refused(start, reason, settings, pool, Ground.BLOCKED)
     return start

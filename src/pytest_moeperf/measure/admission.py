@@ -20,7 +20,7 @@ from ..ops.base import formats_of
 from ..ops.case import PATTERNS
 from ..ops.forward import describe_layer
 from ..ops.rounding import DTYPE_NAMES
-from ..worker.fences import are_watched
+from ..worker.guard_pages import are_watched
 from .job import NO_KERNEL, Job, fit_together, memory_together
 from .pool import WorkerPool
 
@@ -68,7 +68,7 @@ def _why_inapplicable(job: Job) -> str | None:
         return f"it does not declare a group of {case.group}"
     if any(case.weights not in (*part.styles, *PATTERNS) for part in formats_of(case)):
         return f"{case.format} cannot express {case.weights} weights"
-    if (case.threads or case.fence != "none") and (not has_kernel or job.is_for_a_card):
+    if (case.threads or case.fence != "none") and (not has_kernel or job.is_for_a_gpu):
         return "threads and guard pages are for kernels on the CPU"
     if case.layout != "dense" and not operation_of(case).takes_ids:
         return f"{case.op} has only the dense layout"
@@ -153,9 +153,9 @@ def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
             yield Refusal(Ground.NO_HARDWARE, reason)
         if reason := pool.why_unsupported(job):
             yield Refusal(Ground.UNSUPPORTED, reason)
-        if library.card and job.card_memory > (free := library.card.free_memory):
-            need = f"needs {show_size(job.card_memory)} on the GPU"
-            ground = _memory_ground(job.card_memory, library.card.total_memory)
+        if library.gpu and job.gpu_memory > (free := library.gpu.free_memory):
+            need = f"needs {show_size(job.gpu_memory)} on the GPU"
+            ground = _memory_ground(job.gpu_memory, library.gpu.total_memory)
             yield Refusal(ground, f"{need}, which has {show_size(free)} free")
     if job.memory > (room := pool.room()):
         need = f"needs {show_size(job.memory)}"
@@ -179,10 +179,10 @@ def why_not_ranked(job: Job, rivals: Iterable[Job], budget: int) -> str | None:
     if rival is None:
         return None
     pair, name = [rival, job], rival.spec.title
-    if job.takes_the_card:
+    if job.takes_the_gpu:
         return "the GPU is in exclusive-process mode; `nvidia-smi -c DEFAULT` lets kernels share it"
     if memory_together(pair) <= budget:
-        return f"it needs {show_size(job.card_memory + rival.card_memory)} on the GPU together with {name}"
+        return f"it needs {show_size(job.gpu_memory + rival.gpu_memory)} on the GPU together with {name}"
     need = f"it needs {show_size(memory_together(pair))} together with {name}"
     return f"{need}, and the budget is {show_size(budget)}; raise --moe-memory"
 

@@ -102,7 +102,7 @@ class Audit:
         """This catches the work that torch's profiler cannot see. On a GPU, `bind` may take long to record a graph."""
         operand = getattr(self._pool.inputs.batches(self._job.case)[0], self._operation.operand)
         repacking, seconds = REPACKING_SECONDS + operand.nbytes / REPACKING_BYTES_PER_SECOND, row.bind_seconds or 0
-        beyond_repacking = seconds > repacking + WARMING_CALLS * row.seconds and not self._job.device.is_card
+        beyond_repacking = seconds > repacking + WARMING_CALLS * row.seconds and not self._job.device.is_gpu
         return beyond_repacking or (seconds > WARMING_CALLS * row.seconds and row.roofline_share > 1)
 
     def _works_in_bind(self, evidence: str) -> KernelFailure:

@@ -49,7 +49,7 @@ class Job:
         case = self.case
         parts = [
             case.op,
-            self.device.name if self.device.is_card else "",
+            self.device.name if self.device.is_gpu else "",
             "" if operation_of(case).computes else case.format,
             str(case.model),
             f"{case.experts}of{case.model.experts}" if case.resident_experts else "",
@@ -79,14 +79,14 @@ class Job:
         return device_for(None if self.spec.process.emulated == "cuda" else self.needs or self.spec.adapter.hardware)
 
     @property
-    def is_for_a_card(self) -> bool:
+    def is_for_a_gpu(self) -> bool:
         """On a real one or on the emulator."""
-        return device_for(self.needs or self.spec.adapter.hardware).is_card
+        return device_for(self.needs or self.spec.adapter.hardware).is_gpu
 
     @property
-    def takes_the_card(self) -> bool:
+    def takes_the_gpu(self) -> bool:
         """No other worker can use the GPU meanwhile."""
-        return self.device.is_card and gpu_is_exclusive()
+        return self.device.is_gpu and gpu_is_exclusive()
 
     @property
     def weight_bytes(self) -> int:
@@ -100,7 +100,7 @@ class Job:
     def memory(self) -> int:
         """The peak bytes of the host's memory, over all processes."""
         case, operation, weights = self.case, operation_of(self.case), self.weight_bytes
-        if self.device.is_card:
+        if self.device.is_gpu:
             return Memory(scratch=self.device.overhead).total(weights, 1) + operation.working_bytes(case)
         kernel = self.kernel_memory
         other_layers = (weights + kernel.copy) * (case.neighbour + case.reloaded + (case.fence != "none"))
@@ -108,17 +108,17 @@ class Job:
         return kernel.total(weights, max(case.layers, 1)) + other_layers + batches
 
     @property
-    def card_memory(self) -> int:
+    def gpu_memory(self) -> int:
         case, kernel = self.case, self.kernel_memory
         layers = max(kernel.copy, self.weight_bytes) * (case.layers + case.neighbour)
         return self.device.overhead + layers + kernel.scratch + operation_of(case).buffer_bytes(case)
 
 
 def fit_together(jobs: Sequence[Job], budget: int) -> bool:
-    on_gpu = [job for job in jobs if job.device.is_card]
-    if any(job.takes_the_card for job in on_gpu):
+    on_gpu = [job for job in jobs if job.device.is_gpu]
+    if any(job.takes_the_gpu for job in on_gpu):
         return False
-    if on_gpu and sum(job.card_memory for job in on_gpu) > usable_gpu_memory(this_machine()):
+    if on_gpu and sum(job.gpu_memory for job in on_gpu) > usable_gpu_memory(this_machine()):
         return False
     return memory_together(jobs) <= budget
 
@@ -132,7 +132,7 @@ def memory_together(jobs: Sequence[Job]) -> int:
     """The host's memory for jobs that are loaded at once. They share equal weights, and load one at a time."""
     inputs = [job.weight_bytes + operation_of(job.case).working_bytes(job.case) for job in jobs]
     shared = dict(zip((job.case.weights_key for job in jobs), inputs, strict=True))
-    scratch = [0 if job.device.is_card else job.kernel_memory.scratch for job in jobs]
+    scratch = [0 if job.device.is_gpu else job.kernel_memory.scratch for job in jobs]
     kept = sum(job.memory - PROCESSES for job in jobs) - sum(inputs) - sum(scratch)
     processes = PROCESSES + WORKER * (len(jobs) - 1) + SERVER * (len({job.spec.process for job in jobs}) - 1)
     return processes + sum(shared.values()) + kept + max(scratch)

@@ -128,7 +128,7 @@ def _concluded(
             rivals = [] if number in evidence.running else [sampler.kernels[n].job for n in evidence.running]
             if reason := why_not_ranked(kernel.job, rivals, settings.budget):
                 results[number] = _with_row(result, caveats=[f"it is not ranked, since {reason}"])
-    over = (n for n, each in enumerate(results) if each.outcome not in (Outcome.RIGHT, Outcome.UNMEASURED))
+    over = (n for n, each in enumerate(results) if each.outcome not in (Outcome.CORRECT, Outcome.UNMEASURED))
     return Measurement(results, evidence.without(*over))
 
 

@@ -74,7 +74,7 @@ class Planner:
         rivals = self._unsized_jobs(job.case, job.spec is not NO_KERNEL)
         return self._sized([job, *(rival for rival in rivals if rival.spec != job.spec)], timed)[0]
 
-    def smallest_stand_in(self, job: Job) -> Job:
+    def smallest_reduced_layer(self, job: Job) -> Job:
         """The quickest job that still gives a token's true time. Decode keeps the model's top-k."""
         # Some kernels give each thread whole experts, so a call reaches as many as there are threads, within reason.
         wanted = min(self.threads, WEIGHTS_FOR_AN_EXACT_TIME // _weights_per_expert(job.case))
@@ -86,7 +86,7 @@ class Planner:
         """Fill in the batches, and enough copies of the layer to fill the cache three times, or as many as fit."""
         least = _with_least_rotation(job, timed)
         case, operation = least.case, operation_of(least.case)
-        if job.case.layers or not timed or case.cache == "warm" or job.device.is_card:
+        if job.case.layers or not timed or case.cache == "warm" or job.device.is_gpu:
             return least
         # Popular experts, as in skewed or real routing, are in nearly every call, so only copies can push them out.
         calls = case.planned(draws=1) if case.routing == "skewed" or case.is_traced else case
@@ -107,7 +107,7 @@ class Planner:
 
     def _table_of(self, job: Job) -> object:
         """Kernels that a GPU cannot hold are planned apart, so that they force no projection on the others."""
-        is_held = job.device.is_card and self._fits_at(job, self._exact_size(job), timed=True)
+        is_held = job.device.is_gpu and self._fits_at(job, self._exact_size(job), timed=True)
         return job.table, job.case.model, job.case.fixed_size, is_held
 
     def _size_of(self, table: Sequence[Job], timed: bool) -> Case:
@@ -143,12 +143,12 @@ class Planner:
     def _copies_to_fit(self, job: Job, size: Case) -> int:
         """Two, so that kernels can be ranked. A whole layer that was asked for, or a GPU's exact time, comes first."""
         is_asked_for = self.whole_layers and not size.has_fewer_experts
-        return 1 if is_asked_for or (job.device.is_card and size == self._exact_size(job)) else 2
+        return 1 if is_asked_for or (job.device.is_gpu and size == self._exact_size(job)) else 2
 
     def _is_worth_making(self, table: Sequence[Job], size: Case) -> bool:
         """The budget is only a ceiling, since making a large layer takes far longer than timing it."""
         weights, first = size.experts * _weights_per_expert(size), table[0]
-        if weights <= QUICKLY_MADE_WEIGHTS or self.whole_layers or size.source or size.trace or first.device.is_card:
+        if weights <= QUICKLY_MADE_WEIGHTS or self.whole_layers or size.source or size.trace or first.device.is_gpu:
             return True
         exact_experts = self._exact_size(first).experts
         if size.scale > 1 or size.experts > exact_experts:
@@ -165,7 +165,7 @@ class Planner:
     def _fits(self, job: Job, copies: int) -> bool:
         """Whether so many jobs like this one can be loaded at once, each under an interpreter of its own."""
         on_host = PROCESSES + copies * (job.memory - PROCESSES) + (copies - 1) * (WORKER + SERVER)
-        on_gpu = copies * job.card_memory if job.device.is_card else 0
+        on_gpu = copies * job.gpu_memory if job.device.is_gpu else 0
         return on_host <= self.budget and on_gpu <= usable_gpu_memory(self.machine)
 
     def _offered(self, spec: KernelSpec, case: Case) -> list[str]:
@@ -185,7 +185,7 @@ class Planner:
         in_format = {name: replace(case, format=name) for _, name in offers}
         for spec, name in offers:
             job = Job(in_format[name], spec)
-            if case.soak and job.is_for_a_card:
+            if case.soak and job.is_for_a_gpu:
                 # A soak's threads provoke races on a CPU. A GPU kernel brings its own.
                 job = Job(replace(job.case, threads=0), spec)
             if not why_not_run(job):

@@ -66,7 +66,7 @@ class WorkerPool:
         self._libraries: dict[tuple[object, ...], Library | KernelFailure | NotEmulated | str] = {}
         self._peaks: dict[tuple[object, ...], float] = {}
         self._declared: dict[Job, Arithmetic] = {}
-        self._on_card: Worker | None = None
+        self._on_gpu: Worker | None = None
         """The worker that holds a GPU which admits only one."""
         self._sees_tiles: dict[Process, bool] = {}
         self._loaded: dict[Worker, _Loaded] = {}
@@ -75,10 +75,10 @@ class WorkerPool:
     def worker(self, job: Job) -> Worker:
         worker = self._worker(job.spec.process, _library_of(job), job.replica, job.spec.adapter.preloads)
         self._make_room_for(job.spec.process.server)
-        if job.takes_the_card and worker is not self._on_card:
-            if self._on_card:
-                self._stop(self._on_card)
-            self._on_card = worker
+        if job.takes_the_gpu and worker is not self._on_gpu:
+            if self._on_gpu:
+                self._stop(self._on_gpu)
+            self._on_gpu = worker
         return worker
 
     def _make_room_for(self, process: Process) -> None:

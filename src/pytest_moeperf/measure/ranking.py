@@ -22,9 +22,9 @@ def measure_to_choose(
     results = list(measured.results)
     for number in set(so_far.evidence.running) - compared:
         job = results[number].job
-        if results[number].outcome is not Outcome.RIGHT:
+        if results[number].outcome is not Outcome.CORRECT:
             continue
-        if job.takes_the_card:
+        if job.takes_the_gpu:
             cause = "the GPU takes only one process at a time"
         else:
             cause = f"both do not fit in the budget of {show_size(settings.budget)}; raise --moe-memory"

@@ -63,7 +63,7 @@ def classify(job: Job, attempt: Check | Refusal | None, settings: Settings, pool
     if failure and failure.kind is FailureKind.UNUSABLE:
         return Result(job, Outcome.BROKEN, headline(failure), attempt)
     certain, possible = _known_faults(job, attempt, settings, pool)
-    result = Result(job, Outcome.RIGHT if attempt else Outcome.UNMEASURED, "", attempt, None, possible)
+    result = Result(job, Outcome.CORRECT if attempt else Outcome.UNMEASURED, "", attempt, None, possible)
     fitting = tuple(fault for fault in possible if failure and failure.kind in fault.kinds)
     if excuses := certain if attempt is None else tuple(fault for fault in fitting if fault in certain) or fitting:
         reason = f"known fault: {'; '.join(dict.fromkeys(fault.description for fault in excuses))}"

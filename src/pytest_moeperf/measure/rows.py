@@ -40,7 +40,7 @@ def make_row(
     case, device, threads = job.case, job.device, job.spec.process.threads
     operation, batches = operation_of(case), pool.inputs.batches(case)
     cost = operation.cost(case, batches)
-    cold = case.cache == "cold" if device.is_card else cost.reach * case.plan.layers >= 2 * cache_capacity()
+    cold = case.cache == "cold" if device.is_gpu else cost.reach * case.plan.layers >= 2 * cache_capacity()
     workload = Workload(
         op=case.op,
         format=case.format,
@@ -53,7 +53,7 @@ def make_row(
         stands_for=[case.model.experts, case.model.top_k] if case.plan.stand_in else None,
         draws=case.plan.draws,
         seed=case.seed,
-        threads=1 if device.is_card else threads.count,
+        threads=1 if device.is_gpu else threads.count,
         timer=device.timer,
         cache="cold" if cold else "warm",
         numa_nodes=list(threads.numa_nodes),
@@ -64,7 +64,7 @@ def make_row(
     row = Row(
         **vars(workload),
         **vars(state),
-        **vars(MachineState() if device.is_card else machine),
+        **vars(MachineState() if device.is_gpu else machine),
         workload=workload.fingerprint(),
         case=job.label,
         table=job.table,
@@ -80,7 +80,7 @@ def make_row(
         model_experts=case.model.experts,
         layers=case.plan.layers,
         interop_threads=threads.interop,
-        device=library.card.name if library.card else None,
+        device=library.gpu.name if library.gpu else None,
         environment=dict(job.spec.process.library_environment) or None,
         seconds=seconds,
         scale=case.plan.scale,

@@ -48,7 +48,7 @@ class TimedKernel:
             self.check = check(job, pool, (), self._audit.reference, self._audit.see, checking_seconds)
             if not self.check.may_be_timed:
                 return
-            self._monitor = job.device.monitor(pool.usable_library(job).card)
+            self._monitor = job.device.monitor(pool.usable_library(job).gpu)
         self._audit.begin()
         calls_left = max(warmup_calls, 1)
         while calls_left > 0:
@@ -80,7 +80,7 @@ class TimedKernel:
         cold = self.job.case.cache == "cold"
         turn = self._pool.worker(self.job).call(Host.sample, seconds, most_calls, cold, self._disable_gc, wake, seed)
         # On a GPU, emptying the cache takes time too.
-        call = turn.seconds / len(turn.samples) if self.job.device.is_card else min(turn.samples)
+        call = turn.seconds / len(turn.samples) if self.job.device.is_gpu else min(turn.samples)
         self.fastest_call = max(min(self.fastest_call, call), 1e-7)
         return turn
 

@@ -15,7 +15,7 @@ from ..core.row import Detail
 from ..formats.base import RUN
 from .base import among, format_of, generator, seed_of, seeded
 from .case import Case
-from .stand_in import stand_in_ids
+from .reduced_layer import reduced_ids
 
 # Each draw needs a reference. At one token, this many reach most of even 512 experts at top 10.
 MAX_PLANNED_DRAWS = 64
@@ -50,7 +50,7 @@ def draw_ids(case: Case, draw: int) -> Tensor:
         return _ids_on_a_rank(case, draw)
     if case.plan.stand_in:
         rng = generator(case, "stand-in", case.experts, case.top_k, case.tokens, draw)
-        ids = stand_in_ids(draw_ids(case.whole, draw).numpy(), case.experts, case.plan.scale, rng)
+        ids = reduced_ids(draw_ids(case.whole, draw).numpy(), case.experts, case.plan.scale, rng)
         return torch.from_numpy(np.ascontiguousarray(ids, np.int64))
     if case.is_traced:
         return _among_resident(_recorded(case, draw, case.tokens).ids, case.experts)

@@ -72,7 +72,7 @@ class ResultCollector:
         unjudged = sum(not record.was_judged for record in records)
         only_those_failed = unjudged > 0 and session.testsfailed == unjudged
         tests_failed = session.exitstatus == pytest.ExitCode.TESTS_FAILED and not only_those_failed
-        findings.append(Finding(Outcome.WRONG if tests_failed else Outcome.RIGHT))
+        findings.append(Finding(Outcome.WRONG if tests_failed else Outcome.CORRECT))
         allowances = allowed(config)
         return Report(records, [finding for finding in findings if finding.outcome not in allowances])
 

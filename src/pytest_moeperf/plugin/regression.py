@@ -74,10 +74,10 @@ class RegressionCheck:
         """An error that grew fails the test. An inconclusive case leaves it passed, and the run undecided."""
         if not compared and new.key in self._any_baseline:
             # --benchmark-compare-fail has the user's own rule for the time.
-            compared = replace(compare_results(self._any_baseline[new.key], [new], 0), verdict=Outcome.RIGHT)
+            compared = replace(compare_results(self._any_baseline[new.key], [new], 0), verdict=Outcome.CORRECT)
         findings = objections([compared] if compared else [], self._threshold)
         findings = [finding for finding in findings if finding.outcome not in allowed(self._config)]
-        undecided = [finding for finding in findings if finding.outcome is Outcome.UNCLEAR]
+        undecided = [finding for finding in findings if finding.outcome is Outcome.INCONCLUSIVE]
         self._config.stash[FINDINGS] += undecided
         self.is_inconclusive |= bool(undecided)
         return Report(compared, [finding for finding in findings if finding not in undecided]).remarks("--moe-")

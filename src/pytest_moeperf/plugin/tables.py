@@ -55,7 +55,7 @@ class TableTimer:
     def _ranked(self, jobs: list[Job], limits: Limits) -> list[Result]:
         settings, pool, process = self._settings, self._pool, jobs[0].spec.process
         controls = pool.control_worker(process if process.in_process else settings.process)
-        watch = None if jobs[0].device.is_card else MachineWatch(controls)
+        watch = None if jobs[0].device.is_gpu else MachineWatch(controls)
         rule = Ranking(TIE_BREAKING * limits.max_time)
         return measure(admitted(jobs, settings, pool), rule, limits, settings, pool, watch).ranked()
 

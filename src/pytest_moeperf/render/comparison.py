@@ -24,7 +24,7 @@ MARKDOWN_LEGEND = " Tokens/s are those of one layer's experts, and not of the wh
 
 def verdict_text(verdict: Outcome) -> str:
     """JSON and CSV keep the verdict's own value."""
-    return "inconclusive" if verdict == Outcome.UNCLEAR else verdict.replace("_", " ")
+    return "inconclusive" if verdict == Outcome.INCONCLUSIVE else verdict.replace("_", " ")
 
 
 def cells(case: Compared) -> list[str]:

@@ -84,7 +84,7 @@ def _verdict(picked: Picked, row: Candidate) -> str:
             return role
     if row.tied:
         return "tied"
-    return "correct" if row.verdict is Standing.RIGHT else row.verdict
+    return "correct" if row.verdict is Standing.CORRECT else row.verdict
 
 
 def _request(row: Candidate) -> str:
@@ -109,7 +109,7 @@ def _remarks(report: Report[Picked]) -> list[str]:
 
 def _cannot_run(picked: Picked) -> Iterator[str]:
     """It needs no remark that a kernel cannot run a format, if both have run with others."""
-    running = {name for row in _rows_that_are(Standing.RIGHT, picked) for name in (row.kernel, row.format)}
+    running = {name for row in _rows_that_are(Standing.CORRECT, picked) for name in (row.kernel, row.format)}
     idle = [row for row in _rows_that_are(Standing.UNAVAILABLE, picked) if not {row.kernel, row.format} <= running]
     for rows in sorted(grouped(idle, lambda row: row.reason).values(), key=len, reverse=True):
         names = (f"{row.kernel} on {row.format}" if row.kernel in running else row.kernel for row in rows)

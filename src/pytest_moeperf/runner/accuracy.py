@@ -32,7 +32,7 @@ class Swept:
     """What a sweep showed."""
 
     outcome: Outcome
-    """RIGHT, that of the first test which failed, or UNCHECKED if it ran no test or could not run one that applies."""
+    """CORRECT, that of the first test which failed, or UNCHECKED if it ran no test or could not run one that applies."""
     test: str = ""
     reason: str = ""
     passed: tuple[Job, ...] = ()
@@ -63,13 +63,13 @@ def summed_up(tests: Sequence[SweptTest]) -> Swept:
     for test in tests:
         if test.outcome in FAILURES:
             return Swept(test.outcome, test.name, test.reason)
-    passed = tuple(test.job for test in tests if test.outcome is Outcome.RIGHT)
+    passed = tuple(test.job for test in tests if test.outcome is Outcome.CORRECT)
     unchecked = {test.name: test.reason for test in tests if test.outcome is Outcome.UNCHECKED}
     if unchecked:
         name, reason = next(iter(unchecked.items()))
         return Swept(Outcome.UNCHECKED, name, reason, passed, unchecked)
     if passed:
-        return Swept(Outcome.RIGHT, passed=passed)
+        return Swept(Outcome.CORRECT, passed=passed)
     return Swept(Outcome.UNCHECKED, reason=tests[-1].reason if tests else "it has no test for this kernel")
 
 
@@ -122,7 +122,7 @@ class _Sweep:
 
 def _outcome(report: pytest.TestReport, record: Record) -> Outcome:
     if report.passed:
-        return Outcome.RIGHT
+        return Outcome.CORRECT
     if record.failure:
         return record.failure
     if hasattr(report, "wasxfail"):

@@ -18,7 +18,7 @@ Interval = tuple[float, float]
 class Standing(StrEnum):
     """The text of a candidate's `verdict`, which follows from its results. Candidates are listed in this order."""
 
-    RIGHT = auto()
+    CORRECT = "right"
     WRONG = auto()
     DROPPED = auto()
     """Its decode alone takes longer than the whole request of a rival that is no larger and no less exact."""
@@ -156,7 +156,7 @@ def picked(question: Question, candidates: Sequence[Candidate], ties: Ties) -> P
 
 
 def _correct(candidates: Sequence[Candidate]) -> list[Candidate]:
-    return [candidate for candidate in candidates if candidate.verdict is Standing.RIGHT]
+    return [candidate for candidate in candidates if candidate.verdict is Standing.CORRECT]
 
 
 def _with_error_up_to(limit: float, candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -8,7 +8,7 @@ from ..core.outcome import Outcome
 from ..core.report import PASSED, Finding, Report
 from ..core.text import counted
 from ..core.units import show_error
-from ..stats.intervals import is_open
+from ..stats.intervals import is_inconclusive
 from .comparison import Compared
 from .losses import Unmatched
 from .saved import Status
@@ -20,10 +20,10 @@ def objections(cases: Iterable[Compared], threshold: float) -> list[Finding]:
     """What stands against these cases besides their verdicts."""
     findings = []
     for case in cases:
-        if is_open(case.verdict, case.high, threshold):
+        if is_inconclusive(case.verdict, case.high, threshold):
             remedy = "a longer --time or a quieter machine" if case.paired else "more runs of each, or `moeperf ab`,"
             message = f"{case.case} may take up to {case.high:.2f} times as long; {remedy} would settle it."
-            findings.append(Finding(Outcome.UNCLEAR, message))
+            findings.append(Finding(Outcome.INCONCLUSIVE, message))
         if case.less_accurate:
             before, after = show_error(case.base_error or 0), show_error(case.new_error or 0)
             message = f"The kernel error of {case.case} grew from {before} to {after}."
@@ -39,12 +39,12 @@ def stopped_in(status: Status) -> list[Finding]:
 def judged(report: Report[T], cases: Sequence[Compared], unmatched: Iterable[Unmatched], threshold: float) -> Report[T]:
     """The report, with what these cases add to its findings."""
     # An inconclusive case is among the objections unless its interval is narrow enough to pass.
-    verdicts = [Finding(Outcome.RIGHT if case.verdict is Outcome.UNCLEAR else case.verdict) for case in cases]
+    verdicts = [Finding(Outcome.CORRECT if case.verdict is Outcome.INCONCLUSIVE else case.verdict) for case in cases]
     findings = [*verdicts, *objections(cases, threshold), *report.findings]
     if lost := sum(case.lost for case in unmatched):
         findings.append(Finding(Outcome.LOST, f"The candidate lost {counted(lost, 'case')}."))
     report = replace(report, findings=findings)
-    highs = [case.high or 0 for case in cases if case.verdict is Outcome.UNCLEAR]
+    highs = [case.high or 0 for case in cases if case.verdict is Outcome.INCONCLUSIVE]
     if highs and report.exit_status == PASSED and not any(finding.message for finding in findings):
         note = f"That passes: no inconclusive case takes over {max(highs):.2f} times as long."
         return replace(report, notes=[*report.notes, note])

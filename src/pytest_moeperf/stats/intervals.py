@@ -45,9 +45,9 @@ class Change:
         return self.outcome not in MOVED
 
 
-def is_open(outcome: Outcome, high: float | None, threshold: float) -> bool:
+def is_inconclusive(outcome: Outcome, high: float | None, threshold: float) -> bool:
     """Whether a gate can neither fail nor pass a change with this upper end."""
-    return outcome is Outcome.UNCLEAR and (high or math.inf) > 1 + max(threshold, LARGE_SLOWDOWN)
+    return outcome is Outcome.INCONCLUSIVE and (high or math.inf) > 1 + max(threshold, LARGE_SLOWDOWN)
 
 
 def change_within(estimate: float, low: float, high: float, threshold: float) -> Change:
@@ -56,7 +56,7 @@ def change_within(estimate: float, low: float, high: float, threshold: float) ->
     if low > limit or high < -limit:
         outcome = Outcome.SLOWER if low > limit else Outcome.FASTER
     else:
-        outcome = Outcome.SAME if -limit <= low and high <= limit else Outcome.UNCLEAR
+        outcome = Outcome.SAME if -limit <= low and high <= limit else Outcome.INCONCLUSIVE
     return Change(math.exp(estimate), math.exp(low), math.exp(min(high, 700)), outcome)
 
 

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 from ..core.outcome import Outcome
 from .evidence import LOOKS, Evidence
-from .intervals import LEAST_VALUES, STEADY_MARGIN, THRESHOLD, is_open
+from .intervals import LEAST_VALUES, STEADY_MARGIN, THRESHOLD, is_inconclusive
 
 Group = tuple[int, ...]
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class Steps:
 
     def _wants_more(self, evidence: Evidence, base: int, new: int, alone: bool) -> bool:
         change = evidence.change_over_repetitions(base, new, self.threshold, self.risk)
-        if is_open(change.outcome, change.high, self.threshold):
+        if is_inconclusive(change.outcome, change.high, self.threshold):
             # A few repetitions give so wide an interval that even a threefold slowdown stays open.
             count = len(evidence.shared(base, new))
             return count < LOOKS[1] or (count < LOOKS[-1] and evidence.has_time(self.seconds + self.overtime))
@@ -132,7 +132,7 @@ class Steps:
             return False
         at_the_look = replace(evidence, repetitions=tuple(shared[:look]))
         changes = (each.change(base, new, self.threshold, self.risk) for each in (at_the_look, evidence))
-        return look == LOOKS[-1] or all(change.outcome is not Outcome.UNCLEAR for change in changes)
+        return look == LOOKS[-1] or all(change.outcome is not Outcome.INCONCLUSIVE for change in changes)
 
 
 @dataclass(frozen=True)

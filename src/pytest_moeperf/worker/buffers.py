@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE, POISON
 from ..ops.changes import bits_of, same_bits
-from .fences import Fence, Fenced
+from .guard_pages import Fence, Fenced
 from .guards import poison
 from .trees import map_tensors, named_tensors
 

@@ -13,7 +13,7 @@ from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE
 from ..ops.changes import bits_of
 from ..ops.verdict import UNWRITTEN
-from .fences import Fence, Fenced
+from .guard_pages import Fence, Fenced
 from .trees import map_tensors, named_tensors
 
 # This is from malloc.h.

@@ -33,7 +33,7 @@ from .controls import Controls
 from .dependence import Dependence, dependence_of
 from .devices import DEVICES
 from .devices.base import Card, Device, Peak
-from .fences import Fence
+from .guard_pages import Fence
 from .guards import WeightWatch, poison_new_memory
 from .loaded_code import LoadedCode, loaded_code
 from .placement import placed
@@ -76,7 +76,7 @@ class Library:
     version: str
     build: str
     torch_version: str
-    card: Card | None
+    gpu: Card | None
     formats: tuple[str, ...]
     commit: str = ""
     environment: tuple[tuple[str, str], ...] = ()

@@ -35,7 +35,7 @@ class Soak:
 
     def stage(self, calls: int) -> Stage:
         """Memory is read before the calls, when the outputs of the previous stage have been handed over."""
-        rotation, memory, outputs, done = self._rotation, _memory(self._rotation.device.is_card), [], 0
+        rotation, memory, outputs, done = self._rotation, _memory(self._rotation.device.is_gpu), [], 0
         seen = set(self._first.items())
         for number in self._paced(calls):
             if number % 8 == 0 and _pages()["resident"] - memory["resident"] >= MOST_GROWTH:

@@ -73,7 +73,7 @@ def test_a_bad_setting_is_named(text, cause):
 
 
 def test_tune_gives_a_row_for_each_count_of_tokens_and_threads(command, times, monkeypatch):
-    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", lambda *_: Swept(Outcome.RIGHT))
+    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", lambda *_: Swept(Outcome.CORRECT))
     seconds = {(1, 0): 1e-3, (1, 1): 1.01e-3, (1, 2): 2e-3, (8, 0): 9e-3, (8, 1): 4e-3}
 
     def time_of(job):
@@ -246,7 +246,7 @@ def test_pick_times_a_rival_again_until_the_choice_is_conclusive(command, monkey
 def test_a_kernel_is_not_chosen_unless_the_experts_fit_in_gpu_memory():
     def candidate(name, seconds, on_card):
         timed = {"request_seconds": seconds, "request_interval": (seconds, seconds)}
-        return Candidate(name, "int4", 1, 100, False, on_card=on_card, verdict=Standing.RIGHT, **timed)
+        return Candidate(name, "int4", 1, 100, False, on_card=on_card, verdict=Standing.CORRECT, **timed)
 
     ties = choose(QUESTION, [candidate("gpu", 1, True), candidate("host", 9, False)])
     assert ties.fast[0].kernel == "host"
@@ -259,7 +259,7 @@ def test_a_kernel_is_not_chosen_unless_the_experts_fit_in_gpu_memory():
 def test_a_wide_interval_makes_a_tie_and_never_a_choice(seconds, margin, chosen, is_tied):
     def candidate(name, seconds, error):
         timed = {"request_seconds": seconds, "request_interval": (seconds / (1 + margin), seconds * (1 + margin))}
-        return Candidate(name, "int4", 1, 1, True, verdict=Standing.RIGHT, format_error=error, **timed)
+        return Candidate(name, "int4", 1, 1, True, verdict=Standing.CORRECT, format_error=error, **timed)
 
     choice, *tied = choose(QUESTION, [candidate("fast", 1, 0.12), candidate("exact", seconds, 0.06)]).fast
     assert (choice.kernel, bool(tied)) == (chosen, is_tied)
@@ -366,7 +366,7 @@ def test_the_runner_up_is_shown_by_what_differs():
 @pytest.fixture
 def choosing(command, monkeypatch):
     """`pick` or `tune` among the two settings of a kernel: the status, the output, and whether it chose one."""
-    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", lambda *_: Swept(Outcome.RIGHT))
+    monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", lambda *_: Swept(Outcome.CORRECT))
 
     def call(name, kernel, parameter, *options):
         if name == "pick":
@@ -401,7 +401,7 @@ def test_the_advice_to_raise_the_budget_can_be_followed(choosing, name, budget, 
 @pytest.mark.parametrize(("outcome", "code", "key"), [(Outcome.WRONG, 0, "wrong"), (Outcome.BROKEN, 2, "not_run")])
 def test_a_broken_sweep_does_not_make_a_setting_wrong(command, times, monkeypatch, outcome, code, key):
     def sweep(spec, *_):
-        return Swept(outcome, "test_it", "it failed") if spec.adapter.pause == 0 else Swept(Outcome.RIGHT)
+        return Swept(outcome, "test_it", "it failed") if spec.adapter.pause == 0 else Swept(Outcome.CORRECT)
 
     monkeypatch.setattr("pytest_moeperf.cli.tune.accuracy_sweep", sweep)
     times.of = lambda job: 1e-3 * (1 + job.spec.adapter.pause)

@@ -32,7 +32,7 @@ def exit_status(outcomes, allowed=()):
 
 @pytest.mark.parametrize("outcome", Outcome)
 def test_every_outcome_has_its_status(outcome):
-    beside = ([], [Outcome.RIGHT], [Outcome.BROKEN])
+    beside = ([], [Outcome.CORRECT], [Outcome.BROKEN])
     assert tuple(exit_status([outcome, *others]) for others in beside) == STATUSES[outcome]
 
 
@@ -42,8 +42,8 @@ def test_nothing_shows_nothing():
 
 @pytest.mark.parametrize("outcome", ALLOWABLE)
 def test_an_allowance_covers_its_own_outcome_alone(outcome):
-    assert exit_status([outcome, Outcome.RIGHT], [outcome]) == 0
-    assert exit_status([outcome, Outcome.RIGHT], ALLOWABLE.keys() - {outcome}) != 0
+    assert exit_status([outcome, Outcome.CORRECT], [outcome]) == 0
+    assert exit_status([outcome, Outcome.CORRECT], ALLOWABLE.keys() - {outcome}) != 0
 
 
 def test_each_choice_needs_one_kernel_that_ran():
@@ -53,6 +53,6 @@ def test_each_choice_needs_one_kernel_that_ran():
 
 
 def test_two_findings_with_one_sentence_both_count():
-    findings = [Finding(Outcome.WRONG, "same"), Finding(Outcome.UNCHECKED, "same"), Finding(Outcome.RIGHT)]
+    findings = [Finding(Outcome.WRONG, "same"), Finding(Outcome.UNCHECKED, "same"), Finding(Outcome.CORRECT)]
     report = Report(None, findings, allowed=[Outcome.UNCHECKED])
     assert (report.exit_status, report.remarks()) == (1, ["same"])

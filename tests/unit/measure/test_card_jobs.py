@@ -17,7 +17,7 @@ from pytest_moeperf.measure.rows import measure_peaks
 def test_the_plan_counts_the_device():
     case = Case(op="grouped_gemm", model=Model(72, 1, 2048, 7168), tokens=7)
     (job,) = Planner(select(["flashinfer.nvfp4"]), (), 16 * GIB).jobs([case], with_kernel=True, timed=True)
-    assert job.card_memory > 72 * 4096 * 7168 * 2 > job.memory
+    assert job.gpu_memory > 72 * 4096 * 7168 * 2 > job.memory
     assert (job.case.experts, job.case.layers) == (72, 1)
 
 

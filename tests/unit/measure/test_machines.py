@@ -89,7 +89,7 @@ def test_more_memory_alone_makes_no_more_work(tokens, size):
 @pytest.mark.parametrize(("machine", "size"), [("laptop", (2, 4)), ("cloud VM", (8, 1))])
 def test_a_table_of_all_kernels_shrinks_for_many_of_them_and_not_for_a_few(machine, size):
     budget = MACHINES[machine].default_budget
-    jobs = [job for job in plan(MACHINES[machine], Case(model=KIMI), [], ()) if not job.device.is_card]
+    jobs = [job for job in plan(MACHINES[machine], Case(model=KIMI), [], ()) if not job.device.is_gpu]
     assert sizes(jobs) == {size}
     unranked = [job for job in jobs if why_not_ranked(job, [job], budget)]
     assert len(unranked) <= len(jobs) / 10
@@ -120,17 +120,17 @@ def test_a_kernel_that_the_gpu_cannot_hold_forces_no_projection_on_another():
     marlin, torch = plan(small, Case(model=KIMI, tokens=64), ["sglang.marlin_jit", "torch.cuda.expert"])
     assert (marlin.case.experts, marlin.case.scale) == (384, 1)
     assert torch.case.scale > 1
-    assert torch.card_memory < small.gpu_memory
+    assert torch.gpu_memory < small.gpu_memory
 
 
 def test_a_gpus_memory_limits_its_kernels_and_the_budget_does_not(monkeypatch):
     case = Case(op="grouped_gemm", model=Model(72, 1, 2048, 7168), tokens=7)
     (job,) = plan(H100, case, ["flashinfer.nvfp4"], ["nvfp4"])
     budget = memory_together([job, job])
-    assert 2 * job.card_memory > budget
+    assert 2 * job.gpu_memory > budget
     monkeypatch.setattr("pytest_moeperf.measure.job.this_machine", lambda: H100)
     assert why_not_ranked(job, [job], budget) is None
-    monkeypatch.setattr("pytest_moeperf.measure.job.this_machine", lambda: replace(H100, gpu_memory=job.card_memory))
+    monkeypatch.setattr("pytest_moeperf.measure.job.this_machine", lambda: replace(H100, gpu_memory=job.gpu_memory))
     assert "on the GPU together with flashinfer.nvfp4" in why_not_ranked(job, [job], budget)
 
 

@@ -128,7 +128,7 @@ def test_layers_rotate_until_they_fill_the_cache_three_times(kernel, cache_mib, 
 def test_a_share_of_a_prompt_has_the_models_widths_and_load_and_fits(name, threads):
     model, planner, (spec,) = PRESETS[name], Planner([], (), 4 * GIB, threads), select(["kt.AMXInt4"])
     for tokens in (32, 100, 512, 2048):
-        job = planner.smallest_stand_in(Job(Case(model=model, format="int4_absmax", tokens=tokens, draws=1), spec))
+        job = planner.smallest_reduced_layer(Job(Case(model=model, format="int4_absmax", tokens=tokens, draws=1), spec))
         share = job.case
         assert replace(share.model, experts=model.experts, name=name) == model
         load = max(tokens * model.top_k / model.experts, 1)
@@ -140,7 +140,7 @@ def test_a_share_of_a_prompt_has_the_models_widths_and_load_and_fits(name, threa
 @pytest.mark.parametrize("threads", [1, 3, 31])
 def test_the_smallest_stand_in_for_decode_has_the_models_top_k(name, threads):
     job = Job(Case(model=PRESETS[name], format="int4"), NO_KERNEL)
-    case = Planner([], (), 4 * GIB, threads).smallest_stand_in(job).case
+    case = Planner([], (), 4 * GIB, threads).smallest_reduced_layer(job).case
     assert (case.experts, case.top_k, case.plan.scale) == (PRESETS[name].top_k, PRESETS[name].top_k, 1)
 
 

@@ -35,7 +35,7 @@ def emulate_sglang(card: ptx.Card) -> None:
     emulate_triton(card)
 
 
-def stand_in_for_cuda_steps(module: Any, configs: Any) -> None:
+def replace_cuda_steps(module: Any, configs: Any) -> None:
     """For the modules of the Triton layer and of its configs."""
     configs.get_device_name = lambda: ptx.L40S.name
     # Off a GPU it would borrow the CUDA kernels of a vLLM that lies beside it, instead of using torch and Triton.
@@ -71,12 +71,12 @@ class _Module:
             names = {id(tensor): name for name, tensor in ptx.callers_tensors().items()}
             given = [(place, each) for place, each in enumerate(arguments) if isinstance(each, Tensor)]
             with self._host.called_with({names.get(id(each), f"argument {place}"): each for place, each in given}):
-                return function(*(_on_card(each) if isinstance(each, Tensor) else each for each in arguments))
+                return function(*(_on_gpu(each) if isinstance(each, Tensor) else each for each in arguments))
 
         return call
 
 
-def _on_card(tensor: Tensor) -> object:
+def _on_gpu(tensor: Tensor) -> object:
     """The same memory, described as a card's, since the host code checks that."""
     capsule = torch.utils.dlpack.to_dlpack(tensor)  # type: ignore[attr-defined]
     address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

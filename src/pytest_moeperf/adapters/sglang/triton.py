@@ -12,7 +12,7 @@ from torch import Tensor
 from pytest_moeperf import Case, LayerDescription, RoutedBatch
 
 from ..shared.triton import Triton, TritonGemm, TritonLayer
-from .emulated import stand_in_for_cuda_steps
+from .emulated import replace_cuda_steps
 from .imports import provide_sgl_kernel
 
 PACKAGE = "sglang.srt.layers.moe.moe_runner.triton_utils"
@@ -35,7 +35,7 @@ def _library(on_emulator: bool) -> Any:
     module.get_parallel, module.is_allocation_symmetric = lambda: SimpleNamespace(tp_group=None), lambda: False
     module.use_symmetric_memory = lambda *_, **__: nullcontext()
     if on_emulator:
-        stand_in_for_cuda_steps(module, configs)
+        replace_cuda_steps(module, configs)
     return module
 
 

@@ -20,7 +20,7 @@ def _aligned(ids: Tensor, block: int, experts: int, expert_map: Tensor | None, *
     return slots, owners, ((owners < experts).sum() * block).int()[None]
 
 
-def stand_in_for_cuda_steps(module: Any, activations: Mapping[str, str]) -> None:
+def replace_cuda_steps(module: Any, activations: Mapping[str, str]) -> None:
     """`activations` has vLLM's name for each of ours."""
 
     def activate(activation: Any, out: Tensor, both: Tensor) -> None:

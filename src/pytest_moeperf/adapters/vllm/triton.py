@@ -13,7 +13,7 @@ from pytest_moeperf import MAX_PARTIAL_SUMS, Arithmetic, Case, LayerDescription,
 
 from ..shared.gpt_oss import why_not_gpt_oss
 from ..shared.triton import Triton, TritonGemm, TritonLayer
-from .emulated import stand_in_for_cuda_steps
+from .emulated import replace_cuda_steps
 from .library import is_built_for_gpus
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
@@ -27,7 +27,7 @@ FEW_SLOTS, SLICE = 6, 128
 def _library(on_emulator: bool) -> Any:
     module: Any = import_module(f"{PACKAGE}.fused_moe")
     if on_emulator:
-        stand_in_for_cuda_steps(module, ACTIVATIONS)
+        replace_cuda_steps(module, ACTIVATIONS)
     return module
 
 

@@ -99,8 +99,8 @@ def _in_order(case: CaseRun) -> Iterator[tuple[Build, Result, bool]]:
     ran_before = False
     for build, result in case.results.items():
         yield build, result, ran_before
-        if result.outcome in (Outcome.RIGHT, Outcome.REFUSED):
-            ran_before = result.outcome is Outcome.RIGHT
+        if result.outcome in (Outcome.CORRECT, Outcome.REFUSED):
+            ran_before = result.outcome is Outcome.CORRECT
 
 
 def _is_empty_folder(build: Build, result: Result) -> bool:

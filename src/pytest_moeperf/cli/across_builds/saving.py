@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...builds.prepare import Build
 from ...core.outcome import Outcome
-from ...measure.across_builds import NOT_RIGHT
+from ...measure.across_builds import NOT_CORRECT
 from ...measure.results import Result
 from ...plugin.bridge import run_of_commit, saved_benchmark
 from ...runner.benchmarks import Benchmark
@@ -30,7 +30,7 @@ class BuildJournal:
         if timing := result.timing:
             row = replace(timing.row, test_file=benchmark.test_file)
             self._benchmarks.append(saved_benchmark(benchmark.described, row, timing.samples))
-        elif result.outcome in NOT_RIGHT:
+        elif result.outcome in NOT_CORRECT:
             name = case_name(benchmark.described["name"])
             self._journal.status.failed.append(Failure(name, result.reason, benchmark.test_file))
         elif result.outcome in (Outcome.UNCHECKED, Outcome.STOPPED):

@@ -43,7 +43,7 @@ def accuracy_of(job: Job, baseline: Build, candidate: Build, bench: Workbench) -
     if sweep.outcome is Outcome.WRONG:
         return Accuracy(Compared(sweep.test, Outcome.WRONG, note=f"the candidate is wrong: {sweep.reason}"), [], notes)
     findings = could_not_run(list(sweep.unchecked.values()), f"of the accuracy sweep of {job.spec.name}")
-    if sweep.outcome is not Outcome.RIGHT and not findings:
+    if sweep.outcome is not Outcome.CORRECT and not findings:
         findings = [Finding(sweep.outcome, f"The accuracy sweep could not check {job.spec.name}: {sweep.reason}")]
     # Two kernels are not expected to be equally accurate.
     objection = None if candidate.kernel else first_less_accurate(sweep.passed, baseline, candidate, bench.pool)

@@ -35,7 +35,7 @@ def check_with_all_experts(job: Job, token_counts: Sequence[int], settings: Sett
     if not ran:
         refused = (blocked or results)[0]
         return FullCheck(replace(refused, reason=f"with all the model's experts, {refused.reason}"))
-    failed = [result for result in ran if result.outcome is not Outcome.RIGHT]
+    failed = [result for result in ran if result.outcome is not Outcome.CORRECT]
     gap = f"with all the model's experts, {blocked[0].reason}" if blocked else None
     return FullCheck((failed or ran)[0], gap)
 

@@ -24,7 +24,7 @@ Rows = Mapping[Offer, Candidate]
 
 def findings_of(rows: Rows, results: PickResults, ties: Ties) -> Iterator[Finding]:
     if ties.fast:
-        yield Finding(Outcome.RIGHT)
+        yield Finding(Outcome.CORRECT)
     elif all(row.verdict is Standing.WRONG for row in rows.values()):
         yield Finding(Outcome.WRONG)
     reasons = [_why_unchecked(offer, row, results) for offer, row in rows.items()]
@@ -83,4 +83,4 @@ def _inconclusive(ties: Ties) -> list[Finding]:
         f"{choice.highest_ratio_to(rival):.2f} times as long as {rival.kernel} on {rival.format}. "
         "A longer --time or a quieter machine would settle it."
     )
-    return [Finding(Outcome.UNCLEAR, message)]
+    return [Finding(Outcome.INCONCLUSIVE, message)]

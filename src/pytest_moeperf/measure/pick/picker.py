@@ -57,7 +57,7 @@ class Picker:
 
     def _admit(self) -> None:
         settings, pool = self._settings, self._pool
-        jobs, reduced = _jobs_of(self._offers), settings.planner.smallest_stand_in
+        jobs, reduced = _jobs_of(self._offers), settings.planner.smallest_reduced_layer
         decode = self._admitted({job: reduced(with_tokens(job, 1).planned(draws=2)) for job in jobs})
         prefill = self._admitted({job: reduced(with_tokens(job, self._question.prompt_tokens)) for job in jobs})
         self._learn(decode=decode, prefill=prefill)
@@ -68,7 +68,7 @@ class Picker:
         model = self._offers[0].model
         formats = dict.fromkeys(job.case.format for job in self._running(jobs))
         errors = {name: 0 if name in model.facts.exact_formats else format_error(model, name) for name in formats}
-        gpus = {job: pool.usable_library(job).card for job in self._running(jobs)}
+        gpus = {job: pool.usable_library(job).gpu for job in self._running(jobs)}
         self._learn(format_errors=errors, free_gpu_memory={job: gpu.free_memory for job, gpu in gpus.items() if gpu})
 
     def _admitted(self, reduced: dict[Job, Job]) -> Phase:
@@ -163,7 +163,7 @@ class Picker:
 
     def _may_time(self, name: PhaseName) -> bool:
         """The time is overrun until one candidate is complete."""
-        return self._has_time_for(name) or not self._offers_that_are(Standing.RIGHT)
+        return self._has_time_for(name) or not self._offers_that_are(Standing.CORRECT)
 
 
 def _jobs_of(offers: Iterable[Offer]) -> list[Job]:

@@ -83,7 +83,7 @@ class PickResults:
         failures: dict[Job, Result] = {}
         for results in (self.decode.results, self.prefill.results, self.ruled_out, checked):
             for job, result in results.items():
-                if result.outcome not in (Outcome.RIGHT, Outcome.UNMEASURED):
+                if result.outcome not in (Outcome.CORRECT, Outcome.UNMEASURED):
                     failures.setdefault(job, result)
         return failures
 

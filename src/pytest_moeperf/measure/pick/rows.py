@@ -12,7 +12,7 @@ from .results import PickResults
 
 def rows_of(offers: Sequence[Offer], results: PickResults, question: Question) -> dict[Offer, Candidate]:
     rows = {offer: _row(offer, results, question) for offer in offers}
-    finished = [row for row in rows.values() if row.verdict is Standing.RIGHT]
+    finished = [row for row in rows.values() if row.verdict is Standing.CORRECT]
     return {offer: _dropped_if_beaten(offer, row, finished, question) for offer, row in rows.items()}
 
 
@@ -24,7 +24,7 @@ def _row(offer: Offer, results: PickResults, question: Question) -> Candidate:
         model_bytes=offer.model_bytes,
         fits=offer.model_bytes <= results.free_gpu_memory.get(offer.first_job, question.memory_bytes),
         runtime=offer.runtime,
-        on_card=offer.first_job.device.is_card,
+        on_card=offer.first_job.device.is_gpu,
     )
     failures = results.failures_of(offer)
     if failures:
@@ -53,7 +53,7 @@ def _row(offer: Offer, results: PickResults, question: Question) -> Candidate:
     seconds, shortest, longest = (generating + reading).tolist()
     return replace(
         row,
-        verdict=Standing.RIGHT,
+        verdict=Standing.CORRECT,
         prefill_tokens_per_s=rate,
         prefill_interval=(lowest, highest),
         whole_prefill_tokens_per_s=rate / offer.prefill_factor if offer.knows_whole_model else None,

@@ -43,7 +43,7 @@ class Device(ABC):
     timer: ClassVar[str]
     overhead: ClassVar[int] = 0
     """For a GPU, the bytes that the suite and the libraries take on it. Its context takes as many on the host."""
-    is_card: ClassVar[bool] = False
+    is_gpu: ClassVar[bool] = False
     """A GPU has its own memory and threads, and empties its cache before each cold call."""
 
     @classmethod

@@ -34,7 +34,7 @@ class Cuda(Device):
     markers = ("cuda", "sm100")
     timer = "cuda_events"
     overhead = GIB
-    is_card = True
+    is_gpu = True
 
     _evictor: Tensor | None = None
     _hold = SHORTEST_HOLD

@@ -7,7 +7,7 @@ many experts as one call can reach.
 import numpy as np
 
 
-def stand_in_ids(model_ids: np.ndarray, experts: int, scale: int, rng: np.random.Generator) -> np.ndarray:
+def reduced_ids(model_ids: np.ndarray, experts: int, scale: int, rng: np.random.Generator) -> np.ndarray:
     """Turn the model's ids, [tokens, top_k], into ids among `experts`, [tokens, top_k / scale]."""
     tokens, top_k = len(model_ids), model_ids.shape[1] // scale
     if not tokens:
