@@ -1,4 +1,4 @@
-"""How often `moeperf ab` is right: a real kernel against itself, slowed by known amounts.
+"""How often `moeperf ab` is correct: a real kernel against itself, slowed by known amounts.
 
 Each commit's adapter spins for a share of each call's time. With a share of 0, the code is the same. The case is one
 token on 8 experts of 1024 x 512. Half the time, another process fills a core. On a CPU with AVX2 only, give
@@ -22,8 +22,8 @@ def trial(folder, base, new, model, options):
 
 
 def summary(percent, trials):
-    verdicts = Counter(f"{each['verdict']}, exit {each['status']}" for each in trials)
-    ratios, seconds = ([each[name] for each in trials] for name in ("ratio", "seconds"))
+    verdicts = Counter(f"{trial['verdict']}, exit {trial['status']}" for trial in trials)
+    ratios, seconds = ([trial[name] for trial in trials] for name in ("ratio", "seconds"))
     return (
         f"{percent}% slower: {dict(verdicts)}; ratio {min(ratios):.3f} to {max(ratios):.3f}; "
         f"{statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s"

@@ -22,10 +22,10 @@ TOKEN = r'/\*.*?\*/|"[^"\n]*"|^#[^\n]*|(?<= )(?P<operator>[-+*/<>=!&|]{1,2})(?= 
 
 
 def mutants(source):
-    for found in re.finditer(TOKEN, source, re.DOTALL | re.MULTILINE):
-        if changed := str(int(found["number"], 0) + 1) if found["number"] else SWAPS.get(found["operator"]):
-            line = source.count("\n", 0, found.start()) + 1
-            yield f"line {line}: {found[0]} to {changed}", source[: found.start()] + changed + source[found.end() :]
+    for match in re.finditer(TOKEN, source, re.DOTALL | re.MULTILINE):
+        if changed := str(int(match["number"], 0) + 1) if match["number"] else SWAPS.get(match["operator"]):
+            line = source.count("\n", 0, match.start()) + 1
+            yield f"line {line}: {match[0]} to {changed}", source[: match.start()] + changed + source[match.end() :]
 
 
 def run_tests():

@@ -1,4 +1,4 @@
-"""Our time for one of ggml's products, in turns with that of llama.cpp's `test-backend-ops perf`, whose path it takes.
+"""Our time for one of ggml's matmuls, interleaved with that of llama.cpp's `test-backend-ops perf`, given by its path.
 
 That program repeats one token on Qwen3-30B-A3B's 128 experts, with half of the CPUs. Both must use the same build.
 """

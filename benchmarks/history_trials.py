@@ -1,7 +1,7 @@
 """How often `moeperf history` and `moeperf bisect` name the one commit in 12 that slows a real kernel by 5%.
 
-The kernel, the case and the load are those of ab_trials.py. The slow commit is drawn anew for each trial. A trial is
-right only if the command names that commit and no other.
+The kernel, the case and the load are those of ab_trials.py. The slow commit is random in each trial. A trial is
+correct only if the command names that commit and no other.
 """
 
 import argparse
@@ -27,11 +27,11 @@ def trial(command, number, kernel, options):
         choice = ["--moe-kernel=slowed:Slowed", f"--moe-model={SMALL}", "--moe-tokens=1"]
         files = ["--json=found.json", f"--cache={folder}/.builds"]
         output, seconds, _ = run(folder, "pytest_moeperf", command, *ends, *files, *options, "--", *choice)
-        found = json.loads(Path(folder, "found.json").read_text())
+        report = json.loads(Path(folder, "found.json").read_text())
     if command == "history":
-        named = [step["commit"] for step in found["steps"] if step["verdict"] not in ("same", "unclear")]
+        named = [step["commit"] for step in report["steps"] if step["verdict"] not in ("same", "unclear")]
     else:
-        named = [found["culprit"]]
+        named = [report["culprit"]]
     if named != [commits[slow_from]]:
         print(output)
     return named == [commits[slow_from]], seconds
@@ -48,6 +48,6 @@ if __name__ == "__main__":
     with noisy_neighbour(not options.quiet):
         for number in range(options.trials):
             results.append(trial(options.command, number, options.kernel, others))
-            right, seconds = zip(*results, strict=True)
+            correct, seconds = zip(*results, strict=True)
             times = f"{statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s"
-            print(f"{options.command}: right in {sum(right)} of {len(right)}; {times}", flush=True)
+            print(f"{options.command}: correct in {sum(correct)} of {len(correct)}; {times}", flush=True)

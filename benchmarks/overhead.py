@@ -2,7 +2,7 @@
 
 Given the names of kernels, it compares the timer for those alone, on the experts that one token of Qwen3-30B-A3B uses.
 
-The two take 360 short turns over 12 loads. The interval is at 95%, over the loads' median ratios.
+The two are interleaved, in 360 short rounds over 12 loads. The interval is at 95%, over the loads' median ratios.
 """
 
 import math
@@ -30,7 +30,7 @@ from pytest_moeperf.worker.host import Host
 from pytest_moeperf.worker.placement import placed
 
 # Each load lies elsewhere in memory, which alone moves its time by a few per cent. The machine's speed changes from
-# one moment to the next, so the turns are short and many.
+# one moment to the next, so the rounds are short and many.
 LOADS, TURNS_PER_LOAD, SECONDS = 12, 30, 0.01
 STARTS = 40
 
@@ -75,9 +75,9 @@ def timer_against_bare_loop(name, model):
             turns.append((ours, bare_loop(call)))
         log_ratios.append(statistics.median(math.log(ours / bare) for ours, bare in turns))
     pool.close()
-    found = from_repetitions([0] * LOADS, log_ratios, threshold=0.03, risk=0.05)
-    interval = f"{found.low:.3f} to {found.high:.3f}"
-    return f"{name} at {show_time(timing.row.seconds)}: timer / bare loop = {found.ratio:.3f} ({interval})"
+    change = from_repetitions([0] * LOADS, log_ratios, threshold=0.03, risk=0.05)
+    interval = f"{change.low:.3f} to {change.high:.3f}"
+    return f"{name} at {show_time(timing.row.seconds)}: timer / bare loop = {change.ratio:.3f} ({interval})"
 
 
 def start_up():

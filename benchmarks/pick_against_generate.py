@@ -1,6 +1,6 @@
 """What `moeperf pick` predicts for granite's experts, against the time that they take in transformers' `generate`.
 
-The two take seven turns, with transformers.grouped_mm, one thread and a prompt of 128 tokens. Only the time inside the
+The two are interleaved 7 times, with transformers.grouped_mm, one thread and a 128-token prompt. Only time inside the
 experts counts. transformers maps the weights from the checkpoint's file, where they start 24 bytes past a cache line.
 Calls are slower there, so the model is also timed on aligned copies.
 """
@@ -27,7 +27,9 @@ def timed_model(aligned):
         experts = layer.block_sparse_moe.experts
         if aligned:
             # As loaded, the weights are mapped from the file, where they do not start on a cache line.
-            experts.load_state_dict({name: each.clone() for name, each in experts.state_dict().items()}, assign=True)
+            experts.load_state_dict(
+                {name: tensor.clone() for name, tensor in experts.state_dict().items()}, assign=True
+            )
         experts.register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
         experts.register_forward_hook(lambda *_: seconds.append(seconds.pop() + time.perf_counter()))
     return model, seconds
@@ -44,8 +46,8 @@ def predicted_rates(kernel):
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--kernel={kernel}", "--threads=1", f"--prompt={PROMPT}", "--json=pick.json"]
         run(folder, "pytest_moeperf", "pick", GRANITE, *options)
-        found = json.loads(Path(folder, "pick.json").read_text())["recommended"]
-    return found["decode_tokens_per_s"], found["prefill_tokens_per_s"]
+        recommended = json.loads(Path(folder, "pick.json").read_text())["recommended"]
+    return recommended["decode_tokens_per_s"], recommended["prefill_tokens_per_s"]
 
 
 if __name__ == "__main__":
@@ -54,11 +56,14 @@ if __name__ == "__main__":
     text = (Path(__file__).parents[1] / "docs/accuracy.md").read_text()
     prompt = AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :PROMPT]
     turns = [
-        (predicted_rates(f"transformers.{EXPERTS}"), {name: real_rates(*each, prompt) for name, each in models.items()})
+        (
+            predicted_rates(f"transformers.{EXPERTS}"),
+            {name: real_rates(*loaded, prompt) for name, loaded in models.items()},
+        )
         for _ in range(1 + TURNS)
     ][1:]
     for name in models:
         for place, phase in enumerate(("decode", "prefill")):
             pairs = [(ours[place], real[name][place]) for ours, real in turns]
-            ratio, shown = statistics.median(a / b for a, b in pairs), (f"{a:.3g} for {b:.3g}" for a, b in pairs)
-            print(f"{name}, {phase}: predicted / real tokens/s = {ratio:.2f} ({', '.join(shown)})")
+            ratio, texts = statistics.median(a / b for a, b in pairs), (f"{a:.3g} for {b:.3g}" for a, b in pairs)
+            print(f"{name}, {phase}: predicted / real tokens/s = {ratio:.2f} ({', '.join(texts)})")

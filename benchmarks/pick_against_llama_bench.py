@@ -1,7 +1,7 @@
 """What `moeperf pick` says of four real GGUF files of granite, against llama-bench and llama-perplexity.
 
 It takes a llama.cpp whose build/bin has those two and llama-quantize, and a folder for the files, which it keeps.
-pick and llama-bench take turns on one thread, with and without repacking, and each figure is the median over the turns.
+pick and llama-bench are interleaved on one thread, with and without repacking. Each figure is the rounds' median.
 The KL divergence is from the bf16 file, over two stretches of 512 tokens of the manual.
 """
 
@@ -22,7 +22,7 @@ from tabulate import tabulate
 GRANITE, TYPES = "ibm-granite/granite-3.1-1b-a400m-instruct", ("Q3_K_M", "Q4_0", "Q4_K_M", "Q8_0")
 PROMPT, GENERATED = 256, 32
 TEXT = Path(__file__).parents[1] / "docs/comparing.md"
-# llama-bench separates a pair clearly if one is this much faster in every turn.
+# llama-bench separates a pair clearly if one is this much faster in every round.
 CLEAR = 1.1
 
 
@@ -38,13 +38,13 @@ def prepare():
     if not kept.exists():
         convert = [sys.executable, llama_cpp / "convert_hf_to_gguf.py", snapshot_download(GRANITE)]
         subprocess.run([*convert, "--outtype=bf16", f"--outfile={base}"], check=True, capture_output=True)
-        text, found = ["-f", TEXT, "--chunks", 2, "-t", 1, "--kl-divergence-base", logits], {}
+        text, divergences = ["-f", TEXT, "--chunks", 2, "-t", 1, "--kl-divergence-base", logits], {}
         tool("llama-perplexity", "-m", base, *text)
         for name in TYPES:
             tool("llama-quantize", base, folder / f"{name}.gguf", name, 1)
             said = "".join(tool("llama-perplexity", "-m", folder / f"{name}.gguf", *text, "--kl-divergence"))
-            found[name] = float(re.search(r"Mean\s+KLD:\s+(\S+)", said)[1])
-        kept.write_text(json.dumps(found))
+            divergences[name] = float(re.search(r"Mean\s+KLD:\s+(\S+)", said)[1])
+        kept.write_text(json.dumps(divergences))
     return json.loads(kept.read_text())
 
 
@@ -64,13 +64,13 @@ def ours():
     options = ["--kernel=ggml.*", "--threads=1", f"--prompt={PROMPT}", f"--generate={GENERATED}", "--json=pick.json"]
     run(folder, "pytest_moeperf", "pick", *(f"{name}.gguf" for name in TYPES), *options)
     candidates = json.loads((folder / "pick.json").read_text())["candidates"]
-    right = {(Path(each["format"]).stem, each["kernel"]): each for each in candidates if each["verdict"] == "right"}
-    found = {}
+    correct = {(Path(row["format"]).stem, row["kernel"]): row for row in candidates if row["verdict"] == "right"}
+    rates = {}
     for name in TYPES:
-        plain = right[name, "ggml.mul_mat_id"]
-        for repack, each in ((False, plain), (True, right.get((name, "ggml.repack"), plain))):
-            found |= {(name, repack, phase): each[f"whole_{phase}_tokens_per_s"] for phase in ("decode", "prefill")}
-    return found, {name: right[name, "ggml.mul_mat_id"]["format_error"] for name in TYPES}
+        plain = correct[name, "ggml.mul_mat_id"]
+        for repack, row in ((False, plain), (True, correct.get((name, "ggml.repack"), plain))):
+            rates |= {(name, repack, phase): row[f"whole_{phase}_tokens_per_s"] for phase in ("decode", "prefill")}
+    return rates, {name: correct[name, "ggml.mul_mat_id"]["format_error"] for name in TYPES}
 
 
 def median(turns, key):

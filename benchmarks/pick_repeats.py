@@ -31,12 +31,13 @@ options.folder.mkdir(parents=True, exist_ok=True)
 for model in options.models:
     chosen, accepted = set(), []
     for number in range(options.repeats):
-        found, seconds = picked(model, number)
-        verdicts = [each["verdict"] for each in found["candidates"] if each["verdict"] != "unavailable"]
-        tied = [name_of(each) for each in found["candidates"] if each["tied"]]
-        choices = [name_of(found[role]) for role in ("recommended", "near_lossless", "smallest")]
+        report, seconds = picked(model, number)
+        verdicts = [candidate["verdict"] for candidate in report["candidates"] if candidate["verdict"] != "unavailable"]
+        tied = [name_of(candidate) for candidate in report["candidates"] if candidate["tied"]]
+        choices = [name_of(report[role]) for role in ("recommended", "near_lossless", "smallest")]
         chosen.add(choices[0])
         accepted.append({choices[0], *tied})
         print(f"{model}: {seconds:.0f} s, {verdicts.count('unmeasured')} of {len(verdicts)} unmeasured")
         print(f"  fast, near-lossless and smallest: {', '.join(choices)}\n  tied: {', '.join(tied)}", flush=True)
-    print(f"{model}: the runs {'agree' if all(chosen <= each for each in accepted) else 'DISAGREE'}", flush=True)
+    agree = all(chosen <= names for names in accepted)
+    print(f"{model}: the runs {'agree' if agree else 'DISAGREE'}", flush=True)

@@ -67,7 +67,7 @@ def copy_package(name, folder):
 
 
 def outcome(folder, kernel, first):
-    """The single product comes first, since it compiles the least."""
+    """The single GEMM comes first, since it compiles the least."""
     files = sorted(SUITE.glob("test_*.py"), key=lambda file: file.name != first)
     options = ["-x", "-q", "--moe-emulate=cuda", f"--moe-kernel={kernel}", f"--moe-require={kernel}"]
     variables = os.environ | {"PYTHONPATH": str(folder)}
@@ -88,9 +88,9 @@ if __name__ == "__main__":
         for package in {bug[0][1].partition("/")[0] for bug in chosen.values()}:
             copy_package(package, Path(temporary))
         for name, ((kernel, file, first), pattern, replacement) in chosen.items():
-            right = (path := Path(temporary, file)).read_text()
-            wrong, count = re.subn(pattern, replacement, right, count=1)
+            original = (path := Path(temporary, file)).read_text()
+            wrong, count = re.subn(pattern, replacement, original, count=1)
             assert count, f"the source has changed at: {name}"
             path.write_text(wrong)
             print(f"{kernel}, {name}\n  {outcome(temporary, kernel, first)}", flush=True)
-            path.write_text(right)
+            path.write_text(original)

@@ -5,7 +5,7 @@ FOLDER/NUMBER, and FOLDER/none has no bug. Builds are kept, so delete a bug's fo
 
 `--checker backend-ops` runs `test-backend-ops test -b CPU` on the cases of OPERATORS that match CASES. Those are the
 ones in our formats and one more, less nine large ones that take most of the time. The program compares the CPU backend,
-on half of the CPUs, with the same library on 4 threads and without its tiled product. It never repacks weights. Its
+on half of the CPUs, with the same library on 4 threads and without its tiled matmul. It never repacks weights. Its
 inputs are random, so its count can vary. TEST_ARG_HARDWARE_CONCURRENCY sets how many CPUs it assumes.
 
 `--checker ours` runs the accuracy suite on ggml's kernels, up to the first failure. Unknown arguments go to pytest.
@@ -26,7 +26,7 @@ RECIPE = runpy.run_path(str(ROOT / "tests/libraries/build_ggml.py"))
 PROGRAM = "test-backend-ops"
 OPERATORS = "MUL_MAT_ID.*,ADD_ID,SWIGLU,SWIGLU_OAI"
 CASES = "^type(_a)?=(q4_0|q8_0|q4_K|q5_K|q6_K|iq4_xs|mxfp4),(?!.*(n=65536|m=2880|m=768))|^type=f32,|n_embd="
-# No other case gives the tiled product so many tokens for one expert, so this one is kept despite its format.
+# No other case gives the tiled matmul so many tokens for one expert, so this one is kept despite its format.
 CASES += "|^type_a=iq2_xxs,.*n=8192"
 # A place is a file, and the texts between which a snippet must occur once.
 PLAIN = ("ggml-cpu.c", "#define MMID_MATRIX_ROW", "static void ggml_compute_forward(")
@@ -101,12 +101,12 @@ def build(folder, name):
         cmake("--build", output, f"--target={PROGRAM}")
     else:
         place, old, new = BUGS[NAMES[name]]
-        right = (path := source / "ggml/src/ggml-cpu" / place[0]).read_text()
+        original = (path := source / "ggml/src/ggml-cpu" / place[0]).read_text()
         try:
-            path.write_text(planted(right, place, old, new))
+            path.write_text(planted(original, place, old, new))
             cmake("--build", output, "--target=ggml-cpu")
         finally:
-            path.write_text(right)
+            path.write_text(original)
     (partial := folder / "partial").mkdir(exist_ok=True)
     RECIPE["copy_libraries"](output / "bin", partial)
     # The program loads the libraries that lie beside it.

@@ -1,4 +1,4 @@
-"""How near a stand-in's projected time is to the whole layer's. The two take turns, with the smallest faithful plan.
+"""How near a reduced layer's projected time is to the whole one's, interleaved, with the smallest faithful plan.
 
 It takes three presets and six kernels, at 1, 16 and 256 tokens, with uniform and skewed routing and with 1 and 2
 threads. Half the time, another process fills a core. Projections that the suite would refuse are left out.
@@ -34,14 +34,14 @@ def ratio(pool, spec, case, threads):
     planner, whole = Planner([spec], (), 64 * GIB, threads), Job(case.planned(layers=1), spec)
     plans = list(faithful_plans(Job(case, spec), threads))
     # At one token the planner does not scale unless it must.
-    stand_in = planner.with_rotation(plans[0] if case.tokens == 1 else plans[-1], timed=True)
-    whole = Job(whole.case.planned(draws=stand_in.case.plan.draws), spec)
+    reduced = planner.with_rotation(plans[0] if case.tokens == 1 else plans[-1], timed=True)
+    whole = Job(whole.case.planned(draws=reduced.case.plan.draws), spec)
     settings = Settings([spec], budget=planner.budget)
-    start = admitted([planner.with_rotation(whole, True), stand_in], settings, pool)
+    start = admitted([planner.with_rotation(whole, True), reduced], settings, pool)
     measured = measure(start, Once(), Limits(0.15, 5, patience=20), settings, pool)
-    if reasons := [each.reason for each in measured.results if not each.timing]:
+    if reasons := [result.reason for result in measured.results if not result.timing]:
         return reasons[0]
-    return stand_in.case.plan.scale, stand_in.case.plan.scale * measured.evidence.change(0, 1).ratio
+    return reduced.case.plan.scale, reduced.case.plan.scale * measured.evidence.change(0, 1).ratio
 
 
 if __name__ == "__main__":
@@ -59,10 +59,10 @@ if __name__ == "__main__":
                 for threads, tokens, routing in product(options.threads, options.tokens, ("uniform", "skewed")):
                     spec = select([kernel])[0].with_process(threads=Threads(threads))
                     case = Case(model=PRESETS[model], format=spec.adapter.formats[0], tokens=tokens, routing=routing)
-                    found = ratio(pool, spec, case, threads)
-                    errors += [] if isinstance(found, str) else [abs(found[1] - 1)]
-                    shown = f"skipped: {found}" if isinstance(found, str) else "x{} {:.3f}".format(*found)
-                    print(f"{case.label(kernel)}, {threads} thread(s): {shown}", flush=True)
+                    projection = ratio(pool, spec, case, threads)
+                    errors += [] if isinstance(projection, str) else [abs(projection[1] - 1)]
+                    text = f"skipped: {projection}" if isinstance(projection, str) else "x{} {:.3f}".format(*projection)
+                    print(f"{case.label(kernel)}, {threads} thread(s): {text}", flush=True)
     within = [sum(error <= limit for error in errors) for limit in (0.1, 0.2, math.inf)]
     print(
         "within 10%: {}, within 20%: {}, of {}".format(*within),

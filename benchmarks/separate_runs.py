@@ -47,12 +47,12 @@ def report(plain, slow):
     for learning in (False, True):
         same = [verdicts(plain[i], plain[i + 1], plain[:i] if learning else []) for i in range(len(plain) - 1)]
         slower = [verdicts(plain[i], run, plain[:i] if learning else []) for i, run in enumerate(slow)]
-        false = sum(any(verdict in ("slower", "faster") for verdict in each) for each in same)
+        false = sum(any(verdict in ("slower", "faster") for verdict in verdicts) for verdicts in same)
         print(
             f"{'with' if learning else 'without'} earlier runs to learn from: "
             f"a false call in {false} of {len(same)} comparisons; "
-            f"3x called in {sum('slower' in each for each in slower)} of {len(slower)} comparisons "
-            f"({sum(each.count('slower') for each in slower)} of {sum(map(len, slower))} cases)"
+            f"3x called in {sum('slower' in verdicts for verdicts in slower)} of {len(slower)} comparisons "
+            f"({sum(verdicts.count('slower') for verdicts in slower)} of {sum(map(len, slower))} cases)"
         )
 
 

@@ -1,4 +1,4 @@
-"""The masked grouped product against the reference. Masked-off input rows hold NaN, and only valid rows are judged."""
+"""The masked grouped GEMM against the reference. Masked-off input rows hold NaN, and only valid rows are judged."""
 
 from functools import partial
 

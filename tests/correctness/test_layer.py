@@ -57,7 +57,7 @@ def test_scales(moe_kernel):
 @cases(weights="extreme_codes", activations="flat", tokens=DECODE_AND_PREFILL)
 @cases(weights=["code_bands", "subnormal_codes"], tokens=DECODE_AND_PREFILL)
 def test_codes(moe_kernel):
-    """All drawn weights use every code. These fill narrow accumulators, and give small codes a say."""
+    """All synthetic weights use every code. These fill narrow accumulators, and give small codes a say."""
     moe_kernel.check()
 
 

@@ -27,5 +27,5 @@ cases = pytest.mark.moe_cases
 @cases(sweep="full", model=[*OTHERS, replace(SMALL, weights_on_input=True)], tokens=[1, 65])
 @cases(sweep="full", model=[CLAMPED, GPT_OSS], tokens=24, activations=["magnitudes", "large"])
 def test_layers_of_real_models(moe_kernel):
-    """The weights are drawn so large that a fifth of the values pass a clamp."""
+    """The synthetic weights are so large that a fifth of the values pass a clamp."""
     moe_kernel.check()

@@ -38,7 +38,7 @@ def test_features_together(moe_kernel, moe_case):
         return moe_kernel.on(replace(moe_case, model=replace(moe_case.model, **model), draws=draws, **fields))
 
     # The activations are many, so they are left out at one token.
-    offered = [each for each in FEATURES[moe_case.op] if "activation" not in each or moe_case.tokens > 1]
+    offered = [feature for feature in FEATURES[moe_case.op] if "activation" not in feature or moe_case.tokens > 1]
     taken = [*filter(kernel_with, offered)]
     pairs = (one | other for one, other in combinations(taken, 2) if one.keys().isdisjoint(other))
     errors = [kernel.check() for kernel in map(kernel_with, pairs) if kernel]

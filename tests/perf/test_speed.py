@@ -13,7 +13,7 @@ MARLIN = {
     "block": [64, 0],
 }
 
-# FlashInfer's benchmark: groups and the rows expected in each, for both of DeepSeek-V3's products.
+# FlashInfer's benchmark: groups and the rows expected in each, for both of DeepSeek-V3's GEMMs.
 GROUPS_AND_ROWS = [(6, 1024), (6, 512), (1, 1024), (2, 512), (4, 256)] + [
     (288 // ranks, tokens * 8 // (288 // ranks))
     for ranks in (4, 8, 16, 32, 36, 48, 72)

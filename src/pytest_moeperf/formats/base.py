@@ -40,11 +40,11 @@ class Format(ABC):
     probe_step: ClassVar[int] = 128
     """Most made-up widths are multiples of 128. A format with longer blocks has them widened to multiples of this."""
     styles: ClassVar[tuple[str, ...]] = ("drawn", "zero_scales", "wide_scales")
-    """The kinds of drawn weights that the format can express."""
+    """The kinds of synthetic weights that the format can express."""
 
     @abstractmethod
     def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
-        """Codes and scales drawn directly, for weights of about this root mean square."""
+        """Random codes and scales, for weights of about this root mean square."""
 
     @abstractmethod
     def quantize(self, values: Tensor) -> EncodedRows: ...
@@ -98,7 +98,7 @@ class ScaledFormat(Format):
 
     top: ClassVar[float]
     code_rms: ClassVar[float]
-    """Root mean square of the values of uniformly drawn codes."""
+    """Root mean square of the values of uniformly random codes."""
     extremes: ClassVar[tuple[float, float]]
     styles: ClassVar[tuple[str, ...]] = (*Format.styles, "signed_scales", "extreme_codes")
 

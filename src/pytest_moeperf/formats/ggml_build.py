@@ -17,7 +17,9 @@ LLAMA_CPP = Path("build/bin")
 def places() -> list[Path]:
     """A relative path starts at the worker's folder, so each commit of a comparison finds its own build."""
     given = os.environ.get("MOEPERF_BUILD") or os.environ.get(FOLDER_VARIABLE)
-    return [Path(given).expanduser() / each for each in ("", "bin")] if given else [Path(sys.prefix, "lib"), LLAMA_CPP]
+    if given:
+        return [Path(given).expanduser() / folder for folder in ("", "bin")]
+    return [Path(sys.prefix, "lib"), LLAMA_CPP]
 
 
 def folder() -> Path:

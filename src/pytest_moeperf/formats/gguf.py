@@ -133,7 +133,7 @@ class _WithMinimum(Gguf):
         steps = _rounded(wanted, scale, 0, 63)
         codes = _rounded(raised, (steps * scale)[..., None], 0, self.top).flatten(1)
         # The first four of each kind have a byte each, whose spare bits hold the tops of the other four.
-        firsts = [(each[:, :4] | (each[:, 4:] >> 4 << 6)).to(torch.uint8) for each in (steps, minimums)]
+        firsts = [(values[:, :4] | (values[:, 4:] >> 4 << 6)).to(torch.uint8) for values in (steps, minimums)]
         rest = _packed(torch.cat([steps[:, 4:], minimums[:, 4:]], 1), 4, 4)
         return [scale, low_scale, *firsts, rest], codes
 

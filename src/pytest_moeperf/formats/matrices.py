@@ -23,7 +23,7 @@ class Matrices:
     bias: Tensor | None = field(default=None, repr=False)
     """[experts, rows], in the dtype of the activations."""
     global_scales: Tensor | None = field(default=None, repr=False)
-    """float32 [experts], by which NVFP4's matrices are multiplied. A grouped product has them in its alpha instead."""
+    """float32 [experts], by which NVFP4's matrices are multiplied. A grouped GEMM has them in its alpha instead."""
 
     @classmethod
     def allocate(cls, weight_format: Format, experts: int, rows: int, columns: int) -> "Matrices":

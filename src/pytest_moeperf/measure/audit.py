@@ -32,15 +32,16 @@ class Audit:
 
     def __init__(self, job: Job, pool: WorkerPool) -> None:
         self._job, self._pool, self._operation = job, pool, operation_of(job.case)
-        self._found = found = pool.worker(job).call_within(patience_with(job), Host.dependence)
+        self._dependence = dependence = pool.worker(job).call_within(patience_with(job), Host.dependence)
         if job.own_batch:
             # A function has no `bind`, so whatever it does not follow was prepared by the test.
-            self._left_out, self._plan = found.inert + found.bound, AuditPlan(tuple(found.followed), rebinds=False)
+            self._left_out = dependence.inert + dependence.bound
+            self._plan = AuditPlan(tuple(dependence.followed), rebinds=False)
         else:
-            rebinds = self._operation.operand in found.bound or bool(found.inert)
-            varied = found.followed + (found.bound + found.inert if rebinds else [])
-            self._left_out, self._plan = found.bound, AuditPlan(tuple(sorted(varied)), rebinds)
-        self._bind_seconds = found.bind_seconds
+            rebinds = self._operation.operand in dependence.bound or bool(dependence.inert)
+            varied = dependence.followed + (dependence.bound + dependence.inert if rebinds else [])
+            self._left_out, self._plan = dependence.bound, AuditPlan(tuple(sorted(varied)), rebinds)
+        self._bind_seconds = dependence.bind_seconds
         self._checksums: dict[int, int] = {}
 
     @property
@@ -56,8 +57,8 @@ class Audit:
     def begin(self) -> None:
         case, inputs = self._job.case, self._pool.inputs
         needed = self._operation.cost(case, inputs.batches(case)[:1]).flops
-        if self._found.bind_flops > REAL_WORK * needed and self._found.call_flops < (1 - REAL_WORK) * needed:
-            raise self._works_in_bind(f"it makes {min(self._found.bind_flops / needed, 1):.0%} of the matmuls")
+        if self._dependence.bind_flops > REAL_WORK * needed and self._dependence.call_flops < (1 - REAL_WORK) * needed:
+            raise self._works_in_bind(f"it makes {min(self._dependence.bind_flops / needed, 1):.0%} of the matmuls")
         self._pool.worker(self._job).call(Host.begin_audit, self._plan, inputs.secrets(case, self._plan.varied))
 
     def finish(self, least: int, seed: int) -> None:
@@ -87,7 +88,7 @@ class Audit:
 
     def _judge(self, findings: Findings) -> None:
         if not self._operation.computes:
-            wrong = [draw for draw, found in findings.checksums.items() if found != {self._checksums[draw]}]
+            wrong = [draw for draw, checksums in findings.checksums.items() if checksums != {self._checksums[draw]}]
             Verdict([f"call {draw} wrote other bytes than when it was checked" for draw in wrong[:1]]).enforce(None)
             return
         # The rotation starts with the first batch, so the audited ones have no gaps between them.

@@ -23,7 +23,7 @@ class MachineWatch:
 
     def start(self, workers: Iterable[Worker]) -> None:
         self.take_turn()
-        self._ours = {each.pid for each in (*workers, self._worker) if each.pid} | {psutil.Process().pid}
+        self._ours = {worker.pid for worker in (*workers, self._worker) if worker.pid} | {psutil.Process().pid}
         self._start = time.monotonic(), self._others_seconds()
 
     def take_turn(self) -> dict[str, float]:
@@ -58,5 +58,5 @@ def with_controls(state: MachineState, turns: list[dict[str, float]]) -> Machine
         state,
         controls={name: statistics.median(times) for name, times in by_control.items()},
         controls_version=str(torch.__version__),
-        controls_spread=max(float(np.divide(*np.percentile(each, [75, 25]))) for each in by_control.values()),
+        controls_spread=max(float(np.divide(*np.percentile(times, [75, 25]))) for times in by_control.values()),
     )

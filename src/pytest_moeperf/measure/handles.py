@@ -45,8 +45,8 @@ class KernelHandle:
 
     def run(self, batch: Any) -> Any:
         """The output for one batch, unjudged. Fails if the call crashes, or writes outside `batch.out`."""
-        outputs, found = run(self._job, self._pool, [batch])
-        self._enforced(found)
+        outputs, result = run(self._job, self._pool, [batch])
+        self._enforced(result)
         return outputs[0]
 
     def check_agreement(self, first: Tensor, second: Tensor, batch: Any = None) -> None:
@@ -62,12 +62,12 @@ class KernelHandle:
             noise = reference_for(self._job, self._pool, [] if batch is None else [batch]).noise(self.arithmetic)
             limits = noise.max().expand(len(first)) if batch is None else noise[torch.arange(len(first)) % len(noise)]
             verdict = judge_agreement(first, second, limits)
-        found = Check(self._job, verdicts=(verdict,), arithmetic=self.arithmetic)
+        result = Check(self._job, verdicts=(verdict,), arithmetic=self.arithmetic)
         try:
             verdict.enforce(self.arithmetic)
         except KernelFailure as failure:
-            found = found.failed(failure, self._pool)
-        self._enforced(found)
+            result = result.failed(failure, self._pool)
+        self._enforced(result)
 
     def on(self, case: Case) -> "KernelHandle | None":
         """The same kernel on another case. Returns None if that case does not apply, or has a known fault.
@@ -86,15 +86,15 @@ class KernelHandle:
             return None
         return KernelHandle(result.job, self._settings, self._pool, self._checks)
 
-    def _enforced(self, found: Check) -> Check:
-        self._checks.append(found)
-        if not found.failure:
-            return found
-        if self._settings.debugging and found.batches:
+    def _enforced(self, result: Check) -> Check:
+        self._checks.append(result)
+        if not result.failure:
+            return result
+        if self._settings.debugging and result.batches:
             # The debugger stops in this frame, so these are at hand there.
-            weights, batch, expected, got = worst_call(found, self._pool)  # noqa: RUF059
-            raise KernelFailure(f"{found.blame}\nIn the debugger: got, expected, batch, weights", found.failure.kind)
-        raise found.blame
+            weights, batch, expected, got = worst_call(result, self._pool)  # noqa: RUF059
+            raise KernelFailure(f"{result.blame}\nIn the debugger: got, expected, batch, weights", result.failure.kind)
+        raise result.blame
 
     def __repr__(self) -> str:
         return f"<{self.name} on {self._job.case}>"
@@ -103,14 +103,15 @@ class KernelHandle:
 def twin_of(job: Job, settings: Settings, pool: WorkerPool) -> Job | Refusal:
     """The other build of the job's kernel, on the same case."""
     name, specs = job.spec.adapter.twin, (*settings.specs, *map(settings.configured, registered()))
-    if not (spec := next((each for each in specs if (each.name, each.adapter.operation) == (name, job.case.op)), None)):
+    spec = next((other for other in specs if (other.name, other.adapter.operation) == (name, job.case.op)), None)
+    if not spec:
         return Refusal(Ground.UNAVAILABLE, f"its twin {name} is not among the kernels")
     refusal = why_not_run(twin := Job(job.case, spec), settings.budget, pool)
     return replace(refusal, reason=f"its twin {name}: {refusal.reason}") if refusal else twin
 
 
 class ReferenceHandle:
-    """The right answer for `moe_batch`, as `moe_reference` gives it."""
+    """The expected output for `moe_batch`, as `moe_reference` gives it."""
 
     def __init__(self, job: Job, pool: WorkerPool) -> None:
         self._batch, self._reference = pool.inputs.batches(job.case)[0], pool.inputs.reference(job.case)

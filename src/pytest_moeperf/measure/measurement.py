@@ -65,14 +65,14 @@ class Measurement:
 
     def paired(self, risk: float) -> list[Result]:
         """The results, each row with its times in the repetitions, from which saved runs are compared later."""
-        by_group = grouped(self.evidence.repetitions, lambda each: tuple(each.turns))
+        by_group = grouped(self.evidence.repetitions, lambda repetition: tuple(repetition.turns))
         groups = {uuid.uuid4().hex[:12]: same for members, same in by_group.items() if len(members) > 1}
 
         def offsets(number: int) -> dict[str, list[float]]:
             return {key: [r.offsets[number] for r in same] for key, same in groups.items() if number in same[0].turns}
 
         numbered = enumerate(self.results)
-        return [_with_row(each, paired=offsets(number), paired_risk=risk) for number, each in numbered]
+        return [_with_row(result, paired=offsets(number), paired_risk=risk) for number, result in numbered]
 
 
 def admitted(jobs: Sequence[Job], settings: Settings, pool: WorkerPool) -> Measurement:
@@ -98,7 +98,7 @@ def measure(
     watch: MachineWatch | None = None,
 ) -> Measurement:
     """Check and time the running jobs until the rule is content. As many are interleaved as fit the budget."""
-    sampler = WorkerSampler([each.job for each in so_far.results], limits, settings.budget, pool, watch)
+    sampler = WorkerSampler([result.job for result in so_far.results], limits, settings.budget, pool, watch)
     try:
         return _concluded(so_far, schedule(rule, sampler, so_far.evidence), sampler, limits, settings, pool)
     except Interrupted as interruption:
@@ -128,7 +128,7 @@ def _concluded(
             rivals = [] if number in evidence.running else [sampler.kernels[n].job for n in evidence.running]
             if reason := why_not_ranked(kernel.job, rivals, settings.budget):
                 results[number] = _with_row(result, caveats=[f"it is not ranked, since {reason}"])
-    over = (n for n, each in enumerate(results) if each.outcome not in (Outcome.CORRECT, Outcome.UNMEASURED))
+    over = (n for n, result in enumerate(results) if result.outcome not in (Outcome.CORRECT, Outcome.UNMEASURED))
     return Measurement(results, evidence.without(*over))
 
 

@@ -51,7 +51,7 @@ class Wrong:
 
 @dataclass(eq=False)
 class Reference(ABC):
-    """The right answers for some batches."""
+    """The expected outputs for some batches."""
 
     case: Case
     weights: Any
@@ -72,7 +72,7 @@ class Reference(ABC):
 
     @abstractmethod
     def first_exact(self) -> Any:
-        """The right output for the first batch."""
+        """The expected output for the first batch."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
     computes: ClassVar[bool] = True
     """An operation that only moves bytes must be bit-exact, and is ranked only within one format."""
     products: ClassVar[int] = 1
-    """How many of the matrix products between the input and the output may quantize their input."""
+    """How many of the matmuls between the input and the output may quantize their input."""
     operand: ClassVar[str] = "x"
     """The input that all the work depends on."""
 
@@ -144,12 +144,12 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         """Why the case cannot be built."""
         if case.routing == "repeated" and min(case.top_k, case.experts) < 2:
             return "repeated routing needs a top_k of 2 or more"
-        reasons = [each.why_unsupported(*shape) for each, shape in self._matrices(case)]
-        reasons += [each.why_not_quantized() for each in formats_of(case) if case.weights in PATTERNS]
+        reasons = [format.why_unsupported(*shape) for format, shape in self._matrices(case)]
+        reasons += [format.why_not_quantized() for format in formats_of(case) if case.weights in PATTERNS]
         return next(filter(None, reasons), None)
 
     def cuts_a_block(self, case: Case) -> bool:
-        return any(each.cuts_a_block(*shape) for each, shape in self._matrices(case))
+        return any(format.cuts_a_block(*shape) for format, shape in self._matrices(case))
 
     def busiest(self, case: Case, batch: Any) -> int:
         """The most rows that one expert gets in this batch."""
@@ -163,7 +163,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         return output
 
     def explain(self, case: Case, weights: WeightsT, wrong: Wrong) -> str | None:
-        """Where a wrong result comes from, if that can be shown."""
+        """Where a wrong result comes from, if that can be verified."""
         return None
 
     def changes(self, batch: BatchT) -> Changes:
@@ -185,7 +185,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         return batch
 
     def without_padding(self, batch: BatchT) -> BatchT:
-        """A batch with the same right output, which is cheaper to copy."""
+        """A batch with the same expected output, which is cheaper to copy."""
         return batch
 
     def experts_reached(self, case: Case) -> int:
@@ -193,7 +193,7 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         return case.plan.draws * -(-case.top_k * (1 if case.routing == "same" else case.tokens) // case.ep)
 
     def expert_bytes(self, case: Case) -> int:
-        return sum(each.matrix_bytes(*shape) for each, shape in self._matrices(case))
+        return sum(format.matrix_bytes(*shape) for format, shape in self._matrices(case))
 
     def _matrices(self, case: Case) -> Iterable[tuple[Format, tuple[int, int]]]:
         """An ungated layer lacks the first."""

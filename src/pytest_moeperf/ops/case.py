@@ -14,7 +14,7 @@ Mixing = Literal["softmax", "signed", "uneven"]
 Activations = Literal["normal", "small", "magnitudes", "large", "very_large", "outliers", "sparse", "flat", "nan"]
 Layout = Literal["dense", "sliced", "transposed", "unaligned"]
 Reduction = Literal["atomic", "fp32", "plain"]
-Fence = Literal["none", "end", "start"]
+GuardPageSide = Literal["none", "end", "start"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
 DEFAULT_OPERATION = "layer"
@@ -91,7 +91,7 @@ class Case:
     """The kernel gets this many sub-pools of threads on one NUMA node, whatever the options say."""
     threads: int = 0
     """The kernel gets this many threads, whatever the options say and however few cores there are."""
-    fence: Fence = "none"
+    fence: GuardPageSide = "none"
     """At this end, each input, output and weight lies against a guard page, which the kernel must not even read."""
     dirty: bool = False
     """A larger batch of NaN runs before every call, and fresh memory is full of NaN."""
@@ -122,6 +122,7 @@ class Case:
     """The batches to run."""
     resident_experts: int = 0
     """The experts in memory, where those are fewer than the model has."""
+    # Saved dumps have this name as a key, so it cannot change.
     stand_in: bool = False
     """It is a reduced layer, in which each expert gets the load that one of the model's would get."""
     scale: int = 1
@@ -291,7 +292,7 @@ class Case:
         one_of("cache state", self.cache, get_args(Cache))
         whole_number("group", self.group, WHOLE_ROW, 1 << 20)
         whole_number("sub_pools", self.sub_pools, 0, 64)
-        one_of("fence", self.fence, get_args(Fence))
+        one_of("fence", self.fence, get_args(GuardPageSide))
         whole_number("threads", self.threads, self.sub_pools if self.threads else 0, MAX_THREADS)
         whole_number("soak", self.soak, 0, 1 << 30)
         whole_number("tokens", self.tokens, 0, MAX_TOKENS)

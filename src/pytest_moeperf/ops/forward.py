@@ -80,7 +80,7 @@ class LayerDescription:
         return bool(self.limit or self.up_limit) or self.activation == "relu2"
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        """The step between the products, in torch. An ungated layer ignores `gate`."""
+        """The step between the matmuls, in torch. An ungated layer ignores `gate`."""
         return ACTIVATIONS[self.activation].function(gate, up, self)
 
     @property

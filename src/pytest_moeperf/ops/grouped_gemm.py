@@ -1,4 +1,4 @@
-"""A masked grouped product: out[g, :m] = alpha[g] * x[g, :m] @ W[g].T, where m = masked_m[g]."""
+"""A masked grouped GEMM: out[g, :m] = alpha[g] * x[g, :m] @ W[g].T, where m = masked_m[g]."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -59,9 +59,9 @@ class GroupedReference(RowReference):
                 self.progress(f"computing the reference, group {group + 1} of {len(batch.masked_m)}")
                 if rows:
                     x = _valid_input(batch, group, rows, matrices.format)
-                    product, kernel_product = emulation.products(x.double(), x, matrices, group)
-                    exact[start : start + rows] = product * batch.alpha[group]
-                    emulated[start : start + rows] = kernel_product * batch.alpha[group]
+                    output, kernel_output = emulation.products(x.double(), x, matrices, group)
+                    exact[start : start + rows] = output * batch.alpha[group]
+                    emulated[start : start + rows] = kernel_output * batch.alpha[group]
                     start += rows
         return Expected(
             exact=exact,
@@ -86,7 +86,7 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
     capacity: int = USUAL_CAPACITY
     """The rows that each group has room for. The case's `tokens` is the number expected."""
     rows: tuple[int, ...] = ()
-    """Each group's valid rows, where they are not to be drawn."""
+    """Each group's valid rows, where they are not random."""
 
     def __post_init__(self) -> None:
         whole_number("capacity", self.capacity, 1, MAX_TOKENS)

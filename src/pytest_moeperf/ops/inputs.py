@@ -28,7 +28,7 @@ def routed_inputs(case: Case, draw: int) -> list[Tensor]:
     if case.activations == "nan":
         # A token with a NaN and no expert may rightly give either NaN or zero.
         x = torch.where(among(ids, case.own_experts).any(1, keepdim=True), x, x.nan_to_num(0))
-    return [_in_layout(each, case.layout) for each in (x, ids, draw_routing_weights(case, draw))]
+    return [_in_layout(tensor, case.layout) for tensor in (x, ids, draw_routing_weights(case, draw))]
 
 
 def _in_layout(tensor: Tensor, layout: str) -> Tensor:
@@ -135,8 +135,8 @@ def draws_to_cover(case: Case) -> int:
 
 def busiest_expert(case: Case) -> int:
     """The most tokens that one expert gets in any of the case's calls."""
-    drawn = (draw_ids(case, draw) for draw in range(case.plan.draws))
-    return max(int(ids[among(ids, case.own_experts)].bincount(minlength=1).max()) for ids in drawn)
+    batches = (draw_ids(case, draw) for draw in range(case.plan.draws))
+    return max(int(ids[among(ids, case.own_experts)].bincount(minlength=1).max()) for ids in batches)
 
 
 def draw_routing_weights(case: Case, draw: int) -> Tensor:

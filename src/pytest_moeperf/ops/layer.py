@@ -110,7 +110,7 @@ class LayerReference(RowReference):
         total = torch.zeros(self._x.shape)
         for routed in self._by_experts(rows_at_once=1):
             (expert,) = routed.loads
-            x, project = self._x[routed.tokens].float(), partial(self._unquantized_product, expert)
+            x, project = self._x[routed.tokens].float(), partial(self._unquantized_matmul, expert)
             (down,) = expert_output(self._layer, (x,), (routed.mix,), project, (_as_is,))
             total.index_add_(0, routed.tokens, down)
         return total
@@ -124,10 +124,10 @@ class LayerReference(RowReference):
         bias = matrices.bias[list(loads)].repeat_interleave(torch.tensor(list(loads.values())), 0)
         return exact + bias, emulation.round(emulated + bias)
 
-    def _unquantized_product(self, expert: int, matrix: str, values: Versions) -> Versions:
+    def _unquantized_matmul(self, expert: int, matrix: str, values: Versions) -> Versions:
         matrices = getattr(self.weights, matrix)
-        product = torch.cat([values[0] @ rows.T for rows in unquantized_rows(self.case, matrix, matrices, expert)], 1)
-        return (product if matrices.bias is None else product + matrices.bias[expert],)
+        output = torch.cat([values[0] @ rows.T for rows in unquantized_rows(self.case, matrix, matrices, expert)], 1)
+        return (output if matrices.bias is None else output + matrices.bias[expert],)
 
     def _by_experts(self, rows_at_once: int) -> Iterator[_Routed]:
         """The experts that have tokens, in the order of their ids, as many at a time as reach this many rows."""
@@ -167,8 +167,8 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         return layer_weights(case, progress)
 
     def batches(self, case: Case) -> list[LayerBatch]:
-        drawn = (routed_inputs(case, draw) for draw in range(case.plan.draws))
-        return [LayerBatch(x, ids, routing_weights, x.new_empty(x.shape)) for x, ids, routing_weights in drawn]
+        inputs = (routed_inputs(case, draw) for draw in range(case.plan.draws))
+        return [LayerBatch(x, ids, routing_weights, x.new_empty(x.shape)) for x, ids, routing_weights in inputs]
 
     def explain(self, case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
         emulation = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype)

@@ -63,16 +63,16 @@ class Emulation:
                 weights = held[0][0] if slices == 1 else torch.cat([decoded for decoded, _ in held], 1)
                 exact_output[rows, columns] = exact[rows] @ weights.double().T
                 for output, values, operand, (decoded, offsets) in zip(by_slice, inputs, operands, held, strict=True):
-                    output[rows, columns] = self._product(values[rows], operand[rows], decoded, offsets)
+                    output[rows, columns] = self._matmul(values[rows], operand[rows], decoded, offsets)
         return exact_output, reduce(torch.add, map(self.round, by_slice))
 
-    def _product(self, values: Tensor, operand: Tensor, decoded: Tensor, offsets: Tensor | None) -> Tensor:
+    def _matmul(self, values: Tensor, operand: Tensor, decoded: Tensor, offsets: Tensor | None) -> Tensor:
         if self.arithmetic.weights:
             decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
-        product = self._sum_in_parts(operand, decoded)
+        output = self._sum_in_parts(operand, decoded)
         if self.arithmetic.offset_on_exact_input and offsets is not None:
-            product += (values - operand).unflatten(1, (offsets.shape[1], -1)).sum(2) @ offsets.T
-        return product
+            output += (values - operand).unflatten(1, (offsets.shape[1], -1)).sum(2) @ offsets.T
+        return output
 
     def rounding_noise(self, roundings: int, depth: int) -> float:
         """The relative error to expect of so many roundings, and of float32 sums of `depth` terms in any order."""
@@ -91,8 +91,8 @@ class Emulation:
         if self.arithmetic.partial_sums == 1:
             return operand @ decoded.T
         parts = zip(*(matrix.chunk(self.arithmetic.partial_sums, 1) for matrix in (operand, decoded)), strict=True)
-        products: list[Tensor] = [left @ right.T for left, right in parts]
-        return reduce(lambda total, part: self.round(total) + self.round(part), products)
+        partial_sums: list[Tensor] = [left @ right.T for left, right in parts]
+        return reduce(lambda total, part: self.round(total) + self.round(part), partial_sums)
 
     def _operand(self, values: Tensor) -> Tensor:
         kind = self.arithmetic.activations
@@ -112,8 +112,8 @@ class Emulation:
 def _decoded(matrices: Matrices, expert: int, slices: int) -> Iterable[_Held]:
     """An expert's matrix, a few rows at a time."""
     encoded = (matrices.encoded_rows(expert, rows) for rows in matrices.row_ranges())
-    loaded = (matrices.format.loaded_in_slices(each, slices) for each in encoded)
-    parts = ([(matrices.globally_scaled(part, expert), offsets) for part, offsets in each] for each in loaded)
+    loaded = (matrices.format.loaded_in_slices(chunk, slices) for chunk in encoded)
+    parts = ([(matrices.globally_scaled(part, expert), offsets) for part, offsets in sliced] for sliced in loaded)
     if len(matrices.data) * matrices.rows * matrices.columns > _KEPT_WEIGHTS:
         return parts
     if expert not in (kept := _kept(matrices, slices)):

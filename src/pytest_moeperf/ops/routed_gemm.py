@@ -1,4 +1,4 @@
-"""Marlin's routed product: slot t * top_k + j is token t times the matrix of its j-th expert. Nothing is summed."""
+"""Marlin's routed GEMM: slot t * top_k + j is token t times the matrix of its j-th expert. Nothing is summed."""
 
 import math
 from collections.abc import Sequence
@@ -71,14 +71,14 @@ class RoutedReference(RowReference):
             slots = (ids == expert).nonzero()[:, 0]
             rows = x[served[slots] // top_k]
             place = expert - self.case.first_expert
-            product, kernel_product = emulation.products(rows.double(), rows.float(), matrices, place)
-            exact[slots] = product * mix[slots, None]
-            emulated[slots] = (kernel_product * emulation.round(emulation.mix(mix[slots, None]))).to(x.dtype)
+            output, kernel_output = emulation.products(rows.double(), rows.float(), matrices, place)
+            exact[slots] = output * mix[slots, None]
+            emulated[slots] = (kernel_output * emulation.round(emulation.mix(mix[slots, None]))).to(x.dtype)
         return Expected(
             exact=exact,
             emulated=emulated,
             size=exact.square().mean(1).sqrt(),
-            # With `multiply`, the routing weight and the scaled product are rounded too.
+            # With `multiply`, the routing weight and the scaled output are rounded too.
             floor=emulation.rounding_noise(3 if self.batches[0].multiply else 1, matrices.columns),
             experts=ids[:, None],
             calls=[int(batch.served.sum()) for batch in self.batches],
@@ -114,9 +114,9 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
         return GemmWeights(make_matrices(case, "up", self.matrix_shapes(case)[0], progress))
 
     def batches(self, case: Case) -> list[RoutedBatch]:
-        drawn = (routed_inputs(case, draw) for draw in range(case.plan.draws))
+        inputs = (routed_inputs(case, draw) for draw in range(case.plan.draws))
         shape, settings = (case.tokens * case.top_k, case.intermediate), (self._block(case), self.multiply, self.reduce)
-        return [RoutedBatch(x, ids, mix, x.new_empty(shape), *settings, case.own_experts) for x, ids, mix in drawn]
+        return [RoutedBatch(x, ids, mix, x.new_empty(shape), *settings, case.own_experts) for x, ids, mix in inputs]
 
     def judged_part(self, batch: RoutedBatch, output: Tensor) -> Tensor:
         return output if (served := batch.served).all() else output[served]

@@ -15,7 +15,7 @@ from .changes import same_bits
 
 # Outputs are filled with this before a call. It is a NaN in every float type, and not one that arithmetic makes.
 UNWRITTEN = (0xD5, 0x7F)
-# A right kernel rounds in other places than the emulation, so it errs as much, but not alike. The worst of many tokens,
+# A correct kernel rounds in other places than the emulation. It errs as much, but not alike. The worst of many tokens,
 # elements or columns strays further than a mean does. These reject every faulty kernel of the tests, and no real one.
 TOKEN_MULTIPLE = ELEMENT_MULTIPLE = COLUMN_MULTIPLE = 3.0
 OVERALL_MULTIPLE = SYSTEMATIC_MULTIPLE = 2.0
@@ -29,7 +29,7 @@ ELEMENTS_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True)
 class Expected:
-    """The right output, and the output that the kernel's declared arithmetic gives."""
+    """The expected output, and the output that the kernel's declared arithmetic gives."""
 
     exact: Tensor
     """float64 [rows, columns]"""
@@ -55,7 +55,7 @@ class Expected:
 
 @dataclass
 class Verdict:
-    """Whether a kernel's output is right, which it is if there are no problems, and how far off it is."""
+    """Whether a kernel's output is correct, which it is if there are no problems, and how far off it is."""
 
     problems: list[str] = field(default_factory=list)
     rel_error: float = 0.0
@@ -63,7 +63,7 @@ class Verdict:
     share_of_limit: float = 0.0
     """The largest error, as a share of its limit."""
     telling: bool = True
-    """The right output stands out from the limits, so that a kernel which computed nothing would have failed."""
+    """The expected output stands out from the limits, so that a kernel which computed nothing would have failed."""
     l1_errors: L1Errors | None = None
     quantization_error: float | None = None
     """For a checkpoint, the relative L2 error that the format alone makes against the checkpoint's own weights."""
@@ -263,8 +263,8 @@ def _name_row(row: int, expected: Expected) -> str:
 
 def _ranges(indices: Tensor, most: int = 6) -> str:
     runs = indices.tensor_split((indices.diff() != 1).nonzero()[:, 0] + 1)
-    shown = [f"{int(run[0])}-{int(run[-1])}" if len(run) > 1 else str(int(run[0])) for run in runs[:most]]
-    return ", ".join(shown) + (", ..." if len(runs) > most else "")
+    ranges = [f"{int(run[0])}-{int(run[-1])}" if len(run) > 1 else str(int(run[0])) for run in runs[:most]]
+    return ", ".join(ranges) + (", ..." if len(runs) > most else "")
 
 
 def _unwritten(content: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Seeded expert weights: drawn as codes and scales, or quantized from a pattern or a checkpoint."""
+"""Seeded expert weights: random codes and scales, or quantized from a pattern or a checkpoint."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,11 +24,11 @@ from .forward import LayerDescription
 PATTERN_GROUP = 32
 # No pattern has a larger weight.
 PATTERN_PEAK = 0.045
-# Before the global scale, drawn NVFP4 weights are at most about this large, which is well inside e4m3's range.
+# Before the global scale, synthetic NVFP4 weights are at most about this large, which is well inside e4m3's range.
 NVFP4_RMS = 128
 # Far enough that scales held in fp16 overflow or vanish, and well inside the range of bf16.
 WIDE_EXPONENT = 20
-# A bias is half as large as its product, so that neither hides a fault in the other.
+# A bias is half as large as its matmul's output, so that neither hides a fault in the other.
 BIAS_RMS = 0.5
 # At this share of a limit, a fifth of the values pass it. The product of two larger limits would overflow fp16.
 LIMIT_SHARE, LARGEST_REACHED_LIMIT = 0.8, 100
@@ -71,7 +71,7 @@ class LayerWeights:
 
 @dataclass(frozen=True, eq=False)
 class GemmWeights:
-    """One matrix for each expert, as the adapter of a single product gets them."""
+    """One matrix for each expert, as the adapter of a single GEMM gets them."""
 
     matrices: Matrices
 
@@ -109,7 +109,7 @@ def make_matrices(
         matrices = replace(matrices, bias=_biases(case, name, shape[0]))
     if isinstance(matrices.format, Nvfp4) and not gains and shape[0]:
         global_scales = [_global_scale(case, name, shape[1], expert) for expert in range(case.experts)]
-        gains = [1 / each for each in global_scales]
+        gains = [1 / scale for scale in global_scales]
         held = shared_empty((case.experts,), torch.float32).copy_(torch.tensor(global_scales))
         matrices = replace(matrices, global_scales=held)
 
@@ -131,7 +131,7 @@ def _global_scale(case: Case, name: str, columns: int, expert: int) -> float:
     spread = generator(case, "global scale", name, expert).uniform(1, 4)
     if case.weights in PATTERNS:
         return spread * PATTERN_PEAK / Nvfp4.largest
-    return spread * _drawn_rms(case, name, columns, expert) / NVFP4_RMS
+    return spread * _random_rms(case, name, columns, expert) / NVFP4_RMS
 
 
 def _biases(case: Case, name: str, rows: int) -> Tensor:
@@ -146,11 +146,11 @@ def _biases(case: Case, name: str, rows: int) -> Tensor:
 
 
 def _reach(case: Case, name: str) -> float:
-    """The root mean square that makes a product pass the activation's limit often. Down gives that gain back."""
+    """The root mean square that makes a matmul pass the activation's limit often. Down gives that gain back."""
     layer = case.description
     limits = {"gate": layer.limit, "up": layer.up_limit or layer.limit}
     if name == "down":
-        return 1 / math.prod(_reach(case, each) for each in limits)
+        return 1 / math.prod(_reach(case, limit) for limit in limits)
     return LIMIT_SHARE * limits[name] if 0 < limits.get(name, 0) <= LARGEST_REACHED_LIMIT else 1
 
 
@@ -164,12 +164,12 @@ def _encoded(case: Case, name: str, matrices: Matrices, expert: int, gain: float
         )
         return
     rng = generator(case, name, (matrices.rows, matrices.columns), expert)
-    rms = _drawn_rms(case, name, matrices.columns, expert) * gain
+    rms = _random_rms(case, name, matrices.columns, expert) * gain
     for rows in matrices.row_ranges():
         yield matrices.format.draw(rows.stop - rows.start, matrices.columns, rms, case.weights, rng)
 
 
-def _drawn_rms(case: Case, name: str, columns: int, expert: int) -> float:
+def _random_rms(case: Case, name: str, columns: int, expert: int) -> float:
     """Unit inputs give unit outputs, which puts the gate in SiLU's curved range."""
     rms: float = columns**-0.5 * _reach(case, name)
     if case.weights != "wide_scales":
@@ -200,7 +200,7 @@ def _structured(pattern: str, rows: int, columns: int, rng: np.random.Generator)
         "alternating_scale": 0.015 * (1 + torch.arange(groups) % 2),
         "ramp_scale": torch.linspace(0.005, 0.04, groups),
     }[pattern]
-    # Rows alternate in sign. Each pair's signs are drawn per group, so that no two matrices are equal.
+    # Rows alternate in sign. Each pair's signs are random per group, so that no two matrices are equal.
     first = torch.from_numpy(rng.integers(2, size=(-(-rows // 2), groups), dtype=np.int8)) * 2 - 1
     signs = torch.stack([first, -first], 1).flatten(0, 1)[:rows]
     ramp = torch.linspace(-0.0005, 0.0005, PATTERN_GROUP)

@@ -1,6 +1,6 @@
 """The times that have been taken so far, and what they show about any two jobs. A job is known by its number.
 
-Jobs take short turns, so that the machine's drift falls on all of them alike. A round is one turn of each, and a
+Jobs are interleaved in short turns, so that drift falls on all of them alike. A round is one turn of each, and a
 repetition is a stretch of rounds in one set of worker processes.
 """
 
@@ -40,7 +40,7 @@ class Evidence:
     """The time that has been spent under the present rule."""
 
     def shared(self, *jobs: int) -> list[Repetition]:
-        return [each for each in self.repetitions if all(job in each.turns for job in jobs)]
+        return [repetition for repetition in self.repetitions if all(job in repetition.turns for job in jobs)]
 
     def without(self, *jobs: int) -> "Evidence":
         return replace(self, running=tuple(job for job in self.running if job not in jobs))
@@ -56,18 +56,20 @@ class Evidence:
             return chained(((step.ratio, step.high) for step in steps), threshold)
         if len(shared) >= LOOKS[0]:
             return self.change_over_repetitions(base, new, threshold, risk)
-        rounds = np.concatenate([np.log(each.turns[new]) - np.log(each.turns[base]) for each in shared])
+        rounds = np.concatenate(
+            [np.log(repetition.turns[new]) - np.log(repetition.turns[base]) for repetition in shared]
+        )
         return from_rounds(rounds.tolist(), threshold, len(shared))
 
     def change_over_repetitions(self, base: int, new: int, threshold: float, risk: float) -> Change:
-        before, after = ([each.offsets[job] for each in self.shared(base, new)] for job in (base, new))
+        before, after = ([repetition.offsets[job] for repetition in self.shared(base, new)] for job in (base, new))
         return from_repetitions(before, after, threshold, risk)
 
     def paths_from(self, start: int) -> dict[int, list[int]]:
         """For each job that can be compared with this one, the shortest chain of interleaved jobs."""
         paths, waiting = {start: [start]}, [start]
         for job in waiting:
-            for other in {other for each in self.shared(job) for other in each.turns} - paths.keys():
+            for other in {other for repetition in self.shared(job) for other in repetition.turns} - paths.keys():
                 paths[other] = [*paths[job], other]
                 waiting.append(other)
         return paths

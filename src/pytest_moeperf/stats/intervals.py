@@ -41,7 +41,7 @@ class Change:
 
     @property
     def tied(self) -> bool:
-        """Neither side is shown to be slower than the other by more than the threshold."""
+        """Neither baseline nor candidate is verified to be slower than the other by more than the threshold."""
         return self.outcome not in MOVED
 
 
@@ -76,7 +76,7 @@ def from_rounds(log_ratios: Sequence[float], threshold: float, loads: int = 1) -
 def chained(steps: Iterable[tuple[float, float]], threshold: float) -> Change:
     """The change over several steps that were measured apart. Each is a ratio and the upper end of its interval."""
     logs = [(math.log(ratio), math.log(high / ratio)) for ratio, high in steps]
-    estimate, margin = sum(each for each, _ in logs), math.hypot(*(each for _, each in logs))
+    estimate, margin = sum(log for log, _ in logs), math.hypot(*(width for _, width in logs))
     return change_within(estimate, estimate - margin, estimate + margin, threshold)
 
 

@@ -75,7 +75,7 @@ class Ranking:
         if (pairs := Once().wanted(evidence)) or not evidence.has_time(self.seconds):
             return pairs
         ties = (pair for pair in pairwise(evidence.fastest_first()) if self._wants_more(evidence, *pair))
-        return [each for pair in ties for each in (pair, (evidence.running[0], pair[0]))]
+        return [compared for pair in ties for compared in (pair, (evidence.running[0], pair[0]))]
 
     def _wants_more(self, evidence: Evidence, faster: int, slower: int) -> bool:
         count, change = len(evidence.shared(faster, slower)), evidence.change(faster, slower, THRESHOLD)
@@ -98,7 +98,7 @@ class Steps:
     """Further seconds, for the steps that a gate could neither pass nor fail."""
 
     def within(self, seconds_left: float, cases_left: int) -> "Steps":
-        """For the next of several cases. An open one gets what the earlier ones left, and borrows from the later."""
+        """For the next of several cases. An inconclusive one gets what the earlier left, and borrows from the later."""
         least = LEAST_SHARE * self.seconds
         seconds = min(max(seconds_left / cases_left, least), self.seconds)
         return replace(self, seconds=seconds, overtime=max(seconds_left - seconds - least * (cases_left - 1), 0))
@@ -118,7 +118,7 @@ class Steps:
     def _wants_more(self, evidence: Evidence, base: int, new: int, alone: bool) -> bool:
         change = evidence.change_over_repetitions(base, new, self.threshold, self.risk)
         if is_inconclusive(change.outcome, change.high, self.threshold):
-            # A few repetitions give so wide an interval that even a threefold slowdown stays open.
+            # A few repetitions give so wide an interval that even a threefold slowdown stays inconclusive.
             count = len(evidence.shared(base, new))
             return count < LOOKS[1] or (count < LOOKS[-1] and evidence.has_time(self.seconds + self.overtime))
         looks_real = alone or abs(math.log(change.ratio)) > LOOKS_REAL * math.log1p(self.threshold)
@@ -131,7 +131,7 @@ class Steps:
         if not (look := max((count for count in LOOKS if count <= len(shared)), default=0)):
             return False
         at_the_look = replace(evidence, repetitions=tuple(shared[:look]))
-        changes = (each.change(base, new, self.threshold, self.risk) for each in (at_the_look, evidence))
+        changes = (sample.change(base, new, self.threshold, self.risk) for sample in (at_the_look, evidence))
         return look == LOOKS[-1] or all(change.outcome is not Outcome.INCONCLUSIVE for change in changes)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE, POISON
 from ..ops.changes import bits_of, same_bits
-from .guard_pages import Fence, Fenced
+from .guard_pages import BetweenGuardPages, GuardPage
 from .guards import poison
 from .trees import map_tensors, named_tensors
 
@@ -59,7 +59,9 @@ def pack(batches: list[Any]) -> list[Packed]:
         return spans.setdefault(id(tensor), torch.empty_like(span, device="meta") if _is_output(path) else span)
 
     layouts = ({path: Layout.of(tensor) for path, tensor in named_tensors(b, "batch").items()} for b in batches)
-    return [Packed(map_tensors(batch, span_of, "batch"), each) for batch, each in zip(batches, layouts, strict=True)]
+    return [
+        Packed(map_tensors(batch, span_of, "batch"), layout) for batch, layout in zip(batches, layouts, strict=True)
+    ]
 
 
 def _is_output(path: str) -> bool:
@@ -69,8 +71,10 @@ def _is_output(path: str) -> bool:
 class Guarded:
     """A tensor between two bands of known bytes, and maybe between guard pages too."""
 
-    def __init__(self, span: Tensor, layout: Layout, memory: Tensor, start: int, fenced: Fenced | None = None) -> None:
-        self._is_output, self._layout, self._fenced = span.is_meta, layout, fenced
+    def __init__(
+        self, span: Tensor, layout: Layout, memory: Tensor, start: int, region: BetweenGuardPages | None = None
+    ) -> None:
+        self._is_output, self._layout, self._region = span.is_meta, layout, region
         self._fill = OUTPUT_BAND if self._is_output else POISON
         band, end = min(max(2 * span.nbytes // PAGE, 1) * PAGE, MAX_BAND), start + span.nbytes
         memory[max(start - band, 0) : end + band].fill_(self._fill)
@@ -85,7 +89,7 @@ class Guarded:
         for side, band in self._bands.items():
             if count := np.count_nonzero(bits_of(band) != self._fill):
                 return f"wrote {count} bytes {side}"
-        if self._fenced and (trespass := self._fenced.trespass()):
+        if self._region and (trespass := self._region.trespass()):
             return trespass
         if not self._is_output:
             return None if same_bits(self._bytes, self._original) else "changed its input"
@@ -110,18 +114,18 @@ class HeldBatch:
 
     def holds(self, tensor: Tensor) -> bool:
         address = tensor.untyped_storage().data_ptr()
-        return any(each.untyped_storage().data_ptr() == address for each in named_tensors(self.batch, "").values())
+        return any(held.untyped_storage().data_ptr() == address for held in named_tensors(self.batch, "").values())
 
     def check(self) -> None:
-        if damage := [f"{found} {path}" for path, guarded in self._guards.items() if (found := guarded.damage())]:
+        if damage := [f"{harm} {path}" for path, guarded in self._guards.items() if (harm := guarded.damage())]:
             raise KernelFailure(f"the call {', and '.join(damage)}")
 
 
 class Buffers:
     """The memory of the batches. As in serving, new batches come to the addresses that the previous ones had."""
 
-    def __init__(self, device: str, fence: Fence) -> None:
-        self._device, self._fence = device, fence
+    def __init__(self, device: str, guard_page: GuardPage) -> None:
+        self._device, self._guard_page = device, guard_page
         self._memory: dict[tuple[int, str], Tensor] = {}
 
     def hold(self, batches: list[Packed], dtypes: Mapping[str, torch.dtype]) -> list[HeldBatch]:
@@ -147,14 +151,14 @@ class Buffers:
 
     def _guarded(self, key: tuple[int, str], span: Tensor, layout: Layout) -> Guarded:
         skew = layout.skew * span.itemsize
-        if self._fence.side != "none":
-            fenced = Fenced(self._fence, span.nbytes, skew)
-            return Guarded(span, layout, fenced.memory, fenced.start, fenced)
+        if self._guard_page.side != "none":
+            region = BetweenGuardPages(self._guard_page, span.nbytes, skew)
+            return Guarded(span, layout, region.memory, region.start, region)
         if len(self._memory.get(key, ())) < (size := span.nbytes + 2 * MAX_BAND + 8 * MOST_ALIGNMENT + PAGE):
             self._memory.pop(key, None)
             self._memory[key] = torch.empty(size, dtype=torch.uint8, device=self._device)
         memory = self._memory[key]
-        return Guarded(span, layout, memory, MAX_BAND + -memory.data_ptr() % self._fence.alignment + skew)
+        return Guarded(span, layout, memory, MAX_BAND + -memory.data_ptr() % self._guard_page.alignment + skew)
 
 
 def _cast(path: str, span: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from ..core.units import MIB
 from ..kernels.base import Call
 
-# These make one expert's int4 matrix, and a product that stays in the cache. Both are brief, to fit between turns.
+# These make one expert's int4 matrix, and a matmul that stays in the cache. Both are brief, to fit between turns.
 ROWS, COLUMNS, GROUP, SQUARE = 2048, 1024, 32, 192
 
 

@@ -20,7 +20,7 @@ LARGEST_ELEMENT = 8
 
 
 @dataclass(frozen=True)
-class Fence:
+class GuardPage:
     """Where tensors are put, and how close the adapter lets the guard page come."""
 
     side: str = "none"
@@ -28,19 +28,19 @@ class Fence:
     padding: int = 0
 
 
-class Fenced:
+class BetweenGuardPages:
     """Memory for a tensor of so many bytes, which starts `skew` bytes past an aligned address."""
 
-    def __init__(self, fence: Fence, size: int, skew: int = 0) -> None:
-        room = -(-max(skew + size + fence.padding, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+    def __init__(self, guard_page: GuardPage, size: int, skew: int = 0) -> None:
+        room = -(-max(skew + size + guard_page.padding, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         self._mapping = mmap.mmap(-1, room + 2 * WIDTH, flags=mmap.MAP_PRIVATE)
         # One touch would otherwise bring in a huge page.
         self._mapping.madvise(mmap.MADV_NOHUGEPAGE)
-        spare = room - skew - size - fence.padding
-        spare -= spare % max(fence.alignment, LARGEST_ELEMENT)
+        spare = room - skew - size - guard_page.padding
+        spare -= spare % max(guard_page.alignment, LARGEST_ELEMENT)
         self.memory = torch.frombuffer(self._mapping, dtype=torch.uint8, count=room, offset=WIDTH)
         """All that lies between the guard pages."""
-        self.start = skew + spare * (fence.side == "end")
+        self.start = skew + spare if guard_page.side == "end" else skew
 
     def holding(self, tensor: Tensor) -> Tensor:
         place = self.memory.fill_(POISON)[self.start : self.start + tensor.nbytes]
@@ -62,4 +62,4 @@ class Fenced:
 @cache
 def are_watched() -> bool:
     """Some sandboxes call every page touched."""
-    return Fenced(Fence("end"), 1).trespass() is None
+    return BetweenGuardPages(GuardPage("end"), 1).trespass() is None

@@ -13,7 +13,7 @@ from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE
 from ..ops.changes import bits_of
 from ..ops.verdict import UNWRITTEN
-from .guard_pages import Fence, Fenced
+from .guard_pages import BetweenGuardPages, GuardPage
 from .trees import map_tensors, named_tensors
 
 # This is from malloc.h.
@@ -59,11 +59,11 @@ def checksum(output: object) -> int:
 class WeightWatch:
     """Weights are too large to copy, so each page of them, and of their guard bands, is summed."""
 
-    def __init__(self, weights: Any, fence: Fence) -> None:
+    def __init__(self, weights: Any, guard_page: GuardPage) -> None:
         """With a guard page, the weights to load are copies."""
-        tensors = named_tensors(weights, "weights") if fence.side != "none" else {}
-        self._fenced = {path: Fenced(fence, tensor.nbytes) for path, tensor in tensors.items()}
-        self.weights = map_tensors(weights, self._placed, "weights") if self._fenced else weights
+        tensors = named_tensors(weights, "weights") if guard_page.side != "none" else {}
+        self._regions = {path: BetweenGuardPages(guard_page, tensor.nbytes) for path, tensor in tensors.items()}
+        self.weights = map_tensors(weights, self._placed, "weights") if self._regions else weights
         self._tensors = named_tensors(self.weights, "weights")
         self.note_contents()
 
@@ -74,11 +74,11 @@ class WeightWatch:
         for path, tensor in self._tensors.items():
             if not torch.equal(_page_sums(tensor), self._sums[path]):
                 raise KernelFailure(f"the kernel changed {path} or wrote beside it; work on a copy")
-        if found := [f"{what} {path}" for path, fenced in self._fenced.items() if (what := fenced.trespass())]:
-            raise KernelFailure(f"the kernel {', and '.join(found)}")
+        if trespasses := [f"{what} {path}" for path, region in self._regions.items() if (what := region.trespass())]:
+            raise KernelFailure(f"the kernel {', and '.join(trespasses)}")
 
     def _placed(self, path: str, tensor: Tensor) -> Tensor:
-        return self._fenced[path].holding(tensor)
+        return self._regions[path].holding(tensor)
 
 
 def _page_sums(tensor: Tensor) -> Tensor:

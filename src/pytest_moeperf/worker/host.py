@@ -32,8 +32,8 @@ from .buffers import Buffers, HeldBatch, Packed, pack
 from .controls import Controls
 from .dependence import Dependence, dependence_of
 from .devices import DEVICES
-from .devices.base import Card, Device, Peak
-from .guard_pages import Fence
+from .devices.base import Device, Gpu, Peak
+from .guard_pages import GuardPage
 from .guards import WeightWatch, poison_new_memory
 from .loaded_code import LoadedCode, loaded_code
 from .placement import placed
@@ -76,7 +76,7 @@ class Library:
     version: str
     build: str
     torch_version: str
-    gpu: Card | None
+    gpu: Gpu | None
     formats: tuple[str, ...]
     commit: str = ""
     environment: tuple[tuple[str, str], ...] = ()
@@ -150,8 +150,8 @@ class Host:
         So does an emulator that lacks a tool.
         """
         adapter = address.resolve()
-        if isinstance(card := DEVICES[address.device]().probe(), str):
-            return card
+        if isinstance(gpu := DEVICES[address.device]().probe(), str):
+            return gpu
         required, remedy = adapter.requires, f"; get it with: {adapter.install}" if adapter.install else ""
         try:
             kernel = self._instance(adapter, address.device, 0)
@@ -169,7 +169,7 @@ class Host:
             return f"{lacking}{remedy}"
         version, build, commit = (str(fact()) for fact in (kernel.version, kernel.build, kernel.commit))
         variables = checked_variables("the result of server_environment()", kernel.server_environment())
-        return Library(version, build, str(torch.__version__), card, tuple(adapter.formats), commit, variables)
+        return Library(version, build, str(torch.__version__), gpu, tuple(adapter.formats), commit, variables)
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         kernel = self._instance(address.resolve(), address.device, case.tokens)
@@ -187,8 +187,8 @@ class Host:
             torch.backends.mkldnn.enabled = format_of(case).activation_dtype != torch.float16  # type: ignore[assignment]
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
         self._adapter = adapter = with_local_ids(address.resolve(), case)
-        fence = Fence(case.fence, adapter.alignment, adapter.padding)
-        self._watch, self._buffers = WeightWatch(first, fence), Buffers(self._device.name, fence)
+        guard_page = GuardPage(case.fence, adapter.alignment, adapter.padding)
+        self._watch, self._buffers = WeightWatch(first, guard_page), Buffers(self._device.name, guard_page)
         self._sources = [self._watch.weights]
         self._set_dirty(case.dirty)
         self._kernels = [self._loaded(self._sources[0], max_tokens)]
@@ -280,7 +280,7 @@ class Host:
     def unload(self) -> None:
         self._kernels, self._sources = [], []
         self._neighbour = self._neighbours_source = self._watch = self._replacement = None
-        self._buffers = Buffers(self._device.name, Fence())
+        self._buffers = Buffers(self._device.name, GuardPage())
         self._set_dirty(False)
         self._unbind()
 
@@ -302,7 +302,7 @@ class Host:
         # Each list has a call for each batch.
         earlier = [[bound(self._neighbour, held.batch) for held in batches]] if self._neighbour else []
         if case.dirty and (batch := operation_of(case).nan_batch(case)):
-            (held,) = Buffers(self._device.name, Fence()).hold(pack([batch]), self._kernels[0].input_dtypes)
+            (held,) = Buffers(self._device.name, GuardPage()).hold(pack([batch]), self._kernels[0].input_dtypes)
             earlier += ([partial(_holding, bound(kernel, held.batch), held)] * len(batches) for kernel in self._kernels)
         self._rotation = Rotation(case, self._kernels, earlier, batches, self._device)
         self._soak = Soak(self._rotation, case.seed, self.time_sharing)
@@ -312,7 +312,7 @@ class Host:
         max_tokens = self._kernels[0].max_tokens
         self._kernels, self._replacement = [], None
         for source in self._sources:
-            for old, new in zip(*(named_tensors(each, "").values() for each in (source, weights)), strict=True):
+            for old, new in zip(*(named_tensors(tree, "").values() for tree in (source, weights)), strict=True):
                 old.copy_(new)
         assert self._watch is not None
         self._watch.note_contents()

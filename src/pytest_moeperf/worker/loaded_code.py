@@ -35,7 +35,7 @@ def _modules() -> dict[str, str]:
 
 def _shared_libraries() -> set[str]:
     fields = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
-    return {each[5] for each in fields if len(each) == 6 and "x" in each[1] and Path(each[5]).is_file()}
+    return {row[5] for row in fields if len(row) == 6 and "x" in row[1] and Path(row[5]).is_file()}
 
 
 _PACKAGES_AT_START = {name.partition(".")[0] for name in sys.modules} | sys.stdlib_module_names

@@ -1,6 +1,6 @@
 """Timing the calls of a rotation, and auditing them while doing so.
 
-Every call gets new inputs. At random, one gets a secret batch instead, whose right output the suite knows. The kernel
+Every call gets new inputs. At random, one gets a secret batch instead, whose correct output the suite knows. The kernel
 cannot tell such a call from the others. Its output is kept to be judged, and its time is dropped.
 """
 
@@ -121,8 +121,8 @@ class Sampler:
     def _note(self, place: int, output: Any) -> None:
         self._audits += 1
         draw = self._rotation.draw_of(place)
-        if (found := checksum(output)) not in self._findings.checksums[draw]:
-            self._findings.checksums[draw].add(found)
+        if (digest := checksum(output)) not in self._findings.checksums[draw]:
+            self._findings.checksums[draw].add(digest)
             if self._rotation.operation.computes:
                 kept = self._findings.outputs[draw]
                 kept.append(self._rotation.kept(place, output))
@@ -130,7 +130,7 @@ class Sampler:
 
 
 def _spoil(out: Any, rng: np.random.Generator) -> None:
-    """Where the right output is the same every time, a call that did nothing must not find it there already."""
+    """Where the correct output is the same every time, a call that did nothing must not find it there already."""
     for tensor in named_tensors(out, "").values():
         if tensor.numel():
             tensor.view(-1, 1)[int(rng.integers(tensor.numel()))].view(torch.uint8).fill_(POISON)

@@ -56,15 +56,15 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_uint * 10),)
 
 
-def _memory(on_card: bool) -> dict[str, int]:
+def _memory(on_gpu: bool) -> dict[str, int]:
     """No one count sees every leak: a block may never be touched, or may lie in a library's own heap."""
     gc.collect()
     libc = ctypes.CDLL(None)
     # Free pages that stay resident would take in a leak unseen.
     libc.malloc_trim(0)
     mapped, in_use = (ctypes.CFUNCTYPE(_Mallinfo)(("mallinfo", libc))().counts[field] for field in (4, 7))
-    card = {"GPU": torch.cuda.memory_allocated()} if on_card else {}
-    return {"malloc's": mapped + in_use, **_pages(), **card}
+    gpu = {"GPU": torch.cuda.memory_allocated()} if on_gpu else {}
+    return {"malloc's": mapped + in_use, **_pages(), **gpu}
 
 
 def _pages() -> dict[str, int]:

@@ -23,6 +23,6 @@ def map_tensors(tree: Tree, change: Callable[[str, Tensor], Tensor], path: str =
 
 
 def named_tensors(tree: object, path: str) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    map_tensors(tree, found.setdefault, path)
-    return found
+    tensors: dict[str, Tensor] = {}
+    map_tensors(tree, tensors.setdefault, path)
+    return tensors

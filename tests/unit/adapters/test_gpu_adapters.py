@@ -26,7 +26,7 @@ def test_torch_accepts_the_shapes_and_strides_of_the_fp8_product():
     kernel.device = "meta"
     kernel.load(operation_of(case).weights(case, lambda _: None))
     rows, ends = torch.empty(48, 384, dtype=torch.bfloat16), torch.empty(9, dtype=torch.int32)
-    assert kernel.product(rows.to("meta"), ends.to("meta")).shape == (48, 256)
+    assert kernel.matmul(rows.to("meta"), ends.to("meta")).shape == (48, 256)
 
 
 @pytest.mark.parametrize("operation", ["layer", "routed_gemm"])

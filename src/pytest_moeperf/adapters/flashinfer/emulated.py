@@ -39,27 +39,27 @@ int _cudaKernelSetAttributeForDevice(void) { return 0; }
 
 
 @cache
-def emulate_flashinfer(card: ptx.Card) -> None:
-    ptx.pretend(card)
+def emulate_flashinfer(gpu: ptx.Card) -> None:
+    ptx.pretend(gpu)
     import_module("flashinfer")
     try:
         module: Any = import_module(KERNEL)
     except ModuleNotFoundError as error:
         raise ptx.NotEmulated(f"this flashinfer lacks {error.name}; flashinfer-python[cu13]==0.7.8 is known") from None
-    module.cute.compile = partial(_compiled, card, module.cute.compile)
-    module.get_max_active_clusters = lambda _: card.multiprocessors
+    module.cute.compile = partial(_compiled, gpu, module.cute.compile)
+    module.get_max_active_clusters = lambda _: gpu.multiprocessors
     module.cutlass_torch.current_stream = lambda: module.cuda.CUstream(0)
-    for each in (module, import_module(KERNEL.replace("blackwell", "wrapper"))):
-        vars(each)["get_compute_capability"] = lambda _: card.capability
+    for patched in (module, import_module(KERNEL.replace("blackwell", "wrapper"))):
+        vars(patched)["get_compute_capability"] = lambda _: gpu.capability
 
 
-def _compiled(card: ptx.Card, compile_: Callable[..., Any], kernel: object, *examples: object) -> Callable[..., None]:
+def _compiled(gpu: ptx.Card, compile_: Callable[..., Any], kernel: object, *examples: object) -> Callable[..., None]:
     def make(folder: Path) -> None:
         folder.mkdir()
         # The options are split at spaces, so the folder goes by a name that has none.
         descriptor = os.open(folder.parent, os.O_RDONLY)
         try:
-            options = f"--gpu-arch=sm_{card.capability[0]}{card.capability[1]}a --dump-dir=/proc/self/fd/{descriptor}"
+            options = f"--gpu-arch=sm_{gpu.capability[0]}{gpu.capability[1]}a --dump-dir=/proc/self/fd/{descriptor}"
             function = compile_(kernel, *examples, options=f"{options} --keep-ptx --generate-line-info")
             (folder / "kernel.json").write_text(json.dumps([function.function_name, function.__ptx__]))
         finally:
@@ -69,14 +69,14 @@ def _compiled(card: ptx.Card, compile_: Callable[..., Any], kernel: object, *exa
         linking = ("-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", folder / "host.so")
         ptx.output_of(*ptx.c_compiler(), folder.with_name("host.o"), runtime, *linking)
 
-    settings = sorted(vars(kernel).items()), [each is None for each in examples]
-    folder = ptx.cached("flashinfer", (settings, _sources(), RUNTIME, card), make)
+    settings = sorted(vars(kernel).items()), [example is None for example in examples]
+    folder = ptx.cached("flashinfer", (settings, _sources(), RUNTIME, gpu), make)
     name, assembly = json.loads((folder / "kernel.json").read_text())
-    host = ptx.HostCode(folder / "host.so", card, lambda _: assembly, lambda _: 0)
+    host = ptx.HostCode(folder / "host.so", gpu, lambda _: assembly, lambda _: 0)
 
     def call(*arguments: Any) -> None:
         stream, status = ctypes.c_void_p(), ctypes.c_int()
-        addresses = [each.__c_pointers__()[0] for each in arguments[:-1] if each is not None]
+        addresses = [argument.__c_pointers__()[0] for argument in arguments[:-1] if argument is not None]
         addresses += map(ctypes.addressof, (stream, status))
         with host.called_with(ptx.callers_tensors()):
             entry = getattr(host.library, f"_mlir_host__mlir_ciface_{name}")

@@ -32,18 +32,18 @@ from pytest_moeperf import (
 from .activations import activation_steps
 from .library import BASE, Ggml, cpu_backends, folder, shared_ggml
 
-FORMATS = {each.name: each for each in (*GGUF, *RARER_GGUF)}
+FORMATS = {format.name: format for format in (*GGUF, *RARER_GGUF)}
 REPACKED = ("q4_0", "q4_k", "gguf_mxfp4", *(("q8_0", "q5_k", "q6_k") if platform.machine() == "aarch64" else ()))
 
 
 def gguf_arithmetic(case: Case) -> Arithmetic:
     """Activations get blocks as long as the weights' own: Q8_0 with its fp16 scale, or Q8_K with an fp32 one."""
-    used = [FORMATS[each.name] for each in formats_of(case)]
+    used = [FORMATS[format.name] for format in formats_of(case)]
     # In a mix, each kind of rounding is declared at its coarsest.
     return Arithmetic(
         activations="int8",
-        group=max(each.block for each in used),
-        activation_scales="fp16" if any(each.block == 32 for each in used) else None,
+        group=max(format.block for format in used),
+        activation_scales="fp16" if any(format.block == 32 for format in used) else None,
         intermediates="fp32",
     )
 
@@ -55,7 +55,7 @@ def _scratch(purpose: str, *shape: int) -> Tensor:
 
 
 class _Ggml(Kernel):
-    formats = tuple(each.name for each in GGUF)
+    formats = tuple(format.name for format in GGUF)
     mixed_formats = tuple(FORMATS)
     features: ClassVar[tuple[str, ...]] = ("skipped_ids",)
     skipped_id = "negative"
@@ -158,15 +158,15 @@ class _Ggml(Kernel):
         return int(buffer)
 
     def _can_rearrange(self, name: str, experts: int, rows: int, columns: int) -> bool:
-        """ggml answers only for a product whose weights are allocated, and crashes on those that it would refuse."""
+        """ggml answers only for a matmul whose weights are allocated, and crashes on those that it would refuse."""
         ggml = self.ggml
         kept: list[object] = []
         with ggml.context(4, kept) as context:
             weights = ggml.new_tensor_3d(context, FORMATS[name].type_id, columns, rows, experts)
             buffer = self._allocate(context)
             inputs = (torch.empty(1, 1, columns), torch.empty(1, 1, 1, dtype=torch.int32))
-            product = ggml.mul_mat_id(context, weights, *(ggml.wrapped(context, each) for each in inputs))
-            supported = ggml.backend_dev_supports_op(ggml.device, product)
+            output = ggml.mul_mat_id(context, weights, *(ggml.wrapped(context, tensor) for tensor in inputs))
+            supported = ggml.backend_dev_supports_op(ggml.device, output)
             ggml.backend_buffer_free(buffer)
         return bool(supported)
 
@@ -176,9 +176,11 @@ class _Layer(_Ggml):
 
     def load(self, weights: LayerWeights) -> None:
         self.intermediate, self.layer = weights.intermediate, weights.layer
-        parts = {name: each for name in ("gate", "up", "down") if (each := getattr(weights, name)).rows}
-        self.matrices = {name: self.load_matrices(each) for name, each in parts.items()}
-        self.biases = {name: each.bias.float()[None] for name, each in parts.items() if each.bias is not None}
+        parts = {name: matrices for name in ("gate", "up", "down") if (matrices := getattr(weights, name)).rows}
+        self.matrices = {name: self.load_matrices(matrices) for name, matrices in parts.items()}
+        self.biases = {
+            name: matrices.bias.float()[None] for name, matrices in parts.items() if matrices.bias is not None
+        }
 
     def result(self, context: int, batch: LayerBatch, scratch: Callable[..., Tensor]) -> int:
         ggml, (tokens, top_k), hidden = self.ggml, batch.ids.shape, batch.x.shape[1]
@@ -190,15 +192,15 @@ class _Layer(_Ggml):
         def step(memory: Tensor, name: str, *arguments: object) -> int:
             return ggml.placed(getattr(ggml, name)(context, *arguments), memory)
 
-        def product(memory: Tensor, name: str, values: int) -> int:
+        def matmul(memory: Tensor, name: str, values: int) -> int:
             plain = step(memory, "mul_mat_id", self.matrices[name], values, ids)
             return step(memory, "add_id", plain, wrapped(self.biases[name]), ids) if self.biases else plain
 
         if self.layer.weights_on_input:
             x = step(slots, "mul", step(slots, "repeat", x, wrapped(slots)), mix)
-        gate, up = product(gates, "gate", x) if self.layer.gated else 0, product(ups, "up", x)
+        gate, up = matmul(gates, "gate", x) if self.layer.gated else 0, matmul(ups, "up", x)
         spare = partial(scratch, "spare", *ups.shape)
-        down = product(slots, "down", activation_steps(self.layer, step, (gate, gates), (up, ups), spare))
+        down = matmul(slots, "down", activation_steps(self.layer, step, (gate, gates), (up, ups), spare))
         mixed = down if self.layer.weights_on_input else step(slots, "mul", down, mix)
         row = hidden * slots.itemsize
         total, *others = (ggml.view_2d(context, mixed, hidden, tokens, top_k * row, n * row) for n in range(top_k))
@@ -207,7 +209,7 @@ class _Layer(_Ggml):
         return int(total)
 
 
-class _Product(_Ggml):
+class _Gemm(_Ggml):
     operation = "routed_gemm"
 
     def load(self, weights: GemmWeights) -> None:
@@ -216,12 +218,12 @@ class _Product(_Ggml):
     def result(self, context: int, batch: RoutedBatch, scratch: Callable[..., Tensor]) -> int:
         ggml, wrapped = self.ggml, partial(self.ggml.wrapped, context)
         x, ids = wrapped(batch.x[:, None]), wrapped(batch.ids[None])
-        product = ggml.placed(ggml.mul_mat_id(context, self.matrices, x, ids), batch.out)
+        output = ggml.placed(ggml.mul_mat_id(context, self.matrices, x, ids), batch.out)
         if not batch.multiply:
-            return product
-        return ggml.placed(ggml.mul(context, product, wrapped(batch.routing_weights[..., None])), batch.out)
+            return output
+        return ggml.placed(ggml.mul(context, output, wrapped(batch.routing_weights[..., None])), batch.out)
 
 
 _PLAIN = {"name": "ggml.mul_mat_id", "runtime": "llama.cpp with --no-repack (in llama-bench, --repack 0)"}
 _REPACKING = {"name": "ggml.repack", "buffer_type": "CPU_REPACK", "formats": REPACKED, "runtime": "llama.cpp"}
-KERNELS = [(base, attributes) for base in (_Layer, _Product) for attributes in (_PLAIN, _REPACKING)]
+KERNELS = [(base, attributes) for base in (_Layer, _Gemm) for attributes in (_PLAIN, _REPACKING)]

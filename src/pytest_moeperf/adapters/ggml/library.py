@@ -87,8 +87,8 @@ class Ggml:
             # What an old build lacks fails only the cases that use it.
             with suppress(AttributeError):
                 setattr(self, name, CFUNCTYPE(result, *arguments)((f"ggml_{name}", base)))
-        for name, stand_in in self._stand_ins().items():
-            vars(self).setdefault(name, stand_in)
+        for name, replacement in self._replacements().items():
+            vars(self).setdefault(name, replacement)
         self._logger = _Logger(_log)
         self.log_set(self._logger, None)
         self.file, self._registry = _cpu_backend()
@@ -101,7 +101,7 @@ class Ggml:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"this build of ggml has no ggml_{name}")
 
-    def _stand_ins(self) -> dict[str, Callable[..., object]]:
+    def _replacements(self) -> dict[str, Callable[..., object]]:
         """For builds from before July 2025. llama.cpp then took two steps for the activation."""
         return {
             "version": UNKNOWN.encode,

@@ -9,7 +9,11 @@ from .moe import CLAMPING_FORMATS, CLAMPS, Kt, KtExport, KtLayer
 
 def _kernel(kt_class: KtClass, base: type[Kt]) -> object:
     amx = kt_class.name.startswith("AMX")
-    extras = (*CLAMPS * (kt_class.format in CLAMPING_FORMATS), *("short_blocks",) * kt_class.short_blocks)
+    extras: list[str] = []
+    if kt_class.format in CLAMPING_FORMATS:
+        extras += CLAMPS
+    if kt_class.short_blocks:
+        extras.append("short_blocks")
     return base, {
         "kt_class": kt_class,
         "name": f"kt.{kt_class.name}",
@@ -23,5 +27,5 @@ def _kernel(kt_class: KtClass, base: type[Kt]) -> object:
     }
 
 
-KERNELS = [_kernel(each, KtLayer) for each in CLASSES]
-KERNELS += [*(_kernel(each, KtExport) for each in CLASSES if each.exports), Llamafile]
+KERNELS = [_kernel(kt_class, KtLayer) for kt_class in CLASSES]
+KERNELS += [*(_kernel(kt_class, KtExport) for kt_class in CLASSES if kt_class.exports), Llamafile]

@@ -37,11 +37,12 @@ class KtClass:
         if not (method := METHODS.get(self.format)):
             return ""
         backend = next(its for start, its in BACKENDS.items() if self.name.startswith(start))
-        has_backends = method in ("RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8")
-        choice = (
-            f"KT_{method}_BACKEND={backend}" if has_backends else "KT_KERNEL_CPU_VARIANT=avx2" * (backend == "avx2")
-        )
-        return f"KTransformers with --kt-method {method}" + f" and {choice}" * bool(choice)
+        runtime = f"KTransformers with --kt-method {method}"
+        if method in ("RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8"):
+            return f"{runtime} and KT_{method}_BACKEND={backend}"
+        if backend == "avx2":
+            return f"{runtime} and KT_KERNEL_CPU_VARIANT=avx2"
+        return runtime
 
     def arithmetic(self, group: int, pools: int) -> Arithmetic:
         if self.int8 is None:

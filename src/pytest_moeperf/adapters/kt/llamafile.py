@@ -13,8 +13,8 @@ BF16_TYPE_ID = 30
 
 class Llamafile(KtLayer):
     name = "kt.llamafile"
-    formats = tuple(each.name for each in GGUF)
-    # It has no product for the other types. It aborts on them in decode, and gives zeros in prefill.
+    formats = tuple(format.name for format in GGUF)
+    # It has no matmul for the other types. It aborts on them in decode, and gives zeros in prefill.
     mixed_formats = (*formats, "q2_k", "q3_k", "q5_0", "iq1_s")
     features = (*KtLayer.features, *CLAMPS)
     runtime = "KTransformers with --kt-method LLAMAFILE"

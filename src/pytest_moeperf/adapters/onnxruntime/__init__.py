@@ -23,7 +23,7 @@ from pytest_moeperf import (
     gate_and_up,
 )
 
-# MLAS, its library of products, takes the first of these that the CPU has. It uses tiles for none of these operators.
+# MLAS, its GEMM library, takes the first of these that the CPU has. It uses tiles for none of these operators.
 INSTRUCTION_SETS = {"avx512_vnni": "avx512_vnni", "avx512f": "avx512", "avx_vnni": "avx_vnni", "avx2": "avx2"}
 INSTRUCTION_SETS |= {"asimd": "neon"}
 GRAPH = """

@@ -38,7 +38,7 @@ class SglangCpu(VllmOperator):
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         if case.format == "fp8_block":
-            # For an expert with enough tokens, it scales the weights and rounds them before the product.
+            # For an expert with enough tokens, it scales the weights and rounds them before the matmul.
             return Arithmetic(weights="bf16")
         return Arithmetic(activations="int8" if case.format in ("int8", "int4") else None)
 
@@ -46,9 +46,9 @@ class SglangCpu(VllmOperator):
         name, layer, clamps = weights.up.format.name, weights.layer, weights.layer.activation == "swiglu_oai"
         parts = (gate_and_up(weights, interleaved=clamps), weights.down)
         (self._inward, *first), (self._down, *second) = map(_packed, parts)
-        biases = (None if each.bias is None else each.bias.float() for each in parts)
+        biases = (None if part.bias is None else part.bias.float() for part in parts)
         self._activation = (*biases, *((layer.alpha, layer.limit or math.inf) if clamps else (None, None)))
-        scales_and_zeros = (each for pair in zip(first, second, strict=True) for each in pair)
+        scales_and_zeros = (tensor for pair in zip(first, second, strict=True) for tensor in pair)
         self._quantization = (METHODS[name], *scales_and_zeros, None, [128, 128] if name == "fp8_block" else None)
 
     def bound(self, batch: LayerBatch) -> Call:

@@ -23,16 +23,16 @@ DEVICE_OFFSET, CUDA = 8, 2
 
 
 @cache
-def emulate_sglang(card: ptx.Card) -> None:
-    ptx.pretend(card)
+def emulate_sglang(gpu: ptx.Card) -> None:
+    ptx.pretend(gpu)
     import_module("sglang")
     ptx.nvcc()
     provide_sgl_kernel(may_be_real=False)
     if not (loader := module_if_there(f"{BUILDING}.loader")):
         raise ptx.NotEmulated("this sglang builds its kernels in another way; 1.0.1 is known")
     # SGLang still works out the sources and the flags. Its search for an earlier build is then answered with ours.
-    loader._find_prebuilt, loader._load = lambda *, spec, scope: _Module(spec, card), lambda module: module
-    emulate_triton(card)
+    loader._find_prebuilt, loader._load = lambda *, spec, scope: _Module(spec, gpu), lambda module: module
+    emulate_triton(gpu)
 
 
 def replace_cuda_steps(module: Any, configs: Any) -> None:
@@ -47,7 +47,7 @@ def replace_cuda_steps(module: Any, configs: Any) -> None:
 
 
 class _Module:
-    def __init__(self, spec: Any, card: ptx.Card) -> None:
+    def __init__(self, spec: Any, gpu: ptx.Card) -> None:
         units = spec.translation_units()
         if len(units) != 1 or not (source := units[0].source):
             raise ptx.NotEmulated(f"{spec.module_name} is built from several units")
@@ -59,7 +59,7 @@ class _Module:
                 host = text.replace(MARLIN_BODY, "namespace sglang::device::marlin_moe { using namespace marlin; }")
                 source, folders = source.replace(f'#include "{file}"', host), [file.parent, *folders]
                 definitions = f'#include <tuple>\n#include <variant>\n#include "kernel.h"\n{MARLIN_BODY}'
-        compiler = ptx.Compiler(card, [*spec.cuda_cflags, *(f"-I{folder}" for folder in folders)])
+        compiler = ptx.Compiler(gpu, [*spec.cuda_cflags, *(f"-I{folder}" for folder in folders)])
         ffi = import_module("tvm_ffi")
         path, self._host = compiler.host_code(source, toolchain.base_link_flags(with_device=False), definitions)
         self._module = ffi.load_module(str(path))
@@ -69,15 +69,16 @@ class _Module:
 
         def call(*arguments: object) -> object:
             names = {id(tensor): name for name, tensor in ptx.callers_tensors().items()}
-            given = [(place, each) for place, each in enumerate(arguments) if isinstance(each, Tensor)]
-            with self._host.called_with({names.get(id(each), f"argument {place}"): each for place, each in given}):
-                return function(*(_on_gpu(each) if isinstance(each, Tensor) else each for each in arguments))
+            given = [(place, argument) for place, argument in enumerate(arguments) if isinstance(argument, Tensor)]
+            tensors = {names.get(id(tensor), f"argument {place}"): tensor for place, tensor in given}
+            with self._host.called_with(tensors):
+                return function(*(_on_gpu(value) if isinstance(value, Tensor) else value for value in arguments))
 
         return call
 
 
 def _on_gpu(tensor: Tensor) -> object:
-    """The same memory, described as a card's, since the host code checks that."""
+    """The same memory, described as a GPU's, since the host code checks that."""
     capsule = torch.utils.dlpack.to_dlpack(tensor)  # type: ignore[attr-defined]
     address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -51,7 +51,7 @@ class Gemm(_Sglang, TritonGemm):
     name_of_dtypes = "get_config_dtype_str"
     layer_only_keys = ("USE_TMA",)
 
-    def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
+    def matmul(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
         tensors = (batch.x.contiguous(), self.matrices.codes, None, batch.out, None, self.matrices.scales, None)
         routing = (batch.routing_weights.contiguous(), batch.ids, *blocks, batch.multiply, batch.ids.shape[1])
         self.library().invoke_fused_moe_kernel(*tensors, *routing, config, dtype, **self.matrices.flags)

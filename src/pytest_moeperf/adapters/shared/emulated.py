@@ -1,4 +1,4 @@
-"""Triton compiles as it would for the card, and its kernels are launched on the emulator."""
+"""Triton compiles as it would for the GPU, and its kernels are launched on the emulator."""
 
 import os
 import struct
@@ -12,7 +12,7 @@ from pytest_moeperf import ptx
 
 
 @cache
-def emulate_triton(card: ptx.Card) -> None:
+def emulate_triton(gpu: ptx.Card) -> None:
     # Some steps around the kernels would be compiled for the CPU, which takes long and proves nothing.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     from triton.backends.compiler import GPUTarget
@@ -20,17 +20,17 @@ def emulate_triton(card: ptx.Card) -> None:
     from triton.runtime import driver
 
     def load(compiled: Any) -> None:
-        compiled._run = compiled._run or _Launcher(compiled, card)
+        compiled._run = compiled._run or _Launcher(compiled, gpu)
 
-    target = GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], ptx.LANES)
+    target = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], ptx.LANES)
     answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
     driver.set_active(SimpleNamespace(**{name: lambda *_, answer=answer: answer for name, answer in answers.items()}))
     CompiledKernel._init_handles = load
 
 
 class _Launcher:
-    def __init__(self, compiled: Any, card: ptx.Card) -> None:
-        self._kernel, self._signature = ptx.PtxKernel(compiled.asm["ptx"], card), compiled.src.signature
+    def __init__(self, compiled: Any, gpu: ptx.Card) -> None:
+        self._kernel, self._signature = ptx.PtxKernel(compiled.asm["ptx"], gpu), compiled.src.signature
         self._block, self._shared_bytes = (ptx.LANES * compiled.metadata.num_warps, 1, 1), compiled.metadata.shared
         if compiled.metadata.global_scratch_size or compiled.metadata.num_ctas > 1:
             raise ptx.NotEmulated(f"{compiled.name} takes clusters of blocks, or scratch memory from Triton")

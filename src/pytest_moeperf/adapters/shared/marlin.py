@@ -1,4 +1,4 @@
-"""Calling a function with Marlin's signature, as one routed product or as a whole layer."""
+"""Calling a function with Marlin's signature, as one routed GEMM or as a whole layer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,20 +30,20 @@ from .marlin_layout import align_blocks, align_with_skipped, code_bits, empty_bl
 
 # The ids of SGLang's scalar types uint4b8 and uint8b128.
 TYPE_IDS = {4: 1125899907892224, 8: 1125899923621888}
-# Marlin starts up to four on each multiprocessor, and no card has more than 192 of those.
+# Marlin starts up to four on each multiprocessor, and no GPU has more than 192 of those.
 MOST_THREAD_BLOCKS = 4 * 192
 
 
 def partial_sums(k: int, n: int) -> int:
     """The most blocks of threads that can share a column, each of which adds its part of K in the activation dtype.
 
-    Marlin cuts the product into tiles of at least 64 of K and at most 256 of N, and deals them out evenly, in order.
+    Marlin cuts the GEMM into tiles of at least 64 of K and at most 256 of N, and deals them out evenly, in order.
     """
     columns = max(n // 256, 1)
     return max(min(k // 64, -(-MOST_THREAD_BLOCKS // columns) + 1, MAX_PARTIAL_SUMS), 1)
 
 
-def _product_sizes(case: Case) -> list[tuple[int, int]]:
+def _gemm_sizes(case: Case) -> list[tuple[int, int]]:
     """K and N of each call."""
     if case.op == "routed_gemm":
         return [(case.hidden, case.intermediate)]
@@ -80,12 +80,12 @@ class Marlin(Kernel):
         return WeightType(TYPE_IDS[bits])
 
     def unsupported(self, case: Case) -> str | None:
-        ragged = any(n % 128 or k % 64 for k, n in _product_sizes(case))
+        ragged = any(n % 128 or k % 64 for k, n in _gemm_sizes(case))
         return "Marlin needs N in multiples of 128 and K in multiples of 64" if ragged else None
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
-        parts = 1 if case.reduce == "fp32" else max(partial_sums(k, n) for k, n in _product_sizes(case))
+        parts = 1 if case.reduce == "fp32" else max(partial_sums(k, n) for k, n in _gemm_sizes(case))
         # It scales the weights, and applies the routing weights, in the activation dtype.
         dtype = "fp16" if format_of(case).activation_dtype == torch.float16 else "bf16"
         return Arithmetic(weights=dtype, partial_sums=parts, routing_weights=dtype)
@@ -104,14 +104,14 @@ class Marlin(Kernel):
         scales = torch.empty(len(places), source_scales.shape[2], n, dtype=source_scales.dtype, device=self.device)
         for expert, place in enumerate(places):
             parts = [repack(matrices, place) for matrices in stacked]
-            codes[expert], scales[expert] = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+            codes[expert], scales[expert] = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
         self.workspace = torch.zeros(MOST_THREAD_BLOCKS, dtype=torch.int32, device=self.device)
         biases = [matrices.bias[list(places)] for matrices in stacked if matrices.bias is not None]
         # Biases are ordered like the scales of a whole row.
         bias = permute_scales(torch.cat(biases, 1).view(1, -1)).view(-1, n).to(self.device) if biases else None
         return _Packed(codes, scales, bits, bias)
 
-    def product(
+    def matmul(
         self, a: Tensor, packed: _Packed, c: Tensor, blocks: Sequence[Tensor], mix: Tensor, block: int, **how: Any
     ) -> Call:
         """`how` holds top_k, multiply and reduce, and `skips` if a block's expert may be -1."""
@@ -132,11 +132,11 @@ class MarlinGemm(Marlin):
         skips = bool((batch.ids < 0).any())
         blocks = (align_with_skipped if skips else align_blocks)(batch.ids, len(self.packed.codes), batch.block)
         how = {"top_k": batch.ids.shape[1], "multiply": batch.multiply, "reduce": batch.reduce, "skips": skips}
-        return self.product(batch.x, self.packed, batch.out, blocks, batch.routing_weights, batch.block, **how)
+        return self.matmul(batch.x, self.packed, batch.out, blocks, batch.routing_weights, batch.block, **how)
 
 
 class MarlinLayer(Marlin):
-    """The slots are aligned to blocks, as serving must do for each call. Gate and up take one product, and down one."""
+    """The slots are aligned to blocks, as serving must do for each call. Gate and up take one GEMM, and down one."""
 
     formats = ("int4",)
     groups = (128,)
@@ -145,24 +145,26 @@ class MarlinLayer(Marlin):
 
     def load(self, weights: LayerWeights) -> None:
         places = weights.expert_map[weights.expert_map >= 0].tolist()
-        self.layer, inward = weights.layer, [each for each in (weights.gate, weights.up) if each.rows]
+        self.layer, inward = weights.layer, [part for part in (weights.gate, weights.up) if part.rows]
         self.gate_up, self.down = self.pack(inward, places), self.pack([weights.down], places)
 
     def bind(self, batch: LayerBatch) -> Call:
         (tokens, top_k), experts, mix = batch.ids.shape, len(self.down.codes), batch.routing_weights
         block = production_block(tokens, top_k, experts)
-        first, second = (batch.x.new_empty(tokens * top_k, each.scales.shape[2]) for each in (self.gate_up, self.down))
+        first, second = (
+            batch.x.new_empty(tokens * top_k, packed.scales.shape[2]) for packed in (self.gate_up, self.down)
+        )
         (gate, up), early = first.chunk(2, 1) if self.layer.gated else (first, first), self.layer.weights_on_input
         *blocks, scratch = empty_blocks(batch.ids, experts, block)
-        # Before SM90 a card has no fast atomic addition of bf16, and SGLang adds the parts in fp32.
+        # Before SM90 a GPU has no fast atomic addition of bf16, and SGLang adds the parts in fp32.
         reduce = "fp32" if self.device == "cuda" and torch.cuda.get_device_capability() < (9, 0) else "atomic"
-        product = partial(self.product, blocks=blocks, mix=mix, block=block, reduce=reduce)
+        matmul = partial(self.matmul, blocks=blocks, mix=mix, block=block, reduce=reduce)
 
         def call() -> None:
             if tokens:
                 self.align(batch.ids, experts, block, [*blocks, scratch])
-            product(batch.x, self.gate_up, first, top_k=top_k, multiply=early)()
-            product(self.layer.activate(gate, up), self.down, second, top_k=1, multiply=not early)()
+            matmul(batch.x, self.gate_up, first, top_k=top_k, multiply=early)()
+            matmul(self.layer.activate(gate, up), self.down, second, top_k=1, multiply=not early)()
             torch.sum(second.unflatten(0, (tokens, top_k)), 1, out=batch.out)
 
         return call

@@ -34,7 +34,7 @@ from .emulated import emulate_triton
 from .gpt_oss import why_not_interleaved
 from .marlin_layout import align_blocks, align_with_skipped
 
-# These fill in the sides that a tuning leaves unset. Each is the smallest value that is tried.
+# These fill in the block sizes that a tuning leaves unset. Each is the smallest value that is tried.
 USUAL_BLOCKS = (16, 64, 64)
 
 
@@ -71,7 +71,7 @@ class Triton(Kernel):
     input_dtypes: ClassVar = {"ids": torch.int32}
     skipped_id = "negative"
     hardware = Needs("cuda", fallback=True)
-    # It is the newest card for which Triton multiplies with `mma`, and the first that has e4m3.
+    # It is the newest GPU for which Triton multiplies with `mma`, and the first that has e4m3.
     emulated_card = ptx.L40S
     compiles = True
     package: ClassVar[str]
@@ -80,7 +80,7 @@ class Triton(Kernel):
     config_extras: ClassVar[Mapping[str, int]] = {}
     """What the library needs in a config besides the block sizes."""
     tunables: ClassVar = {"block_m": (16, 32, 64), "block_n": (64, 128), "block_k": (64, 128)}
-    # These are the sides of a block of work. 0 leaves the choice to the library.
+    # These are the dimensions of a block of work. 0 leaves the choice to the library.
     block_m: ClassVar[int] = 0
     block_n: ClassVar[int] = 0
     block_k: ClassVar[int] = 0
@@ -131,7 +131,8 @@ class Triton(Kernel):
     def placed(self, matrices: Matrices) -> Stacked:
         codes = matrices.data.view(torch.uint8) if matrices.data.dtype == torch.int32 else matrices.data
         scales, bias = (
-            each if each is None else each.to(self.device, copy=True) for each in (matrices.scales, matrices.bias)
+            tensor if tensor is None else tensor.to(self.device, copy=True)
+            for tensor in (matrices.scales, matrices.bias)
         )
         return Stacked(codes.to(self.device, copy=True), scales, bias, matrices.format.group)
 
@@ -139,8 +140,8 @@ class Triton(Kernel):
         """Within it, the tuned block sizes replace the library's, if any are set."""
         if not any(given := (self.block_m, self.block_n, self.block_k)):
             return nullcontext()
-        sides = zip("MNK", given, USUAL_BLOCKS, strict=True)
-        sizes = {f"BLOCK_SIZE_{side}": size or usual for side, size, usual in sides}
+        dimensions = zip("MNK", given, USUAL_BLOCKS, strict=True)
+        sizes = {f"BLOCK_SIZE_{dimension}": size or usual for dimension, size, usual in dimensions}
         override: Callable[..., AbstractContextManager[object]] = import_module(self.config_module).override_config
         return override({**sizes, "GROUP_SIZE_M": 1, **self.config_extras})
 
@@ -149,11 +150,11 @@ class TritonGemm(Triton):
     operation = "routed_gemm"
     features = ("skipped_ids", "short_blocks")
     name_of_dtypes: ClassVar[str]
-    """The library's function that names a product's dtypes, by which its configs are filed."""
+    """The library's function that names a GEMM's dtypes, by which its configs are filed."""
     layer_only_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of a config that the library's layer takes out, since its kernel has no such arguments."""
 
-    def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
+    def matmul(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
         raise NotImplementedError
 
     def load(self, weights: GemmWeights) -> None:
@@ -166,13 +167,13 @@ class TritonGemm(Triton):
         align = align_with_skipped if (batch.ids < 0).any() else align_blocks
         blocks = align(batch.ids, len(self.matrices.codes), config["BLOCK_SIZE_M"])
         dtype = tl.bfloat16 if batch.x.dtype == torch.bfloat16 else tl.float16
-        return lambda: self.product(batch, blocks, config, dtype)
+        return lambda: self.matmul(batch, blocks, config, dtype)
 
     def _chosen_config(self, x: Tensor, top_k: int) -> dict[str, int]:
         library, matrices, (experts, rows, _) = self.library(), self.matrices, self.matrices.codes.shape
         name_of = getattr(library, self.name_of_dtypes)
         kind = name_of(x.dtype, use_fp8_w8a8=matrices.is_fp8, use_int4_w4a16=matrices.is_int4)
-        # It looks a layer up, so the product is given as that of gate and up.
+        # It looks a layer up, so the GEMM is given as that of gate and up.
         shapes = (matrices.codes.shape, (experts, x.shape[1], rows // (4 if matrices.is_int4 else 2)))
         with self.configured():
             config = library.try_get_optimal_moe_config(*shapes, top_k, kind, len(x), block_shape=matrices.block_shape)

@@ -1,4 +1,4 @@
-"""Kernels in plain torch: the baselines, and stand-ins that run the GPU libraries' layouts anywhere."""
+"""Kernels in plain torch: the baselines, and replacements that run the GPU libraries' layouts anywhere."""
 
 from pytest_moeperf import Kernel, Needs
 
@@ -11,7 +11,8 @@ from .layouts import MarlinLayoutGemm, MarlinLayoutLayer, Nvfp4Layout
 def _on_cuda(*adapters: type[Kernel]) -> list[object]:
     """The same kernels on the GPU, named torch.cuda.*"""
     return [
-        (each, {"name": each.name.replace("torch.", "torch.cuda."), "hardware": Needs("cuda")}) for each in adapters
+        (adapter, {"name": adapter.name.replace("torch.", "torch.cuda."), "hardware": Needs("cuda")})
+        for adapter in adapters
     ]
 
 

@@ -1,9 +1,9 @@
-"""What torch's layers and its single products have in common."""
+"""What torch's layers and its single GEMMs have in common."""
 
 from pytest_moeperf import Case
 
 ANY_LAYOUT = ("strided_inputs", "unaligned_inputs")
-# torch asserts that a grouped product on a GPU has fewer groups than this.
+# torch asserts that a grouped GEMM on a GPU has fewer groups than this.
 CUDA_GROUPS = 1024
 
 

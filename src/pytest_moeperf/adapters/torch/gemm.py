@@ -25,7 +25,7 @@ class _Bf16(TorchKernel):
     def load(self, weights: GemmWeights) -> None:
         self.matrices = weights.matrices.data.to(self.device).mT
 
-    def product(self, rows: Tensor, ends: Tensor) -> Tensor:
+    def matmul(self, rows: Tensor, ends: Tensor) -> Tensor:
         return torch._grouped_mm(rows, self.matrices, ends)
 
 
@@ -48,7 +48,7 @@ class _Fp8(_Bf16):
         assert weights.matrices.scales is not None
         self.scales = weights.matrices.scales.to(self.device).squeeze(2)
 
-    def product(self, rows: Tensor, ends: Tensor) -> Tensor:
+    def matmul(self, rows: Tensor, ends: Tensor) -> Tensor:
         scales = rows.abs().amax(1).float().clamp(min=1e-30) / 448
         codes = (rows / scales[:, None]).clamp_(-448, 448).to(torch.float8_e4m3fn)
         return torch._scaled_grouped_mm(codes, self.matrices, scales, self.scales, ends, out_dtype=torch.bfloat16)
@@ -69,14 +69,14 @@ class Routed(_Bf16):
 
         def call() -> None:
             if len(slots):
-                product = self.product(batch.x.index_select(0, tokens), ends)
-                batch.out[slots] = product * mix if batch.multiply else product
+                output = self.matmul(batch.x.index_select(0, tokens), ends)
+                batch.out[slots] = output * mix if batch.multiply else output
 
         return call
 
 
 class Masked(_Bf16):
-    """torch takes packed rows, so the call gathers the valid ones and scatters their products."""
+    """torch takes packed rows, so the call gathers the valid ones and scatters their outputs."""
 
     operation = "grouped_gemm"
 
@@ -87,7 +87,7 @@ class Masked(_Bf16):
 
         def call() -> None:
             if len(rows):
-                batch.out[groups, rows] = (self.product(batch.x[groups, rows], ends) * alpha).bfloat16()
+                batch.out[groups, rows] = (self.matmul(batch.x[groups, rows], ends) * alpha).bfloat16()
 
         return call
 

@@ -28,11 +28,11 @@ TILES_IF_ANY = Needs("amx", fallback=True)
 
 
 def _rows(values: Tensor, tokens: Tensor) -> Tensor:
-    """Indexing would keep a transposed layout, which some of torch's products refuse."""
+    """Indexing would keep a transposed layout, which some of torch's matmuls refuse."""
     return values.index_select(0, tokens)
 
 
-Product = Callable[[Tensor, str], Tensor]
+Matmul = Callable[[Tensor, str], Tensor]
 """It multiplies some values by the named matrix."""
 
 
@@ -46,12 +46,12 @@ class _Layer(TorchKernel):
         self.data = {name: part.data.to(self.device) for name, part in self.matrices.items()}
         self.biases = {name: part.bias.to(self.device) for name, part in self.matrices.items() if part.bias is not None}
 
-    def forward(self, x: Tensor, mix: Tensor, places: int | Tensor, product: Product) -> Tensor:
+    def forward(self, x: Tensor, mix: Tensor, places: int | Tensor, matmul: Matmul) -> Tensor:
         """The outputs of the experts at these places, times their routing weights."""
         layer = self.weights.layer
 
         def biased(values: Tensor, name: str) -> Tensor:
-            return product(values, name) + self.biases[name][places] if self.biases else product(values, name)
+            return matmul(values, name) + self.biases[name][places] if self.biases else matmul(values, name)
 
         if layer.weights_on_input:
             x = (x * mix).to(x.dtype)
@@ -65,12 +65,12 @@ class _Loop(_Layer):
 
     features = (*_Layer.features, "skipped_ids", "expert_parallel")
 
-    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+    def matmul(self, values: Tensor, name: str, place: int) -> Tensor:
         raise NotImplementedError
 
     def bind(self, batch: LayerBatch) -> Call:
         def expert(place: int, tokens: Tensor, mix: Tensor) -> Tensor:
-            return self.forward(_rows(batch.x, tokens), mix, place, partial(self.product, place=place))
+            return self.forward(_rows(batch.x, tokens), mix, place, partial(self.matmul, place=place))
 
         return self.loop(batch, expert)
 
@@ -102,7 +102,7 @@ class Expert(_Loop):
     def hardware_for(cls, case: Case) -> Needs | None:
         return cls.hardware or (TILES_IF_ANY if case.format == "bf16" else None)
 
-    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+    def matmul(self, values: Tensor, name: str, place: int) -> Tensor:
         return values @ self.data[name][place].T
 
 
@@ -120,14 +120,14 @@ class Int8(_Loop):
         )
 
     def expert(self, place: int, mix: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        def product(values: Tensor, name: str) -> Tensor:
+        def matmul(values: Tensor, name: str) -> Tensor:
             left, row_scales = quantize_rows(values) if name == "down" else (codes, values)
             sums, own_scales = torch._int_mm(left, self.data[name][place].T), self.matrices[name].scales
             assert own_scales is not None
             return sums * row_scales * own_scales[place].T
 
         # To weight the input is to weight its scales, so they stand for it.
-        return self.forward(scales, mix, place, product)
+        return self.forward(scales, mix, place, matmul)
 
 
 class Int8Prequantized(Int8):
@@ -167,7 +167,7 @@ class Int4(_Loop):
             for name, matrices in self.matrices.items()
         }
 
-    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+    def matmul(self, values: Tensor, name: str, place: int) -> Tensor:
         (codes, scales), group = self.packed[name][place], self.weights.up.format.group
         result: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(values, codes, group, scales)
         return result
@@ -181,7 +181,7 @@ def _repack_int4(matrices: Matrices, place: int) -> tuple[Tensor, Tensor]:
 
 
 class Nvfp4(_Loop):
-    """Decodes a matrix to bf16 for each product, as kernels do on hardware without FP4."""
+    """Decodes a matrix to bf16 for each matmul, as kernels do on hardware without FP4."""
 
     name, served = "torch.nvfp4", False
     formats = ("nvfp4",)
@@ -197,7 +197,7 @@ class Nvfp4(_Loop):
         magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
         self.levels = torch.cat([magnitudes, -magnitudes])
 
-    def product(self, values: Tensor, name: str, place: int) -> Tensor:
+    def matmul(self, values: Tensor, name: str, place: int) -> Tensor:
         matrices = self.matrices[name]
         assert matrices.scales is not None
         assert matrices.global_scales is not None
@@ -222,7 +222,7 @@ class _Gathered(_Layer):
         gathered = case.tokens * case.top_k * weight_bytes // ((2 + case.description.gated) * case.experts)
         return Memory(scratch=super().memory(case, weight_bytes).scratch + gathered)
 
-    def product(self, values: Tensor, gathered: Tensor) -> Tensor:
+    def matmul(self, values: Tensor, gathered: Tensor) -> Tensor:
         """[tokens, top_k, K] by [tokens, top_k, N, K]"""
         raise NotImplementedError
 
@@ -237,7 +237,7 @@ class _Gathered(_Layer):
             def project(values: Tensor, name: str) -> Tensor:
                 gathered = scratch.view(-1, *self.data[name].shape[1:]) if len(x) else self.data[name][:0]
                 torch.index_select(self.data[name], 0, places.reshape(-1), out=gathered)
-                return self.product(values, gathered.unflatten(0, places.shape))
+                return self.matmul(values, gathered.unflatten(0, places.shape))
 
             batch.out.copy_(self.forward(x, batch.routing_weights[..., None], places, project).sum(1))
 
@@ -247,15 +247,15 @@ class _Gathered(_Layer):
 class Bmm(_Gathered):
     name, served = "torch.bmm", False
 
-    def product(self, values: Tensor, gathered: Tensor) -> Tensor:
-        products = torch.bmm(values.flatten(0, 1)[:, None], gathered.flatten(0, 1).mT)
-        return products.view(gathered.shape[:3])
+    def matmul(self, values: Tensor, gathered: Tensor) -> Tensor:
+        outputs = torch.bmm(values.flatten(0, 1)[:, None], gathered.flatten(0, 1).mT)
+        return outputs.view(gathered.shape[:3])
 
 
 class Einsum(_Gathered):
     name, served = "torch.einsum", False
 
-    def product(self, values: Tensor, gathered: Tensor) -> Tensor:
+    def matmul(self, values: Tensor, gathered: Tensor) -> Tensor:
         return torch.einsum("tjk,tjnk->tjn", values, gathered)
 
 
@@ -277,10 +277,10 @@ class GroupedMm(_Layer):
             ends = torch.searchsorted(places, experts, right=True, out_int32=True)
             tokens = slots // weights.top_k
 
-            def product(values: Tensor, name: str) -> Tensor:
+            def matmul(values: Tensor, name: str) -> Tensor:
                 return torch._grouped_mm(values, self.data[name].mT, ends)
 
-            outputs = self.forward(_rows(batch.x, tokens), mix[slots], places, product)
+            outputs = self.forward(_rows(batch.x, tokens), mix[slots], places, matmul)
             batch.out.copy_(total.zero_().index_add_(0, tokens, outputs))
 
         return call

@@ -51,8 +51,8 @@ def marlin_gemm(
         slots, scales = padded[padded < size_m * top_k], permute_scales(b_scales[expert])
         matrix = unpack_codes(b_q_weight[expert], bits).to(a.dtype).sub_(1 << (bits - 1))
         matrix.view(len(scales), size_k // len(scales), size_n).mul_(scales[:, None])
-        product = (a[slots // top_k].float() @ matrix.float()).to(a.dtype)
-        c[slots] = product * topk_weights.reshape(-1, 1)[slots].to(a.dtype) if mul_topk_weights else product
+        output = (a[slots // top_k].float() @ matrix.float()).to(a.dtype)
+        c[slots] = output * topk_weights.reshape(-1, 1)[slots].to(a.dtype) if mul_topk_weights else output
 
 
 def masked_gemm(
@@ -71,7 +71,7 @@ def masked_gemm(
 
 
 def _decode(codes: Tensor, scales: Tensor, group: int, rows: int) -> Tensor:
-    """Goes by the views' indices alone, so it is right only if their strides are."""
+    """Goes by the views' indices alone, so it is correct only if their strides are."""
     values = BYTE_VALUES.to(codes.device).index_select(0, codes[:rows, :, group].flatten().int()).view(rows, -1, 16)
     tiles = scales[:, :, : -(-rows // 128), :, :, group].float()
     by_row = tiles.permute(2, 1, 0, 4, 3).flatten(3).flatten(0, 2)

@@ -85,7 +85,7 @@ class _Experts(TorchKernel):
         inward, down = gate_and_up(weights, interleaved=layer.biases), weights.down
         tensors = {"gate_up_proj" if layer.gated else "up_proj": inward.data, "down_proj": down.data.clone()}
         if inward.bias is not None and down.bias is not None:
-            tensors = {name: each.mT.contiguous() for name, each in tensors.items()}
+            tensors = {name: tensor.mT.contiguous() for name, tensor in tensors.items()}
             tensors |= {"gate_up_proj_bias": inward.bias, "down_proj_bias": down.bias.clone()}
         self.experts.load_state_dict(tensors, assign=True)
 

@@ -26,7 +26,7 @@ class VllmCpu(VllmOperator):
         self._method = "amx" if on_tiles else "neon" if platform.machine() == "aarch64" else "vec"
         inward, self._layer = gate_and_up(weights, weights.layer.activation == "swiglu_oai"), weights.layer
         plain, self._biases = (inward.data, weights.down.data), (inward.bias, weights.down.bias)
-        self._packed = [torch.empty(each.shape, dtype=each.dtype) for each in plain]
+        self._packed = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in plain]
         for source, target in zip(plain, self._packed, strict=True):
             operators().prepack_moe_weight(source, target, self._method)
 

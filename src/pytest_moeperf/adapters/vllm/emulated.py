@@ -1,4 +1,4 @@
-"""The steps around vLLM's Triton products are compiled CUDA kernels, so on the emulator torch stands in for them."""
+"""The steps around vLLM's Triton GEMMs are compiled CUDA kernels, so on the emulator torch replaces them."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace

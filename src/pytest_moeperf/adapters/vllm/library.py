@@ -19,7 +19,7 @@ X86_BUILDS = {"avx512_bf16": ("avx512_bf16", "_C"), "avx512f": ("avx512", "_C_AV
 
 
 def _folder() -> Path | None:
-    return Path(found.origin).parent if (found := find_spec("vllm")) and found.origin else None
+    return Path(spec.origin).parent if (spec := find_spec("vllm")) and spec.origin else None
 
 
 def is_built_for_gpus() -> bool | None:
@@ -28,7 +28,7 @@ def is_built_for_gpus() -> bool | None:
 
 
 def _build_and_file() -> tuple[str, Path]:
-    build, stem = next((each for flag, each in X86_BUILDS.items() if flag in cpu_flags()), ("neon", "_C"))
+    build, stem = next((names for flag, names in X86_BUILDS.items() if flag in cpu_flags()), ("neon", "_C"))
     return build, Path(_folder() or "", f"{stem}.abi3.so")
 
 

@@ -51,7 +51,7 @@ class Gemm(_Vllm, TritonGemm):
             return "it quantizes activations only in whole groups"
         return super().unsupported(case)
 
-    def product(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
+    def matmul(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
         library, matrices, x, x_scales = self.library(), self.matrices, batch.x.contiguous(), None
         tensors = (matrices.codes, batch.out.unflatten(0, batch.ids.shape))
         routing = (batch.routing_weights.contiguous(), *blocks, batch.multiply, batch.ids.shape[1], config, dtype)

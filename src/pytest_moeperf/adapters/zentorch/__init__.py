@@ -20,7 +20,7 @@ _OF_DROPPED_LAYERS: weakref.WeakKeyDictionary[LayerWeights, list[Tensor]] = weak
 
 
 def _file() -> Path | None:
-    return Path(found.origin).with_name("libzentorch.so") if (found := find_spec("zentorch")) and found.origin else None
+    return Path(spec.origin).with_name("libzentorch.so") if (spec := find_spec("zentorch")) and spec.origin else None
 
 
 @cache
@@ -77,7 +77,7 @@ class FusedMoe(ServedByVllm):
         weakref.finalize(self, _OF_DROPPED_LAYERS.__setitem__, weights, copies)
         self._layer = weights.layer
         self._weights = (*copies, inward.bias, down.bias if down.bias is None else down.bias.clone())
-        self._scales = [each.scales[..., 0].clone() for each in (inward, down) if each.scales is not None]
+        self._scales = [part.scales[..., 0].clone() for part in (inward, down) if part.scales is not None]
         _NEVER_FREED.append([*self._weights, *self._scales])
 
     def bind(self, batch: LayerBatch) -> Call:

@@ -1,7 +1,7 @@
 """Finding the matrix that a kernel misreads, and the part of it.
 
 The kernel gets many random tokens, of which only one expert's output counts. Each matrix in turn is then fitted to
-those outputs, with the others held right. The fit must predict tokens that it has not seen.
+those outputs, with the others held correct. The fit must predict tokens that it has not seen.
 """
 
 import math
@@ -38,30 +38,30 @@ def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float
     tokens = TOKENS_PER_WIDTH * max(weights.hidden, weights.intermediate)
     place, probe = int(weights.expert_map[expert]), _probe(wrong, expert, tokens + HELD_OUT)
     names = ("gate", "up", "down")[not weights.layer.gated :]
-    right = {name: whole.matrix(name, place) for name in names}
-    fit = _Fit(whole, place, right, probe, noise)
-    if not probe.got.isfinite().all() or fit.left_over(right) < 2 * noise:
+    correct = {name: whole.matrix(name, place) for name in names}
+    fit = _Fit(whole, place, correct, probe, noise)
+    if not probe.got.isfinite().all() or fit.left_over(correct) < 2 * noise:
         return None
-    if fit.explains(found := fit.down()):
-        if is_scaled_by_column(right["down"], found["down"]):
+    if fit.explains(fitted := fit.down()):
+        if is_scaled_by_column(correct["down"], fitted["down"]):
             # To scale a column of down is to scale that row of up, so the output cannot tell which it was.
-            if not (where := place_of(found["down"] - right["down"], 1)):
+            if not (where := place_of(fitted["down"] - correct["down"], 1)):
                 return None
-            lost = found["down"][:, where].norm() < 0.2 * right["down"][:, where].norm()
+            lost = fitted["down"][:, where].norm() < 0.2 * correct["down"][:, where].norm()
             fate = "left out" if lost else "scaled, in down's inputs or in up's outputs"
             return f"intermediate channels {where.start} to {where.stop - 1} are {fate}"
-        return describe("down", right["down"], found["down"], weights.down)
+        return describe("down", correct["down"], fitted["down"], weights.down)
     fits = {name: fit.inward([name]) for name in names[:-1]}
     if len(single := [name for name in fits if fit.explains(fits[name])]) == 1:
-        return describe(single[0], right[single[0]], fits[single[0]][single[0]], weights.up)
+        return describe(single[0], correct[single[0]], fits[single[0]][single[0]], weights.up)
     if single or not weights.layer.gated:
         return None
     # Two matrices need twice the tokens, or their fit learns the tokens instead.
-    fit = _Fit(whole, place, right, _probe(wrong, expert, 2 * tokens + HELD_OUT), noise)
-    if fit.explains(found := fit.inward(["gate", "up"])):
+    fit = _Fit(whole, place, correct, _probe(wrong, expert, 2 * tokens + HELD_OUT), noise)
+    if fit.explains(fitted := fit.inward(["gate", "up"])):
         # Both together can also mimic another activation, so only a fault in some of their inputs counts.
-        both, fitted = (torch.cat([each["gate"], each["up"]]) for each in (right, found))
-        return describe("gate and up", both, fitted, weights.up) if place_of(fitted - both, 1) else None
+        both, both_fitted = (torch.cat([matrices["gate"], matrices["up"]]) for matrices in (correct, fitted))
+        return describe("gate and up", both, both_fitted, weights.up) if place_of(both_fitted - both, 1) else None
     return None
 
 
@@ -89,35 +89,35 @@ def _probe(wrong: Wrong, expert: int, tokens: int) -> Calls:
 
 
 class _Fit:
-    def __init__(self, whole: PlainLayer, place: int, right: dict[str, Tensor], probe: Calls, noise: float) -> None:
-        self._whole, self._place, self._right, self._noise = whole, place, right, noise
+    def __init__(self, whole: PlainLayer, place: int, correct: dict[str, Tensor], probe: Calls, noise: float) -> None:
+        self._whole, self._place, self._correct, self._noise = whole, place, correct, noise
         seen, self._unseen = probe.of_tokens(slice(HELD_OUT, None)), probe.of_tokens(slice(HELD_OUT))
-        self._x, self._got, self._residual = seen.x, seen.got, seen.got - self._output(right, seen.x)
-        self._products = {name: whole.product(name, place, seen.x) for name in right if name != "down"}
+        self._x, self._got, self._residual = seen.x, seen.got, seen.got - self._output(correct, seen.x)
+        self._projections = {name: whole.matmul(name, place, seen.x) for name in correct if name != "down"}
 
     def left_over(self, matrices: dict[str, Tensor]) -> float:
         return rms(self._output(matrices, self._unseen.x) - self._unseen.got) / (rms(self._unseen.got) or 1)
 
     def explains(self, matrices: dict[str, Tensor]) -> bool:
-        error = self.left_over(self._right)
+        error = self.left_over(self._correct)
         return self.left_over(matrices) < min(max(LEFT_OVER * error, NOISE_MULTIPLE * self._noise), error / 2)
 
     def down(self) -> dict[str, Tensor]:
         """The output is linear in down, so this fit is exact."""
         change = torch.linalg.lstsq(self._activated({}).double(), self._residual.double(), driver="gelsd").solution
-        return self._right | {"down": self._right["down"] + change.T.float()}
+        return self._correct | {"down": self._correct["down"] + change.T.float()}
 
     def inward(self, names: Sequence[str]) -> dict[str, Tensor]:
-        changes = {name: torch.zeros_like(self._right[name], requires_grad=True) for name in names}
+        changes = {name: torch.zeros_like(self._correct[name], requires_grad=True) for name in names}
         # Errors are weighed as they were before down, whose uneven gains would slow the fit.
-        directions, gains, _ = torch.linalg.svd(self._right["down"], full_matrices=False)
+        directions, gains, _ = torch.linalg.svd(self._correct["down"], full_matrices=False)
         weighing = directions / gains.clamp(min=float(gains.max()) / 8 or 1)
         weighing /= rms(self._got @ weighing) or 1
-        weighed_down = self._right["down"].T @ weighing
+        weighed_down = self._correct["down"].T @ weighing
         wanted = self._activated({}) @ weighed_down + self._residual @ weighing
 
         def scaled() -> dict[str, Tensor]:
-            return {name: change * rms(self._right[name]) for name, change in changes.items()}
+            return {name: change * rms(self._correct[name]) for name, change in changes.items()}
 
         def loss() -> Tensor:
             search.zero_grad()
@@ -132,12 +132,13 @@ class _Fit:
             if (now := search.step(loss).item()) > STALLED * before:
                 break
             before = now
-        return self._right | {name: self._right[name] + change.detach() for name, change in scaled().items()}
+        return self._correct | {name: self._correct[name] + change.detach() for name, change in scaled().items()}
 
     def _activated(self, changes: dict[str, Tensor]) -> Tensor:
         """What down gets for the seen tokens, with these changes added to gate or up."""
-        products = self._products | {n: torch.addmm(self._products[n], self._x, c.T) for n, c in changes.items()}
-        return self._whole.layer.activate(products.get("gate", products["up"]), products["up"])
+        changed = {name: torch.addmm(self._projections[name], self._x, change.T) for name, change in changes.items()}
+        projections = self._projections | changed
+        return self._whole.layer.activate(projections.get("gate", projections["up"]), projections["up"])
 
     def _output(self, matrices: dict[str, Tensor], x: Tensor) -> Tensor:
         with_these = replace(self._whole, matrix=lambda name, _: matrices[name])

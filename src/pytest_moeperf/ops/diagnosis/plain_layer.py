@@ -23,7 +23,7 @@ class Calls:
     @classmethod
     def of(cls, batches: Sequence[Any], outputs: Sequence[Tensor]) -> "Calls":
         parts = zip(*((b.x.float(), b.ids, b.routing_weights) for b in batches[: len(outputs)]), strict=True)
-        x, ids, mix = (torch.cat(each) for each in parts)
+        x, ids, mix = (torch.cat(tensors) for tensors in parts)
         return cls(x, ids, mix, torch.cat([*outputs]).float())
 
     def of_tokens(self, tokens: Tensor | slice) -> "Calls":
@@ -56,18 +56,18 @@ class PlainLayer:
 
     def expert(self, place: int, x: Tensor, mix: Tensor) -> Tensor:
         def project(name: str, values: Versions) -> Versions:
-            return (self.product(name, place, values[0]),)
+            return (self.matmul(name, place, values[0]),)
 
         return expert_output(self.layer, (x,), (mix,), project, (lambda values: values,))[0]
 
-    def product(self, name: str, place: int, x: Tensor) -> Tensor:
+    def matmul(self, name: str, place: int, x: Tensor) -> Tensor:
         name = {"gate": "up", "up": "gate"}.get(name, name) if self.swapped else name
-        product, bias = x @ self.matrix(name, place).T, getattr(self.weights, name).bias
-        return product if bias is None else product + self.biases * bias[place]
+        output, bias = x @ self.matrix(name, place).T, getattr(self.weights, name).bias
+        return output if bias is None else output + self.biases * bias[place]
 
 
 def distances(got: Tensor, expected: Tensor) -> Tensor:
-    """Each token's relative error. It is 0 for a token whose right output is zero."""
+    """Each token's relative error. It is 0 for a token whose expected output is zero."""
     size = expected.norm(dim=1)
     return torch.where(size > 0, (got - expected).norm(dim=1) / size, (got != 0).any(1).float()).nan_to_num(0)
 

@@ -8,10 +8,10 @@ from ...formats.matrices import Matrices
 WRONG_SHARE, RIGHT_SHARE = 0.04, 0.03
 
 
-def describe(name: str, right: Tensor, used: Tensor, stored: Matrices) -> str:
-    inputs, outputs = (place_of(used - right, dim) for dim in (1, 0))
+def describe(name: str, correct: Tensor, used: Tensor, stored: Matrices) -> str:
+    inputs, outputs = (place_of(used - correct, dim) for dim in (1, 0))
     places = [f"{what} {at.start} to {at.stop - 1}" for what, at in (("inputs", inputs), ("outputs", outputs)) if at]
-    return ", ".join(filter(None, [name, *places, _kind(right, used, stored, outputs or slice(None), inputs)]))
+    return ", ".join(filter(None, [name, *places, _kind(correct, used, stored, outputs or slice(None), inputs)]))
 
 
 def place_of(error: Tensor, dim: int) -> slice | None:
@@ -29,29 +29,31 @@ def place_of(error: Tensor, dim: int) -> slice | None:
     return stretch if outside - floor < RIGHT_SHARE * float(inside.mean()) else None
 
 
-def is_scaled_by_column(right: Tensor, used: Tensor) -> bool:
-    return _unexplained_by_factors(right.T, used.T) < 0.3
+def is_scaled_by_column(correct: Tensor, used: Tensor) -> bool:
+    return _unexplained_by_factors(correct.T, used.T) < 0.3
 
 
-def _kind(right: Tensor, used: Tensor, stored: Matrices, rows: slice, columns: slice | None) -> str:
+def _kind(correct: Tensor, used: Tensor, stored: Matrices, rows: slice, columns: slice | None) -> str:
     part = (rows, columns or slice(None))
-    if used[part].norm() < 0.2 * right[part].norm():
+    if used[part].norm() < 0.2 * correct[part].norm():
         return "left out"
     if stored.scales is None or stored.offsets is not None:
         return ""
-    group = stored.format.group or right.shape[1]
+    group = stored.format.group or correct.shape[1]
     # Only whole groups can have a wrong scale.
     whole = slice(columns.start // group * group, -(-columns.stop // group) * group) if columns else slice(None)
-    unexplained = _unexplained_by_factors(*(each[rows, whole].reshape(-1, group) for each in (right, used)))
-    return "scales" if unexplained < 0.15 else "codes" if unexplained > 0.6 and not _is_noise(right, used, part) else ""
+    unexplained = _unexplained_by_factors(*(matrix[rows, whole].reshape(-1, group) for matrix in (correct, used)))
+    return (
+        "scales" if unexplained < 0.15 else "codes" if unexplained > 0.6 and not _is_noise(correct, used, part) else ""
+    )
 
 
-def _is_noise(right: Tensor, used: Tensor, part: tuple[slice, slice]) -> bool:
+def _is_noise(correct: Tensor, used: Tensor, part: tuple[slice, slice]) -> bool:
     """The fit's own error looks like wrong codes, so a slight difference proves nothing."""
-    return bool((used - right)[part].norm() < 0.1 * right[part].norm())
+    return bool((used - correct)[part].norm() < 0.1 * correct[part].norm())
 
 
-def _unexplained_by_factors(right: Tensor, used: Tensor) -> float:
+def _unexplained_by_factors(correct: Tensor, used: Tensor) -> float:
     """The share of the error that is left when each row may have a factor."""
-    factors = ((used * right).sum(1) / right.square().sum(1)).nan_to_num(0, 0, 0)[:, None]
-    return float((used - factors * right).square().sum() / (used - right).square().sum())
+    factors = ((used * correct).sum(1) / correct.square().sum(1)).nan_to_num(0, 0, 0)[:, None]
+    return float((used - factors * correct).square().sum() / (used - correct).square().sum())

@@ -38,16 +38,16 @@ def suspected_cause(weights: LayerWeights, calls: Calls, noise: float) -> str | 
     per_token = 3 * weights.hidden * weights.intermediate * calls.ids.shape[1]
     if per_token > MOST_WEIGHTS:
         return None
-    right = PlainLayer(weights, weights.layer, cache(lambda name, place: getattr(weights, name).decode(place)))
+    correct = PlainLayer(weights, weights.layer, cache(lambda name, place: getattr(weights, name).decode(place)))
     calls = calls.of_tokens(slice(MOST_WEIGHTS * 64 // per_token))
-    errors = distances(calls.got, right.output(calls))
+    errors = distances(calls.got, correct.output(calls))
     calls = calls.of_tokens(errors.topk(min(len(errors), MOST_TOKENS, MOST_WEIGHTS // per_token)).indices)
-    expected = right.output(calls)
+    expected = correct.output(calls)
     limit = min(NOISE_MULTIPLE * noise, LEFT_OVER * rms(distances(calls.got, expected)))
-    left = {cause: _left_over(calls.got, layer.output(calls)) for cause, layer in _suspects(right)}
+    left = {cause: _left_over(calls.got, layer.output(calls)) for cause, layer in _suspects(correct)}
     gain = float((calls.got * expected).sum() / expected.square().sum())
     left.setdefault(f"the output is {gain:.3g} times what it should be", _left_over(calls.got, gain * expected))
-    fitting = sorted((each for each in left if left[each] < limit), key=left.__getitem__)
+    fitting = sorted((cause for cause in left if left[cause] < limit), key=left.__getitem__)
     # Two mistakes may give the same output, as when the first expert of two is left out and the weights are equal.
     return " or ".join(cause for cause in fitting[:3] if left[cause] < 1.2 * left[fitting[0]]) or None
 
@@ -56,49 +56,49 @@ def _left_over(got: Tensor, output: Tensor) -> float:
     return rms(distances(got, output)) if output.isfinite().all() and output.any() else torch.inf
 
 
-def _suspects(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
-    weights, layer = right.weights, right.layer
-    yield from ((cause, replace(right, mixed=mixing)) for cause, mixing in MIXINGS.items())
+def _suspects(correct: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
+    weights, layer = correct.weights, correct.layer
+    yield from ((cause, replace(correct, mixed=mixing)) for cause, mixing in MIXINGS.items())
     where = "output" if layer.weights_on_input else "input"
     other_end = replace(layer, weights_on_input=not layer.weights_on_input)
-    yield f"routing weights are applied to the {where}", replace(right, layer=other_end)
+    yield f"routing weights are applied to the {where}", replace(correct, layer=other_end)
     for name, activation in ACTIVATIONS.items():
         is_possible = (layer.gated or not activation.gated) and (layer.limit or not ACTIVATION_SETTINGS[name])
         if is_possible and name != layer.activation:
             other = replace(layer, activation=name)
-            yield f"the activation is {name}, not {layer.activation}", replace(right, layer=other)
+            yield f"the activation is {name}, not {layer.activation}", replace(correct, layer=other)
     if layer.limit and layer.activation == "swiglu_oai":
-        yield "the activation does not clamp", replace(right, layer=replace(layer, limit=0))
+        yield "the activation does not clamp", replace(correct, layer=replace(layer, limit=0))
     if layer.biases:
-        yield "the biases are left out", replace(right, biases=0)
-        yield "the biases are added twice", replace(right, biases=2)
+        yield "the biases are left out", replace(correct, biases=0)
+        yield "the biases are added twice", replace(correct, biases=2)
     if layer.gated:
-        yield "gate and up are swapped", replace(right, swapped=True)
-        yield from _mixed_up(right)
+        yield "gate and up are swapped", replace(correct, swapped=True)
+        yield from _mixed_up(correct)
     subsets = [("gate",), ("up",), ("down",), ("gate", "up"), ("gate", "up", "down")]
     for cause, misread in _misreadings(weights.up):
         wrong = cache(lambda name, place, misread=misread: misread(getattr(weights, name), place))
         for names in subsets if layer.gated else [("up",), ("down",), ("up", "down")]:
-            yield f"{' and '.join(names)}: {cause}", right.misreading(names, wrong)
+            yield f"{' and '.join(names)}: {cause}", correct.misreading(names, wrong)
 
 
-def _mixed_up(right: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
+def _mixed_up(correct: PlainLayer) -> Iterator[tuple[str, PlainLayer]]:
     def taken_for_interleaved(name: str, place: int) -> Tensor:
-        return torch.cat([right.matrix("gate", place), right.matrix("up", place)])[int(name == "up") :: 2]
+        return torch.cat([correct.matrix("gate", place), correct.matrix("up", place)])[int(name == "up") :: 2]
 
     def taken_for_halves(name: str, place: int) -> Tensor:
-        both = torch.stack([right.matrix("gate", place), right.matrix("up", place)], 1).flatten(0, 1)
+        both = torch.stack([correct.matrix("gate", place), correct.matrix("up", place)], 1).flatten(0, 1)
         return both.chunk(2)[int(name == "up")]
 
     def with_other_scales(name: str, place: int) -> Tensor:
-        own, other = (right.weights.gate, right.weights.up)[:: 1 if name == "gate" else -1]
+        own, other = (correct.weights.gate, correct.weights.up)[:: 1 if name == "gate" else -1]
         return replace(own, scales=other.scales).decode(place)
 
     for cause, wrong in (("as if interleaved", taken_for_interleaved), ("without de-interleaving", taken_for_halves)):
-        yield f"gate and up are read {cause}", right.misreading(("gate", "up"), wrong)
+        yield f"gate and up are read {cause}", correct.misreading(("gate", "up"), wrong)
     for own, other in (("up", "gate"), ("gate", "up")):
-        if getattr(right.weights, other).scales is not None:
-            yield f"{own} uses the scales of {other}", right.misreading([own], with_other_scales)
+        if getattr(correct.weights, other).scales is not None:
+            yield f"{own} uses the scales of {other}", correct.misreading([own], with_other_scales)
 
 
 def _misreadings(sample: Matrices) -> Iterator[tuple[str, Misreading]]:

@@ -17,7 +17,7 @@ PEAK_SECONDS, PEAK_CALLS = 0.2, 1000
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     uuid: str
     free_memory: int
@@ -47,10 +47,10 @@ class Device(ABC):
     """A GPU has its own memory and threads, and empties its cache before each cold call."""
 
     @classmethod
-    def monitor(cls, card: Card | None) -> Monitor:
+    def monitor(cls, gpu: Gpu | None) -> Monitor:
         return Monitor()
 
-    def probe(self) -> Card | str | None:
+    def probe(self) -> Gpu | str | None:
         """The GPU, if this device is one, or why the worker cannot use it."""
         return None
 
@@ -60,7 +60,7 @@ class Device(ABC):
 
     @abstractmethod
     def peak_sizes(self, cache: int) -> tuple[int, int, int]:
-        """The bytes to move, and the rows and width of a product, that are enough to reach the device's peaks."""
+        """The bytes to move, and the rows and width of a matmul, that are enough to reach the device's peaks."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the calls made so far, whose faults may show only then."""
@@ -74,7 +74,7 @@ class Device(ABC):
     def peak(self, kind: Peak, cache: int) -> float:
         """The best that plain torch reaches: bytes a second for `read` and `copy`, and else operations a second."""
         if kind == "fp8":
-            # Only a device with such products has a peak for them.
+            # Only a device with such matmuls has a peak for them.
             return 0
         size, rows, width = self.peak_sizes(cache)
         if kind in ("read", "copy"):
@@ -82,9 +82,9 @@ class Device(ABC):
             source, target = buffer.chunk(2)
             moved, call = (size, buffer.sum) if kind == "read" else (size / 2, lambda: target.copy_(source))
             return moved / self._best(call)
-        dtype, product = (torch.int8, torch._int_mm) if kind == "int8" else (DTYPES[kind], torch.mm)
+        dtype, matmul = (torch.int8, torch._int_mm) if kind == "int8" else (DTYPES[kind], torch.mm)
         left, right = (torch.ones(count, width, dtype=dtype, device=self.name) for count in (rows, width))
-        return 2 * rows * width * width / self._best(lambda: product(left, right.T))
+        return 2 * rows * width * width / self._best(lambda: matmul(left, right.T))
 
     def _best(self, call: Call) -> float:
         call()

@@ -10,7 +10,7 @@ from ...core.hardware import cuda_driver_version
 from ...core.row import DeviceState
 from ...core.units import GIB
 from ...kernels.base import Call
-from .base import Card, Device, Monitor, Peak
+from .base import Device, Gpu, Monitor, Peak
 
 # These are GPU clock cycles, and come to about 0.1 ms and 30 ms.
 SHORTEST_HOLD, LONGEST_HOLD = 200_000, 50_000_000
@@ -42,17 +42,17 @@ class Cuda(Device):
     _hides_launches = True
 
     @classmethod
-    def monitor(cls, card: Card | None) -> Monitor:
-        assert card is not None
-        return ClockMonitor(card.uuid)
+    def monitor(cls, gpu: Gpu | None) -> Monitor:
+        assert gpu is not None
+        return ClockMonitor(gpu.uuid)
 
-    def probe(self) -> Card | str:
+    def probe(self) -> Gpu | str:
         if not torch.cuda.is_available():
             return why_torch_has_no_gpu(str(torch.__version__), torch.version.cuda, cuda_driver_version())
         torch.set_float32_matmul_precision("highest")
-        card = torch.cuda.get_device_properties(0)
+        properties = torch.cuda.get_device_properties(0)
         free, total = torch.cuda.mem_get_info()
-        return Card(card.name, f"GPU-{card.uuid}", free + torch.cuda.memory_reserved(), total)
+        return Gpu(properties.name, f"GPU-{properties.uuid}", free + torch.cuda.memory_reserved(), total)
 
     def time(self, call: Call, cold: bool) -> tuple[float, object]:
         if cold and self._evictor is None:
@@ -121,10 +121,12 @@ class ClockMonitor(Monitor):
 
         try:
             pynvml.nvmlInit()
-            card = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             self._driver = pynvml.nvmlSystemGetDriverVersion()
-            sm, memory = (pynvml.nvmlDeviceGetClockInfo(card, k) for k in (pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM))
-            self._readings.append((sm, memory, pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)))
+            sm, memory = (
+                pynvml.nvmlDeviceGetClockInfo(handle, k) for k in (pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM)
+            )
+            self._readings.append((sm, memory, pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)))
         except pynvml.NVMLError as error:
             # MIG slices and some containers hide these. The time is still good, and the row says what is missing.
             self._problem = str(error)
@@ -138,5 +140,5 @@ class ClockMonitor(Monitor):
             driver=self._driver,
             sm_clock_mhz=statistics.median(sm),
             memory_clock_mhz=statistics.median(memory),
-            throttled=sorted({name for bit, name in THROTTLES.items() if any(bit & each for each in reasons)}),
+            throttled=sorted({name for bit, name in THROTTLES.items() if any(bit & reason for reason in reasons)}),
         )
