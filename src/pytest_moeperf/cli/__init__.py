@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..core.errors import BadInput, KernelFailure, NotEmulated, cannot_emulate, exhaustion
+from ..core.imports import importing_torch
 from ..core.report import COULD_NOT_TELL, INTERRUPTED
 from ..core.signals import interrupt_when_told_to_end
 from .outputs import claim_outputs, write_json
@@ -85,7 +86,8 @@ def _parse(given: Sequence[str]) -> argparse.Namespace:
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         # Most commands import torch, which takes seconds, so only the chosen one is loaded.
         if name in given[:1]:
-            module = import_module(f".{name}", __name__)
+            with importing_torch():
+                module = import_module(f".{name}", __name__)
             module.add_arguments(own)
             own.set_defaults(run=module.run)
     takes_more = bool(given) and given[0] in WITH_PYTEST_ARGUMENTS

@@ -4,6 +4,7 @@ from typing import Any
 
 import pytest
 
+from ..core.imports import importing_torch
 from ..core.markers import HARDWARE
 from . import hooks, options
 from .collector import ResultCollector
@@ -37,15 +38,17 @@ def pytest_configure(config: pytest.Config) -> None:
     if options.any_given(config) or any(map(config.getoption, options.SWITCHES)):
         claim_json(config)
     if options.any_given(config):
-        from .settings import validate
+        with importing_torch():
+            from .settings import validate
 
         validate(config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "moe_case" in metafunc.fixturenames:
-        from .parametrize import parametrize
-        from .session import session_of
+        with importing_torch():
+            from .parametrize import parametrize
+            from .session import session_of
 
         parametrize(metafunc, session_of(metafunc.config).settings)
 

@@ -32,7 +32,7 @@ class Swept:
     """What a sweep showed."""
 
     outcome: Outcome
-    """CORRECT, that of the first test which failed, or UNCHECKED if it ran no test or could not run one that applies."""
+    """That of the first test which failed. UNCHECKED means that it ran no test, or could not run one that applies."""
     test: str = ""
     reason: str = ""
     passed: tuple[Job, ...] = ()
