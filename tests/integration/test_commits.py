@@ -76,14 +76,42 @@ def test_ab_finds_a_benchmark_behind_a_fixture_and_passes_over_other_tests(serie
 
 def test_a_benchmark_may_have_any_fixture_and_parameter(series, command, pytester, monkeypatch):
     monkeypatch.setenv("SET_BY_CONFTEST", "")
-    pytester.makeconftest("import os; os.environ['SET_BY_CONFTEST'] = 'yes'")
+    monkeypatch.setenv("REMOVED_BY_CONFTEST", "")
+    pytester.makeconftest("import os; os.environ['SET_BY_CONFTEST'] = 'yes'; os.environ.pop('REMOVED_BY_CONFTEST', 0)")
     marked = "@pytest.mark.parametrize('how', [lambda: 1], ids=['own'])\ndef test_it(tmp_path, how, "
     pytester.makepyfile(test_it=BENCH.replace("def test_it(", marked))
     series(1, 2)
     code, _, document = command("ab", "HEAD~1", "HEAD")
     assert (code, [case["case"] for case in document["cases"]]) == (1, [CASE.replace("]", "-own]")])
     # The command's own workers inherit this.
-    assert os.environ["SET_BY_CONFTEST"] == "yes"
+    assert (os.environ["SET_BY_CONFTEST"], os.environ.get("REMOVED_BY_CONFTEST")) == ("yes", None)
+
+
+TEARDOWN = "\n@pytest.fixture(autouse=True)\ndef guard():\n    yield\n    assert False, 'in teardown'"
+SUBTEST = BENCH.replace("moe_benchmark):", "moe_benchmark, subtests):\n    with subtests.test(): assert False")
+
+
+@pytest.mark.parametrize("source", [BENCH + TEARDOWN, SUBTEST], ids=["teardown", "subtest"])
+def test_a_failure_beside_the_tests_own_body_is_never_green(series, command, pytester, source):
+    pytester.makepyfile(test_other=source.replace("test_it", "test_other"))
+    series(1, 1)
+    code, out, _ = command("ab", "HEAD~1", "HEAD")
+    assert (code, "is a broken test" in out) == (2, True)
+
+
+def test_a_benchmark_may_have_a_new_id_in_each_run_and_use_pytests_cache(series, command, pytester):
+    marked = "@pytest.mark.parametrize('pid', [__import__('os').getpid()])\ndef test_it(pid, cache, "
+    pytester.makepyfile(test_it=BENCH.replace("def test_it(", marked))
+    series(1, 1)
+    assert command("ab", "HEAD~1", "HEAD")[0] == 0
+    assert not (pytester.path / ".pytest_cache").exists()
+
+
+def test_an_adapter_may_live_in_a_conftest(series, moeperf, pytester, monkeypatch):
+    monkeypatch.delitem(sys.modules, "conftest")
+    pytester.makeconftest("from pytest_moeperf.adapters.torch.layer import Int4\nclass Mine(Int4): name = 'mine.x'")
+    series(1, 1)
+    assert moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--", "--moe-kernel=conftest:Mine")[0] == 0
 
 
 def test_a_projects_tests_are_imported_outside_the_command(series, command, pytester):

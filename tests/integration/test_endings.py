@@ -78,6 +78,30 @@ def test_sigterm_ends_the_compilers_of_a_build(pytester, scratch):
     assert [process for process in psutil.wait_procs(compilers, 5)[1] if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+SLOW_FIXTURE = """
+import pathlib, time, pytest
+
+@pytest.fixture(autouse=True)
+def slow():
+    yield
+    pathlib.Path("tearing down").touch()
+    time.sleep(600)
+"""
+
+
+def test_ctrl_c_tears_a_tests_fixtures_down_and_another_ends_that(pytester, scratch):
+    pytester.makeconftest(SLOW_FIXTURE)
+    pytester.makepyfile(test_bench=BENCH + "    open('waiting', 'w').close(); __import__('time').sleep(600)")
+    command = psutil.Popen([*AB, "--", CHOICE], preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL))
+    wait_for(pytester.path / "waiting")
+    children = command.children(recursive=True)
+    command.send_signal(signal.SIGINT)
+    wait_for(pytester.path / "tearing down")
+    command.send_signal(signal.SIGINT)
+    assert command.wait(300) == 130
+    assert [child for child in psutil.wait_procs(children, 30)[1] if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
 @pytest.mark.parametrize("after_calls", [0, 12], ids=["in_its_check", "while_it_is_timed"])
 def test_a_worker_that_is_killed_once_is_tried_again(run, pytester, after_calls):
     kill = f"""calls = 0

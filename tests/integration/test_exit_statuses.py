@@ -154,7 +154,7 @@ import os, pytest
 
 @pytest.mark.parametrize("name", ["a", "b"])
 @pytest.mark.moe_cases(tokens=[2, 65])
-def test_it(moe_kernel, tmp_path, name):
+def test_it(moe_kernel, tmp_path, name, request):
     (tmp_path / name).touch()
     {last_line}
 """
@@ -166,6 +166,7 @@ def test_it(moe_kernel, tmp_path, name):
         ("moe_kernel.check()", 0),
         ("assert name == 'a'", 1),
         ("pytest.exit('enough', 0)", 2),
+        ("request.addfinalizer(lambda: 1 / 0)", 2),
         ("os._exit(0)", 2),
         ("not python(", 2),
     ],

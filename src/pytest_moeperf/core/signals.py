@@ -46,8 +46,6 @@ def end_with_parent() -> None:
 
 def interrupt_with_parent() -> None:
     """For a helper process that must clean up. SIGTERM interrupts it, and so does the end of its parent."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGTERM, _interrupt_once)
     _when_the_parent_ends(signal.SIGTERM)
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,9 @@ class KernelSpec:
     setting: tuple[tuple[str, object], ...] = ()
     """The parameters, or the thread count, by which the user set it apart from others of the same name."""
 
-    def __getstate__(self) -> dict[str, object]:
-        """The derived class cannot be pickled."""
-        return {name: value for name, value in vars(self).items() if name != "adapter"}
+    def __reduce__(self) -> tuple[object, ...]:
+        """As for a worker, the class goes by its name. pytest may have imported its conftest.py a second time."""
+        return _found_again, (self.base.__module__, self.base.__name__, self.parameters, self.process, self.setting)
 
     @cached_property
     def adapter(self) -> type[Kernel]:
@@ -124,3 +125,7 @@ class KernelSpec:
 
     def with_process(self, **changes: Any) -> "KernelSpec":
         return replace(self, process=replace(self.process, **changes))
+
+
+def _found_again(module: str, name: str, *fields: Any) -> KernelSpec:
+    return KernelSpec(getattr(import_module(module), name), *fields)

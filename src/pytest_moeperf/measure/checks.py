@@ -77,8 +77,8 @@ def whole_test(job: Job, failure: KernelFailure | None, checks: Sequence[Check])
     return Check(
         job,
         checks[-1].failure if failure and checks and checks[-1].failure else failure,
-        token_counts=frozenset(count for each in checks if each.job == job for count in each.token_counts),
-        proves_nothing=bool(checks) and not failure and all(each.proves_nothing for each in checks),
+        token_counts=frozenset(count for made in checks if made.job == job for count in made.token_counts),
+        proves_nothing=bool(checks) and not failure and all(made.proves_nothing for made in checks),
     )
 
 
@@ -119,11 +119,11 @@ def check(
     """
     pool.release_for(job.case)
     with own_threads(job.case):
-        right = reference or reference_for(job, pool, batches)
+        expected = reference or reference_for(job, pool, batches)
         given = batches or pool.inputs.batches(job.case)
-        found = _made(job, pool, given, lambda calls: calls.judge(right, see, seconds))
+        checked = _made(job, pool, given, lambda calls: calls.judge(expected, see, seconds))
     # A test that brings batches of its own may well mean their output to be zero.
-    return replace(found, proves_nothing=not (batches or found.failure or found.verdicts[0].telling))
+    return replace(checked, proves_nothing=not (batches or checked.failure or checked.verdicts[0].telling))
 
 
 def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], Check]:
@@ -135,8 +135,8 @@ def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], 
         outputs[:] = calls.bound_outputs()
         calls.check_the_rest()
 
-    found = _made(job, pool, batches, keep)
-    return [] if found.failure else outputs, found
+    checked = _made(job, pool, batches, keep)
+    return [] if checked.failure else outputs, checked
 
 
 def _made(job: Job, pool: WorkerPool, batches: Sequence[Any], make: Callable[["_Calls"], None]) -> Check:
@@ -145,11 +145,11 @@ def _made(job: Job, pool: WorkerPool, batches: Sequence[Any], make: Callable[["_
         try:
             make(calls)
         except KernelFailure as failure:
-            found = calls.found(failure)
+            checked = calls.as_check(failure)
             if by_machine(failure):
                 raise
-            return found
-        return calls.found()
+            return checked
+        return calls.as_check()
 
     try:
         return pool.with_retry(attempt)
@@ -169,8 +169,8 @@ class _Calls:
         self._tiles: Counter[str] = Counter()
         self._false_claim = ""
 
-    def found(self, failure: KernelFailure | None = None) -> Check:
-        found = Check(
+    def as_check(self, failure: KernelFailure | None = None) -> Check:
+        checked = Check(
             self._job,
             verdicts=tuple(self._verdicts),
             arithmetic=self._arithmetic if self._operation.computes else None,
@@ -180,8 +180,8 @@ class _Calls:
             busiest=max(self._operation.busiest(self._job.case, batch) for batch in self._batches),
         )
         if failure is None:
-            return found
-        return replace(found, batches=self._batches, outputs=self._kept).failed(failure, self._pool)
+            return checked
+        return replace(checked, batches=self._batches, outputs=self._kept).failed(failure, self._pool)
 
     def judge(self, reference: Reference, see: See | None, seconds: float) -> None:
         end = running_time() + seconds

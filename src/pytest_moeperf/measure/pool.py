@@ -82,7 +82,7 @@ class WorkerPool:
         return worker
 
     def _make_room_for(self, process: Process) -> None:
-        *others, _ = self._recent = [*(each for each in self._recent if each != process), process]
+        *others, _ = self._recent = [*(other for other in self._recent if other != process), process]
         for other in others:
             workers = [worker for key, worker in self._workers.items() if key[0].server == other]
             if len(self._recent) > self.most_servers and not set(workers) & set(self._together):
@@ -164,11 +164,11 @@ class WorkerPool:
                 if by_machine(failure):
                     raise
                 self._libraries[key] = KernelFailure(f"{failure}\n{worker.take_output()}".rstrip())
-        if isinstance(found := self._libraries[key], KernelFailure):
-            raise KernelFailure(f"{job.spec.name} is installed but cannot be used: {found}", FailureKind.UNUSABLE)
-        if isinstance(found, NotEmulated):
-            raise NotEmulated(str(found))
-        return found
+        if isinstance(library := self._libraries[key], KernelFailure):
+            raise KernelFailure(f"{job.spec.name} is installed but cannot be used: {library}", FailureKind.UNUSABLE)
+        if isinstance(library, NotEmulated):
+            raise NotEmulated(str(library))
+        return library
 
     def lacks_library(self, job: Job) -> bool:
         """An emulator that lacks a tool does not count, since its cases apply."""
@@ -290,8 +290,8 @@ class WorkerPool:
 
 def _library_of(job: Job) -> str:
     """A process can be told of only one emulated GPU."""
-    card = job.spec.adapter.emulated_card if job.spec.process.emulated else None
-    return job.spec.library + (card.name if card else "")
+    gpu = job.spec.adapter.emulated_card if job.spec.process.emulated else None
+    return job.spec.library + (gpu.name if gpu else "")
 
 
 def _address(job: Job) -> KernelAddress:

@@ -110,7 +110,8 @@ class _Sweep:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if ends_the_test(report):
+        # A subtest and a teardown have reports of their own, and the first failure stands.
+        if (ends_the_test(report) or report.failed) and not item.session.shouldfail:
             record, error = record_of(item), call.excinfo.value if call.excinfo else None
             outcome = _outcome(report, record)
             reason = "" if report.passed else record.wrong or first_line(error)
@@ -123,8 +124,8 @@ class _Sweep:
 def _outcome(report: pytest.TestReport, record: Record) -> Outcome:
     if report.passed:
         return Outcome.CORRECT
-    if record.failure:
-        return record.failure
+    if report.failed:
+        return Outcome.BROKEN if report.when == "teardown" else record.failure or Outcome.BROKEN
     if hasattr(report, "wasxfail"):
         return Outcome.KNOWN_FAULT
     return Outcome.UNCHECKED if record.could_not_run else Outcome.REFUSED

@@ -1,7 +1,7 @@
 """Running the bodies of a project's benchmarks, to learn what each wants timed. The command then does the timing."""
 
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Container, Generator, Sequence
 from dataclasses import dataclass, replace
 
 import pytest
@@ -9,17 +9,18 @@ import pytest
 from ..builds.prepare import Build
 from ..core.errors import BadInput, FailureKind, KernelFailure
 from ..core.outcome import Outcome
-from ..core.text import grouped
+from ..core.text import counted, grouped
 from ..measure.across_builds import job_on, spec_on, start_workers
 from ..measure.job import NO_KERNEL, Job
 from ..measure.pool import WorkerPool
 from ..measure.results import admit
 from ..measure.settings import Settings
 from ..plugin.bridge import Described, as_json, describe, save_nothing
-from ..plugin.items import ends_the_test
+from ..plugin.items import ends_the_test, file_of, is_timed, parameter_of, repeated_names
 from ..plugin.record import Record, first_line, record_of
 from ..plugin.settings import SETTINGS, validate
-from .collection import CollectedTest, Collection, Search, SearchPlugin
+from ..runs.saved import case_name, qualified
+from .collection import Collection, Search, SearchPlugin
 from .process import PytestRunner
 
 _TO_TIME = pytest.StashKey[Job]()
@@ -30,6 +31,7 @@ class Benchmark:
     """A test that gave `moe_benchmark` a kernel, or in which the kernel failed before that."""
 
     name: str
+    """Its case's name, with its file in front if another test has the same."""
     test_file: str
     job: Job
     described: Described
@@ -44,6 +46,7 @@ class Untimed:
     """A test that leaves nothing to time."""
 
     name: str
+    job: Job
     reason: str
     outcome: Outcome
     record: Record
@@ -54,25 +57,27 @@ def run_test_bodies(
 ) -> list[Benchmark | Untimed]:
     """A test gets the latest build that can run it, so that one broken build does not hide the others."""
 
-    def run_on(build: Build, tests: Sequence[CollectedTest]) -> dict[str, Benchmark | Untimed]:
-        observer = runner.run(collection.search.for_pytest, _Observer(collection.search, build, tests), pool)
+    def run_on(build: Build, node_ids: Container[str] | None = None) -> dict[str, Benchmark | Untimed]:
+        observer = runner.run(collection.search.for_pytest, _Observer(collection.search, build, node_ids), pool)
         sys.stderr.writelines(observer.tracebacks)
-        return {test.node_id: settled(test, observer.observed.get(test.node_id), build) for test in tests}
+        return {node_id: settled(test, build) for node_id, test in observer.tests.items()}
 
-    def settled(test: CollectedTest, observed: Benchmark | Untimed | None, build: Build) -> Benchmark | Untimed:
-        if isinstance(observed, Benchmark):
-            # Whichever build the test ran on, one kernel must have one spec.
-            return replace(observed, job=job_on(observed.job, builds[-1]), checked_on=build)
-        return observed or Untimed(test.name, "pytest ended before it", Outcome.BROKEN, Record())
+    def settled(test: Benchmark | Untimed, build: Build) -> Benchmark | Untimed:
+        """Whichever build the test ran on, one kernel must have one spec."""
+        return (
+            replace(test, job=job_on(test.job, builds[-1]), checked_on=build) if isinstance(test, Benchmark) else test
+        )
 
-    start_workers(collection.tests[0].job, builds, collection.settings, pool)
-    observed = run_on(builds[-1], collection.tests)
-    left_over = [test for test in collection.tests if _may_run_elsewhere(observed[test.node_id])]
-    by_build = grouped(left_over, lambda test: _latest_build_for(test.job, builds, collection.settings, pool))
-    for build, tests in by_build.items():
+    start_workers(collection.jobs[0], builds, collection.settings, pool)
+    tests = run_on(builds[-1])
+    if len(tests) != len(collection.jobs):
+        raise BadInput(f"pytest collected {counted(len(collection.jobs), 'benchmark')} at first, and then {len(tests)}")
+    left_over = [node_id for node_id, test in tests.items() if _may_run_elsewhere(test)]
+    by_build = grouped(left_over, lambda node: _latest_build_for(tests[node].job, builds, collection.settings, pool))
+    for build, node_ids in by_build.items():
         if build is not builds[-1]:
-            observed |= run_on(build, tests)
-    return list(observed.values())
+            tests |= run_on(build, node_ids)
+    return list(tests.values())
 
 
 def _may_run_elsewhere(observed: Benchmark | Untimed) -> bool:
@@ -99,10 +104,12 @@ def _without_known_faults(settings: Settings) -> Settings:
 
 
 class _Observer(SearchPlugin):
-    def __init__(self, search: Search, build: Build, tests: Sequence[CollectedTest]) -> None:
+    def __init__(self, search: Search, build: Build, node_ids: Container[str] | None) -> None:
+        """Without `node_ids`, it runs all the benchmarks that the search chooses."""
         super().__init__(search)
-        self._build, self._tests = build, {test.node_id: test for test in tests}
-        self.observed: dict[str, Benchmark | Untimed] = {}
+        self._build, self._node_ids = build, node_ids
+        self._failed: set[str] = set()
+        self.tests: dict[str, Benchmark | Untimed] = {}
         self.tracebacks: list[str] = []
 
     @pytest.hookimpl(tryfirst=True)
@@ -111,9 +118,17 @@ class _Observer(SearchPlugin):
         settings = _without_known_faults(validate(config))
         config.stash[SETTINGS] = replace(settings, specs=[spec_on(spec, self._build) for spec in settings.specs])
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if item.nodeid in self._tests]
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        # A benchmark that the arguments leave out may share its name with one that they choose.
+        repeated = repeated_names(filter(is_timed, items))
+        yield
+        items[:] = [item for item in items if is_timed(item)]
+        if self._node_ids is not None:
+            items[:] = [item for item in items if item.nodeid in self._node_ids]
+        for item in items:
+            name, job = qualified(case_name(item.name), file_of(item), repeated), parameter_of(item)
+            self.tests[item.nodeid] = Untimed(name, job, "pytest ended before it", Outcome.BROKEN, Record())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_moeperf_benchmark(self, item: pytest.Item, job: Job) -> bool:
@@ -125,29 +140,37 @@ class _Observer(SearchPlugin):
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if ends_the_test(report):
-            self.observed[item.nodeid] = self._observation(item, report, call.excinfo.value if call.excinfo else None)
+        # A subtest and a teardown have reports of their own, and the first failure stands.
+        if (ends_the_test(report) or report.failed) and item.nodeid not in self._failed:
+            self.tests[item.nodeid] = self._observation(item, report, call.excinfo.value if call.excinfo else None)
+        if report.failed:
+            self._failed.add(item.nodeid)
         return report
 
     def _observation(
         self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None
     ) -> Benchmark | Untimed:
-        test, job, record = self._tests[item.nodeid], item.stash.get(_TO_TIME, None), record_of(item)
+        name, own_job = self.tests[item.nodeid].name, parameter_of(item)
+        job, record = item.stash.get(_TO_TIME, None), record_of(item)
+
+        def untimed(reason: str, outcome: Outcome) -> Untimed:
+            return Untimed(name, own_job, reason, outcome, record)
+
         # A strict xfail that passes is reported as a failure without an error.
         if hasattr(report, "wasxfail") or (report.failed and not error):
-            return Untimed(test.name, "it is marked as expected to fail", Outcome.REFUSED, record)
+            return untimed("it is marked as expected to fail", Outcome.REFUSED)
         if job and job.own_batch:
             reason = "it times a function inside pytest, which has no other build; write an adapter"
-            return Untimed(test.name, reason, Outcome.REFUSED, record)
+            return untimed(reason, Outcome.REFUSED)
         if record.failure is Outcome.STOPPED:
-            return Untimed(test.name, str(error), Outcome.STOPPED, record)
-        if isinstance(error, KernelFailure) and test.job.spec is not NO_KERNEL:
-            return Benchmark(test.name, test.file, job or test.job, {"name": item.name}, error)
+            return untimed(str(error), Outcome.STOPPED)
+        if isinstance(error, KernelFailure) and own_job.spec is not NO_KERNEL:
+            return Benchmark(name, file_of(item), job or own_job, {"name": item.name}, error)
         if report.failed:
             if not isinstance(error, BadInput | KernelFailure):
                 self.tracebacks.append(f"{report.longreprtext}\n")
-            return Untimed(test.name, first_line(error), Outcome.BROKEN, record)
+            return untimed(first_line(error), Outcome.BROKEN)
         if job and report.passed:
-            return Benchmark(test.name, test.file, job, as_json(describe(item)))
+            return Benchmark(name, file_of(item), job, as_json(describe(item)))
         outcome = Outcome.UNCHECKED if record.could_not_run else Outcome.REFUSED
-        return Untimed(test.name, str(error or "not timed"), outcome, record)
+        return untimed(str(error or "not timed"), outcome)

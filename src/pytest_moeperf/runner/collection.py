@@ -19,13 +19,13 @@ from ..measure.job import Job
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..plugin.bridge import BenchmarkBridge, Document, as_json
-from ..plugin.items import file_of, is_timed, parameter_of, repeated_names
+from ..plugin.items import is_timed, parameter_of
 from ..plugin.options import flag
 from ..plugin.saving import selection_of
 from ..plugin.settings import validate
 from ..plugin.suite_paths import suite_folder
 from ..runs.journal import Destination
-from ..runs.saved import Selection, case_name, qualified
+from ..runs.saved import Selection
 from .process import PytestRunner
 
 CONFLICTS = ("moe_python", "moe_in_process", "moe_compare", "benchmark_disable", "benchmark_skip")
@@ -51,19 +51,10 @@ class Search:
 
 
 @dataclass(frozen=True)
-class CollectedTest:
-    node_id: str
-    name: str
-    """Its case's name, with its file in front if another test has the same."""
-    file: str
-    job: Job
-
-
-@dataclass(frozen=True)
 class Collection:
     search: Search
     settings: Settings
-    tests: Sequence[CollectedTest]
+    jobs: Sequence[Job]
     findings: Sequence[Finding]
     """One for each file that may have benchmarks and could not be collected."""
     empty_run: Document
@@ -168,24 +159,18 @@ class _Collector(SearchPlugin):
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        # A benchmark that the arguments leave out may share its name with one that they choose.
-        benchmarks = [item for item in items if is_timed(item)]
-        self.found_any = bool(benchmarks)
+        self.found_any = any(map(is_timed, items))
         yield
         chosen = [item for item in items if is_timed(item)]
         if chosen:
-            self.collection = self._collection(config, chosen, repeated_names(benchmarks))
+            self.collection = self._collection(config, chosen)
 
-    def _collection(self, config: pytest.Config, chosen: list[pytest.Item], repeated: set[str]) -> Collection:
-        tests = []
-        for item in chosen:
-            name = qualified(case_name(item.name), file_of(item), repeated)
-            tests.append(CollectedTest(item.nodeid, name, file_of(item), parameter_of(item)))
+    def _collection(self, config: pytest.Config, chosen: list[pytest.Item]) -> Collection:
         bridge = BenchmarkBridge(config)
         return Collection(
             search=self.search,
             settings=validate(config),
-            tests=tests,
+            jobs=[parameter_of(item) for item in chosen],
             findings=self.findings,
             empty_run=as_json(bridge.document()),
             runs_folder=bridge.runs_folder,

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,8 +21,8 @@ from ..worker.fork_server import Log
 
 Plugin = TypeVar("Plugin")
 FORK = get_context("fork")
-# A command reports for itself, and writes nothing into the user's project.
-QUIET = ("-qq", "--no-header", "--no-summary", "-p", "no:cacheprovider")
+# A command reports for itself, and leaves pytest's record of the last run alone.
+QUIET = ("-qq", "--no-header", "--no-summary", "-p", "no:lfplugin", "-p", "no:nfplugin")
 # The command has imported the plugin already.
 NO_REWRITE_WARNING = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
 
@@ -35,7 +36,10 @@ class _Surroundings:
 
     def adopt(self) -> None:
         sys.path[:] = self.import_paths
+        pytests_own = {name: value for name, value in os.environ.items() if name.startswith("PYTEST_")}
+        os.environ.clear()
         os.environ.update({name: value for name, value in self.variables.items() if not name.startswith("PYTEST_")})
+        os.environ.update(pytests_own)
 
 
 class PytestRunner:
@@ -50,6 +54,10 @@ class PytestRunner:
         self._server = FORK.Process(target=self._serve, args=(theirs,))
         self._server.start()
         theirs.close()
+        # Ctrl-C is meant for the command, which then ends the run.
+        assert self._server.pid is not None
+        self._group = self._server.pid
+        os.setpgid(self._group, self._group)
 
     def run(self, arguments: Sequence[str], plugin: Plugin, pool: WorkerPool) -> Plugin:
         """Returns the plugin as the run left it. pytest's output is shown only if it could not do its work."""
@@ -71,10 +79,14 @@ class PytestRunner:
         return finished
 
     def close(self) -> None:
-        """A run that is still going is interrupted, and tears its fixtures down."""
+        """A run that is still going is interrupted, and tears its fixtures down. Another Ctrl-C cuts that short."""
         self._connection.close()
         self._server.terminate()
-        self._server.join()
+        try:
+            self._server.join()
+        except KeyboardInterrupt:
+            os.killpg(self._group, signal.SIGKILL)
+            raise
 
     def _failure(self, message: str) -> BadInput:
         print(self._log.take().strip(), file=sys.stderr)

@@ -120,6 +120,10 @@ def compare_results(
         remarks.append(f"the libraries' server environments differ in {', '.join(sorted(dict(variables)))}")
     if moved := [name for name in after[-1].left_out or () if name not in (before[-1].left_out or ())]:
         remarks.append(f"only the candidate's time is known to leave out preparing {', '.join(moved)}")
+    if after[0].cache == "warm":
+        remarks.append("the weights stayed in the cache")
+    if after[0].projected:
+        remarks.append(f"times are projected, x{after[0].scale}")
     return Compared(
         new[-1].name,
         change.outcome,
@@ -132,7 +136,7 @@ def compare_results(
         new_error=after[-1].rel_error,
         base_runs=counts[0],
         new_runs=counts[1],
-        note="; ".join([*remarks, f"times are projected, x{after[0].scale}"] if after[0].projected else remarks),
+        note="; ".join(remarks),
         paired=bool(pairs),
         base_arithmetic=before[-1].arithmetic,
         new_arithmetic=after[-1].arithmetic,

@@ -159,10 +159,10 @@ class Subprocess(Worker):
 
     def _stop(self, first: signal.Signals) -> None:
         """SIGABRT makes the worker print where it is."""
-        for each in (first, signal.SIGKILL):
+        for number in (first, signal.SIGKILL):
             if self.pid and not wait([self._control], 0):
                 with suppress(ProcessLookupError):
-                    os.kill(self.pid, each)
+                    os.kill(self.pid, number)
                 wait([self._control], 2)
         self._cause_of_death()
 

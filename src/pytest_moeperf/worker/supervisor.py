@@ -6,6 +6,7 @@ kernel code, so it is always awake to report how the worker died, and to kill th
 
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
-from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -28,7 +28,7 @@ REQUEST_BYTES = 1 << 16
 
 def main(descriptor: int) -> None:
     # Each worker is thus spared importing the built-in adapters.
-    import_module("..kernels.registry", __package__)
+    importlib.import_module("..kernels.registry", __package__)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _be_server(socket.socket(fileno=descriptor))
 
@@ -38,7 +38,7 @@ def _be_server(requests: socket.socket, preloads: bytes = b"") -> None:
     for name in preloads.decode().split():
         # The worker meets the same error, and reports it.
         with suppress(Exception):
-            import_module(name)
+            importlib.import_module(name)
     # A garbage collection in a worker would copy every page.
     gc.freeze()
     gc.enable()
@@ -46,8 +46,8 @@ def _be_server(requests: socket.socket, preloads: bytes = b"") -> None:
 
     def fork(become: Callable[[], None]) -> None:
         if os.fork() == 0:
-            for each in (requests, *branches.values()):
-                each.close()
+            for inherited in (requests, *branches.values()):
+                inherited.close()
             become()
 
     with suppress(ConnectionError):
@@ -62,15 +62,15 @@ def _be_server(requests: socket.socket, preloads: bytes = b"") -> None:
                     socket.send_fds(branches[modules], [b" "], descriptors)
             else:
                 fork(partial(_be_supervisor, *descriptors))
-            for each in descriptors:
-                os.close(each)
+            for descriptor in descriptors:
+                os.close(descriptor)
     # Tearing torch down takes a second, and there is nothing to save.
     os._exit(0)
 
 
 def _be_branch(requests: socket.socket, preloads: bytes, inherited: list[int]) -> None:
-    for each in inherited:
-        os.close(each)
+    for descriptor in inherited:
+        os.close(descriptor)
     _be_server(requests, preloads)
 
 
@@ -132,9 +132,10 @@ def answer(
     except Exception as error:
         if lack := exhaustion(error):
             return None, KernelFailure(lack, FailureKind.MACHINE)
-        ours = Path(__file__).parent
+        # Neither our own frames nor those of Python's import system say where the mistake is.
+        not_theirs = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib")
         frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if ours not in Path(frame.filename).parents
+            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)
         ]
         summary = "".join(traceback.format_exception_only(error)).strip()
         message = f"the adapter raised {summary}\n{''.join(traceback.format_list(frames))}".rstrip()
