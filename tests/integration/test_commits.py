@@ -114,6 +114,13 @@ def test_an_adapter_may_live_in_a_conftest(series, moeperf, pytester, monkeypatc
     assert moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--", "--moe-kernel=conftest:Mine")[0] == 0
 
 
+def test_a_command_is_no_part_of_an_xdist_run(series, command, pytester, monkeypatch):
+    pytester.makeini("[pytest]\naddopts = --dist=loadscope")
+    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")
+    series(1, 1)
+    assert command("ab", "HEAD~1", "HEAD")[0] == 0
+
+
 def test_a_projects_tests_are_imported_outside_the_command(series, command, pytester):
     pytester.makepyfile(test_it=f"{BENCH}\nimport sys; sys.was_imported = True")
     series(1, 1)
@@ -132,10 +139,11 @@ def test_another_projects_tests_and_settings_are_left_alone(series, moeperf, pyt
     code, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--format=markdown", "--", *case)
     assert code == 0
     assert f"- CPU: {cpu_name()}, 1 thread" in out.replace("\\", "")
-    (line,) = [[cell.strip() for cell in row.split("|")[1:-1]] for row in out.splitlines() if "torch.int4" in row]
+    (line,) = [[cell.strip() for cell in row.split("|")[1:-1]] for row in out.splitlines() if "| torch.int4" in row]
     assert line[:4] + line[-1:] == ["granite-1b", "torch.int4", "int4", "layer, 2 tokens", "faster"]
     assert [float(cell.replace(",", "").rstrip("x")) for cell in line[4:7]] == pytest.approx([2000, 4000, 2], rel=0.01)
     assert f"baseline: HEAD\\~1 (commit {base[:8]})\n- candidate: HEAD (commit {new[:8]})" in out
+    assert "the weights stayed in the cache" in out
     assert str(pytester.path) not in out
 
 

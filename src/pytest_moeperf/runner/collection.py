@@ -120,6 +120,12 @@ class SearchPlugin:
             args.append(str(suite_folder("perf")))
         yield
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> None:
+        """A project may choose how xdist distributes its tests, at which pytest-benchmark would turn itself off."""
+        if config.pluginmanager.has_plugin("xdist") and not config.option.numprocesses:
+            config.option.dist = "no"
+
 
 class _Collector(SearchPlugin):
     def __init__(self, search: Search) -> None:

@@ -126,6 +126,8 @@ class _SurroundingsOfTheTests:
 def _run_pytest(connection: Connection, arguments: Sequence[str], surroundings: _Surroundings, pickled: bytes) -> None:
     interrupt_with_parent()
     surroundings.adopt()
+    # The command may itself run under xdist, and pytest-benchmark would then turn itself off.
+    os.environ.pop("PYTEST_XDIST_WORKER", None)
     plugin, tests = pickle.loads(pickled), _SurroundingsOfTheTests()
     status = pytest.main([*QUIET, *NO_REWRITE_WARNING, *arguments], plugins=[plugin, tests])
     connection.send((int(status), tests.surroundings, pickle.dumps(plugin)))
