@@ -15,7 +15,7 @@ import pytest
 
 from ..builds import git
 from ..core.row import Row
-from ..runs.journal import Destination
+from ..runs.journal import Destination, json_text
 from ..runs.migration import read_row
 from ..runs.provenance import differences, machine_facts
 from ..runs.saved import case_name, is_our_result
@@ -205,8 +205,8 @@ def save_nothing(config: pytest.Config) -> None:
 
 
 def as_json(document: dict[str, Any]) -> dict[str, Any]:
-    """As it would be saved. A test's parameters may be anything, such as functions."""
-    return dict(json.loads(json.dumps(document, default=lambda value: f"UNSERIALIZABLE[{value!r}]")))
+    """As it would be saved."""
+    return dict(json.loads(json_text(document)))
 
 
 def describe(item: pytest.Item) -> Described:

@@ -14,6 +14,11 @@ from .saved import Selection, Status
 from .storage import numbered_files
 
 
+def json_text(document: object) -> str:
+    """A test's parameters may be anything, such as functions. pytest-benchmark saves those in the same way."""
+    return json.dumps(document, default=lambda value: f"UNSERIALIZABLE[{value!r}]")
+
+
 def save_numbered(folder: Path, name: str, content: bytes) -> Path:
     """Save under the next free number. A lock keeps two runs that go on at once from taking the same one."""
     storage = folder.parent
@@ -58,7 +63,7 @@ class Journal:
         run = document()
         if run["benchmarks"] or self.status.failed:
             status = msgspec.to_builtins(self.status)
-            content = json.dumps({**run, "moeperf": status}, default=lambda value: f"UNSERIALIZABLE[{value!r}]")
+            content = json_text({**run, "moeperf": status})
             for destination in self._destinations:
                 destination.write(content.encode(), last)
 
