@@ -114,6 +114,15 @@ def test_an_adapter_may_live_in_a_conftest(series, moeperf, pytester, monkeypatc
     assert moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--", "--moe-kernel=conftest:Mine")[0] == 0
 
 
+@pytest.mark.parametrize(("required", "code"), [("torch.int4", 0), ("torch.int8", 1), ("sm100", 1)])
+def test_a_command_fails_if_something_required_did_not_run(series, moeperf, monkeypatch, required, code):
+    monkeypatch.setattr("pytest_moeperf.adapters.torch.layer.Int8.why_missing", lambda _: "it is not installed")
+    series(1, 1)
+    options = ["--moe-kernel=torch.int[48]", f"--moe-require={required}"]
+    status, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--no-accuracy", "--", *options)
+    assert (status, f"{required} is required" in out) == (code, bool(code))
+
+
 def test_a_command_is_no_part_of_an_xdist_run(series, command, pytester, monkeypatch):
     pytester.makeini("[pytest]\naddopts = --dist=loadscope")
     monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")

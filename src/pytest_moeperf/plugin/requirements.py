@@ -88,20 +88,31 @@ def _kernels_that_must_run(config: pytest.Config, records: list[Record]) -> dict
     return kernels
 
 
-def why_unmet(wanted: str, records: list[Record]) -> str | None:
+def _tests_of(wanted: str, records: list[Record]) -> list[Record]:
     """`wanted` is a hardware marker, or a glob over the names of kernels."""
     if wanted in HARDWARE:
-        relevant = [record for record in records if wanted in record.hardware]
-    else:
-        relevant = [record for record in records if record.kernel and fnmatchcase(record.kernel, wanted)]
+        return [record for record in records if wanted in record.hardware]
+    return [record for record in records if record.kernel and fnmatchcase(record.kernel, wanted)]
+
+
+def why_left_out(wanted: str, records: list[Record]) -> str | None:
+    """What shows a requirement unmet even before a kernel is called."""
+    relevant = _tests_of(wanted, records)
     # A shape that a library refuses says nothing about the machine, so long as other cases ran.
     if skipped := [record for record in relevant if record.outcome == "skipped" and not record.unsupported]:
         return f"{len(skipped)} of its tests were skipped: {skipped[0].skip or 'by the test itself'}"
-    if not (ran := [record for record in relevant if record.outcome in ("passed", "failed") and not record.idle]):
-        if any(record.idle for record in relevant):
-            return "its tests took moe_kernel and never called it"
+    if not any(record.outcome in ("passed", "failed") for record in relevant):
         cause = why_unusable(wanted) if wanted in HARDWARE else None
         return f"no test ran on it: {cause}" if cause else "no test ran on it"
+    return None
+
+
+def why_unmet(wanted: str, records: list[Record]) -> str | None:
+    if reason := why_left_out(wanted, records):
+        return reason
+    relevant = _tests_of(wanted, records)
+    if not (ran := [record for record in relevant if record.outcome in ("passed", "failed") and not record.idle]):
+        return "its tests took moe_kernel and never called it"
     if wanted == "amx" and (fallen := [record for record in ran if "amx" not in (record.build or "amx")]):
         return f"{fallen[0].kernel} fell back to {fallen[0].build}"
     called = {(record.kernel, record.op) for record in relevant if record.isas or record.build}

@@ -35,6 +35,7 @@ class Benchmark:
     test_file: str
     job: Job
     described: Described
+    record: Record
     failure: KernelFailure | None = None
     """Of a check in the test's own body."""
     checked_on: Build | None = None
@@ -165,12 +166,12 @@ class _Observer(SearchPlugin):
         if record.failure is Outcome.STOPPED:
             return untimed(str(error), Outcome.STOPPED)
         if isinstance(error, KernelFailure) and own_job.spec is not NO_KERNEL:
-            return Benchmark(name, file_of(item), job or own_job, {"name": item.name}, error)
+            return Benchmark(name, file_of(item), job or own_job, {"name": item.name}, record, error)
         if report.failed:
             if not isinstance(error, BadInput | KernelFailure):
                 self.tracebacks.append(f"{report.longreprtext}\n")
             return untimed(first_line(error), Outcome.BROKEN)
         if job and report.passed:
-            return Benchmark(name, file_of(item), job, as_json(describe(item)))
+            return Benchmark(name, file_of(item), job, as_json(describe(item)), record)
         outcome = Outcome.UNCHECKED if record.could_not_run else Outcome.REFUSED
         return untimed(str(error or "not timed"), outcome)

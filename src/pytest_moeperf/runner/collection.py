@@ -20,7 +20,7 @@ from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..plugin.bridge import BenchmarkBridge, Document, as_json
 from ..plugin.items import is_timed, parameter_of
-from ..plugin.options import flag
+from ..plugin.options import flag, listed
 from ..plugin.saving import selection_of
 from ..plugin.settings import validate
 from ..plugin.suite_paths import suite_folder
@@ -55,6 +55,8 @@ class Collection:
     search: Search
     settings: Settings
     jobs: Sequence[Job]
+    required: Sequence[str]
+    """The values of --moe-require."""
     findings: Sequence[Finding]
     """One for each file that may have benchmarks and could not be collected."""
     empty_run: Document
@@ -177,6 +179,7 @@ class _Collector(SearchPlugin):
             search=self.search,
             settings=validate(config),
             jobs=[parameter_of(item) for item in chosen],
+            required=listed(config, "moe_require"),
             findings=self.findings,
             empty_run=as_json(bridge.document()),
             runs_folder=bridge.runs_folder,

@@ -8,6 +8,7 @@ from ...core.report import Finding, could_not_run, never_ran
 from ...measure.job import Job
 from ...measure.results import Result, tried
 from ...plugin.record import tried_by
+from ...plugin.requirements import why_left_out
 from ...runner.collection import Collection
 from ...runs.losses import Unmatched
 from .timing import BuildsRun, CaseRun
@@ -57,6 +58,10 @@ def findings_in(run: BuildsRun, collection: Collection) -> list[Finding]:
         attempts = list(tried_by(test.record for test in run.untimed if test.record.skip))
         attempts += tried(result for case in run.cases for result in case.results.values())
         findings += never_ran(collection.settings.named, attempts)
+    records = [*(case.benchmark.record for case in run.cases), *(test.record for test in run.untimed)]
+    for wanted in () if run.interrupted else collection.required:
+        if reason := why_left_out(wanted, records):
+            findings.append(Finding(Outcome.UNMET, f"{wanted} is required, but {reason}"))
     return findings + [Finding(Outcome.BROKEN, problem) for problem in run.unsaved]
 
 
