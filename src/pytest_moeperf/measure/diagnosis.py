@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..core.clock import running_time
 from ..core.errors import KernelFailure, NotEmulated
 from ..ops import operation_of
 from ..ops.base import Wrong
@@ -15,6 +16,8 @@ from .checks import Check, run
 from .own_threads import own_threads
 from .pool import WorkerPool
 
+# A fit may need thousands of calls, which take minutes on an emulator, or on threads that share a core.
+PROBING_SECONDS = 60
 GDB = ("-nx", "-batch", "-iex", "set debuginfod enabled off")
 GDB_SCRIPT = ("-ex", "echo attached\\n", "-ex", "continue", "-ex", "bt 12")
 # Reading the symbols of a large library takes gdb tens of seconds.
@@ -26,11 +29,13 @@ PYTHON_FRAME = re.compile(r" in (_?Py|cfunction_|ffi_call|method_vectorcall)")
 def cause_of(failed: Check, pool: WorkerPool) -> str | None:
     if not failed.outputs:
         return None
-    job = failed.job.planned(layers=1)
+    job, end = failed.job.planned(layers=1), running_time() + PROBING_SECONDS
 
     def probe(batches: Sequence[Any]) -> list[Any]:
-        if job.spec.process.threads.share_a_core:
-            raise KernelFailure("thousands of probes would take minutes on threads that share a core")
+        if job.own_batch:
+            raise KernelFailure("a test's own call takes no other inputs")
+        if running_time() > end:
+            raise KernelFailure("the kernel is too slow to probe")
         outputs, checked = run(job, pool, batches)
         if checked.failure:
             raise checked.failure

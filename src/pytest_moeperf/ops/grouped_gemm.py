@@ -1,7 +1,8 @@
 """A masked grouped GEMM: out[g, :m] = alpha[g] * x[g, :m] @ W[g].T, where m = masked_m[g]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,29 @@ from ..core.shared_memory import POISON, shared_empty
 from ..core.units import show_time
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
-from .base import Cost, Operation, Progress, format_of, generator
+from ..formats.matrices import Matrices
+from .base import Cost, Operation, Progress, Wrong, format_of, generator
 from .case import PATTERNS, USUAL_CAPACITY, Case
 from .changes import Changes, Mantissas, Signs
+from .diagnosis import explain
+from .diagnosis.calls import Call, Subject
+from .diagnosis.plain import GEMM
 from .inputs import draw_activations
 from .rounding import Emulation
 from .rows import RowReference
 from .verdict import Expected
 from .weights import NVFP4_RMS, PATTERN_PEAK, GemmWeights, make_matrices
 
-# FlashInfer's benchmark gives each group room for this many rows.
+ALPHA_MISTAKES: dict[str, Callable[[Tensor], Tensor]] = {
+    "alpha is left out; it multiplies the output in every format": torch.ones_like,
+    "alpha is applied twice": torch.square,
+    "alpha divides instead of multiplying": torch.reciprocal,
+    "all groups get the alpha of group 0": lambda alpha: alpha[:1].expand_as(alpha),
+    "all groups get the alpha of the last": lambda alpha: alpha[-1:].expand_as(alpha),
+    "each group gets the alpha of the next": lambda alpha: alpha.roll(-1),
+    "each group gets the alpha of the one before": lambda alpha: alpha.roll(1),
+    "alpha is converted to fp16, whose range is too small": lambda alpha: alpha.half().float(),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +174,21 @@ class GroupedGemm(Operation[GemmWeights, GroupedBatch]):
             changes["x_scales"] = [Mantissas(batch.x_scales[g, :count]) for g, count in rows]
         return changes
 
+    def explain(self, case: Case, weights: GemmWeights, wrong: Wrong) -> str | None:
+        def with_alpha(change: Callable[[Tensor], Tensor], batch: GroupedBatch) -> GroupedBatch:
+            return replace(batch, alpha=change(batch.alpha))
+
+        subject = Subject(
+            matrices={GEMM: weights.matrices},
+            expert_map=torch.arange(case.experts),
+            call=partial(_as_call, weights.matrices),
+            probe=partial(_probe, weights.matrices),
+            noise=Emulation(wrong.arithmetic, torch.bfloat16).typical_error(1, self.products, case.hidden),
+            is_routed=False,
+            mistakes={cause: partial(with_alpha, change) for cause, change in ALPHA_MISTAKES.items()},
+        )
+        return explain(case, weights, subject, wrong)
+
     def without_padding(self, batch: GroupedBatch) -> GroupedBatch:
         most = int(batch.masked_m.max())
         return replace(
@@ -236,3 +265,25 @@ def _valid_input(batch: GroupedBatch, group: int, rows: int, weight_format: Form
     if batch.x_scales is None:
         return batch.x[group, :rows].float()
     return weight_format.decode(EncodedRows(batch.x[group, :rows], batch.x_scales[group, :rows]))
+
+
+def _as_call(matrices: Matrices, batch: GroupedBatch) -> Call:
+    """Each valid row is a token, whose one expert is its group."""
+    counts, groups = batch.masked_m.tolist(), torch.repeat_interleave(batch.masked_m.long())[:, None]
+    rows = [_valid_input(batch, group, count, matrices.format) for group, count in enumerate(counts) if count]
+    x = torch.cat([torch.empty(0, matrices.columns), *rows])
+    call = Call.of(x, groups, batch.alpha[groups], torch.arange(len(counts)), sums=False)
+    if batch.x_scales is None:
+        return call
+    return replace(call, quantized_x=replace(matrices, rows=batch.x.shape[1], data=batch.x, scales=batch.x_scales))
+
+
+def _probe(matrices: Matrices, like: GroupedBatch, group: int, chance: torch.Generator) -> GroupedBatch:
+    rows = int(like.masked_m[group])
+    x, values = like.x.clone(), torch.randn(rows, matrices.columns, generator=chance)
+    if like.x_scales is None:
+        x[group, :rows] = values
+        return replace(like, x=x)
+    x_scales = like.x_scales.clone()
+    x[group, :rows], x_scales[group, :rows], _ = matrices.format.quantize(values * NVFP4_RMS)  # type: ignore[assignment]
+    return replace(like, x=x, x_scales=x_scales)

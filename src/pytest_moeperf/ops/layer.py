@@ -13,6 +13,7 @@ from ..core.row import Detail, L1Errors
 from .base import Operation, Progress, Wrong
 from .case import PATTERNS, Case
 from .diagnosis import explain
+from .diagnosis.calls import Call, Subject, routed_probe
 from .expert_threads import for_experts, is_small
 from .forward import Versions, expert_output
 from .inputs import draws_to_cover, routed_inputs, routing_details
@@ -172,7 +173,15 @@ class Layer(Operation[LayerWeights, LayerBatch]):
 
     def explain(self, case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
         emulation = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype)
-        return explain(weights, wrong, emulation.typical_error(ROUNDINGS, self.products, _depth(case)))
+        subject = Subject(
+            matrices={"gate": weights.gate, "up": weights.up, "down": weights.down},
+            expert_map=weights.expert_map,
+            call=lambda batch: Call.of(batch.x, batch.ids, batch.routing_weights, weights.expert_map, sums=True),
+            probe=routed_probe,
+            noise=emulation.typical_error(ROUNDINGS, self.products, _depth(case)),
+            layer=weights.layer,
+        )
+        return explain(case, weights, subject, wrong)
 
     def working_bytes(self, case: Case) -> int:
         # The verdict holds about ten float64 tensors of the output's size.

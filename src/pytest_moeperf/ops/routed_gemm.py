@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from ..core.errors import one_of, true_or_false
 from ..core.row import Detail
-from .base import Operation, Progress, among
+from .base import Operation, Progress, Wrong, among
 from .case import Case, Reduction
 from .changes import Changes
+from .diagnosis import explain
+from .diagnosis.calls import Call, Subject, routed_probe
+from .diagnosis.plain import GEMM
 from .inputs import draws_to_cover, routed_inputs, routing_details
 from .rounding import Emulation
 from .rows import RowReference
@@ -120,6 +123,19 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
 
     def judged_part(self, batch: RoutedBatch, output: Tensor) -> Tensor:
         return output if (served := batch.served).all() else output[served]
+
+    def explain(self, case: Case, weights: GemmWeights, wrong: Wrong) -> str | None:
+        ids = torch.arange(case.all_experts)
+        expert_map = torch.where(among(ids, case.own_experts), ids - case.first_expert, -1)
+
+        def call(batch: RoutedBatch) -> Call:
+            mix = batch.routing_weights if batch.multiply else torch.ones(batch.ids.shape)
+            return Call.of(batch.x, batch.ids, mix, expert_map, sums=False)
+
+        noise = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype).typical_error(3, self.products, case.hidden)
+        mistakes = {"routing weights are applied although multiply is off": lambda batch: replace(batch, multiply=True)}
+        subject = Subject({GEMM: weights.matrices}, expert_map, call, routed_probe, noise, mistakes=mistakes)
+        return explain(case, weights, subject, wrong)
 
     def changes(self, batch: RoutedBatch) -> Changes:
         return {

@@ -159,11 +159,15 @@ def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
     )
 
 
+def unwritten_elements(output: Tensor) -> Tensor:
+    return _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
+
+
 def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Expected) -> Iterator[str]:
     finite = output.isfinite()
     if finite.all() and (size > 0).all() and size.isfinite().all():
         return
-    unwritten = _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
+    unwritten = unwritten_elements(output)
     defined = size.isfinite()[:, None]
     swallowed = finite.all(1, keepdim=True) & ~defined & finite
     for what, wrong in (

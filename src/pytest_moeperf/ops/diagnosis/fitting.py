@@ -1,145 +1,221 @@
-"""Finding the matrix that a kernel misreads, and the part of it.
+"""Finding what a kernel misreads where no usual mistake gives its output.
 
-The kernel gets many random tokens, of which only one expert's output counts. Each matrix in turn is then fitted to
-those outputs, with the others held correct. The fit must predict tokens that it has not seen.
+Something about one expert, such as its scales or a whole matrix, is left free and is fitted to the probed outputs. The
+fit must predict tokens that it has not seen. The kinds with the fewest unknowns are tried first.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch.nn.functional import grid_sample
 
-from ..base import Wrong
-from ..weights import LayerWeights
-from .plain_layer import Calls, PlainLayer, distances, rms
+from .evidence import NOISE_MULTIPLE, Evidence, rms
+from .parts import Parts
+from .plain import GEMM, Plain, listed
 from .regions import describe, is_scaled_by_column, place_of
 
-# A fit's work grows with the cube of the width. Up to this width, and with this many steps, it takes seconds.
-WIDEST, STEPS = 1024, 80
-# A fit of the wrong matrix soon stalls. Once a round of steps gains under 5%, further ones would explain little.
-ROUND, STALLED = 8, 0.95
+# The fit of a whole matrix grows with the cube of the width. Up to this width it takes seconds.
+WIDEST = 1024
 # A fit needs several tokens for each unknown in a row, or it learns the tokens. A few more are held out to test it.
 TOKENS_PER_WIDTH, HELD_OUT = 4, 64
-# Each bound call has buffers in the worker, and a decode kernel is probed with thousands of calls.
-CALLS_AT_ONCE = 64
+# The other kinds have few unknowns, and get this many tokens.
+FEW_TOKENS = 192
+# A fit of the wrong kind soon stalls. Once a round of steps gains under 10%, further ones would explain little.
+STEPS, ROUND, STALLED = 96, 8, 0.9
 # A fit must leave at most this share of the error, or else only the kernel's noise.
-LEFT_OVER, NOISE_MULTIPLE = 0.1, 1.8
+LEFT_OVER = 0.1
+# The activation is fitted on a grid with this many points along gate and along up.
+GRID = 25
+Matrices = dict[str, Tensor]
 
 
-def fitted_cause(weights: LayerWeights, wrong: Wrong, calls: Calls, noise: float) -> str | None:
-    if max(weights.hidden, weights.intermediate) > WIDEST or weights.layer.weights_on_input or weights.first_expert:
+@dataclass(frozen=True)
+class Kind:
+    """A way in which a matrix may be wrong."""
+
+    unknowns: Callable[[Parts], Sequence[int]]
+    """Their shape."""
+    change: Callable[[Parts, Tensor], Tensor]
+    """What they add to the matrix."""
+    is_shared: bool = False
+    """All the wrong matrices have the same unknowns."""
+
+
+def tokens_to_fit(correct: Plain) -> int:
+    width = max(stack.stored.columns for stack in correct.stacks.values())
+    return HELD_OUT + max(TOKENS_PER_WIDTH * width * (width <= WIDEST), FEW_TOKENS)
+
+
+def fitted_cause(probe: Evidence) -> str | None:
+    fit, names = _Fit(probe), probe.correct.names
+    if not probe.got.isfinite().all() or fit.error < 2 * fit.noise:
         return None
-    whole = PlainLayer(weights, weights.layer, lambda name, place: getattr(weights, name).decode(place))
-    if (expert := _worst_expert(whole, wrong, calls.of_tokens(slice(4096)), noise)) is None:
+    is_narrow = all(stack.stored.columns <= WIDEST for stack in probe.correct.stacks.values())
+    if is_narrow and fit.explains(fit.reading(fitted := fit.last())):
+        return fit.in_words(fitted)
+    for kind in _kinds(list(fit.parts.values())):
+        if cause := fit.cause_of_kind(kind):
+            return cause
+    if GEMM in names:
         return None
-    tokens = TOKENS_PER_WIDTH * max(weights.hidden, weights.intermediate)
-    place, probe = int(weights.expert_map[expert]), _probe(wrong, expert, tokens + HELD_OUT)
-    names = ("gate", "up", "down")[not weights.layer.gated :]
-    correct = {name: whole.matrix(name, place) for name in names}
-    fit = _Fit(whole, place, correct, probe, noise)
-    if not probe.got.isfinite().all() or fit.left_over(correct) < 2 * noise:
-        return None
-    if fit.explains(fitted := fit.down()):
-        if is_scaled_by_column(correct["down"], fitted["down"]):
-            # To scale a column of down is to scale that row of up, so the output cannot tell which it was.
-            if not (where := place_of(fitted["down"] - correct["down"], 1)):
-                return None
-            lost = fitted["down"][:, where].norm() < 0.2 * correct["down"][:, where].norm()
-            fate = "left out" if lost else "scaled, in down's inputs or in up's outputs"
-            return f"intermediate channels {where.start} to {where.stop - 1} are {fate}"
-        return describe("down", correct["down"], fitted["down"], weights.down)
-    fits = {name: fit.inward([name]) for name in names[:-1]}
-    if len(single := [name for name in fits if fit.explains(fits[name])]) == 1:
-        return describe(single[0], correct[single[0]], fits[single[0]][single[0]], weights.up)
-    if single or not weights.layer.gated:
-        return None
-    # Two matrices need twice the tokens, or their fit learns the tokens instead.
-    fit = _Fit(whole, place, correct, _probe(wrong, expert, 2 * tokens + HELD_OUT), noise)
-    if fit.explains(fitted := fit.inward(["gate", "up"])):
-        # Both together can also mimic another activation, so only a fault in some of their inputs counts.
-        both, both_fitted = (torch.cat([matrices["gate"], matrices["up"]]) for matrices in (correct, fitted))
-        return describe("gate and up", both, both_fitted, weights.up) if place_of(both_fitted - both, 1) else None
-    return None
+    if fit.explains(fit.activation()):
+        return f"the activation is not {probe.correct.layer.activation}, though the matrices are read correctly"
+    return fit.inward_cause() if is_narrow else None
 
 
-def _worst_expert(whole: PlainLayer, wrong: Wrong, calls: Calls, noise: float) -> int | None:
-    """Of the worst token's experts, the one that is most wrong by itself."""
-    ids = calls.ids[distances(calls.got, whole.output(calls)).argmax()].tolist()
-    probes = {expert: _probe(wrong, expert, 8) for expert in ids[:8] if 0 <= expert < whole.weights.experts}
-    errors = {expert: rms(distances(probe.got, whole.output(probe))) for expert, probe in probes.items()}
-    return max(errors, key=errors.__getitem__) if errors and max(errors.values()) > 2 * noise else None
+def _kinds(samples: list[Parts]) -> Iterator[Kind]:
+    def scale_of(parts: Parts) -> Tensor:
+        assert parts.scales is not None
+        return parts.scales * parts.global_scale
 
+    def by_block(parts: Parts, unknowns: Tensor) -> Tensor:
+        return parts.spread(unknowns * rms(scale_of(parts)))
 
-def _probe(wrong: Wrong, expert: int, tokens: int) -> Calls:
-    """Calls of the failing size, since a kernel chooses its method by that. Every token has the expert in one slot."""
-    like, chance = max(wrong.batches, key=lambda batch: len(batch.x)), torch.Generator().manual_seed(0)
-    ids = like.ids[:WIDEST].clone()
-    ids[(ids != expert).all(1), 0] = expert
-    chosen = (ids == expert) & ((ids == expert).cumsum(1) == 1)
-    template = replace(like, ids=ids, routing_weights=chosen.float(), out=like.out[: len(ids)].contiguous())
-    batches = [
-        replace(template, x=torch.randn(template.out.shape, generator=chance).to(like.x.dtype))
-        for _ in range(-(-tokens // len(ids)))
-    ]
-    starts = range(0, len(batches), CALLS_AT_ONCE)
-    return Calls.of(batches, [out for start in starts for out in wrong.run(batches[start : start + CALLS_AT_ONCE])])
+    def offsets(parts: Parts, unknowns: Tensor) -> Tensor:
+        return by_block(parts, unknowns) * float(parts.values.std())
+
+    def scales_and_offsets(parts: Parts, unknowns: Tensor) -> Tensor:
+        return by_block(parts, unknowns[0]) * (parts.values - parts.values.mean()) + offsets(parts, unknowns[1])
+
+    def scaled(parts: Parts, unknowns: Tensor) -> Tensor:
+        return parts.matrix() * unknowns
+
+    yield Kind(lambda parts: (1,), scaled, is_shared=True)
+    yield Kind(lambda parts: (parts.values.shape[1],), scaled)
+    if any(parts.scales is None for parts in samples):
+        yield Kind(lambda parts: (len(parts.values), 1), scaled)
+        return
+    levels = torch.cat([parts.values.unique() for parts in samples]).unique()
+    codes = {parts: torch.bucketize(parts.values.contiguous(), levels) for parts in samples}
+
+    def table(parts: Parts, unknowns: Tensor) -> Tensor:
+        shifts = unknowns.index_select(0, codes[parts].flatten()).view(parts.values.shape)
+        return shifts * parts.spread(scale_of(parts) * rms(levels))
+
+    yield Kind(lambda parts: levels.shape, table, is_shared=True)
+    yield Kind(lambda parts: scale_of(parts).shape, lambda parts, unknowns: by_block(parts, unknowns) * parts.values)
+    yield Kind(lambda parts: scale_of(parts).shape, offsets)
+    if any(parts.offsets is not None for parts in samples):
+        yield Kind(lambda parts: (2, *scale_of(parts).shape), scales_and_offsets)
+    if any(parts.block[0] > 1 for parts in samples):
+        yield Kind(lambda parts: (len(parts.values), 1), scaled)
 
 
 class _Fit:
-    def __init__(self, whole: PlainLayer, place: int, correct: dict[str, Tensor], probe: Calls, noise: float) -> None:
-        self._whole, self._place, self._correct, self._noise = whole, place, correct, noise
-        seen, self._unseen = probe.of_tokens(slice(HELD_OUT, None)), probe.of_tokens(slice(HELD_OUT))
-        self._x, self._got, self._residual = seen.x, seen.got, seen.got - self._output(correct, seen.x)
-        self._projections = {name: whole.matmul(name, place, seen.x) for name in correct if name != "down"}
+    def __init__(self, probe: Evidence) -> None:
+        self._plain, self._place = probe.correct, int(probe.rows.places[0, 0])
+        self._x, self._got = probe.rows.x[HELD_OUT:], probe.got[HELD_OUT:]
+        self._unseen_x, self._unseen_got = probe.rows.x[:HELD_OUT], probe.got[:HELD_OUT]
+        self.parts = {name: stack.parts(self._place) for name, stack in self._plain.stacks.items()}
+        self._correct = {name: stack.matrix(self._place) for name, stack in self._plain.stacks.items()}
+        self.noise, self.error = float(probe.noise[0]), self._left_over(self._plain)
 
-    def left_over(self, matrices: dict[str, Tensor]) -> float:
-        return rms(self._output(matrices, self._unseen.x) - self._unseen.got) / (rms(self._unseen.got) or 1)
+    def reading(self, matrices: Matrices) -> Plain:
+        return self._plain.misreading([*matrices], lambda name, _: matrices[name])
 
-    def explains(self, matrices: dict[str, Tensor]) -> bool:
-        error = self.left_over(self._correct)
-        return self.left_over(matrices) < min(max(LEFT_OVER * error, NOISE_MULTIPLE * self._noise), error / 2)
+    def explains(self, plain: Plain) -> bool:
+        return self._left_over(plain) < min(max(LEFT_OVER * self.error, NOISE_MULTIPLE * self.noise), self.error / 2)
 
-    def down(self) -> dict[str, Tensor]:
-        """The output is linear in down, so this fit is exact."""
-        change = torch.linalg.lstsq(self._activated({}).double(), self._residual.double(), driver="gelsd").solution
-        return self._correct | {"down": self._correct["down"] + change.T.float()}
+    def last(self) -> Matrices:
+        """The output is linear in the last matrix, so this fit is exact."""
+        name, inputs = self._plain.names[-1], self._plain.last_input(self._place, self._x).double()
+        missing = self._got - self._plain.expert(self._place, self._x)
+        change = torch.linalg.lstsq(inputs, missing.double(), driver="gelsd").solution
+        return {name: self._correct[name] + change.T.float()}
 
-    def inward(self, names: Sequence[str]) -> dict[str, Tensor]:
-        changes = {name: torch.zeros_like(self._correct[name], requires_grad=True) for name in names}
-        # Errors are weighed as they were before down, whose uneven gains would slow the fit.
-        directions, gains, _ = torch.linalg.svd(self._correct["down"], full_matrices=False)
-        weighing = directions / gains.clamp(min=float(gains.max()) / 8 or 1)
-        weighing /= rms(self._got @ weighing) or 1
-        weighed_down = self._correct["down"].T @ weighing
-        wanted = self._activated({}) @ weighed_down + self._residual @ weighing
+    def cause_of_kind(self, kind: Kind) -> str | None:
+        """With the fewest matrices that will do."""
+        *smaller, every = self._plain.subsets
+        in_all = self._of_kind(kind, every)
+        # Where each matrix has its own unknowns, fewer matrices cannot fit better.
+        if not in_all and not kind.is_shared:
+            return None
+        fits = (self._of_kind(kind, names) for names in smaller)
+        fitted = next(filter(None, fits), in_all)
+        return self.in_words(fitted) if fitted else None
 
-        def scaled() -> dict[str, Tensor]:
-            return {name: change * rms(self._correct[name]) for name, change in changes.items()}
+    def activation(self) -> Plain:
+        x, correct = self._x[:FEW_TOKENS], self._plain.activate
+        reach = [1.1 * float((x @ self._correct[name].T).abs().max()) for name in self._plain.names[:-1]]
+        size = rms(self._plain.last_input(self._place, x))
+
+        def plain(table: Tensor) -> Plain:
+            def activate(gate: Tensor, up: Tensor) -> Tensor:
+                points = torch.stack([gate / reach[0], up / reach[-1]], -1)[None]
+                change = grid_sample(table, points, padding_mode="border", align_corners=True)[0, 0]
+                return correct(gate, up) + size * change
+
+            return replace(self._plain, activate=activate)
+
+        return plain(*self._minimize([(1, 1, GRID, GRID)], plain, FEW_TOKENS))
+
+    def inward_cause(self) -> str | None:
+        whole = Kind(lambda parts: parts.values.shape, lambda parts, unknowns: unknowns * rms(parts.matrix()))
+        inward = self._plain.names[:-1]
+        fits = [fitted for name in inward if (fitted := self._of_kind(whole, [name], len(self._x)))]
+        if fits or len(inward) == 1:
+            return self.in_words(fits[0]) if len(fits) == 1 else None
+        # Both together can also mimic other mistakes, so only a fault with a place or a kind counts.
+        both = self._of_kind(whole, inward, len(self._x))
+        return self.in_words(both) if both and all(describe(self.parts[name], both[name]) for name in both) else None
+
+    def in_words(self, fitted: Matrices) -> str:
+        if [*fitted] in (["down"], ["up"]) and (channels := self._channels(fitted)):
+            return channels
+        words = {name: describe(self.parts[name], used) or "misread" for name, used in fitted.items()}
+        by_words = {cause: [name for name in words if words[name] == cause] for cause in words.values()}
+        return "; ".join(f"{listed(names)}, {cause}" for cause, names in by_words.items())
+
+    def _channels(self, fitted: Matrices) -> str | None:
+        """To scale a column of down is to scale that row of up, so the output cannot tell which it was."""
+        ((name, used),) = fitted.items()
+        correct, used = (self._correct[name], used) if name == "down" else (self._correct[name].T, used.T)
+        if not is_scaled_by_column(correct, used):
+            return None
+        factors = (used * correct).sum(0) / correct.square().sum(0)
+        if not (place := place_of(used - correct, 1)):
+            if factors.std() < 0.1 * (factors.mean() - 1).abs():
+                return f"the expert's output is {float(factors.mean()):.3g} times what it should be"
+            return "each intermediate channel is off by a factor, as by wrong scales of up"
+        is_lost = used[:, place[1]].norm() < 0.2 * correct[:, place[1]].norm()
+        fate = "left out" if is_lost else "scaled, in down's inputs or in up's outputs"
+        return f"intermediate channels {place[0]} are {fate}"
+
+    def _of_kind(self, kind: Kind, names: Sequence[str], tokens: int = FEW_TOKENS) -> Matrices | None:
+        """The fitted matrices, if they explain the output."""
+
+        def matrices(*unknowns: Tensor) -> Matrices:
+            own = unknowns * len(names) if kind.is_shared else unknowns
+            pairs = zip(names, own, strict=True)
+            return {name: self._correct[name] + kind.change(self.parts[name], values) for name, values in pairs}
+
+        shapes = [kind.unknowns(self.parts[name]) for name in (names[:1] if kind.is_shared else names)]
+        tokens = HELD_OUT // 2 if kind.is_shared else tokens
+        fitted = matrices(*self._minimize(shapes, lambda *unknowns: self.reading(matrices(*unknowns)), tokens))
+        return fitted if self.explains(self.reading(fitted)) else None
+
+    def _minimize(self, shapes: Sequence[Sequence[int]], plain: Callable[..., Plain], tokens: int) -> list[Tensor]:
+        unknowns = [torch.zeros(*shape, requires_grad=True) for shape in shapes]
+        x, got = self._x[:tokens], self._got[:tokens]
+        size = rms(got - self._plain.expert(self._place, x))
 
         def loss() -> Tensor:
             search.zero_grad()
-            error = mse_loss(self._activated(scaled()) @ weighed_down, wanted, reduction="sum")
-            error.backward()
+            error = ((plain(*unknowns).expert(self._place, x) - got) / size).square().sum()
+            error.backward()  # type: ignore[no-untyped-call]
             return error
 
-        search = torch.optim.LBFGS([*changes.values()], max_iter=ROUND, history_size=8, line_search_fn="strong_wolfe")
+        search = torch.optim.LBFGS(unknowns, max_iter=ROUND, history_size=12, line_search_fn="strong_wolfe")
         before = math.inf
         for _ in range(STEPS // ROUND):
             # A step returns the loss that it started from.
-            if (now := search.step(loss).item()) > STALLED * before:
+            if not (now := search.step(loss).item()) < STALLED * before:  # type: ignore[no-untyped-call]
                 break
             before = now
-        return self._correct | {name: self._correct[name] + change.detach() for name, change in scaled().items()}
+        return [values.detach() for values in unknowns]
 
-    def _activated(self, changes: dict[str, Tensor]) -> Tensor:
-        """What down gets for the seen tokens, with these changes added to gate or up."""
-        changed = {name: torch.addmm(self._projections[name], self._x, change.T) for name, change in changes.items()}
-        projections = self._projections | changed
-        return self._whole.layer.activate(projections.get("gate", projections["up"]), projections["up"])
-
-    def _output(self, matrices: dict[str, Tensor], x: Tensor) -> Tensor:
-        with_these = replace(self._whole, matrix=lambda name, _: matrices[name])
-        return with_these.expert(self._place, x, torch.ones(len(x), 1))
+    def _left_over(self, plain: Plain) -> float:
+        return rms(plain.expert(self._place, self._unseen_x) - self._unseen_got) / (rms(self._unseen_got) or 1)
