@@ -31,9 +31,10 @@ class Watcher:
         return next((name for name in self.names if f"-{name}-" in test), None)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item):
+    def pytest_runtest_setup(self, item):
         name = self.kernel_of(item.name)
-        return True if name in self.causes or len(self.failures[name]) >= PROBES_PER_KERNEL else None
+        if name in self.causes or len(self.failures[name]) >= PROBES_PER_KERNEL:
+            pytest.skip("the search for its cause is over")
 
     def pytest_runtest_logreport(self, report):
         if report.failed:
@@ -64,7 +65,7 @@ if __name__ == "__main__":
         parser.error(f"{options.file} has no such adapter with a bug")
     watcher = Watcher([adapter.name for _, adapter, _ in bugs])
     kernels = ",".join(f"{options.file.stem}:{name}" for name, _, _ in bugs)
-    pytest.main([str(ROOT / "tests/correctness"), f"--moe-kernel={kernels}", "-q", "--no-summary", *arguments], [watcher])
+    pytest.main([str(ROOT / "tests/correctness"), f"--moe-kernel={kernels}", "-q", *arguments], [watcher])
     print("\n| Adapter | Planted bug | Case | Cause |\n|---|---|---|---|")
     for name, adapter, bug in bugs:
         failures = watcher.failures[adapter.name] or ["never failed"]

@@ -131,4 +131,4 @@ def _spread(rows: Tensor, most: int) -> Tensor:
 def _best(left_over: dict[str, float]) -> str | None:
     """Two mistakes may give the same output, as do the next and the previous of two groups."""
     least = min(left_over.values(), default=0)
-    return ", or ".join([cause for cause, left in left_over.items() if left <= 1.2 * least][:3]) or None
+    return ", or ".join([cause for cause, left in left_over.items() if left <= 1.2 * least][:2]) or None

@@ -7,6 +7,7 @@ fit must predict tokens that it has not seen. The kinds with the fewest unknowns
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,14 +22,14 @@ from .regions import describe, is_scaled_by_column, place_of
 WIDEST = 1024
 # A fit needs several tokens for each unknown in a row, or it learns the tokens. A few more are held out to test it.
 TOKENS_PER_WIDTH, HELD_OUT = 4, 64
-# The other kinds have few unknowns, and get this many tokens.
-FEW_TOKENS = 192
+# The other kinds have few unknowns. They get this many tokens for each in a row, and no fewer than the second number.
+TOKENS_PER_GROUP, FEW_TOKENS = 32, 256
 # A fit of the wrong kind soon stalls. Once a round of steps gains under 10%, further ones would explain little.
 STEPS, ROUND, STALLED = 96, 8, 0.9
 # A fit must leave at most this share of the error, or else only the kernel's noise.
-LEFT_OVER = 0.1
+LEFT_OVER = 0.15
 # The activation is fitted on a grid with this many points along gate and along up.
-GRID = 25
+GRID = 13
 Matrices = dict[str, Tensor]
 
 
@@ -117,7 +118,9 @@ class _Fit:
         return self._plain.misreading([*matrices], lambda name, _: matrices[name])
 
     def explains(self, plain: Plain) -> bool:
-        return self._left_over(plain) < min(max(LEFT_OVER * self.error, NOISE_MULTIPLE * self.noise), self.error / 2)
+        # Where the output is far too small, even zeros would leave little of the error.
+        limit = max(LEFT_OVER * min(self.error, 1), NOISE_MULTIPLE * self.noise)
+        return self._left_over(plain) < min(limit, self.error / 2)
 
     def last(self) -> Matrices:
         """The output is linear in the last matrix, so this fit is exact."""
@@ -133,34 +136,32 @@ class _Fit:
         # Where each matrix has its own unknowns, fewer matrices cannot fit better.
         if not in_all and not kind.is_shared:
             return None
-        fits = (self._of_kind(kind, names) for names in smaller)
-        fitted = next(filter(None, fits), in_all)
+        good_enough = 2 * self._left_over(self.reading(in_all)) if in_all else math.inf
+        fits = filter(None, (self._of_kind(kind, names) for names in smaller))
+        fitted = next((fit for fit in fits if self._left_over(self.reading(fit)) < good_enough), in_all)
         return self.in_words(fitted) if fitted else None
 
     def activation(self) -> Plain:
         x, correct = self._x[:FEW_TOKENS], self._plain.activate
-        reach = [1.1 * float((x @ self._correct[name].T).abs().max()) for name in self._plain.names[:-1]]
+        usual = [rms(x @ self._correct[name].T) for name in self._plain.names[:-1]]
         size = rms(self._plain.last_input(self._place, x))
 
         def plain(table: Tensor) -> Plain:
             def activate(gate: Tensor, up: Tensor) -> Tensor:
-                points = torch.stack([gate / reach[0], up / reach[-1]], -1)[None]
-                change = grid_sample(table, points, padding_mode="border", align_corners=True)[0, 0]
+                # The grid is squeezed so that it covers all values, and the change grows with both, as a product does.
+                values = torch.stack([gate / usual[0], up / usual[-1]], -1)[None]
+                growth = 1 + values.abs()
+                change = grid_sample(table, values / growth, align_corners=True)[0, 0] * growth[0].prod(-1)
                 return correct(gate, up) + size * change
 
             return replace(self._plain, activate=activate)
 
-        return plain(*self._minimize([(1, 1, GRID, GRID)], plain, FEW_TOKENS))
+        return plain(*self._minimize([(1, 1, GRID, GRID)], plain, FEW_TOKENS, is_inward=True))
 
     def inward_cause(self) -> str | None:
         whole = Kind(lambda parts: parts.values.shape, lambda parts, unknowns: unknowns * rms(parts.matrix()))
-        inward = self._plain.names[:-1]
-        fits = [fitted for name in inward if (fitted := self._of_kind(whole, [name], len(self._x)))]
-        if fits or len(inward) == 1:
-            return self.in_words(fits[0]) if len(fits) == 1 else None
-        # Both together can also mimic other mistakes, so only a fault with a place or a kind counts.
-        both = self._of_kind(whole, inward, len(self._x))
-        return self.in_words(both) if both and all(describe(self.parts[name], both[name]) for name in both) else None
+        fits = [fitted for name in self._plain.names[:-1] if (fitted := self._of_kind(whole, [name]))]
+        return self.in_words(fits[0]) if len(fits) == 1 else None
 
     def in_words(self, fitted: Matrices) -> str:
         if [*fitted] in (["down"], ["up"]) and (channels := self._channels(fitted)):
@@ -184,7 +185,7 @@ class _Fit:
         fate = "left out" if is_lost else "scaled, in down's inputs or in up's outputs"
         return f"intermediate channels {place[0]} are {fate}"
 
-    def _of_kind(self, kind: Kind, names: Sequence[str], tokens: int = FEW_TOKENS) -> Matrices | None:
+    def _of_kind(self, kind: Kind, names: Sequence[str]) -> Matrices | None:
         """The fitted matrices, if they explain the output."""
 
         def matrices(*unknowns: Tensor) -> Matrices:
@@ -193,18 +194,27 @@ class _Fit:
             return {name: self._correct[name] + kind.change(self.parts[name], values) for name, values in pairs}
 
         shapes = [kind.unknowns(self.parts[name]) for name in (names[:1] if kind.is_shared else names)]
-        tokens = HELD_OUT // 2 if kind.is_shared else tokens
-        fitted = matrices(*self._minimize(shapes, lambda *unknowns: self.reading(matrices(*unknowns)), tokens))
+        per_row = max(math.prod(shape) // len(self._correct[name]) for name, shape in zip(names, shapes, strict=False))
+        tokens = HELD_OUT if kind.is_shared else max(TOKENS_PER_GROUP * per_row, FEW_TOKENS)
+        is_inward = self._plain.names[-1] not in names
+        best = self._minimize(shapes, lambda *unknowns: self.reading(matrices(*unknowns)), tokens, is_inward=is_inward)
+        fitted = matrices(*best)
         return fitted if self.explains(self.reading(fitted)) else None
 
-    def _minimize(self, shapes: Sequence[Sequence[int]], plain: Callable[..., Plain], tokens: int) -> list[Tensor]:
+    def _minimize(self, shapes: Sequence[Sequence[int]], plain: Callable[..., Plain], tokens: int, *, is_inward: bool) -> list[Tensor]:
+        """`is_inward` says that the unknowns all lie before down."""
         unknowns = [torch.zeros(*shape, requires_grad=True) for shape in shapes]
         x, got = self._x[:tokens], self._got[:tokens]
-        size = rms(got - self._plain.expert(self._place, x))
+
+        def errors(model: Plain) -> Tensor:
+            difference = model.expert(self._place, x) - got
+            return difference @ self._undoing_down if is_inward else difference
+
+        size = rms(errors(self._plain))
 
         def loss() -> Tensor:
             search.zero_grad()
-            error = ((plain(*unknowns).expert(self._place, x) - got) / size).square().sum()
+            error = (errors(plain(*unknowns)) / size).square().sum()
             error.backward()  # type: ignore[no-untyped-call]
             return error
 
@@ -216,6 +226,13 @@ class _Fit:
                 break
             before = now
         return [values.detach() for values in unknowns]
+
+    @cached_property
+    def _undoing_down(self) -> Tensor:
+        """It weighs errors as they were before down, whose uneven gains would slow a fit."""
+        directions, gains, _ = torch.linalg.svd(self._correct["down"], full_matrices=False)
+        weighing: Tensor = directions / gains.clamp(min=float(gains.max()) / 8 or 1)
+        return weighing
 
     def _left_over(self, plain: Plain) -> float:
         return rms(plain.expert(self._place, self._unseen_x) - self._unseen_got) / (rms(self._unseen_got) or 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,16 @@ OTHER_EXPERTS: dict[str, Callable[[int, int], int]] = {
     "the next expert": lambda place, experts: (place + 1) % experts,
     "the previous expert": lambda place, experts: (place - 1) % experts,
 }
+
+
+class _Levels(NamedTuple):
+    d: Tensor
+    steps: Tensor
+    dmin: Tensor = torch.zeros(())
+    minimums: Tensor = torch.zeros(())
+
+
+_FromLevels = Callable[[_Levels], Tensor]
 
 
 def misreadings(stack: Stack) -> Iterator[tuple[str, Misreading]]:
@@ -43,6 +54,8 @@ def misreadings(stack: Stack) -> Iterator[tuple[str, Misreading]]:
         yield from ((f"the {what} {cause}", partial(_changed, change, names)) for cause, change in scale_indexings())
     for cause, change in _scale_values(stack):
         yield cause, partial(_changed, change, ("scales",))
+    if sample.block_scales is not None:
+        yield from _two_levels(sample.block_offsets is not None)
     if stack.stored.global_scales is not None:
         for other, choose in OTHER_EXPERTS.items():
             yield f"the global scale is that of {other}", partial(_of_other_expert, choose, ("global_scale",))
@@ -80,7 +93,6 @@ def scale_indexings() -> Iterator[tuple[str, Change]]:
         ("of neighbouring groups are swapped", lambda n, k, rows, groups: n * groups + (k ^ 1).clamp(max=groups - 1)),
         ("of neighbouring rows are swapped", lambda n, k, rows, groups: (n ^ 1) * groups + k),
         ("of a row are in reverse order", lambda n, k, rows, groups: n * groups + groups - 1 - k),
-        ("are read as if swizzled in tiles of 128 x 4", _swizzled),
     ]
     yield from ((cause, partial(_gathered, place)) for cause, place in places)
     for step, word in ((1, "next"), (-1, "previous")):
@@ -88,7 +100,6 @@ def scale_indexings() -> Iterator[tuple[str, Change]]:
             yield f"are those of the {word} {what}", partial(torch.roll, shifts=-step, dims=dim)
             yield f"are those of the {word} {what}", partial(_shifted, step, dim)
         yield f"are those of the {word} group", partial(_shifted_in_memory, step)
-    yield "are swizzled in tiles of 128 x 4, and read as if they were not", _left_swizzled
 
 
 _TRANSPOSINGS: list[tuple[str, Change]] = [
@@ -187,6 +198,9 @@ def _scale_values(stack: Stack) -> Iterator[tuple[str, Change]]:
     yield "the scales lose their sign", torch.abs
     yield "a scale of zero is taken for 1", partial(_replaced, 0, 1)
     yield "the scales are converted to fp16, whose range is too small", lambda scales: scales.half().float()
+    if weight_format.name in ("nvfp4", "mxfp4", "mxfp8"):
+        yield "the scales are read as if swizzled in tiles of 128 x 4", partial(_gathered, _swizzled)
+        yield "the scales are swizzled in tiles of 128 x 4, and read as if they were not", _left_swizzled
     if "mxfp" in weight_format.name:
         yield "the scales are doubled, as by an exponent bias of 126", lambda scales: scales * 2
         yield "the scales are halved, as by an exponent bias of 128", lambda scales: scales / 2
@@ -201,6 +215,35 @@ def _scale_values(stack: Stack) -> Iterator[tuple[str, Change]]:
         yield "e4m3 scales are decoded as e5m2", partial(_reinterpreted, E4M3, torch.float8_e5m2)
         yield "e4m3 scales are read as integers", partial(_reinterpreted, E4M3, torch.uint8)
         yield "e4m3 scales are decoded as E8M0", lambda scales: (_reinterpreted(E4M3, torch.uint8, scales) - 127).exp2()
+
+
+def _two_levels(has_offsets: bool) -> Iterator[tuple[str, Misreading]]:
+    """For GGUF's blocks of 256, in which a group's scale is `d` times an integer, and its offset `-dmin` times one."""
+
+    def misread(scales: _FromLevels, offsets: _FromLevels | None, stack: Stack, place: int) -> Parts:
+        parts = stack.parts(place)
+        assert parts.scales is not None and parts.block_scales is not None
+        levels = _Levels(parts.block_scales, (parts.scales / parts.block_scales).nan_to_num(0).round())
+        if parts.offsets is not None and parts.block_offsets is not None:
+            minimums = (-parts.offsets / parts.block_offsets).nan_to_num(0).round()
+            levels = levels._replace(dmin=parts.block_offsets, minimums=minimums)
+        return replace(parts, scales=scales(levels), offsets=-offsets(levels) if offsets else parts.offsets)
+
+    mistakes: dict[str, tuple[_FromLevels, _FromLevels | None]] = {
+        "the scales of sub-blocks are left out": (lambda b: b.d, None),
+        "the block's scale d is left out": (lambda b: b.steps, None),
+        "the signed scales of sub-blocks are read as unsigned": (lambda b: b.d * (b.steps % 256), None),
+        "32 is not subtracted from the scales of sub-blocks": (lambda b: b.d * (b.steps + 32), None),
+    }
+    if has_offsets:
+        mistakes |= {
+            "d and dmin are swapped": (lambda b: b.dmin * b.steps, lambda b: b.d * b.minimums),
+            "the minimums are multiplied by d, not by dmin": (lambda b: b.d * b.steps, lambda b: b.d * b.minimums),
+            "scales and minimums of sub-blocks are swapped": (lambda b: b.d * b.minimums, lambda b: b.dmin * b.steps),
+        }
+    else:
+        mistakes["the scales of sub-blocks lose their high bits"] = (lambda b: b.d * (b.steps % 16 - 32), None)
+    yield from ((cause, partial(misread, *both)) for cause, both in mistakes.items())
 
 
 def _changed(change: Change, fields: tuple[str, ...], stack: Stack, place: int) -> Parts:

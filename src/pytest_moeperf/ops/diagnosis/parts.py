@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...formats.base import EncodedRows, Format, ScaledFormat
+from ...formats.gguf import Gguf
 from ...formats.matrices import Matrices
 
 # This many weights of one name are kept, both in parts and decoded.
@@ -58,6 +59,10 @@ class Parts:
     block: tuple[int, int] = (1, 1)
     """The rows and columns that share a scale."""
     global_scale: float = 1
+    block_scales: Tensor | None = None
+    """In a GGUF block of several groups, the factor `d` of `scales`, in their shape. The rest is a small integer."""
+    block_offsets: Tensor | None = None
+    """The same for `offsets`: `dmin`."""
 
     def spread(self, by_block: Tensor) -> Tensor:
         """A value for each weight."""
@@ -91,7 +96,7 @@ def nibble_distance(weight_format: Format) -> int:
 
 def _parts(stored: Matrices, place: int) -> Parts:
     weight_format, encoded = stored.format, stored.encoded_rows(place, slice(0, stored.rows))
-    if weight_format.name in BLOCKS:
+    if isinstance(weight_format, Gguf) and weight_format.name in BLOCKS:
         return _block_parts(weight_format, encoded.data)
     if not isinstance(weight_format, ScaledFormat) or encoded.scales is None:
         return Parts(stored.decode(place))
@@ -104,10 +109,9 @@ def _parts(stored: Matrices, place: int) -> Parts:
     return parts if stored.global_scales is None else replace(parts, global_scale=float(stored.global_scales[place]))
 
 
-def _block_parts(weight_format: Format, data: Tensor) -> Parts:
+def _block_parts(weight_format: Gguf, data: Tensor) -> Parts:
     """The decoder is linear in a code's value, so two fillings of the codes' bytes give the scales and offsets."""
-    block = BLOCKS[weight_format.name]
-    blocks = data.reshape(-1, getattr(weight_format, "block_bytes"))  # noqa: B009
+    block, blocks = BLOCKS[weight_format.name], data.reshape(-1, weight_format.block_bytes)
 
     def decoded(around: Tensor, codes: Tensor | int) -> Tensor:
         changed = around.clone()
@@ -124,4 +128,13 @@ def _block_parts(weight_format: Format, data: Tensor) -> Parts:
     scales, offsets = scales_and_offsets(plain)
     values = ((decoded(plain, blocks[:, block.codes]) - offsets) / scales * 2).round().flatten(1) / 2
     scales, offsets = scales_and_offsets(blocks)
-    return Parts(values, scales[..., 0], offsets[..., 0] if block.has_offsets else None, (1, block.group))
+    parts = Parts(values, scales[..., 0], offsets[..., 0] if block.has_offsets else None, (1, block.group))
+    if weight_format.block == block.group:
+        return parts
+
+    def half_at(byte: int) -> Tensor:
+        halves = blocks[:, byte : byte + 2].contiguous().view(torch.float16).float()
+        return halves.view(len(data), -1).repeat_interleave(weight_format.block // block.group, 1)
+
+    block_offsets = half_at(weight_format.scale_at + 2) if block.has_offsets else None
+    return replace(parts, block_scales=half_at(weight_format.scale_at), block_offsets=block_offsets)

@@ -45,7 +45,8 @@ def place_of(error: Tensor, dim: int) -> tuple[str, Tensor] | None:
         lanes = (indices[is_wrong] % period).unique()
         is_stretch = len(lanes) > 2 and len(lanes) == lanes[-1] - lanes[0] + 1
         words = f"{int(lanes[0])} to {int(lanes[-1])}" if is_stretch else first_few([*map(str, lanes.tolist())], 4)
-        places.append((f"{words} of every {period}", torch.isin(indices % period, lanes)))
+        if len(lanes) <= 0.75 * period:
+            places.append((f"{words} of every {period}", torch.isin(indices % period, lanes)))
     words, inside = min(places, key=lambda place: int(place[1].sum()))
     if inside.float().mean() > 0.95 or is_wrong.sum() < 0.75 * inside.sum():
         return None

@@ -29,7 +29,8 @@ def slot_cause(evidence: Evidence, is_routed: bool) -> str | None:
     terms = evidence.correct.terms(evidence.rows[wrong]).double()
     missing = evidence.got[wrong] - terms.sum(1)
     factors = 1 + torch.linalg.lstsq(terms.mT, missing[..., None], rcond=1e-5, driver="gelsd").solution[..., 0]
-    if evidence.left_over(wrong, (factors[..., None] * terms).sum(1)) > 1:
+    factors[~evidence.got[wrong].any(1)] = 0
+    if not _reproduces(evidence, terms, factors):
         return _strangers(evidence)
     # A slot with a tiny routing weight is lost in the noise.
     is_visible = terms.norm(dim=2) > (4 * evidence.noise[wrong] * terms.sum(1).norm(dim=1))[:, None]
