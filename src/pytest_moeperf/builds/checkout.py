@@ -21,6 +21,8 @@ from .shell import run_shell
 
 # A compiler's error and make's own last words fit in this many lines.
 LAST_LINES = 30
+# CMake leaves a Python extension in its build folder, which by custom has this name.
+CMAKE_FOLDER = "build"
 # pytest looks for no tests in a folder that has this file.
 ENVIRONMENT_MARK = "pyvenv.cfg"
 
@@ -55,7 +57,7 @@ class Checkout:
         """After what the build installed, imports find what ours do, with the worktree for the repository."""
         # pip hides whatever is linked here from an isolated build, which still needs the standard library.
         standard = Path(sysconfig.get_path("stdlib")).resolve()
-        linked = (self.counterpart(Path(path)) for path in (".", *sys.path) if path)
+        linked = (self.counterpart(Path(path)) for path in (".", CMAKE_FOLDER, *sys.path) if path)
         paths = [path for path in linked if path not in (standard, standard / "lib-dynload")]
         site = sysconfig.get_path("purelib", "venv", {"base": str(self.environment)})
         # The name makes Python read this file last.

@@ -4,21 +4,22 @@ import re
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from ..builds.git import commit_of
-from ..builds.prepare import Build, kernel_as_build
+from ..builds.prepare import kernel_as_build
 from ..core.outcome import Outcome
 from ..core.report import Report
-from ..measure.across_builds import NOT_CORRECT, compare_timings
-from ..measure.job import Job
+from ..measure.across_builds import NOT_CORRECT, checked_of, compare_timings
 from ..ops import operation_of
 from ..runner.benchmarks import Benchmark
 from ..runs.comparison import Compared, Comparison
-from .across_builds.arguments import BUILD_HELP, add_accuracy, add_build_arguments, workbench
+from ..runs.correctness import correctness_change
+from .across_builds.arguments import BUILD_HELP, add_build_arguments, workbench
 from .across_builds.findings import findings_in, notes_in, origin_in, unmatched_in
-from .across_builds.sweeps import Accuracy, accuracy_of
-from .across_builds.timing import BuildsRun, CaseRun, run_benchmarks
+from .across_builds.sweeps import run_sweeps
+from .across_builds.timing import CaseRun, run_benchmarks
 from .arguments import add_storage
 from .compare import add_output_format, deliver_comparison
 from .kernels import one_kernel
@@ -34,7 +35,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_build_arguments(parser, "BASE NEW", 90)
     add_output_format(parser)
     add_storage(parser)
-    add_accuracy(parser)
 
 
 def run(options: Namespace) -> int:
@@ -44,24 +44,18 @@ def run(options: Namespace) -> int:
         options.pytest_arguments.insert(0, f"--moe-kernel={options.new}")
         for text in texts:
             one_kernel(text)
-    with workbench(options, [sys.executable] if are_kernels else texts) as bench:
+    with workbench(options, [sys.executable] if are_kernels else texts, known_faults=are_kernels) as bench:
         baseline, candidate = map(kernel_as_build if are_kernels else bench.prepare, texts)
         # Two kernels are not two points in one kernel's history, so their runs are not saved.
         timed = run_benchmarks(options, [baseline, candidate], () if are_kernels else LABELS, bench)
-        sweeps: list[Accuracy] = []
-        interrupted = timed.interrupted
-        try:
-            for job in _to_sweep(timed, candidate) if options.accuracy and not interrupted else ():
-                sweeps.append(accuracy_of(job, baseline, candidate, bench))
-        except KeyboardInterrupt:
-            interrupted = True
+        sweeps, interrupted = run_sweeps(options, timed, bench)
 
     compared = [_compared(case, options.threshold, are_kernels) for case in timed.cases]
     comparison = Comparison(
         baseline.name,
         candidate.name,
         options.threshold,
-        cases=list(filter(None, [*compared, *(sweep.objection for sweep in sweeps)])),
+        cases=list(filter(None, compared)),
         unmatched=unmatched_in(timed),
         cpu=bench.collection.cpu,
         base_origin=origin_in(timed, baseline),
@@ -69,8 +63,11 @@ def run(options: Namespace) -> int:
     )
     findings, notes = findings_in(timed, bench.collection), notes_in(timed)
     for sweep in sweeps:
-        findings += sweep.findings
-        notes += sweep.notes
+        comparison.cases += sweep.changes()
+        comparison.unmatched += sweep.losses()
+        comparison.sweeps.append(sweep.tally())
+        findings += sweep.findings()
+        notes += sweep.notes()
     # A path on this machine means nothing in a pull request.
     if options.format != "markdown":
         saved = zip(ROLES, timed.saved, strict=False)
@@ -83,38 +80,34 @@ def _is_kernel(text: str) -> bool:
 
 
 def _compared(case: CaseRun, threshold: float, are_kernels: bool) -> Compared | None:
+    name, (baseline, candidate) = case.benchmark.name, case.results.values()
+    change = _wrong_kernels(case) if are_kernels else None
+    if not change and baseline.timing and candidate.timing:
+        return compare_timings(name, baseline.timing, candidate.timing, threshold)
+    change = change or correctness_change(name, checked_of(baseline), checked_of(candidate))
+    return _with_workload(change, case.benchmark) if change else None
+
+
+def _wrong_kernels(case: CaseRun) -> Compared | None:
     """A build is not blamed for its predecessor. Of two kernels, neither may be wrong or have a possible fault."""
-    baseline, candidate = case.results.values()
-    faults = {
-        role: f"the {role} is wrong: {result.reason or result.possible_fault}"
-        for role, result in zip(ROLES, (baseline, candidate), strict=True)
-        if result.outcome in NOT_CORRECT or (are_kernels and result.possible_fault)
-    }
-    if "candidate" in faults or (faults and are_kernels):
-        return _untimed(case.benchmark, Outcome.WRONG, "; ".join(faults.values()))
-    if baseline.timing and candidate.timing:
-        return compare_timings(case.benchmark.name, baseline.timing, candidate.timing, threshold)
-    if faults and candidate.outcome is Outcome.CORRECT:
-        return _untimed(case.benchmark, Outcome.FIXED, faults["baseline"])
-    return None
+    results = list(case.results.values())
+    faults = [
+        f"the {role} is wrong: {result.reason or result.possible_fault}"
+        for role, result in zip(ROLES, results, strict=True)
+        if result.outcome in NOT_CORRECT or result.possible_fault
+    ]
+    are_known = all(result.outcome is Outcome.KNOWN_FAULT for result in results)
+    verdict = Outcome.BROKEN_ON_BOTH if are_known else Outcome.WRONG
+    return Compared(case.benchmark.name, verdict, note="; ".join(faults)) if faults else None
 
 
-def _untimed(benchmark: Benchmark, verdict: Outcome, note: str) -> Compared:
+def _with_workload(change: Compared, benchmark: Benchmark) -> Compared:
     case = benchmark.job.case
-    return Compared(
-        benchmark.name,
-        verdict,
-        note=note,
+    return replace(
+        change,
         op=case.op,
         model=case.model.title or str(case.model),
         kernel=benchmark.job.spec.title,
         format=case.format,
         tokens=case.tokens if operation_of(case).takes_ids else None,
     )
-
-
-def _to_sweep(timed: BuildsRun, candidate: Build) -> list[Job]:
-    """A job of each kernel that passed a timed case. One that is wrong on another needs no sweep."""
-    wrong = {case.benchmark.job.spec for case in timed.cases if case.results[candidate].outcome in NOT_CORRECT}
-    passed = [case.benchmark.job for case in timed.cases if case.results[candidate].outcome is Outcome.CORRECT]
-    return list({job.spec: job for job in passed if job.spec not in wrong}.values())

@@ -9,15 +9,15 @@ from functools import cache, partial
 from ..builds import git
 from ..builds.prepare import Build
 from ..builds.search import search
-from ..core.errors import FailureKind
 from ..core.outcome import Outcome
 from ..core.report import Finding, Report
 from ..core.text import printable
 from ..measure.across_builds import (
     BUILD_LIMITS,
-    NOT_CORRECT,
+    JUDGED,
     UNJUDGED,
     admitted_builds,
+    checked_of,
     compare_timings,
     formats_on,
     job_on,
@@ -27,12 +27,14 @@ from ..measure.job import Job
 from ..measure.measurement import admitted, measure
 from ..measure.results import Result
 from ..render.comparison import verdict_text
+from ..render.sweep import tally_text
 from ..runs.comparison import Compared, error_grew
+from ..runs.correctness import correctness_change
 from ..runs.findings import judged
 from ..stats.rules import Once, Steps
-from .across_builds.arguments import Workbench, add_accuracy, add_build_arguments, workbench
+from .across_builds.arguments import Workbench, add_build_arguments, workbench
 from .across_builds.findings import findings_in, lost_in, notes_in, unmatched_in
-from .across_builds.sweeps import accuracy_of, first_less_accurate, swept
+from .across_builds.sweeps import KernelSweep, run_sweeps, sweep_build, swept_change
 from .across_builds.timing import BuildsRun, run_benchmarks
 from .outputs import deliver
 
@@ -65,7 +67,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name in ("good", "bad"):
         parser.add_argument(name, help="a git ref")
     add_build_arguments(parser, "GOOD BAD", 60, "commit")
-    add_accuracy(parser)
 
 
 def run(options: Namespace) -> int:
@@ -85,7 +86,7 @@ def run(options: Namespace) -> int:
             interrupted = True
 
     bisection, unmatched = bisector.bisection, unmatched_in(ends)
-    cases = [change for change, _ in bisector.changes]
+    cases = [change for change, _ in bisector.changes] + bisector.untimed
     if bisection.verdict in SEARCHED:
         cases.append(Compared(bisection.case or "", bisection.verdict))
     findings = findings_in(ends, bench.collection) + bisector.findings
@@ -110,6 +111,8 @@ class _Bisector:
         self.bench, self.settings, self.pool = bench, bench.settings, bench.pool
         self.findings: list[Finding] = []
         self.notes: list[str] = []
+        self.untimed: list[Compared] = []
+        """The cases that the good end gets wrong."""
         self.changes: list[tuple[Compared, Result]] = []
         """For each case that both ends timed, how they compare, and the good end's result."""
         for case in ends.cases:
@@ -120,7 +123,7 @@ class _Bisector:
 
     def find(self) -> None:
         """It searches for the gravest thing that the bad end has, and that the user has not allowed."""
-        if self._find_wrong() or (self.options.accuracy and self._find_in_the_sweep()):
+        if self._find_wrong() or self._find_in_the_sweep():
             return
         worse = [(change.case, good) for change, good in self.changes if change.less_accurate]
         lost = lost_in(self.ends)
@@ -136,34 +139,36 @@ class _Bisector:
     def _find_wrong(self) -> bool:
         for case in self.ends.cases:
             good, bad = case.results.values()
-            if good.outcome in NOT_CORRECT:
-                outcome = Outcome.WRONG if bad.outcome in NOT_CORRECT else Outcome.FIXED
-                self.findings.append(Finding(outcome, f"The good commit is wrong already: {good.reason}"))
-            elif bad.outcome in NOT_CORRECT:
-                self.notes.append(bad.reason)
-                self._search_for(Outcome.WRONG, case.benchmark.name, partial(self._is_wrong, case.benchmark.job, bad))
+            change = correctness_change(case.benchmark.name, checked_of(good), checked_of(bad))
+            if change is None or (good.timing and bad.timing):
+                continue
+            self.notes.append(f"{change.case}: {change.note}")
+            if self._fails(change):
+                is_bad = partial(self._has_changed, case.benchmark.job, good, bad, change.verdict)
+                self._search_for(change.verdict, change.case, is_bad)
                 return True
+            self.untimed.append(change)
         return False
 
     def _find_in_the_sweep(self) -> bool:
-        good, bad = self.prepare(self.bisection.good), self.prepare(self.bisection.bad)
-        passed = [case.benchmark.job for case in self.ends.cases if case.results[bad].outcome is Outcome.CORRECT]
-        for job in {job.spec: job for job in passed}.values():
-            accuracy = accuracy_of(job, good, bad, self.bench)
-            self.findings += accuracy.findings
-            self.notes += accuracy.notes
-            objection = accuracy.objection
-            if not objection or objection.verdict in self.options.allowed:
-                continue
-            sweep_of_good, _ = swept(job, good, self.bench)
-            if sweep_of_good.outcome is not Outcome.WRONG:
-                self.notes += [objection.note] if objection.note else []
-                is_bad = partial(self._fails_the_sweep, job, objection.verdict)
-                self._search_for(objection.verdict, objection.case, is_bad)
-                return True
-            message = f"{job.spec.name} fails the accuracy sweep on the good commit too."
-            self.findings.append(Finding(objection.verdict, message))
+        sweeps, interrupted = run_sweeps(self.options, self.ends, self.bench)
+        if interrupted:
+            raise KeyboardInterrupt
+        changes = []
+        for sweep in sweeps:
+            self.findings += sweep.findings()
+            self.notes += [*sweep.notes(), tally_text(sweep.tally())]
+            changes += [(change, sweep, key) for key in sweep.names if (change := sweep.change(key, *sweep.builds))]
+        for verdict in SEARCHED:
+            for change, sweep, key in changes:
+                if change.verdict is verdict and self._fails(change):
+                    self.notes.append(f"{change.case}: {change.note}")
+                    self._search_for(verdict, change.case, partial(self._fails_in_the_sweep, sweep, key, verdict))
+                    return True
         return False
+
+    def _fails(self, change: Compared) -> bool:
+        return change.verdict in SEARCHED and change.verdict not in self.options.allowed
 
     def _find_slower(self) -> None:
         bisection, threshold = self.bisection, self.options.threshold
@@ -205,21 +210,21 @@ class _Bisector:
             # It may depend on chance, or on a check in the test's own body. Every commit would then look good.
             self.notes.append("The failure did not show again outside its test, so it cannot be searched for.")
 
-    def _is_wrong(self, job: Job, bad: Result, build: Build) -> bool | str:
+    def _has_changed(self, job: Job, good: Result, bad: Result, verdict: Outcome, build: Build) -> bool | str:
         """A library that does not import is stepped over, unless that is the very fault of the bad commit."""
         result = self._timed_alone(job, build)
-        does_not_load = bad.check and bad.check.failure and bad.check.failure.kind is FailureKind.UNUSABLE
-        if does_not_load and not (result.refusal or result.outcome is Outcome.STOPPED):
+        if bad.does_not_load and not (result.refusal or result.outcome is Outcome.STOPPED):
             return result.outcome is Outcome.BROKEN
-        return result.reason if result.outcome in UNJUDGED else result.outcome in NOT_CORRECT
+        if result.outcome in UNJUDGED:
+            return result.reason
+        change = correctness_change(job.label, checked_of(good), checked_of(result))
+        return change is not None and change.verdict is verdict
 
     def _has_lost(self, job: Job, build: Build) -> bool | str:
         name, adapter, formats = job.case.format, job.spec.adapter, formats_on(job, build, self.pool)
         # A format that the checkout has dropped cannot be run, so the build's own list has to tell.
         if formats and not adapter.takes_format(name):
             return name not in formats
-        if formats and name in set(adapter.formats) - set(formats):
-            return True
         result = self._timed_alone(job, build)
         if result.outcome is Outcome.REFUSED:
             return True
@@ -230,12 +235,13 @@ class _Bisector:
         assert good.timing is not None
         return error_grew(good.timing.row.rel_error, result.timing.row.rel_error) if result.timing else result.reason
 
-    def _fails_the_sweep(self, job: Job, verdict: Outcome, build: Build) -> bool | str:
-        sweep, _ = swept(job, build, self.bench)
-        if sweep.outcome is not Outcome.CORRECT:
-            return True if sweep.outcome is verdict else sweep.reason
-        good = self.prepare(self.bisection.good)
-        return verdict is Outcome.LESS_ACCURATE and bool(first_less_accurate(sweep.passed, good, build, self.pool))
+    def _fails_in_the_sweep(self, sweep: KernelSweep, key: str, verdict: Outcome, build: Build) -> bool | str:
+        """Only that one test is run, so other faults may come and go in the range."""
+        checked = sweep_build(sweep.job, build, sweep.scope, self.bench, only=key)[key].checked
+        change = swept_change(key, sweep.checked(key, sweep.builds[0]), checked, build)
+        if change is not None and change.verdict is verdict:
+            return True
+        return False if checked.outcome in JUDGED else checked.reason
 
     def _timed_alone(self, job: Job, build: Build) -> Result:
         """A kernel may be wrong only while it is timed."""
@@ -295,4 +301,4 @@ def bisection_text(report: Report[Bisection]) -> Iterator[str]:
     elif report.exit_status:
         yield "No commit was searched for."
     else:
-        yield "No case is slower or wrong, so there is nothing to find."
+        yield "No case is slower or newly broken, so there is nothing to find."

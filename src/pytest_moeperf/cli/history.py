@@ -4,7 +4,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..builds.checkout import BuildFailed
 from ..builds.git import commits_in
@@ -14,16 +14,19 @@ from ..core.outcome import Outcome
 from ..core.report import Finding, Report
 from ..core.text import counted, grouped, printable, text_table
 from ..core.units import show_time
-from ..measure.across_builds import NOT_CORRECT, compare_timings
+from ..measure.across_builds import checked_of, compare_timings, with_baselines
 from ..measure.results import Result, Timing
 from ..render.comparison import cells, verdict_text
 from ..render.report import kind_of, write_report
-from ..runs.comparison import Compared, across
+from ..render.sweep import sweep_remarks, sweep_table, tally_text
+from ..runs.comparison import Compared, SweepTally, across
+from ..runs.correctness import correctness_change
 from ..runs.findings import judged
 from ..runs.losses import Unmatched
 from ..runs.saved import read_run
 from .across_builds.arguments import BUILD_HELP, Workbench, add_build_arguments, workbench
 from .across_builds.findings import findings_in, notes_in, unmatched_in
+from .across_builds.sweeps import run_sweeps
 from .across_builds.timing import run_benchmarks
 from .arguments import PICTURE, add_storage, checked
 from .outputs import deliver, output_file
@@ -36,7 +39,7 @@ RANGE = re.compile(r"(?<!/)\.\.(?!/)")
 
 @dataclass(frozen=True, kw_only=True)
 class Step(Compared):
-    """One case on one build, against the last build before it that was timed."""
+    """One case on one build, against the last build before it that was timed, or else that ran it."""
 
     commit: str
     message: str
@@ -51,6 +54,8 @@ class History:
     """For each case that was timed on more than two builds, the last of them against the first."""
     unmatched: list[Unmatched]
     runs: list[str]
+    sweeps: list[SweepTally] = field(default_factory=list)
+    """The last build against the first."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -71,6 +76,7 @@ def run(options: Namespace) -> int:
         builds, unbuilt = _built(specs, bench)
         labels = [f"history-{build.commit.id[:7] if build.checkout else n}" for n, build in enumerate(builds, 1)]
         timed = run_benchmarks(options, builds, labels, bench)
+        sweeps, interrupted = run_sweeps(options, timed, bench)
 
     steps, drifts = [], []
     for case in timed.cases:
@@ -80,6 +86,14 @@ def run(options: Namespace) -> int:
     files = [paths[0] for paths in timed.saved if paths]
     history = History(options.threshold, steps, drifts, unmatched_in(timed), [*map(str, files)])
     findings, notes = findings_in(timed, bench.collection) + unbuilt, notes_in(timed)
+    for sweep in sweeps:
+        # A fault that a build only inherits is in the tally.
+        changes = (step for step in sweep.steps() if step[2].verdict not in (Outcome.BROKEN_ON_BOTH, Outcome.LOST))
+        history.steps.extend(_step(change, before, after) for before, after, change in changes)
+        history.unmatched.extend(sweep.losses())
+        history.sweeps.append(sweep.tally())
+        findings += sweep.findings()
+        notes += sweep.notes()
     if files and any(step.ratio for step in steps):
         try:
             write_report([*map(read_run, files)], options.output, "", options.threshold)
@@ -88,8 +102,8 @@ def run(options: Namespace) -> int:
         else:
             saved = f"{counted(len(files), 'run')} saved in {files[0].parent}"
             notes.insert(0, f"{saved}, and the charts in {options.output}")
-    report = Report(history, findings, notes, options.allowed, timed.interrupted)
-    report = judged(report, [*steps, *drifts], history.unmatched, options.threshold)
+    report = Report(history, findings, notes, options.allowed, interrupted)
+    report = judged(report, [*history.steps, *drifts], history.unmatched, options.threshold)
     return deliver(report, "\n\n".join(history_text(report)), options)
 
 
@@ -114,25 +128,28 @@ def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> t
     steps: list[Step] = []
 
     def step(before: tuple[Build, Timing], after: tuple[Build, Timing]) -> Step:
-        compared = compare_timings(name, before[1], after[1], threshold)
-        return Step(**vars(compared), commit=_id(after[0]), message=_message(after[0]), previous=_id(before[0]))
+        return _step(compare_timings(name, before[1], after[1], threshold), before[0], after[0])
 
-    first_correct = next((build for build, result in results.items() if result.outcome is Outcome.CORRECT), None)
+    outcomes = {build: result.outcome for build, result in results.items()}
+    baselines = {build: baseline for baseline, build in with_baselines(outcomes)}
     for build, result in results.items():
-        if build is first_correct and steps:
-            # The series began with this fault, and is not to blame for it.
-            note = f"it was wrong before: {steps[-1].note}"
-            steps = [Step(name, Outcome.FIXED, note=note, commit=_id(build), message=_message(build))]
+        if build in baselines:
+            before = results[baselines[build]]
+            change = correctness_change(name, checked_of(before), checked_of(result))
+            if change and not (before.timing and result.timing):
+                steps.append(_step(change, baselines[build], build))
         if result.timing:
             if timed:
                 steps.append(step(timed[-1], (build, result.timing)))
             timed.append((build, result.timing))
-        elif result.outcome in NOT_CORRECT:
-            steps.append(Step(name, Outcome.WRONG, note=result.reason, commit=_id(build), message=_message(build)))
     if len(timed) <= 2:
         return steps, None
     timed_steps = [neighbours for neighbours in steps if neighbours.ratio]
     return steps, across(timed_steps, step(timed[0], timed[-1]), threshold)
+
+
+def _step(change: Compared, before: Build, after: Build) -> Step:
+    return Step(**vars(change), commit=_id(after), message=_message(after), previous=_id(before))
 
 
 def _id(build: Build) -> str:
@@ -145,8 +162,9 @@ def _message(build: Build) -> str:
 
 def history_text(report: Report[History]) -> Iterator[str]:
     history = report.result
-    for case, steps in grouped(history.steps, lambda step: step.case).items():
-        first = next((step for step in steps if step.previous), None)
+    timed_steps = [step for step in history.steps if not step.swept]
+    for case, steps in grouped(timed_steps, lambda step: step.case).items():
+        first = next((step for step in steps if step.ratio), None)
         lines = []
         if first:
             seconds = show_time(first.base_seconds or 0)
@@ -158,13 +176,20 @@ def history_text(report: Report[History]) -> Iterator[str]:
             lines.append([_short(step.commit), printable(step.message)[:44], new, ratio, interval, verdict])
         table = text_table(lines, ["commit", "message", "time", "ratio", "interval", "verdict"], text_columns=2)
         yield f"{printable(case)}\n{table}"
-    remarks = [f"{step.case} at {_short(step.commit)}: {step.note}" for step in history.steps if step.note]
+    remarks = [f"{step.case} at {_short(step.commit)}: {step.note}" for step in timed_steps if step.note]
+    for commit, steps in grouped((step for step in history.steps if step.swept), lambda step: step.commit).items():
+        yield f"{_short(commit)} {printable(steps[0].message)}".rstrip() + f"\n{sweep_table(steps, printable)}"
+        remarks += (f"at {_short(commit)}, {remark}" for remark in sweep_remarks(steps))
     remarks += map(str, history.unmatched)
     if remarks:
         yield "\n".join(f"- {printable(remark)}" for remark in remarks)
     threshold = f"{100 * history.threshold:g}%"
-    summary = f"Each build against the one before it, at a threshold of {threshold}: {_tally(history.steps)}."
+    summary = f"Each build against the one before it, at a threshold of {threshold}: {_tally(timed_steps)}."
     yield f"{summary}\nThe last against the first: {_tally(history.drifts)}." if history.drifts else summary
+    if history.sweeps:
+        yield "\n".join(
+            ["The last against the first:", *(f"- {printable(tally_text(tally))}" for tally in history.sweeps)]
+        )
     yield from map(printable, report.remarks())
 
 

@@ -12,6 +12,8 @@ class Outcome(StrEnum):
     FASTER = auto()
     FIXED = auto()
     """The baseline is wrong and the candidate is correct, so there is no time to compare with."""
+    BROKEN_ON_BOTH = auto()
+    """The baseline and the candidate are both wrong. That neither passes nor fails."""
     INCONCLUSIVE = "unclear"
     """The interval includes the threshold."""
     SAME = auto()

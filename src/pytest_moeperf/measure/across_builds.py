@@ -1,6 +1,6 @@
 """One job on several builds, which are interleaved."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,12 @@ from ..core.outcome import Ground, Outcome
 from ..kernels.registry import select
 from ..kernels.spec import KernelSpec
 from ..runs.comparison import Compared, compare_results
+from ..runs.correctness import Checked
 from ..runs.saved import SavedResult
 from ..stats.evidence import Evidence
 from ..stats.rules import Steps, steps_of
 from .admission import Refusal
-from .checks import check
+from .checks import Check, check
 from .job import NO_KERNEL, Job, memory_together
 from .measurement import Measurement, admitted, measure
 from .pool import WorkerPool
@@ -32,7 +33,8 @@ WAITING_SHARE = 0.05
 # seconds is far longer than a repetition times it for.
 BUILD_LIMITS = replace(BRIEF, checking=5)
 NOT_CORRECT = (Outcome.WRONG, Outcome.KNOWN_FAULT)
-"""A build with one of these is wrong, since a known fault is no excuse beside a rival."""
+"""A kernel with one of these is wrong, since a known fault is no excuse beside a rival."""
+JUDGED = (Outcome.CORRECT, Outcome.WRONG)
 UNJUDGED = (Outcome.REFUSED, Outcome.UNCHECKED, Outcome.BROKEN, Outcome.STOPPED)
 """The kernel's result was never seen."""
 
@@ -70,8 +72,6 @@ def start_workers(job: Job, builds: Sequence[Build], settings: Settings, pool: W
 
 def admitted_builds(job: Job, builds: Sequence[Build], settings: Settings, pool: WorkerPool) -> Measurement:
     start = admitted([job_on(job, build) for build in builds], settings, pool)
-    if all(result.outcome is Outcome.KNOWN_FAULT for result in start.results):
-        return refused(start, f"every build has a {start.results[-1].reason}", settings, pool)
     if len(start.evidence.running) > 1 and job.takes_the_gpu:
         reason = "builds cannot be interleaved on a GPU in exclusive-process mode; `nvidia-smi -c DEFAULT` changes that"
         return refused(start, reason, settings, pool, Ground.BLOCKED)
@@ -122,6 +122,30 @@ def _only_checked(result: Result, settings: Settings, pool: WorkerPool) -> Resul
     if result.outcome is Outcome.UNMEASURED:
         return classify(result.job, check(result.job, pool, seconds=BUILD_LIMITS.checking), settings, pool)
     return replace(result, timing=None)
+
+
+def with_baselines(outcomes: Mapping[Build, Outcome]) -> Iterator[tuple[Build, Build]]:
+    """Each build after the first, behind the one that it answers to: the latest that ran the case or refused it."""
+    baseline, *others = outcomes
+    for build in others:
+        yield baseline, build
+        if outcomes[build] in (*JUDGED, Outcome.REFUSED):
+            baseline = build
+
+
+def checked_in(outcome: Outcome, reason: str, checks: Sequence[Check]) -> Checked:
+    """Its error comes from the verdicts against the reference that explain the outcome."""
+    against_reference = [made for made in checks if made.token_counts and made.arithmetic]
+    verdicts = [verdict for made in against_reference for verdict in made.verdicts]
+    errors = [verdict.rel_error for verdict in verdicts if outcome is Outcome.CORRECT or verdict.problems]
+    arithmetic = str(against_reference[0].arithmetic) if against_reference else None
+    return Checked(outcome, reason, max(errors, default=None), arithmetic)
+
+
+def checked_of(result: Result) -> Checked:
+    outcome = Outcome.WRONG if result.outcome in NOT_CORRECT else result.outcome
+    checked = checked_in(outcome, result.reason, [result.check] if result.check else [])
+    return replace(checked, loads=not result.does_not_load)
 
 
 def compare_timings(name: str, baseline: Timing, candidate: Timing, threshold: float) -> Compared:

@@ -15,6 +15,7 @@ from ..core.units import show_size
 from ..emulation import amx
 from ..formats import get_format
 from ..kernels.base import Kernel
+from ..kernels.declared import why_lacking_a_feature, why_not_claimed
 from ..ops import operation_of
 from ..ops.base import formats_of
 from ..ops.case import PATTERNS
@@ -26,8 +27,6 @@ from .pool import WorkerPool
 
 # An emulator takes up to a tenth of a second over the smallest call.
 MAX_EMULATED_SOAK = 100
-# Either feature lets a kernel be one of several ranks.
-SHARING = ("expert_parallel", "skipped_ids")
 EMULATED = "{} is emulated, so a time would mean nothing"
 
 
@@ -58,14 +57,10 @@ def why_not_run(job: Job, budget: int | None = None, pool: WorkerPool | None = N
 def _why_inapplicable(job: Job) -> str | None:
     case, adapter, weight_format = job.case, job.spec.adapter, get_format(job.case.format)
     has_kernel = job.spec is not NO_KERNEL
-    if has_kernel and (adapter.operation != case.op or not adapter.takes_format(case.format)):
-        return f"it is no {case.op} kernel for {case.format} weights"
-    if undeclared := case.features - set(adapter.features):
-        return f"it does not declare {min(undeclared)}"
     if case.group and not weight_format.group:
         return f"{case.format} weights have no groups"
-    if has_kernel and case.group not in (0, weight_format.group, *adapter.groups):
-        return f"it does not declare a group of {case.group}"
+    if has_kernel and (reason := why_not_claimed(adapter, case)):
+        return reason
     if any(case.weights not in (*part.styles, *PATTERNS) for part in formats_of(case)):
         return f"{case.format} cannot express {case.weights} weights"
     if (case.threads or case.fence != "none") and (not has_kernel or job.is_for_a_gpu):
@@ -119,13 +114,8 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
     for flag in adapter.cpu_flags:
         if flag not in cpu_flags():
             yield Refusal(Ground.NO_HARDWARE, f"needs a CPU with {flag}")
-    needed = list(job.case.description.features)
-    if operation_of(job.case).cuts_a_block(job.case):
-        needed.append("short_blocks")
-    if job.case.ep > 1 and set(SHARING).isdisjoint(adapter.features):
-        needed += SHARING
-    if lacking := [name for name in needed if name not in adapter.features]:
-        yield Refusal(Ground.UNSUPPORTED, f"its adapter does not declare {' or '.join(lacking)} among its features")
+    if reason := why_lacking_a_feature(adapter, job.case):
+        yield Refusal(Ground.UNSUPPORTED, reason)
     if reason := operation_of(job.case).why_unsupported(job.case):
         yield Refusal(Ground.UNSUPPORTED, reason)
     if job.case.threads not in (0, job.spec.process.threads.count):

@@ -37,6 +37,10 @@ class Result:
         """Such a kernel may pass on these inputs and fail on the next, so it is never ranked or chosen."""
         return f"known fault: {self.faults[0].description}" if self.faults else None
 
+    @property
+    def does_not_load(self) -> bool:
+        return bool(self.check and self.check.failure and self.check.failure.kind is FailureKind.UNUSABLE)
+
 
 def admit(job: Job, settings: Settings, pool: WorkerPool) -> Result:
     """What can be said before a job runs. If that is UNMEASURED, it may run and be timed."""

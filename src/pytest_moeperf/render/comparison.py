@@ -13,6 +13,7 @@ from ..core.outcome import Outcome
 from ..core.text import counted, grouped, printable
 from ..core.units import KERNEL_ERROR, show_error, show_rate, show_time
 from ..runs.comparison import Compared, Comparison
+from .sweep import sweep_remarks, sweep_table, tally_text
 
 HEADERS = ("case", "baseline", "candidate", "time ratio", "interval", "runs", KERNEL_ERROR, "verdict")
 MARKDOWN_HEADERS = (
@@ -28,9 +29,10 @@ def verdict_text(verdict: Outcome) -> str:
 
 
 def cells(case: Compared) -> list[str]:
-    errors = " -> ".join(dict.fromkeys(show_error(error or 0) for error in (case.base_error, case.new_error)))
+    shown = ("-" if error is None else show_error(error) for error in (case.base_error, case.new_error))
+    errors = " -> ".join(dict.fromkeys(shown))
     if case.ratio is None:
-        return [case.case, *["-"] * 5, errors if case.less_accurate else "-", verdict_text(case.verdict)]
+        return [case.case, *["-"] * 5, errors, verdict_text(case.verdict)]
     digits = 3 if case.paired else 2
     verdicts = (verdict_text(case.verdict), case.accuracy, "coarser arithmetic" if case.coarser else "")
     return [
@@ -102,9 +104,15 @@ def _setting(comparison: Comparison) -> Iterator[str]:
 
 
 def _text(
-    comparison: Comparison, escape: Callable[[str], str], table: Callable[[Sequence[Compared]], str], legend: str = ""
+    comparison: Comparison,
+    escape: Callable[[str], str],
+    table: Callable[[Sequence[Compared]], str],
+    style: str,
+    legend: str = "",
 ) -> str:
-    cases = sorted(comparison.cases, key=lambda case: list(Outcome).index(case.verdict))
+    swept = [case for case in comparison.cases if case.swept]
+    cases = [case for case in comparison.cases if not case.swept]
+    cases.sort(key=lambda case: list(Outcome).index(case.verdict))
     counts = Counter(case.verdict for case in cases)
     tally = ", ".join(f"{count} {verdict_text(verdict)}" for verdict, count in counts.items()) or "nothing was compared"
     by_note = grouped((case for case in cases if remark(case)), remark)
@@ -121,6 +129,9 @@ def _text(
         table(cases) if cases else "",
         "\n".join(f"- {escape(line)}" for line in remarks),
         f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}",
+        sweep_table(swept, escape, style) if swept else "",
+        "\n".join(f"- {escape(line)}" for line in sweep_remarks(swept)),
+        *(escape(tally_text(sweep)) for sweep in comparison.sweeps),
         *map(escape, comparison.notes),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -150,7 +161,7 @@ def _inert(value: object) -> object:
 
 
 FORMATS: dict[str, Callable[[Comparison], str]] = {
-    "terminal": lambda comparison: _text(comparison, printable, _terminal_table),
-    "markdown": lambda comparison: _text(comparison, _markdown_text, _markdown_table, MARKDOWN_LEGEND),
+    "terminal": lambda comparison: _text(comparison, printable, _terminal_table, "simple"),
+    "markdown": lambda comparison: _text(comparison, _markdown_text, _markdown_table, "pipe", MARKDOWN_LEGEND),
     "csv": _csv,
 }

@@ -1,22 +1,24 @@
-"""The quick accuracy sweep of one kernel, for `ab`, `bisect` and `tune`. The timed shapes alone miss most faults."""
+"""The accuracy sweep of one kernel, for the commands. The timed shapes alone miss most faults."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pytest
 
 from ..core.outcome import Outcome
 from ..kernels.spec import KernelSpec
-from ..measure.job import NO_KERNEL, Job
+from ..measure.across_builds import checked_in
+from ..measure.job import NO_KERNEL
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..measure.sweeps import Scope
 from ..models.model import Model
-from ..plugin.items import ends_the_test, is_ours, parameter_of
+from ..plugin.items import RUNNING, ends_the_test, is_ours, parameter_of
 from ..plugin.record import Record, first_line, record_of
 from ..plugin.settings import SETTINGS
 from ..plugin.suite_paths import suite_folder
+from ..runs.correctness import Checked
 from .process import PytestRunner
 
 # Hypothesis would write into the user's folder, and its shrinking of a failure takes minutes.
@@ -24,18 +26,19 @@ LEFT_OUT = "test_generated.py"
 # The project's settings and plugins are for its own tests.
 ISOLATED = ("-c", os.devnull, "--noconftest", "--import-mode=importlib", "--disable-plugin-autoload")
 PLUGINS = ("-p", "moeperf", "-p", "benchmark")
-FAILURES = (Outcome.WRONG, Outcome.BROKEN, Outcome.STOPPED)
+NO_VERDICT = (Outcome.BROKEN, Outcome.STOPPED)
+FAILURES = (Outcome.WRONG, *NO_VERDICT)
 
 
 @dataclass(frozen=True)
 class Swept:
-    """What a sweep showed."""
+    """What a sweep showed, for a command that has no baseline."""
 
     outcome: Outcome
     """That of the first test which failed. UNCHECKED means that it ran no test, or could not run one that applies."""
     test: str = ""
     reason: str = ""
-    passed: tuple[Job, ...] = ()
+    passed: int = 0
     unchecked: Mapping[str, str] = field(default_factory=dict)
     """By name, the tests that apply and could not run, each with the reason."""
 
@@ -43,34 +46,48 @@ class Swept:
 @dataclass(frozen=True)
 class SweptTest:
     name: str
-    job: Job
-    outcome: Outcome
-    reason: str
+    key: str
+    """It is the same for every build and every kernel."""
+    checked: Checked
+
+
+def sweep(
+    spec: KernelSpec,
+    scope: Scope,
+    settings: Settings,
+    runner: PytestRunner,
+    pool: WorkerPool,
+    *,
+    stop_at: Collection[Outcome] = NO_VERDICT,
+    only: str = "",
+) -> list[SweptTest]:
+    """All its tests, or the one whose key is `only`."""
+    folder = suite_folder("correctness")
+    arguments = [*ISOLATED, *PLUGINS, "--tb=no", f"--rootdir={folder}", f"--ignore={folder / LEFT_OUT}", str(folder)]
+    plugin = _Sweep(replace(settings, specs=[spec], dump=None, scope=scope), stop_at, only)
+    return list(runner.run(arguments, plugin, pool).tests.values())
 
 
 def quick_sweep(
     spec: KernelSpec, settings: Settings, runner: PytestRunner, pool: WorkerPool, models: tuple[Model, ...] = ()
 ) -> list[SweptTest]:
     """It stops at the first test that fails. The sweep has its own shapes, unless models are given."""
-    folder = suite_folder("correctness")
-    arguments = [*ISOLATED, *PLUGINS, "--tb=no", f"--rootdir={folder}", f"--ignore={folder / LEFT_OUT}", str(folder)]
-    settings = replace(settings, specs=[spec], dump=None, scope=Scope("quick", settings.scope.seed, models))
     pool.progress.subject = f"the accuracy sweep of {spec.title}"
-    return list(runner.run(arguments, _Sweep(settings), pool).tests.values())
+    return sweep(spec, Scope("quick", settings.scope.seed, models), settings, runner, pool, stop_at=FAILURES)
 
 
 def summed_up(tests: Sequence[SweptTest]) -> Swept:
     for test in tests:
-        if test.outcome in FAILURES:
-            return Swept(test.outcome, test.name, test.reason)
-    passed = tuple(test.job for test in tests if test.outcome is Outcome.CORRECT)
-    unchecked = {test.name: test.reason for test in tests if test.outcome is Outcome.UNCHECKED}
+        if test.checked.outcome in FAILURES:
+            return Swept(test.checked.outcome, test.name, test.checked.reason)
+    passed = sum(test.checked.outcome is Outcome.CORRECT for test in tests)
+    unchecked = {test.name: test.checked.reason for test in tests if test.checked.outcome is Outcome.UNCHECKED}
     if unchecked:
         name, reason = next(iter(unchecked.items()))
         return Swept(Outcome.UNCHECKED, name, reason, passed, unchecked)
     if passed:
         return Swept(Outcome.CORRECT, passed=passed)
-    return Swept(Outcome.UNCHECKED, reason=tests[-1].reason if tests else "it has no test for this kernel")
+    return Swept(Outcome.UNCHECKED, reason=tests[-1].checked.reason if tests else "it has no test for this kernel")
 
 
 def few_experts(model: Model) -> Model:
@@ -80,8 +97,9 @@ def few_experts(model: Model) -> Model:
 
 
 class _Sweep:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, stop_at: Collection[Outcome], only: str) -> None:
+        self._settings, self._stop_at, self._only = settings, stop_at, only
+        self._failed: set[str] = set()
         self.tests: dict[str, SweptTest] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -96,10 +114,14 @@ class _Sweep:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if is_ours(item) and parameter_of(item).spec is not NO_KERNEL]
+        if self._only:
+            items[:] = [item for item in items if _key(item) == self._only]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            self.tests[item.nodeid] = SweptTest(item.name, parameter_of(item), Outcome.BROKEN, "pytest ended before it")
+            self.tests[item.nodeid] = SweptTest(
+                item.name, _key(item), Checked(Outcome.BROKEN, "pytest ended before it")
+            )
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -111,18 +133,25 @@ class _Sweep:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         # A subtest and a teardown have reports of their own, and the first failure stands.
-        if (ends_the_test(report) or report.failed) and not item.session.shouldfail:
+        if (ends_the_test(report) or report.failed) and item.nodeid not in self._failed:
             record, error = record_of(item), call.excinfo.value if call.excinfo else None
-            outcome = _outcome(report, record)
-            reason = "" if report.passed else record.wrong or first_line(error)
-            self.tests[item.nodeid] = SweptTest(item.name, parameter_of(item), outcome, reason)
-            if outcome in FAILURES:
+            outcome, running = _outcome(report, record), item.stash.get(RUNNING, None)
+            reason = "" if outcome is Outcome.CORRECT else record.wrong or first_line(error)
+            checked = checked_in(outcome, reason, running.checks if running else [])
+            self.tests[item.nodeid] = SweptTest(item.name, _key(item), checked)
+            if outcome in self._stop_at:
                 item.session.shouldfail = "one failure settles it"
+        if report.failed:
+            self._failed.add(item.nodeid)
         return report
 
 
+def _key(item: pytest.Item) -> str:
+    return item.nodeid.replace(f"-{parameter_of(item).spec.title}-", "-", 1)
+
+
 def _outcome(report: pytest.TestReport, record: Record) -> Outcome:
-    if report.passed:
+    if report.passed or (report.when == "call" and record.failure is Outcome.FIXED):
         return Outcome.CORRECT
     if report.failed:
         return Outcome.BROKEN if report.when == "teardown" else record.failure or Outcome.BROKEN

@@ -1,22 +1,23 @@
 """Running the bodies of a project's benchmarks, to learn what each wants timed. The command then does the timing."""
 
 import sys
-from collections.abc import Container, Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import pytest
 
 from ..builds.prepare import Build
-from ..core.errors import BadInput, FailureKind, KernelFailure
+from ..core.errors import BadInput, FailureKind, KernelFailure, headline
 from ..core.outcome import Outcome
 from ..core.text import counted, grouped
 from ..measure.across_builds import job_on, spec_on, start_workers
+from ..measure.checks import Check
 from ..measure.job import NO_KERNEL, Job
 from ..measure.pool import WorkerPool
-from ..measure.results import admit
+from ..measure.results import Result, admit
 from ..measure.settings import Settings
 from ..plugin.bridge import Described, as_json, describe, save_nothing
-from ..plugin.items import ends_the_test, file_of, is_timed, parameter_of, repeated_names
+from ..plugin.items import RUNNING, ends_the_test, file_of, is_timed, parameter_of, repeated_names
 from ..plugin.record import Record, first_line, record_of
 from ..plugin.settings import SETTINGS, validate
 from ..runs.saved import case_name, qualified
@@ -36,10 +37,10 @@ class Benchmark:
     job: Job
     described: Described
     record: Record
-    failure: KernelFailure | None = None
-    """Of a check in the test's own body."""
-    checked_on: Build | None = None
-    """The build that its body ran on."""
+    body: Result
+    """What the test's own checks showed, on the latest build that can run it."""
+    bodies: Mapping[Build, Result] = field(default_factory=dict)
+    """The same for each build that ran it. The others do so only if that one is wrong."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ def run_test_bodies(
 
     def settled(test: Benchmark | Untimed, build: Build) -> Benchmark | Untimed:
         """Whichever build the test ran on, one kernel must have one spec."""
-        return (
-            replace(test, job=job_on(test.job, builds[-1]), checked_on=build) if isinstance(test, Benchmark) else test
-        )
+        if isinstance(test, Untimed):
+            return test
+        return replace(test, job=job_on(test.job, builds[-1]), bodies={build: test.body})
 
     start_workers(collection.jobs[0], builds, collection.settings, pool)
     tests = run_on(builds[-1])
@@ -78,12 +79,22 @@ def run_test_bodies(
     for build, node_ids in by_build.items():
         if build is not builds[-1]:
             tests |= run_on(build, node_ids)
+    # The other builds may well have the same fault.
+    for build in builds:
+        wrong = {
+            node_id: test
+            for node_id, test in tests.items()
+            if isinstance(test, Benchmark) and test.body.outcome is Outcome.WRONG and build not in test.bodies
+        }
+        for node_id, again in run_on(build, wrong).items() if wrong else ():
+            if isinstance(again, Benchmark):
+                tests[node_id] = replace(wrong[node_id], bodies={**wrong[node_id].bodies, **again.bodies})
     return list(tests.values())
 
 
 def _may_run_elsewhere(observed: Benchmark | Untimed) -> bool:
     if isinstance(observed, Benchmark):
-        return bool(observed.failure and observed.failure.kind is FailureKind.UNUSABLE)
+        return observed.body.does_not_load
     return bool(observed.record.skip)
 
 
@@ -166,12 +177,22 @@ class _Observer(SearchPlugin):
         if record.failure is Outcome.STOPPED:
             return untimed(str(error), Outcome.STOPPED)
         if isinstance(error, KernelFailure) and own_job.spec is not NO_KERNEL:
-            return Benchmark(name, file_of(item), job or own_job, {"name": item.name}, record, error)
+            return Benchmark(name, file_of(item), job or own_job, {"name": item.name}, record, _failed(item, error))
         if report.failed:
             if not isinstance(error, BadInput | KernelFailure):
                 self.tracebacks.append(f"{report.longreprtext}\n")
             return untimed(first_line(error), Outcome.BROKEN)
         if job and report.passed:
-            return Benchmark(name, file_of(item), job, as_json(describe(item)), record)
+            return Benchmark(name, file_of(item), job, as_json(describe(item)), record, Result(job, Outcome.CORRECT))
         outcome = Outcome.UNCHECKED if record.could_not_run else Outcome.REFUSED
         return untimed(str(error or "not timed"), outcome)
+
+
+def _failed(item: pytest.Item, failure: KernelFailure) -> Result:
+    """It leaves the tensors of the failing call behind, since it goes to another process."""
+    job, running = parameter_of(item), item.stash.get(RUNNING, None)
+    last = running.checks[-1] if running and running.checks else Check(job)
+    check = Check(job, failure, last.verdicts, last.arithmetic, token_counts=last.token_counts)
+    return Result(
+        job, Outcome.BROKEN if failure.kind is FailureKind.UNUSABLE else Outcome.WRONG, headline(failure), check
+    )

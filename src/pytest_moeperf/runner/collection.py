@@ -16,11 +16,12 @@ from ..core.hardware import cpu_name
 from ..core.outcome import Outcome
 from ..core.report import Finding
 from ..measure.job import Job
+from ..measure.options import SWEEP
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..plugin.bridge import BenchmarkBridge, Document, as_json
 from ..plugin.items import is_timed, parameter_of
-from ..plugin.options import flag, listed
+from ..plugin.options import flag, listed, values_of
 from ..plugin.saving import selection_of
 from ..plugin.settings import validate
 from ..plugin.suite_paths import suite_folder
@@ -55,6 +56,8 @@ class Collection:
     search: Search
     settings: Settings
     jobs: Sequence[Job]
+    sweep: str
+    """The accuracy sweep is the quick one, unless the user named another."""
     required: Sequence[str]
     """The values of --moe-require."""
     findings: Sequence[Finding]
@@ -179,6 +182,7 @@ class _Collector(SearchPlugin):
             search=self.search,
             settings=validate(config),
             jobs=[parameter_of(item) for item in chosen],
+            sweep=values_of(config).with_default(SWEEP, "quick").one(SWEEP),
             required=listed(config, "moe_require"),
             findings=self.findings,
             empty_run=as_json(bridge.document()),

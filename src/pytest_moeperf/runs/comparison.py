@@ -60,6 +60,8 @@ class Compared:
     threads: int | None = None
     device: str | None = None
     """The workload, as the candidate ran it."""
+    swept: bool = False
+    """It is a test of the accuracy sweep, which has no time."""
 
     @property
     def accuracy(self) -> str:
@@ -74,6 +76,16 @@ def error_grew(before: float, after: float) -> bool:
 ComparedT = TypeVar("ComparedT", bound=Compared)
 
 
+@dataclass(frozen=True)
+class SweepTally:
+    """How many tests of one kernel's accuracy sweep got each verdict."""
+
+    kernel: str
+    op: str
+    sweep: str
+    counts: dict[Outcome, int]
+
+
 @dataclass
 class Comparison:
     base: str
@@ -86,6 +98,7 @@ class Comparison:
     base_origin: str = ""
     new_origin: str = ""
     """The commit and the code of each build, where its name does not give them."""
+    sweeps: list[SweepTally] = field(default_factory=list)
 
 
 def results_by_key(runs: Iterable[Run]) -> dict[tuple[str, str], list[SavedResult]]:

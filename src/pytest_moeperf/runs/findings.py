@@ -1,5 +1,6 @@
 """What compared cases mean for the exit status. `ab`, `history`, `bisect`, `compare` and pytest all come here."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -16,7 +17,7 @@ from .saved import Status
 T = TypeVar("T")
 
 
-def objections(cases: Iterable[Compared], threshold: float) -> list[Finding]:
+def objections(cases: Sequence[Compared], threshold: float) -> list[Finding]:
     """What stands against these cases besides their verdicts."""
     findings = []
     for case in cases:
@@ -24,10 +25,13 @@ def objections(cases: Iterable[Compared], threshold: float) -> list[Finding]:
             remedy = "a longer --time or a quieter machine" if case.paired else "more runs of each, or `moeperf ab`,"
             message = f"{case.case} may take up to {case.high:.2f} times as long; {remedy} would settle it."
             findings.append(Finding(Outcome.INCONCLUSIVE, message))
-        if case.less_accurate:
-            before, after = show_error(case.base_error or 0), show_error(case.new_error or 0)
+        if case.less_accurate and not case.swept:
+            before, after = show_error(case.base_error or 0), show_error(case.new_error or math.inf)
             message = f"The kernel error of {case.case} grew from {before} to {after}."
             findings.append(Finding(Outcome.LESS_ACCURATE, message))
+    if worse := sum(case.less_accurate and case.swept for case in cases):
+        message = f"The kernel error grew in {counted(worse, 'test')} of the accuracy sweep."
+        findings.append(Finding(Outcome.LESS_ACCURATE, message))
     return findings
 
 
@@ -39,8 +43,15 @@ def stopped_in(status: Status) -> list[Finding]:
 def judged(report: Report[T], cases: Sequence[Compared], unmatched: Iterable[Unmatched], threshold: float) -> Report[T]:
     """The report, with what these cases add to its findings."""
     # An inconclusive case is among the objections unless its interval is narrow enough to pass.
-    verdicts = [Finding(Outcome.CORRECT if case.verdict is Outcome.INCONCLUSIVE else case.verdict) for case in cases]
-    findings = [*verdicts, *objections(cases, threshold), *report.findings]
+    timed = [
+        Outcome.CORRECT if case.verdict is Outcome.INCONCLUSIVE else case.verdict for case in cases if not case.swept
+    ]
+    # The sweep can fail a comparison. Only the benchmarks can pass it.
+    broken = [case.verdict for case in cases if case.swept and case.verdict is Outcome.WRONG]
+    findings = [*map(Finding, timed + broken), *objections(cases, threshold), *report.findings]
+    if set(timed) == {Outcome.BROKEN_ON_BOTH}:
+        message = "No time was compared, since a kernel that is wrong is never timed. Choose a case that it gets right."
+        findings.append(Finding(Outcome.BROKEN_ON_BOTH, message))
     if lost := sum(case.lost for case in unmatched):
         findings.append(Finding(Outcome.LOST, f"The candidate lost {counted(lost, 'case')}."))
     report = replace(report, findings=findings)

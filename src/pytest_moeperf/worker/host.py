@@ -23,6 +23,7 @@ from ..core.row import DeviceState
 from ..emulation import amx
 from ..emulation.ptx.kernel import orders
 from ..kernels.base import Call, Kernel
+from ..kernels.declared import why_lacking_a_feature, why_not_claimed
 from ..kernels.local_ids import with_local_ids
 from ..kernels.spec import KernelSpec, Threads
 from ..kernels.validation import checked_variables
@@ -172,8 +173,11 @@ class Host:
         return Library(version, build, str(torch.__version__), gpu, tuple(adapter.formats), commit, variables)
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
-        kernel = self._instance(address.resolve(), address.device, case.tokens)
-        return str(reason) if (reason := kernel.unsupported(case)) else None
+        """The cases come from the user's checkout, and this build's adapter may declare less."""
+        adapter = address.resolve()
+        reason = why_not_claimed(adapter, case) or why_lacking_a_feature(adapter, case)
+        reason = reason or self._instance(adapter, address.device, case.tokens).unsupported(case)
+        return str(reason) if reason else None
 
     def arithmetic(self, address: KernelAddress, case: Case) -> Arithmetic:
         return address.resolve().arithmetic_for(case)

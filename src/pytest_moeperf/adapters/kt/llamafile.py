@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 from pytest_moeperf import GGUF, Arithmetic, Case, LayerWeights, Memory
 
 from ..ggml import gguf_arithmetic
+from .library import extension
 from .moe import CLAMPS, KtLayer
-from .pool import extension, why_unsafe
+from .pool import why_unsafe
 
 BF16_TYPE_ID = 30
 
@@ -29,7 +30,12 @@ class Llamafile(KtLayer):
     def isa(self, case: Case, call: object) -> str:
         return self.build().replace("amx", "avx512_bf16")
 
+    def names_used(self) -> list[str]:
+        return [f"moe.MOE.{self.task}", "kvcache.ggml_type"]
+
     def unsupported(self, case: Case) -> str | None:
+        if reason := self.why_not_driven(case):
+            return reason
         if case.intermediate % 256 or case.intermediate < 256 * len(self.numa_nodes):
             return "it needs an intermediate width in multiples of 256, and one for each sub-pool"
         return why_unsafe(self.numa_nodes)

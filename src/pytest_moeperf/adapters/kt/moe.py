@@ -22,22 +22,26 @@ from pytest_moeperf import (
 )
 
 from .classes import KtClass
-from .pool import extension, shared_pool, why_unsafe
+from .library import MODULE, extension, first_lacking
+from .pool import shared_pool, why_unsafe
 
 # Its Python wrapper refuses a limit for any other format.
 CLAMPS, CLAMPING_FORMATS = ("clamped_silu", "swiglu_oai"), ("fp8_block", "mxfp4", "mxfp8")
+CLAMPING_FIELDS = ("moe.MOEConfig.swiglu_limit", "moe.MOEConfig.swiglu_alpha")
+ALWAYS_USED = ("WorkerPoolConfig", "CPUInfer.backend_", "moe.MOEConfig.pool", "moe.MOEConfig.max_len")
 
 
 class Kt(Kernel):
     kt_class: ClassVar[KtClass]
-    requires = "kt_kernel"
+    task = "forward_task"
+    requires = MODULE
     install = "pip install --no-deps kt-kernel==0.7.2 (x86-64 Linux only)"
     preloads = ("gguf", "safetensors")
     amx_cpu_flags = ("avx512_bf16", "avx512_vnni", "avx512vbmi")
     amx_environment: ClassVar = {"KT_KERNEL_CPU_VARIANT": "amx"}
 
     def build(self) -> str:
-        return str(import_module("kt_kernel").__cpu_variant__)
+        return str(getattr(import_module(MODULE), "__cpu_variant__", super().build()))
 
     def isa(self, case: Case, call: Call) -> str:
         if self.kt_class.name.startswith("AVX"):
@@ -45,11 +49,22 @@ class Kt(Kernel):
         on_tiles = self.kt_class.tiles and case.op == "layer" and case.tokens > 4 * case.experts // case.top_k
         return "avx512_bf16" if self.build() == "amx" and not on_tiles else self.build()
 
+    def names_used(self) -> list[str]:
+        """What the adapter uses of the extension, besides what every class needs."""
+        layer = f"moe.{self.kt_class.name}_MOE"
+        quantization = [f"QuantConfig.{field}" for field in ("bits", "group_size", "zero_point", "per_channel")]
+        return [layer, f"{layer}.{self.task}", *quantization]
+
+    def why_not_driven(self, case: Case) -> str | None:
+        """Releases differ in what they offer, and so do the builds of one release."""
+        clamping = CLAMPING_FIELDS if case.description.features else ()
+        if name := first_lacking([*ALWAYS_USED, *self.names_used(), *clamping]):
+            return f"this {self.build()} build of kt-kernel has no {name}, which the adapter needs"
+        return None
+
     def unsupported(self, case: Case) -> str | None:
-        if not hasattr(extension().moe, f"{self.kt_class.name}_MOE"):
-            return f"the {self.build()} build of kt-kernel {self.version()} has no {self.kt_class.name}_MOE"
-        if case.description.features and not hasattr(extension().moe.MOEConfig, "swiglu_alpha"):
-            return f"kt-kernel {self.version()} has only plain SiLU"
+        if reason := self.why_not_driven(case):
+            return reason
         weight_format, pools = format_of(case), len(self.numa_nodes)
         step = 1 if "short_blocks" in self.features and pools == 1 else max(self.kt_class.multiple, weight_format.group)
         if case.hidden % step or case.intermediate % (step * pools):
@@ -151,6 +166,7 @@ class KtLayer(Kt):
 
 class KtExport(Kt):
     operation = "export"
+    task = "write_weight_scale_to_buffer_task"
     features = ("expert_map", "sub_pools")
 
     def bind(self, batch: ExportBatch) -> Call:

@@ -12,14 +12,10 @@ from typing import Any
 
 from pytest_moeperf import cores_of
 
+from .library import extension
+
 # The smallest block that malloc hands out has room for this many entries.
 SPARE_ENTRIES = 6
-
-
-def extension() -> Any:
-    from kt_kernel import kt_kernel_ext
-
-    return kt_kernel_ext
 
 
 def why_unsafe(nodes: Sequence[int]) -> str | None:

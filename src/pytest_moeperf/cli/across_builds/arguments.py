@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...builds.cache import remove_unused
@@ -30,9 +30,6 @@ def add_build_arguments(parser: ArgumentParser, operands: str, seconds: int, uni
     add_time(parser, seconds, f"the budget for each {unit}")
     add_allowances(parser)
     add_json(parser)
-
-
-def add_accuracy(parser: ArgumentParser) -> None:
     parser.add_argument("--no-accuracy", dest="accuracy", action="store_false", help="leave out the accuracy sweep")
 
 
@@ -52,8 +49,11 @@ class Workbench:
 
 
 @contextmanager
-def workbench(options: Namespace, specs: Sequence[str]) -> Iterator[Workbench]:
-    """Bad usage is refused here, before the first build."""
+def workbench(options: Namespace, specs: Sequence[str], known_faults: bool = False) -> Iterator[Workbench]:
+    """Bad usage is refused here, before the first build.
+
+    Known faults go by a version, which an edit does not change. So builds are run to see which faults they have.
+    """
     ready = [*map(ready_made, specs)]
     if all(ready) and options.build:
         raise BadInput("--build is for git refs, and the builds are all folders or interpreters")
@@ -70,4 +70,6 @@ def workbench(options: Namespace, specs: Sequence[str]) -> Iterator[Workbench]:
             return stack.enter_context(prepared(spec, options.build, options.cache))
 
         collection = collect_benchmarks(options.command, [*storage, *options.pytest_arguments], runner, pool)
+        if not known_faults:
+            collection = replace(collection, settings=replace(collection.settings, faults=[]))
         yield Workbench(collection, runner, pool, prepare)

@@ -1,71 +1,154 @@
-"""The accuracy sweep of a build, for `ab` and `bisect`."""
+"""The accuracy sweep of each kernel on every build, for `ab`, `history` and `bisect`."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ...builds.prepare import Build
-from ...core.errors import KernelFailure
-from ...core.outcome import Outcome
+from ...core.outcome import Ground, Outcome
 from ...core.report import Finding, could_not_run
-from ...measure.across_builds import job_on, spec_on
-from ...measure.checks import check
+from ...measure.across_builds import JUDGED, spec_on, with_baselines
 from ...measure.job import Job
-from ...measure.pool import WorkerPool
-from ...runner.accuracy import Swept, few_experts, quick_sweep, summed_up
-from ...runs.comparison import Compared, error_grew
+from ...measure.results import Result
+from ...measure.sweeps import Scope
+from ...runner.accuracy import SweptTest, few_experts, sweep
+from ...runs.comparison import Compared, SweepTally
+from ...runs.correctness import Checked, correctness_change
+from ...runs.losses import Unmatched
 from .arguments import Workbench
+from .timing import BuildsRun
+
+NOT_RUN = Checked(Outcome.UNMEASURED)
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    """What the sweep says of one kernel in the candidate."""
+class KernelSweep:
+    """One kernel's sweep. It has the tests of the last build."""
 
-    objection: Compared | None
-    """A case on which it is wrong, or less accurate than in the baseline."""
-    findings: Sequence[Finding]
-    notes: Sequence[str]
+    job: Job
+    scope: Scope
+    tests: Mapping[Build, Mapping[str, SweptTest]]
+    """For each build that has the kernel, its tests by their keys."""
+    builds: Sequence[Build]
+
+    @property
+    def names(self) -> dict[str, str]:
+        """By key, each test's name."""
+        return {key: test.name for key, test in self.tests[self.builds[-1]].items()}
+
+    def checked(self, key: str, build: Build) -> Checked:
+        test = self.tests.get(build, {}).get(key)
+        return test.checked if test else NOT_RUN
+
+    def change(self, key: str, baseline: Build, candidate: Build) -> Compared | None:
+        return swept_change(self.names[key], self.checked(key, baseline), self.checked(key, candidate), candidate)
+
+    def steps(self) -> Iterator[tuple[Build, Build, Compared]]:
+        """Each change from one build to the next."""
+        for key in self.names:
+            outcomes = {build: self.checked(key, build).outcome for build in self.builds}
+            for baseline, candidate in with_baselines(outcomes):
+                if change := self.change(key, baseline, candidate):
+                    yield baseline, candidate, change
+
+    def changes(self) -> list[Compared]:
+        return [change for *_, change in self.steps() if change.verdict is not Outcome.LOST]
+
+    def losses(self) -> list[Unmatched]:
+        lost = ((build, change) for _, build, change in self.steps() if change.verdict is Outcome.LOST)
+        return [Unmatched(change.case, f"on {build.name}: {change.note}", lost=True) for build, change in lost]
+
+    def tally(self) -> SweepTally:
+        """The last build against the first."""
+        first, last = self.builds[0], self.builds[-1]
+        counts: Counter[Outcome] = Counter()
+        for key in self.names:
+            if change := self.change(key, first, last):
+                counts[change.verdict] += 1
+            elif self.checked(key, last).outcome is Outcome.CORRECT:
+                counts[Outcome.CORRECT] += 1
+        return SweepTally(self.job.spec.title, self.job.case.op, self.scope.sweep, dict(counts))
+
+    def findings(self) -> list[Finding]:
+        """What kept it from judging."""
+        name = self.job.spec.name
+        checks = [(test, build) for build, tests in self.tests.items() for test in tests.values()]
+        for test, build in checks:
+            if test.checked.outcome in (Outcome.BROKEN, Outcome.STOPPED):
+                message = f"The accuracy sweep could not check {name} on {build.name}: {test.checked.reason}"
+                return [Finding(test.checked.outcome, message)]
+        unchecked = {test.key: test.checked.reason for test, _ in checks if test.checked.outcome is Outcome.UNCHECKED}
+        if unchecked:
+            return could_not_run(list(unchecked.values()), f"of the accuracy sweep of {name}")
+        latest = list(self.tests[self.builds[-1]].values())
+        if _takes_none(latest):
+            reason = latest[-1].checked.reason if latest else "it has no test for this kernel"
+            return [Finding(Outcome.UNCHECKED, f"The accuracy sweep could not check {name}: {reason}")]
+        return []
+
+    def notes(self) -> list[str]:
+        if not self.scope.models:
+            return []
+        name = self.job.spec.name
+        return [f"The accuracy sweep checked nothing of {name} at its own shapes, so it ran at the timed widths."]
 
 
-def swept(job: Job, build: Build, bench: Workbench) -> tuple[Swept, list[str]]:
-    """A kernel that takes none of the sweep's shapes is swept at the widths of its timed case, and a note says so."""
+def swept_change(name: str, baseline: Checked, candidate: Checked, build: Build) -> Compared | None:
+    """Two kernels are not expected to take the same cases, or to be equally accurate."""
+    change = correctness_change(name, baseline, candidate)
+    if baseline.outcome is Outcome.CORRECT and candidate.outcome is Outcome.REFUSED:
+        change = Compared(name, Outcome.LOST, note=candidate.reason)
+    if change is None or (build.kernel and baseline.outcome is Outcome.CORRECT and change.verdict is not Outcome.WRONG):
+        return None
+    return replace(change, swept=True)
+
+
+def run_sweeps(options: Namespace, timed: BuildsRun, bench: Workbench) -> tuple[list[KernelSweep], bool]:
+    """The sweeps that were finished, and whether the command has been interrupted."""
+    sweeps: list[KernelSweep] = []
+    try:
+        for job, results in _kernels_that_ran(timed) if options.accuracy and not timed.interrupted else ():
+            sweeps.append(_sweep_builds(job, results, bench))
+    except KeyboardInterrupt:
+        return sweeps, True
+    return sweeps, timed.interrupted
+
+
+def sweep_build(job: Job, build: Build, scope: Scope, bench: Workbench, only: str = "") -> dict[str, SweptTest]:
     spec = spec_on(job.spec, build)
-    usual = summed_up(quick_sweep(spec, bench.settings, bench.runner, bench.pool))
-    if usual.outcome is not Outcome.UNCHECKED or usual.unchecked:
-        return usual, []
-    note = f"The accuracy sweep checked nothing of {spec.name} at its own shapes, so it ran at the timed widths."
-    models = (few_experts(job.case.model),)
-    return summed_up(quick_sweep(spec, bench.settings, bench.runner, bench.pool, models)), [note]
+    bench.pool.progress.subject = f"the accuracy sweep of {spec.title} on {build.name}"
+    return {test.key: test for test in sweep(spec, scope, bench.settings, bench.runner, bench.pool, only=only)}
 
 
-def accuracy_of(job: Job, baseline: Build, candidate: Build, bench: Workbench) -> Accuracy:
-    sweep, notes = swept(job, candidate, bench)
-    if sweep.outcome is Outcome.WRONG:
-        return Accuracy(Compared(sweep.test, Outcome.WRONG, note=f"the candidate is wrong: {sweep.reason}"), [], notes)
-    findings = could_not_run(list(sweep.unchecked.values()), f"of the accuracy sweep of {job.spec.name}")
-    if sweep.outcome is not Outcome.CORRECT and not findings:
-        findings = [Finding(sweep.outcome, f"The accuracy sweep could not check {job.spec.name}: {sweep.reason}")]
-    # Two kernels are not expected to be equally accurate.
-    objection = None if candidate.kernel else first_less_accurate(sweep.passed, baseline, candidate, bench.pool)
-    return Accuracy(objection, findings, notes)
+def _kernels_that_ran(timed: BuildsRun) -> list[tuple[Job, Mapping[Build, Result]]]:
+    """A case of each kernel that the last build ran. One that it alone gets wrong has failed, and needs no sweep."""
+    ran, failed = {}, set()
+    for case in timed.cases:
+        *earlier, latest = case.results.values()
+        if latest.outcome is Outcome.WRONG and all(result.outcome is not Outcome.WRONG for result in earlier):
+            failed.add(case.benchmark.job.spec)
+        elif latest.outcome in JUDGED and _has_the_kernel(latest):
+            ran[case.benchmark.job.spec] = case.benchmark.job, case.results
+    return [kernel for spec, kernel in ran.items() if spec not in failed]
 
 
-def first_less_accurate(jobs: Sequence[Job], baseline: Build, candidate: Build, pool: WorkerPool) -> Compared | None:
-    for job in dict.fromkeys(jobs):
-        with suppress(KernelFailure):
-            if worse := _less_accurate(job_on(job, baseline), job_on(job, candidate), pool):
-                return worse
-    return None
+def _has_the_kernel(result: Result) -> bool:
+    is_missing = result.refusal and result.refusal.ground is Ground.UNAVAILABLE
+    return not (is_missing or result.does_not_load)
 
 
-def _less_accurate(baseline: Job, candidate: Job, pool: WorkerPool) -> Compared | None:
-    """An unchanged declaration keeps the error within the same limits, so only a changed one is looked into."""
-    if pool.arithmetic(baseline) == pool.arithmetic(candidate) or pool.why_unsupported(baseline):
-        return None
-    checks = check(baseline, pool), check(candidate, pool)
-    if any(result.failure for result in checks):
-        return None
-    before, after = (result.verdicts[0].rel_error for result in checks)
-    if not error_grew(before, after):
-        return None
-    return Compared(candidate.label, Outcome.LESS_ACCURATE, base_error=before, new_error=after, less_accurate=True)
+def _sweep_builds(job: Job, results: Mapping[Build, Result], bench: Workbench) -> KernelSweep:
+    """A kernel that takes none of the sweep's shapes is swept at the widths of its timed case."""
+    *earlier, last = results
+    scope = Scope(bench.collection.sweep, bench.settings.scope.seed)
+    latest = sweep_build(job, last, scope, bench)
+    if _takes_none(list(latest.values())):
+        scope = replace(scope, models=(few_experts(job.case.model),))
+        latest = sweep_build(job, last, scope, bench)
+    tests = {build: sweep_build(job, build, scope, bench) for build in earlier if _has_the_kernel(results[build])}
+    return KernelSweep(job, scope, {**tests, last: latest}, list(results))
+
+
+def _takes_none(tests: Sequence[SweptTest]) -> bool:
+    return all(test.checked.outcome in (Outcome.REFUSED, Outcome.KNOWN_FAULT) for test in tests)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...builds.prepare import Build
 from ...core.clock import running_time
-from ...core.errors import FailureKind, Interrupted, headline
+from ...core.errors import Interrupted
 from ...core.outcome import Outcome
 from ...measure.across_builds import admitted_builds, formats_on, refused, time_builds, with_blame_for_loading
 from ...measure.job import Job
@@ -82,7 +82,7 @@ def _timed_in_order(
     progress.total, end = count, running_time() + options.time * count
     for place, benchmark in enumerate(benchmarks):
         progress.subject = benchmark.name
-        if benchmark.failure and benchmark.failure.kind is not FailureKind.UNUSABLE:
+        if benchmark.body.outcome is Outcome.WRONG:
             yield _failed_in_its_body(benchmark, builds)
         else:
             rule = Steps(options.threshold, options.time, count).within(end - running_time(), count - place)
@@ -91,11 +91,8 @@ def _timed_in_order(
 
 
 def _failed_in_its_body(benchmark: Benchmark, builds: Sequence[Build]) -> CaseRun:
-    assert benchmark.failure is not None
-    assert benchmark.checked_on is not None
-    not_run = Result(benchmark.job, Outcome.UNMEASURED, f"the test failed on {benchmark.checked_on.name}")
-    wrong = Result(benchmark.job, Outcome.WRONG, headline(benchmark.failure))
-    return CaseRun(benchmark, dict.fromkeys(builds, not_run) | {benchmark.checked_on: wrong})
+    not_run = Result(benchmark.job, Outcome.UNMEASURED, "the test failed on another build")
+    return CaseRun(benchmark, {build: benchmark.bodies.get(build, not_run) for build in builds})
 
 
 def _timed(
