@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import torch
 
 from ..base import Wrong, operation_of
 from ..case import Case
 from ..rows import RowReference
-from .calls import Subject
+from .calls import Rows, Subject
 from .evidence import Evidence, without_unwritten
 from .fitting import fitted_cause, tokens_to_fit
+from .overflows import overflow_cause
 from .plain import Plain
 from .probing import Prober
 from .routing import routing_suspects
@@ -24,42 +26,68 @@ TELLING_TOKENS = 203
 
 
 def explain(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str | None:
-    if (evidence := _evidence(case, weights, subject, wrong)) is None:
+    # An empty call has nothing to tell.
+    made = [(batch, output) for batch, output in zip(wrong.batches, wrong.outputs, strict=False) if len(output)]
+    if not made or _row_size(subject, made[0][0]) > MOST_WEIGHTS:
         return None
+    wrong = replace(wrong, batches=[batch for batch, _ in made], outputs=[output for _, output in made])
+    evidence = _evidence(case, weights, subject, wrong)
     if not evidence.got.any():
-        # A small call may lie wholly in a dropped tail, and only a larger one shows where that begins.
-        operation, larger = operation_of(case), replace(case, tokens=max(case.tokens, TELLING_TOKENS)).planned(draws=1)
-        if operation.why_unsupported(larger):
-            return None
-        batches = operation.batches(larger)
-        wrong = replace(wrong, batches=batches, outputs=wrong.run(batches))
-        if (evidence := _evidence(larger, weights, subject, wrong)) is None:
-            return None
-        if wrong.outputs[0].isnan().all() and not evidence.got.any():
-            return "the kernel adds to the output without clearing it, or never writes it"
-    return _cause(subject, wrong, evidence) if evidence.got.any() else None
-
-
-def _evidence(case: Case, weights: object, subject: Subject, wrong: Wrong) -> Evidence | None:
-    correct, batches = Plain.of(subject.matrices, subject.layer), wrong.batches[: len(wrong.outputs)]
-    if correct.expert_size * subject.call(batches[0]).by_row(torch.zeros(1)).shape[1] > MOST_WEIGHTS:
+        return _cause_of_no_output(case, weights, subject, wrong)
+    if len(evidence.wrong):
+        return _cause(subject, wrong, evidence)
+    if evidence.got.isfinite().all():
         return None
-    reference = operation_of(case).reference(case, weights, batches, lambda _: None)
+    if subject.is_routed and evidence.got.isfinite().all(1).float().mean() < 0.25:
+        # Only rows that stay finite can show where the limit is.
+        wrong = _again(wrong, [_fading(batch) for batch in wrong.batches])
+        evidence = _evidence(case, weights, subject, wrong)
+    return overflow_cause(evidence, wrong.arithmetic)
+
+
+def _row_size(subject: Subject, batch: object) -> int:
+    """The weights behind one row of the output."""
+    slots = Rows.of([subject.call(batch)]).places.shape[1]
+    return slots * sum(stored.rows * stored.columns for stored in subject.matrices.values())
+
+
+def _evidence(case: Case, weights: object, subject: Subject, wrong: Wrong) -> Evidence:
+    reference = operation_of(case).reference(case, weights, wrong.batches, lambda _: None)
     assert isinstance(reference, RowReference)
-    evidence = Evidence(
-        correct,
-        calls=[subject.call(batch) for batch in batches],
+    return Evidence(
+        Plain.of(subject.matrices, subject.layer),
+        calls=[subject.call(batch) for batch in wrong.batches],
         got=without_unwritten(torch.cat([*wrong.outputs])),
         expected=reference.expected(wrong.arithmetic).exact,
         noise=reference.noise(wrong.arithmetic).float().clamp(min=subject.noise),
     )
-    return evidence if len(evidence.wrong) else None
+
+
+def _again(wrong: Wrong, batches: list[Any]) -> Wrong:
+    return replace(wrong, batches=batches, outputs=wrong.run(batches))
+
+
+def _fading(batch: Any) -> Any:
+    factors = torch.logspace(0, -4, len(batch.x), base=2)[:, None]
+    return replace(batch, x=(batch.x * factors).to(batch.x.dtype))
+
+
+def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str | None:
+    """A small call may lie wholly in a dropped tail, and only a larger one shows where that begins."""
+    operation, larger = operation_of(case), replace(case, tokens=max(case.tokens, TELLING_TOKENS)).planned(draws=1)
+    if operation.why_unsupported(larger):
+        return None
+    wrong = _again(wrong, operation.batches(larger))
+    evidence = _evidence(larger, weights, subject, wrong)
+    if evidence.got.any():
+        cause = _cause(subject, wrong, evidence) if len(evidence.wrong) else None
+        return cause and f"as a call with {larger.tokens} tokens shows, {cause}"
+    return "the kernel adds to the output without clearing it, or never writes it" if wrong.outputs[0].any() else None
 
 
 def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
     """The cheap and exact ways come first, and those that need more calls of the kernel last."""
-    batches = wrong.batches[: len(wrong.outputs)]
-    suspects = chain(routing_suspects(evidence, subject, batches), expert_suspects(evidence.correct, wrong.arithmetic))
+    suspects = chain(routing_suspects(evidence, subject, wrong.batches), expert_suspects(evidence.correct, wrong.arithmetic))
     throughout, in_places = evidence.verified(suspects)
     if cause := throughout or slot_cause(evidence, subject.is_routed):
         return cause

@@ -15,6 +15,8 @@ from .plain import Plain
 NOISE_MULTIPLE, NEXT_TO_NOTHING = 1.8, 0.02
 # In any case it may leave at most this share of the error.
 LEFT_OVER = 0.4
+# A suspect that gives this share of the wrong rows is a cause in those.
+MOST_OF_THE_ROWS = 0.75
 # A row is wrong from this many times its noise on.
 WRONG_MULTIPLE = 2.5
 # The suspects that give the worst row are run on this many rows, or on as many as have this many weights.
@@ -50,16 +52,16 @@ class Evidence:
     def wrong(self) -> Tensor:
         """The numbers of some wrong rows, the worst first. A NaN tells nothing of where it came from."""
         wrong = (self.errors.isfinite() & (self.errors > WRONG_MULTIPLE * self.noise)).nonzero()[:, 0]
-        wrong = _spread(wrong, self._most_rows // 2)
+        wrong = _spread(wrong, self.most_rows // 2)
         # A row of zeros has the least to tell, since many mistakes give it.
         return wrong[(self.errors[wrong] * self.got[wrong].any(1)).argsort(descending=True, stable=True)]
 
     @cached_property
     def right(self) -> Tensor:
-        return _spread((self.errors <= WRONG_MULTIPLE * self.noise).nonzero()[:, 0], self._most_rows // 2)
+        return _spread((self.errors <= WRONG_MULTIPLE * self.noise).nonzero()[:, 0], self.most_rows // 2)
 
     @property
-    def _most_rows(self) -> int:
+    def most_rows(self) -> int:
         return min(MOST_ROWS, MOST_WEIGHTS // (self.correct.expert_size * self.rows.places.shape[1]))
 
     def left_over(self, rows: Tensor, output: Tensor) -> float:
@@ -70,15 +72,21 @@ class Evidence:
         return max(rms(left / limits), rms(left) / (LEFT_OVER * rms(errors)))
 
     def verified(self, suspects: Iterable[Suspect]) -> tuple[str | None, str | None]:
-        """Of the suspects that give the wrong rows, those that give the correct rows too, and those that do not."""
+        """Of the suspects that give wrong rows, those that give every row, and those that miss some."""
         throughout: dict[str, float] = {}
         somewhere: dict[str, float] = {}
+        # The very worst row may be a special one, such as that which reads past the end.
+        typical = self.wrong[len(self.wrong) // 8, None]
         for suspect in suspects:
             rows = Rows.of(suspect.calls()) if suspect.calls else self.rows
-            # The worst row alone rules out nearly all of them. It may be noisier than the rest.
-            if self.left_over(self.wrong[:1], suspect.plain.output(rows[self.wrong[:1]])) > 2:
+            # One row rules out nearly all of them. It may be noisier than the rest.
+            if self.left_over(typical, suspect.plain.output(rows[typical])) > 2:
                 continue
-            if (left := self.left_over(self.wrong, suspect.plain.output(rows[self.wrong]))) > 1:
+            output = suspect.plain.output(rows[self.wrong])
+            if (left := self.left_over(self.wrong, output)) > 1:
+                by_row = torch.tensor([*map(self.left_over, self.wrong.split(1), output.split(1))])
+                if (by_row <= 1).float().mean() >= MOST_OF_THE_ROWS:
+                    somewhere.setdefault(suspect.cause, 1)
                 continue
             spoilt = distances(self.got[self.right], suspect.plain.output(rows[self.right]))
             is_contradicted = (spoilt > 2 * WRONG_MULTIPLE * self.noise[self.right]).any()

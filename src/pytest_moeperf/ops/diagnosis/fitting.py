@@ -64,7 +64,7 @@ def fitted_cause(probe: Evidence) -> str | None:
         return None
     if fit.explains(fit.activation()):
         return f"the activation is not {probe.correct.layer.activation}, though the matrices are read correctly"
-    return fit.inward_cause() if is_narrow else None
+    return (fit.inward_cause() if is_narrow else None) or fit.wrong_channels()
 
 
 def _kinds(samples: list[Parts]) -> Iterator[Kind]:
@@ -118,9 +118,12 @@ class _Fit:
         return self._plain.misreading([*matrices], lambda name, _: matrices[name])
 
     def explains(self, plain: Plain) -> bool:
+        return self._is_small(self._left_over(plain))
+
+    def _is_small(self, left_over: float) -> bool:
         # Where the output is far too small, even zeros would leave little of the error.
         limit = max(LEFT_OVER * min(self.error, 1), NOISE_MULTIPLE * self.noise)
-        return self._left_over(plain) < min(limit, self.error / 2)
+        return left_over < min(limit, self.error / 2)
 
     def last(self) -> Matrices:
         """The output is linear in the last matrix, so this fit is exact."""
@@ -162,6 +165,19 @@ class _Fit:
         whole = Kind(lambda parts: parts.values.shape, lambda parts, unknowns: unknowns * rms(parts.matrix()))
         fits = [fitted for name in self._plain.names[:-1] if (fitted := self._of_kind(whole, [name]))]
         return self.in_words(fits[0]) if len(fits) == 1 else None
+
+    def wrong_channels(self) -> str | None:
+        """However a few intermediate channels go wrong, the error is a sum of their columns of down."""
+        down = self._correct["down"]
+        (hidden, width), errors = down.shape, self._unseen_got - self._plain.expert(self._place, self._unseen_x)
+        sizes = [size for size in (1, 8, 16, 32, 64, 128, 256) if 2 * size <= min(hidden, width)]
+        for size in sizes:
+            starts = [width - size, *range(0, width - size, size if size >= 32 else width)]
+            for start in starts:
+                directions = torch.linalg.qr(down[:, start : start + size]).Q
+                if self._is_small(rms(errors - errors @ directions @ directions.T) / rms(self._unseen_got)):
+                    return f"only intermediate channels {start} to {start + size - 1} are wrong, before down reads them"
+        return None
 
     def in_words(self, fitted: Matrices) -> str:
         if [*fitted] in (["down"], ["up"]) and (channels := self._channels(fitted)):

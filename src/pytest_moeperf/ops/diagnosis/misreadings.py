@@ -54,6 +54,8 @@ def misreadings(stack: Stack) -> Iterator[tuple[str, Misreading]]:
         yield from ((f"the {what} {cause}", partial(_changed, change, names)) for cause, change in scale_indexings())
     for cause, change in _scale_values(stack):
         yield cause, partial(_changed, change, ("scales",))
+    if sample.block == (1, stack.stored.columns):
+        yield "the rows' scales are applied along K", _scaled_along_k
     if sample.block_scales is not None:
         yield from _two_levels(sample.block_offsets is not None)
     if stack.stored.global_scales is not None:
@@ -129,11 +131,10 @@ def _layouts(stack: Stack) -> Iterator[tuple[str, Change]]:
             "the bytes of a word are in reverse order": lambda k: k ^ 6,
         }
     yield from ((cause, partial(_in_order, order)) for cause, order in orders.items())
-    what = "nibbles" if nibbles else "columns"
     for width in (8, 16, 32, 64, 128, 256, 0) if nibbles else ():
         within = f"each {width} columns" if width else "a row"
-        yield f"within {within}, interleaved {what} are unpacked as two halves", partial(_regrouped, width, (-1, 2))
-        yield f"within {within}, two halves of {what} are unpacked as interleaved", partial(_regrouped, width, (2, -1))
+        yield f"within {within}, interleaved nibbles are unpacked as two halves", partial(_regrouped, width, (-1, 2))
+        yield f"within {within}, two halves of nibbles are unpacked as interleaved", partial(_regrouped, width, (2, -1))
 
 
 def _codes(stack: Stack) -> Iterator[tuple[str, Change]]:
@@ -146,8 +147,9 @@ def _codes(stack: Stack) -> Iterator[tuple[str, Change]]:
     if weight_format.data_dtype == E4M3:
         yield "e4m3 codes are decoded as e5m2", partial(_reinterpreted, E4M3, torch.float8_e5m2)
         yield "e4m3 codes are read as int8", partial(_reinterpreted, E4M3, torch.int8)
-        yield "the codes are halved, as by an exponent bias of 8 (e4m3fnuz)", lambda values: values / 2
-        yield "the codes are doubled, as by an exponent bias of 6", lambda values: values * 2
+        if weight_format.name != "mxfp8":
+            yield "the codes are halved, as by an exponent bias of 8 (e4m3fnuz)", lambda values: values / 2
+            yield "the codes are doubled, as by an exponent bias of 6", lambda values: values * 2
         yield "the codes are clamped at 240, the top of e4m3fnuz", lambda values: values.clamp(-240, 240)
         yield from _subnormals(2**-6)
     elif "fp4" in weight_format.name:
@@ -261,8 +263,15 @@ def _of_other_expert(choose: Callable[[int, int], int], fields: tuple[str, ...],
     return replace(stack.parts(place), **{name: getattr(other, name) for name in fields}) if fields else other
 
 
+def _scaled_along_k(stack: Stack, place: int) -> Parts:
+    parts = stack.parts(place)
+    assert parts.scales is not None
+    return Parts(parts.values * parts.scales[torch.arange(stack.stored.columns) % stack.stored.rows, 0])
+
+
 def _with_scaled_offsets(stack: Stack, place: int) -> Parts:
     parts = stack.parts(place)
+    assert parts.offsets is not None and parts.scales is not None
     return replace(parts, offsets=parts.offsets * parts.scales)
 
 

@@ -1,5 +1,6 @@
 """From the matrix that a kernel in effect uses to words: which part is wrong, and in what way."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -63,25 +64,34 @@ def _kinds(parts: Parts, used: Tensor, inside: Tensor) -> Iterator[tuple[str, Te
     correct = parts.matrix()
     yield "left out", torch.zeros_like(used)
     factor = float((used * correct)[inside].sum() / correct[inside].square().sum())
-    yield f"multiplied by {factor:.3g}", factor * correct
+    yield f"multiplied by {_rounded(1, factor - 1):g}", factor * correct
     for what, dim in (("outputs", 0), ("inputs", 1)):
         yield _moved(what, correct, used, dim)
-    if parts.scales is None:
-        yield "each output is off by a factor", _by_blocks(used, correct, (1, used.shape[1]))
-        return
+    others = normalize(used - correct, dim=1) @ normalize(used, dim=1).T
+    yield "added to other outputs, as by an accumulator that is not cleared", correct + used[others.argmax(1)]
+    if parts.scales is not None:
+        yield from _quantized_kinds(parts, used, inside)
+    yield "each output is off by a factor", _by_blocks(used, correct, (1, used.shape[1]))
+    yield "each input is off by a factor", _by_blocks(used, correct, (len(used), 1))
+
+
+def _quantized_kinds(parts: Parts, used: Tensor, inside: Tensor) -> Iterator[tuple[str, Tensor]]:
+    assert parts.scales is not None
+    correct = parts.matrix()
     scales, ones = parts.spread(parts.scales * parts.global_scale), torch.ones_like(used)
-    yield code_table(parts, (used - correct) / scales, scales.square() * inside)
-    by_scales = correct + _by_blocks(used - correct, parts.values * inside, parts.block)
-    yield "scales", by_scales
+    yield _code_table(parts, (used - correct) / scales, scales.square() * inside)
+    yield "scales", correct + _by_blocks(used - correct, parts.values * inside, parts.block)
     yield "offsets (zero points)", correct + _by_blocks(used - correct, ones * inside, parts.block)
     centred = parts.values - _by_blocks(parts.values, ones, parts.block)
     yield "scales and offsets", _by_blocks(used, centred, parts.block) + _by_blocks(used, ones, parts.block)
-    yield "scales, which change within a group", _by_blocks(used, correct, (1, max(parts.block[1] // 4, 8)))
-    words, moved = _moved("inputs", parts.values, ((used - correct) / scales).nan_to_num(0, 0, 0) + parts.values, 1)
-    yield words, correct + (moved - parts.values) * scales
+    for what, dim in (("outputs", 0), ("inputs", 1)):
+        values = parts.values + ((used - correct) / scales).nan_to_num(0, 0, 0)
+        words, moved = _moved(f"the codes of {what}", parts.values, values, dim)
+        yield words, correct + (moved - parts.values) * scales
+    yield "scales, which change within a group", _by_blocks(used, correct, (1, 8))
 
 
-def code_table(parts: Parts, changes: Tensor, weights: Tensor) -> tuple[str, Tensor]:
+def _code_table(parts: Parts, changes: Tensor, weights: Tensor) -> tuple[str, Tensor]:
     """The values that the codes seem to have, from each weight's change of value and how much that counts."""
     assert parts.scales is not None
     levels, codes = parts.values.unique(return_inverse=True)
@@ -89,15 +99,15 @@ def code_table(parts: Parts, changes: Tensor, weights: Tensor) -> tuple[str, Ten
     shifts = (codes.flatten().bincount((changes.nan_to_num(0, 0, 0) * weights).flatten().double()) / totals).nan_to_num(0)
     shifts = shifts.float()
     wrong = (shifts.abs() > 0.25 * shifts.abs().max()).nonzero()[:, 0].tolist()
-    examples = [f"{float(levels[code]):g} as {_rounded(levels[code], shifts[code]):g}" for code in wrong]
+    examples = [f"{float(levels[code]):g} as {_rounded(float(levels[code]), float(shifts[code])):g}" for code in wrong]
     model = parts.matrix() + shifts[codes] * parts.spread(parts.scales * parts.global_scale)
     return f"codes are decoded wrongly: {first_few(examples, 4)}", model
 
 
-def _rounded(level: Tensor, shift: Tensor) -> float:
-    """To the digit in which the change is still sure."""
-    digits = 1 - int(shift.abs().log10().add(0.02).floor())
-    return round(float(level + shift), digits) + 0.0
+def _rounded(value: float, change: float) -> float:
+    """The changed value, to the two digits of the change that a fit is sure of."""
+    is_usual = math.isfinite(change) and change
+    return round(value + change, 1 - math.floor(math.log10(1.1 * abs(change)))) + 0.0 if is_usual else value
 
 
 def _moved(what: str, correct: Tensor, used: Tensor, dim: int) -> tuple[str, Tensor]:

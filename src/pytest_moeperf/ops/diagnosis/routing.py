@@ -26,12 +26,12 @@ MIXINGS: dict[str, Change] = {
     "routing weights are in reverse order": lambda mix: mix.flip(1),
     "routing weights are sorted, and the ids are not": lambda mix: mix.sort(1, descending=True).values,
     "routing weights are read transposed": lambda mix: mix.reshape(mix.shape[::-1]).T,
-    "routing weights are indexed by token, not by slot": lambda mix: mix.flatten()[: len(mix), None].expand_as(mix),
     "each expert gets the routing weight of the next": lambda mix: mix.roll(-1, 1),
     "each expert gets the routing weight of the one before": lambda mix: mix.roll(1, 1),
     "all experts get the first routing weight": lambda mix: mix[:, :1].expand_as(mix),
     "all experts get the last routing weight": lambda mix: mix[:, -1:].expand_as(mix),
     "all tokens get the routing weights of the first": lambda mix: mix[:1].expand_as(mix),
+    "routing weights are indexed by token, not by slot": lambda mix: mix.flatten()[: len(mix), None].expand_as(mix),
 }
 
 
@@ -44,6 +44,7 @@ def routing_suspects(evidence: Evidence, subject: Subject, batches: Sequence[obj
     for cause, change in subject.mistakes.items():
         yield Suspect(cause, correct, partial(misread_batches, change))
     mistakes = [*_experts(subject.expert_map, correct.last.experts), *_quantized_inputs(evidence.calls[0])]
+    mistakes += _row_strides(evidence.calls[0].x.shape[1], correct.stacks[correct.names[0]].stored.rows)
     if subject.is_routed:
         mistakes += _slots(subject.expert_map, evidence.calls[0].judged is None)
     yield from (in_every_call(evidence, cause, mistake) for cause, mistake in mistakes)
@@ -84,6 +85,20 @@ def _experts(expert_map: Tensor, experts: int) -> Iterator[tuple[str, Mistake]]:
             yield f"ids are cut to {bits} bits", placing(lambda call, wrapped=wrapped: places_of(call.ids, wrapped))  # type: ignore[misc]
 
 
+def _row_strides(width: int, outputs: int) -> Iterator[tuple[str, Mistake]]:
+    def with_stride(stride: int, call: Call) -> Call:
+        starts = torch.arange(len(call.x)) * stride % call.x.numel()
+        return replace(call, x=call.x.flatten().repeat(2).unfold(0, width, 1)[starts])
+
+    def transposed(call: Call) -> Call:
+        return replace(call, x=call.x.reshape(width, -1).T)
+
+    padded = {-(-width // tile) * tile for tile in (64, 128, 256, 512)}
+    for stride in sorted({outputs, width // 2, 2 * width, *padded, *(width + more for more in (1, 8, 16, 32))} - {width}):
+        yield f"x is read with a row stride of {stride}, not {width}", partial(with_stride, stride)
+    yield "x is read transposed", transposed
+
+
 def _slots(expert_map: Tensor, sums: bool) -> Iterator[tuple[str, Mistake]]:
     def mixing(change: Change, call: Call) -> Call:
         return replace(call, mix=change(call.mix))
@@ -98,7 +113,8 @@ def _slots(expert_map: Tensor, sums: bool) -> Iterator[tuple[str, Mistake]]:
         return torch.arange(call.ids.numel()).view(call.ids.shape)
 
     def dense(values: Tensor) -> Tensor:
-        return values.as_strided(values.shape, (values.shape[1], 1))
+        has_room = values.untyped_storage().nbytes() >= values.storage_offset() * values.itemsize + values.nbytes
+        return values.as_strided(values.shape, (values.shape[1], 1)) if has_room else values
 
     yield from ((cause, partial(mixing, change)) for cause, change in MIXINGS.items())
     whole = ("tokens", "places", "mix")

@@ -31,7 +31,7 @@ def slot_cause(evidence: Evidence, is_routed: bool) -> str | None:
     factors = 1 + torch.linalg.lstsq(terms.mT, missing[..., None], rcond=1e-5, driver="gelsd").solution[..., 0]
     factors[~evidence.got[wrong].any(1)] = 0
     if not _reproduces(evidence, terms, factors):
-        return _strangers(evidence)
+        return _left_in(evidence) or _strangers(evidence)
     # A slot with a tiny routing weight is lost in the noise.
     is_visible = terms.norm(dim=2) > (4 * evidence.noise[wrong] * terms.sum(1).norm(dim=1))[:, None]
     is_off = is_visible & ((factors - 1).abs() > torch.maximum(evidence.noise[wrong, None], torch.tensor(SAME / 4)))
@@ -47,7 +47,7 @@ def slot_cause(evidence: Evidence, is_routed: bool) -> str | None:
     factor = float(factors[is_far].median())
     if _reproduces(evidence, terms, torch.where(is_far, factor, 1)):
         return _which(evidence, is_far, factor, is_routed)
-    return _factors_in_words(evidence, terms, factors, is_visible)
+    return _factors_in_words(evidence, terms, factors, is_visible, is_routed)
 
 
 def _reproduces(evidence: Evidence, terms: Tensor, factors: Tensor) -> bool:
@@ -134,7 +134,7 @@ def _in_partial_tile(tile: int, call: Call) -> Tensor:
     return call.ranks >= call.loads // tile * tile
 
 
-def _factors_in_words(evidence: Evidence, terms: Tensor, factors: Tensor, is_visible: Tensor) -> str:
+def _factors_in_words(evidence: Evidence, terms: Tensor, factors: Tensor, is_visible: Tensor, is_routed: bool) -> str:
     rows = evidence.rows[evidence.wrong]
     by_expert, examples = torch.ones_like(factors), []
     for place in rows.places[is_visible].unique().tolist():
@@ -145,7 +145,24 @@ def _factors_in_words(evidence: Evidence, terms: Tensor, factors: Tensor, is_vis
         return f"each expert's output is off by a factor of its own: {first_few(examples)}"
     used, right = (", ".join(f"{value:.3g}" for value in mix[0].tolist()) for mix in (rows.mix * factors, rows.mix))
     where = evidence.name_of(int(evidence.wrong[0]))
-    return f"the experts' outputs are correct, but are weighted wrongly: in {where} by {used}, not {right}"
+    factor_name = "routing weights" if is_routed else "alpha"
+    return f"only the factor of each expert's output is wrong, as by the wrong {factor_name}: {where} has {used}, not {right}"
+
+
+def _left_in(evidence: Evidence) -> str | None:
+    """Whether the wrong rows are correct, but for something that was in the buffer before."""
+    # The first call may have found something there that we have not seen.
+    wrong = evidence.wrong.sort().values[-SEARCHED_ROWS:]
+    expected, x = evidence.expected[wrong].float(), evidence.rows.x[evidence.rows.tokens[wrong, 0]]
+    if x.shape == expected.shape and evidence.left_over(wrong, expected + x) <= 1:
+        return "x is added to the output"
+    got, surplus = evidence.got.nan_to_num(0), evidence.got[wrong] - expected
+    gaps = torch.cdist(surplus, got, compute_mode="donot_use_mm_for_euclid_dist")
+    sources = gaps.scatter(1, wrong[:, None], torch.inf).argmin(1)
+    if evidence.left_over(wrong, expected + got[sources]) > 1:
+        return None
+    row, source = (evidence.name_of(int(rows[-1])) for rows in (wrong, sources))
+    return f"an accumulator is not cleared: {row} also holds the output of {source}"
 
 
 def _strangers(evidence: Evidence) -> str | None:

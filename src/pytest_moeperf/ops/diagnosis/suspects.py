@@ -43,8 +43,8 @@ def expert_suspects(correct: Plain, arithmetic: Arithmetic) -> Iterator[Suspect]
     yield from _tails(correct)
     yield from _misread(correct)
     yield from _lowest_codes(correct)
-    if arithmetic.quantizes and arithmetic.group:
-        yield from _activation_scales(correct, arithmetic.group)
+    if arithmetic.quantizes:
+        yield from _quantizing(correct, arithmetic)
     if GEMM not in correct.names:
         yield from (Suspect(cause, replace(correct, activate=wrong)) for cause, wrong in _activations(correct.layer))
     if correct.layer.biases:
@@ -135,22 +135,37 @@ def _lowest_codes(correct: Plain) -> Iterator[Suspect]:
             yield Suspect(in_matrices(names, f"{cause}, as when -128 is negated"), correct.multiplying(names, matmul))
 
 
-def _activation_scales(correct: Plain, group: int) -> Iterator[Suspect]:
-    def matmul(change: Change, name: str, place: int, x: Tensor) -> Tensor:
-        groups = pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
+def _quantizing(correct: Plain, arithmetic: Arithmetic) -> Iterator[Suspect]:
+    """Each mistake takes the activations as [tokens, groups, channels], and gives what the kernel makes of them."""
+
+    def with_scales(change: Change, groups: Tensor) -> Tensor:
         scales = groups.abs().amax(2)
-        factors = (change(scales) / scales).nan_to_num(0, 0, 0)
-        return correct.matmul(name, place, (groups * factors[..., None]).flatten(1)[:, : x.shape[1]])
-
-    for cause, change in scale_indexings():
         # The rows that a kernel quantizes together are not known, so each token is taken alone.
-        by_token = partial(matmul, partial(_row_by_row, change))
+        changed = torch.cat([change(row) for row in scales.split(1)])
+        return groups * (changed / scales).nan_to_num(0, 0, 0)[..., None]
+
+    def wrapped(groups: Tensor) -> Tensor:
+        return torch.where(groups * 128 >= 127.5 * groups.abs().amax(2, keepdim=True), -groups, groups)
+
+    def clipped(groups: Tensor) -> Tensor:
+        top = groups.amax(2, keepdim=True).abs()
+        return groups.clamp(-top, top)
+
+    def matmul(mistake: Change, name: str, place: int, x: Tensor) -> Tensor:
+        group = arithmetic.group or x.shape[1]
+        groups = pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
+        return correct.matmul(name, place, mistake(groups).flatten(1)[:, : x.shape[1]])
+
+    top = 127 if arithmetic.activations == "int8" else 448
+    mistakes: list[tuple[str, Change]] = [
+        *((f"the activations' scales {cause}", partial(with_scales, change)) for cause, change in scale_indexings()),
+        ("the activations' scales are left out", partial(with_scales, lambda scales: torch.full_like(scales, top))),
+        ("the activations' scale comes from their maximum, not their largest magnitude", clipped),
+        ("the largest activation is quantized to 128, which wraps to -128", wrapped),
+    ]
+    for cause, mistake in mistakes:
         for names in correct.subsets:
-            yield Suspect(in_matrices(names, f"the activations' scales {cause}"), correct.multiplying(names, by_token))
-
-
-def _row_by_row(change: Change, scales: Tensor) -> Tensor:
-    return torch.cat([change(row) for row in scales.split(1)])
+            yield Suspect(in_matrices(names, cause), correct.multiplying(names, partial(matmul, mistake)))
 
 
 def _activations(layer: LayerDescription) -> Iterator[tuple[str, Activate]]:
@@ -198,8 +213,13 @@ def _biases(correct: Plain) -> Iterator[Suspect]:
     def only_in(names: Sequence[str], wrong: Callable[[str, int], Tensor | float]) -> Plain:
         return replace(correct, bias=lambda name, place: (wrong if name in names else correct.bias)(name, place))
 
+    def scaled(name: str, place: int) -> Tensor | float:
+        parts = correct.stacks[name].parts(place)
+        return correct.bias(name, place) * (1 if parts.scales is None else parts.spread(parts.scales)[:, -1])
+
     mistakes: dict[str, Callable[[str, int], Tensor | float]] = {
         "are left out": lambda name, place: 0,
+        "are added before the scales multiply": scaled,
         "are added twice": lambda name, place: 2 * correct.bias(name, place),
         "are subtracted": lambda name, place: -correct.bias(name, place),
         **{f"are those of {other}": partial(of_other_expert, choose) for other, choose in OTHER_EXPERTS.items()},
