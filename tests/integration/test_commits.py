@@ -42,8 +42,7 @@ def command(moeperf, pytester, monkeypatch):
     monkeypatch.setattr("venv.EnvBuilder._setup_pip", lambda *_: None)
 
     def call(name, *arguments):
-        accuracy = [] if name == "history" else ["--no-accuracy"]
-        code, out, _ = moeperf(name, "--json=found.json", *accuracy, *arguments, "--", "--moe-kernel=torch.int4")
+        code, out, _ = moeperf(name, "--json=found.json", "--no-accuracy", *arguments, "--", "--moe-kernel=torch.int4")
         return code, out, json_of(pytester, "found.json")
 
     return call

@@ -61,11 +61,10 @@ def command(moeperf, pytester):
 @pytest.mark.parametrize("states", ["free busy", "busy free", "busy busy", "busy refuses"])
 def test_a_timed_case_is_counted_and_neither_lost_nor_passed(project, command, name, states):
     project(*states.split())
-    options = [] if name == "history" else ["--no-accuracy"]
-    code, out, document = command(name, *options)
+    code, out, document = command(name, "--no-accuracy")
     assert (code, ONE_CASE in document["notes"], document["broken"]) == (2, True, False)
     assert ": lost" not in out
-    assert command(name, *options, "--allow-unchecked")[0] == 0
+    assert command(name, "--no-accuracy", "--allow-unchecked")[0] == 0
 
 
 def test_the_saved_builds_do_not_call_it_lost_either(project, command, moeperf):

@@ -38,11 +38,15 @@ def ready_made(spec: str) -> Build | None:
         return None
     # Whatever is checked out here says nothing of what an interpreter or a folder holds.
     path, unknown = Path(spec).expanduser(), Commit("unversioned", message=spec)
-    python = shutil.which(path / "bin/python") or shutil.which(path if "/" not in spec else path.absolute())
+    # A folder that is here comes before a program of its name on PATH.
+    if spec and path.is_dir():
+        python = shutil.which(path / "bin/python")
+        if not python:
+            return Build(spec, sys.executable, unknown, folder=path.resolve())
+    else:
+        python = shutil.which(path if "/" not in spec else path.absolute())
     if python:
         return Build(spec, str(Path(python).absolute()), unknown)
-    if spec and path.is_dir():
-        return Build(spec, sys.executable, unknown, folder=path.resolve())
     raise unknown_ref(f"{spec!r} is not a folder, a Python interpreter or a git ref of this repository")
 
 

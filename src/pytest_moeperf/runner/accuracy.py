@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
+from ..core.errors import headline
 from ..core.outcome import Outcome
 from ..kernels.spec import KernelSpec
 from ..measure.across_builds import checked_in
@@ -136,8 +137,11 @@ class _Sweep:
         if (ends_the_test(report) or report.failed) and item.nodeid not in self._failed:
             record, error = record_of(item), call.excinfo.value if call.excinfo else None
             outcome, running = _outcome(report, record), item.stash.get(RUNNING, None)
-            reason = "" if outcome is Outcome.CORRECT else record.wrong or first_line(error)
-            checked = checked_in(outcome, reason, running.checks if running else [])
+            checks = running.checks if running else []
+            # The check's own failure does not repeat the names of the kernel and the case.
+            failure = checks[-1].failure if checks and outcome is Outcome.WRONG else None
+            reason = headline(failure) if failure else record.wrong or first_line(error)
+            checked = checked_in(outcome, "" if outcome is Outcome.CORRECT else reason, checks)
             self.tests[item.nodeid] = SweptTest(item.name, _key(item), checked)
             if outcome in self._stop_at:
                 item.session.shouldfail = "one failure settles it"

@@ -16,6 +16,7 @@ STATUSES = {
     "fixed": (0, 0, 2),
     "same": (0, 0, 2),
     "right": (0, 0, 2),
+    "broken_on_both": (2, 0, 2),
     "known_fault": (2, 0, 2),
     "refused": (2, 0, 2),
     "unmeasured": (2, 0, 2),

@@ -20,7 +20,7 @@ def test_it_runs_the_tests_that_pytest_collects(run_here, correctness):
     collected = run_here(correctness, "--import-mode=importlib", *options).outlines
     tests = sweep("faulty_kernels:SoundBf16")
     assert sorted(test.name for test in tests) == sorted(line.partition("::")[2] for line in collected if "::" in line)
-    assert {test.outcome for test in tests} == {"right"}
+    assert {test.checked.outcome for test in tests} == {"right"}
 
 
 def test_it_names_the_first_test_that_fails(in_process):
