@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
 import pytest
 
@@ -16,6 +16,7 @@ from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from . import options
 from .blame import outcome_of_error
+from .frames import frame_lines
 from .items import is_timed
 from .running_test import RunningTest
 
@@ -27,11 +28,14 @@ class Examiner:
     def __init__(self, config: pytest.Config, settings: Settings, pool: WorkerPool) -> None:
         self._config, self._settings, self._pool = config, settings, pool
         self._diagnoses = config.option.tbstyle != "no"
-        self._probes: Counter[tuple[str, str, FailureKind]] = Counter()
+        self._probes: Counter[Hashable] = Counter()
 
     def explain(self, test: RunningTest, report: pytest.TestReport, error: BaseException | None) -> None:
         """Our own errors get a message in place of a traceback."""
         record = test.record
+        if record.failure is Outcome.FIXED:
+            # Nothing went wrong in the kernel, and the summary says what to do.
+            return
         record.failure = record.failure or outcome_of_error(error)
         printed = "".join(check.printed for check in test.checks) + self._pool.take_output()
         if printed:
@@ -41,7 +45,7 @@ class Examiner:
             lines = [str(cause), "That shows nothing about the kernel."]
         elif isinstance(error, KernelFailure):
             record.wrong = headline(error)
-            record.cause, details = self._examine(test.checks)
+            record.cause, details = self._examine(test)
             lines = [str(error), *details, *test.advice]
         elif isinstance(error, BadInput):
             lines = [str(error)]
@@ -56,23 +60,26 @@ class Examiner:
         if test.job.case.has_fewer_experts and not is_timed(item) and not self._config.getoption("moe_memory"):
             # The id then follows the budget, which is another without xdist or on another machine.
             command.append(f"--moe-memory={self._settings.budget // MIB}MiB")
-        if test.record.faults and self._config.option.runxfail:
+        if self._config.option.runxfail:
             command.append("--runxfail")
         return shlex.join(command)
 
-    def _examine(self, checks: Sequence[Check]) -> tuple[str | None, list[str]]:
+    def _examine(self, test: RunningTest) -> tuple[str | None, list[str]]:
         """For a test's last failing call: the cause, if one is found, and the lines to add to the message."""
-        failed = next((check for check in reversed(checks) if check.batches), None)
+        failed = next((check for check in reversed(test.checks) if check.batches), None)
         if failed is None or failed.failure is None:
             return None, []
-        key, cause, frames = (failed.job.spec.title, failed.job.case.format, failed.failure.kind), None, []
+        # Under --runxfail, each of a kernel's known faults has a cause of its own.
+        key = (failed.job.spec.title, failed.job.case.format, failed.failure.kind, *test.record.faults)
+        cause, lines = None, []
         if self._diagnoses and self._probes[key] < PROBES_PER_KERNEL:
             if failed.failure.kind is FailureKind.CRASH:
-                frames, self._probes[key] = c_frames(failed, self._pool), PROBES_PER_KERNEL
+                lines = frame_lines(c_frames(failed, self._pool))
+                self._probes[key] = PROBES_PER_KERNEL
             elif failed.failure.kind is FailureKind.WRONG_RESULT:
                 cause = cause_of(failed, self._pool)
+                lines = [f"Cause: {cause}"] if cause else []
                 self._probes[key] += PROBES_PER_KERNEL if cause else 1
-        lines = [f"Cause: {cause}"] if cause else ["C frames, from gdb:", *frames] if frames else []
         return cause, [*lines, *self._dump(failed)]
 
     def _dump(self, failed: Check) -> Iterator[str]:

@@ -9,6 +9,7 @@ import pytest
 
 from ..core.outcome import Ground, Outcome
 from ..core.row import L1Errors, Row
+from ..core.text import first_few
 from ..runs.comparison import Compared
 from .items import RECORD
 
@@ -42,6 +43,14 @@ class Reduction(msgspec.Struct, array_like=True):
     experts: int
 
 
+class ListedFault(msgspec.Struct, array_like=True, frozen=True):
+    """An entry in a list of known faults."""
+
+    description: str
+    file: str | None = None
+    """The user's file that has it. The built-in list has none."""
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     outcome: Literal["passed", "failed", "skipped", "xfailed"] = "passed"
     hardware: list[str] = []
@@ -70,8 +79,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     shape: Shape | None = None
     """For a test that judged its own case and no other."""
     reductions: list[Reduction] = []
-    faults: list[str] = []
+    faults: list[ListedFault] = []
     """The known faults that this case meets."""
+    faults_are_gone: bool = False
+    """They were sure to show, and the kernel was correct on the whole case."""
     timed: bool = False
     refused_timing: bool = False
     """It passed its check, and was skipped or failed because it could not be timed."""
@@ -148,6 +159,10 @@ def tried_by(records: Iterable[Record]) -> Iterator[tuple[str, str | None]]:
             yield record.kernel, None
         elif record.skip and record.ground is not Ground.NO_HARDWARE:
             yield record.kernel, record.skip
+
+
+def kernels_of(records: Iterable[Record]) -> str:
+    return first_few(sorted({record.kernel for record in records if record.kernel}))
 
 
 def read_records(attached: list[object]) -> list[Record]:

@@ -21,6 +21,7 @@ from .bridge import install_clock
 from .failures import Examiner
 from .header import header
 from .items import LAUNCHED, RUNNING, SESSION, ends_the_test, is_ours, is_timed, parameter_of
+from .known_faults import as_heeded
 from .old_json import clear_old_json
 from .parametrize import needless_skips, runnable_checks
 from .record import note_checks
@@ -79,7 +80,7 @@ class Session:
         if benchmarks and not (self.config.option.collectonly or self._why_nothing_is_timed):
             self._saver = RunSaver(self.config, self._all_benchmarks, benchmarks)
             self.config.pluginmanager.register(self._saver)
-            self._tables = TableTimer(benchmarks, self.settings, self.pool)
+            self._tables = TableTimer(benchmarks, as_heeded(self.settings, self.config), self.pool)
             self.config.add_cleanup(interrupt_when_told_to_end())
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:

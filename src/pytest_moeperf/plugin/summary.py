@@ -1,5 +1,6 @@
 """The tables at the end of a run."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -8,12 +9,12 @@ import pytest
 
 from ..core.arithmetic import PLAIN
 from ..core.outcome import Ground
-from ..core.text import first_few, grouped, table_width, text_table, wrapped
+from ..core.text import grouped, table_width, text_table, wrapped
 from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_error
 from ..render.comparison import HEADERS, cells, remark
 from ..runs.comparison import WEAK_EVIDENCE
-from .options import listed
-from .record import Record
+from .known_faults import faults_gone, faults_met
+from .record import Record, kernels_of
 from .traits import common_traits
 
 
@@ -28,7 +29,8 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed(records, width, terminal.config.get_verbosity() > 0),
         "against the baseline": _compared(records),
-        "known faults": (wrapped(line, width) for line in _faults(records, terminal.config)),
+        "known faults": (wrapped(line, width) for line in faults_met(records, terminal.config)),
+        "known faults that are gone": faults_gone(records, width),
         "skipped": (wrapped(line, width) for line in _skips(records, terminal.config.get_verbosity())),
     }
     for title, lines in sections.items():
@@ -41,7 +43,8 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
 
 
 def _accuracy(records: list[Record], width: int) -> Iterator[str]:
-    ran = [record for record in records if record.isas or (record.build and record.outcome == "failed")]
+    # A kernel that crashes never says which instruction set it ran on.
+    ran = [record for record in records if record.isas or (record.build and record.outcome in ("failed", "xfailed"))]
     ran = [record for record in ran if not record.row and (record.outcome != "skipped" or record.refused_timing)]
     if all(record.outcome == "xfailed" for record in ran):
         return
@@ -71,13 +74,16 @@ def _accuracy(records: list[Record], width: int) -> Iterator[str]:
 def _accuracy_cells(records: list[Record]) -> list[object]:
     outcomes = Counter("passed" if record.refused_timing else record.outcome for record in records)
     judged = [record for record in records if record.outcome != "xfailed" and record.rel_error is not None]
-    errors = [record.rel_error or 0 for record in judged]
+    # An output that is NaN or was never written has no error that could be put in a number.
+    errors = [record.rel_error or 0 for record in judged if math.isfinite(record.rel_error or 0)]
+    worst_share = max((record.share_of_limit for record in judged), default=0)
     if any(errors):
-        kernel_error = show_error(statistics.median(errors))
-        tolerance_used = f"{max(record.share_of_limit for record in judged):.0%}"
+        kernel_error, tolerance_used = show_error(statistics.median(errors)), f"{worst_share:.0%}"
     else:
         kernel_error = "bit-exact" if errors and not outcomes["failed"] else "-"
         tolerance_used = "-"
+    if not math.isfinite(worst_share):
+        tolerance_used = "over 100%"
     quantization = [record.quantization_error for record in judged if record.quantization_error is not None]
     return [
         _widest({isa for record in records for isa in record.isas}),
@@ -125,7 +131,7 @@ def _reductions(records: list[Record]) -> Iterator[str]:
     for (model, total), group in grouped(reductions, lambda pair: (pair[1].model, pair[1].model_experts)).items():
         counts = [reduction.experts for _, reduction in group]
         span = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else str(counts[0])
-        kernels = _kernels([record for record, _ in group])
+        kernels = kernels_of([record for record, _ in group])
         yield f"{kernels} got only {span} of the {total} experts of {model}; raise --moe-memory for more"
 
 
@@ -146,12 +152,12 @@ def _tiles(records: list[Record], width: int) -> Iterator[str]:
     called = [record for record in records if record.emulated == "amx" and record.isas]
     using = {record.kernel for record in called if any("amx" in isa.lower() for isa in record.isas)}
     if without := [record for record in called if record.kernel not in using]:
-        yield wrapped(f"No call of {_kernels(without)} used a tile, so no tile code of theirs was checked.", width)
+        yield wrapped(f"No call of {kernels_of(without)} used a tile, so no tile code of theirs was checked.", width)
 
 
 def _idle(records: list[Record]) -> Iterator[str]:
     if idle := [record for record in records if record.idle]:
-        yield f"{len(idle)} x {_kernels(idle)}: the test took moe_kernel and never called it, so it checked nothing"
+        yield f"{len(idle)} x {kernels_of(idle)}: the test took moe_kernel and never called it, so it checked nothing"
     for kernel, group in grouped(records, lambda record: record.kernel).items():
         if kernel and all(record.unsupported for record in group):
             yield f"{kernel} skipped every case"
@@ -190,19 +196,6 @@ def _compared(records: list[Record]) -> Iterator[str]:
     yield from (f"not compared: {record.unmatched}" for record in records if record.unmatched)
 
 
-def _faults(records: list[Record], config: pytest.Config) -> Iterator[str]:
-    matched = dict.fromkeys(fault for record in records for fault in record.faults)
-    for fault in matched:
-        group = [record for record in records if fault in record.faults]
-        yield f"{len(group)} x {_kernels(group)}: {fault}"
-    if listed(config, "moe_faults"):
-        from .settings import settings_of
-
-        # A user's own entry that matches no kernel, version or case may be a typing mistake.
-        own = dict.fromkeys(fault.description for fault in settings_of(config).faults if not fault.built_in)
-        yield from (f"matched no test in this run: {fault}" for fault in own if fault not in matched)
-
-
 def _skips(records: list[Record], verbosity: int) -> Iterator[str]:
     groups = grouped((record for record in records if record.skip), lambda record: record.skip)
     refused = [group for group in groups.values() if group[0].ground is Ground.UNSUPPORTED]
@@ -210,10 +203,6 @@ def _skips(records: list[Record], verbosity: int) -> Iterator[str]:
     brief = len(refused) > 5 and verbosity <= 0
     for reason, group in groups.items():
         if not (brief and group in refused):
-            yield f"{len(group)} x {_kernels(group) or 'test'}: {reason}"
+            yield f"{len(group)} x {kernels_of(group) or 'test'}: {reason}"
     if brief:
         yield f"{sum(map(len, refused))} x cases that a format or a library does not take (-v lists them)"
-
-
-def _kernels(records: list[Record]) -> str:
-    return first_few(sorted({record.kernel for record in records if record.kernel}))

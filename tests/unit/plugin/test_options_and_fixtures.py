@@ -171,7 +171,15 @@ def test_known_faults_are_strict_listed_and_never_timed(run_here, pytester, save
     ]
     text = "".join(f'[[fault]]\nkernel = "{k}"\nwhen = "{when}"\ndescription = "{d}"\n' for k, when, d in entries)
     (pytester.path / "faults.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    pytester.makepyfile("def test_it(moe_kernel, moe_benchmark): moe_benchmark(moe_kernel)")
+    pytester.makepyfile(
+        """
+        def test_it(moe_kernel, moe_benchmark):
+            moe_benchmark(moe_kernel)
+
+        def test_a_relation_proves_no_fix(moe_kernel, moe_batch):
+            moe_kernel.check_agreement(moe_kernel.run(moe_batch), moe_kernel.run(moe_batch))
+        """
+    )
     options = [
         "--moe-kernel=torch.int4,faulty_kernels:uses_gelu",
         "--moe-tokens=2,3",
@@ -181,13 +189,19 @@ def test_known_faults_are_strict_listed_and_never_timed(run_here, pytester, save
         "--benchmark-json=run.json",
     ]
     result = run_here(*options)
-    result.assert_outcomes(passed=1, failed=1, xfailed=2)
+    result.assert_outcomes(passed=5, failed=1, xfailed=2)
     result.stdout.fnmatch_lines(
-        ["*XPASS(strict)*stale", "2 x faulty.uses_gelu: it is GELU", "matched no test in this run: idle"]
+        [
+            "The kernel is now correct here, despite a known fault: stale",
+            "2 x faulty.uses_gelu: it is GELU",
+            "matched no test in this run: idle",
+            'Fixed: "stale". torch.int4 is correct in 1 test *',
+            "- Remove the entry from*",
+        ]
     )
     assert [row["extra_info"]["tokens"] for row in saved_rows()] == [3]
-    run_here(*options, "--runxfail").assert_outcomes(passed=2, failed=2)
-    assert len(saved_rows()) == 1
+    run_here(*options, "--runxfail").assert_outcomes(passed=6, failed=2)
+    assert [row["extra_info"]["tokens"] for row in saved_rows()] == [2, 3]
 
 
 def test_what_does_not_fit_skips_with_the_bytes_needed(run_here, pytester):
