@@ -55,6 +55,8 @@ class Check:
     """After a failure, what its worker printed."""
     proves_nothing: bool = False
     """It passed on the case's own batches, as a wrong kernel would have."""
+    judged_the_case: bool = False
+    """It was judged against the reference on all the case's own batches, and not on some that a test made."""
 
     @property
     def may_be_timed(self) -> bool:
@@ -123,7 +125,8 @@ def check(
         given = batches or pool.inputs.batches(job.case)
         checked = _made(job, pool, given, lambda calls: calls.judge(expected, see, seconds))
     # A test that brings batches of its own may well mean their output to be zero.
-    return replace(checked, proves_nothing=not (batches or checked.failure or checked.verdicts[0].telling))
+    proves_nothing = not (batches or checked.failure or checked.verdicts[0].telling)
+    return replace(checked, proves_nothing=proves_nothing, judged_the_case=not batches)
 
 
 def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], Check]:

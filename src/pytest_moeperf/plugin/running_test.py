@@ -15,6 +15,7 @@ from ..measure.pool import WorkerPool
 from ..measure.results import Result, Timing, admit, classify
 from ..measure.settings import Settings
 from .items import parameter_of
+from .known_faults import as_heeded, listed_faults
 from .record import Record, record_of
 
 
@@ -51,7 +52,7 @@ class RunningTest:
         if expected.check and expected.check.failure:
             raise expected.check.failure
         if expected.outcome is Outcome.KNOWN_FAULT:
-            self.record.faults = [fault.description for fault in expected.faults]
+            self.record.faults = listed_faults(expected.faults)
         self.expected = expected
         self.pool.release_for(self.job.case)
 
@@ -59,7 +60,7 @@ class RunningTest:
         if self.job.spec is NO_KERNEL:
             name = self.item.name
             raise BadInput(f"{name} must name moe_kernel among its arguments, so that it is run for each kernel")
-        return KernelHandle(self.job, self.settings, self.pool, self.checks)
+        return KernelHandle(self.job, self._kernel_settings, self.pool, self.checks)
 
     def twin(self) -> KernelHandle:
         twin = twin_of(self.job, self.settings, self.pool)
@@ -86,12 +87,12 @@ class RunningTest:
         """A known fault is an expected failure, and one that is certain to show must do so."""
         if self.expected is None:
             return
-        heeds_known_faults = not self.item.config.option.runxfail
         result = classify(self.job, whole_test(self.job, failure, self.checks), self.settings, self.pool)
         if result.refusal:
             self.skip(result.refusal)
+        heeds_known_faults = not self.item.config.option.runxfail
         if result.outcome is Outcome.KNOWN_FAULT:
-            self.record.faults = [fault.description for fault in result.faults]
+            self.record.faults = listed_faults(result.faults)
             if heeds_known_faults:
                 # pytest would take a tenth of a second over a traceback that it never shows.
                 raise pytest.xfail.Exception(result.reason, pytrace=False) from None
@@ -99,9 +100,20 @@ class RunningTest:
             self.record.faults = []
             kind = result.check.failure.kind
             self.advice.append(f'A known fault is listed for this case, but its `kind` does not include "{kind}".')
-        elif failure is None and self.expected.outcome is Outcome.KNOWN_FAULT and heeds_known_faults:
-            self.record.failure = Outcome.FIXED
-            pytest.fail(f"[XPASS(strict)] {self.expected.reason}", pytrace=False)
+        elif failure is None and self.expected.outcome is Outcome.KNOWN_FAULT and self._judged_its_case:
+            self.record.faults_are_gone = True
+            if heeds_known_faults:
+                self.record.failure = Outcome.FIXED
+                pytest.fail(f"The kernel is now correct here, despite a {self.expected.reason}", pytrace=False)
+
+    @property
+    def _judged_its_case(self) -> bool:
+        """A test of a relation between outputs, or one with batches of its own, can pass while the fault is there."""
+        return any(check.judged_the_case and check.job == self.job for check in self.checks)
+
+    @property
+    def _kernel_settings(self) -> Settings:
+        return as_heeded(self.settings, self.item.config)
 
     def skip(self, refusal: Refusal) -> NoReturn:
         self.record.skip, self.record.ground = refusal.reason, refusal.ground
