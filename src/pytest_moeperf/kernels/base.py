@@ -12,6 +12,7 @@ from ..core.memory import Memory
 from ..emulation.ptx.kernel import Card
 from ..ops.case import DEFAULT_OPERATION, Case
 from ..ops.forward import LAYER_FEATURES
+from .serving import Deployment, Serving
 
 Call = Callable[[], object]
 UNKNOWN = "unknown"
@@ -146,6 +147,11 @@ class Kernel:
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         """How the kernel rounds in this case, where that varies."""
         return cls.arithmetic
+
+    @classmethod
+    def serving(cls, deployment: Deployment) -> Serving | None:
+        """The checkpoint and the commands that serve a model on this kernel, for `moeperf pick` to print."""
+        return None
 
     @classmethod
     def pool_width(cls, case: Case) -> int:

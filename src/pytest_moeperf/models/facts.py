@@ -3,7 +3,7 @@
 from ..core.errors import size_up_to
 from ..core.text import counted, printable
 from .model import MAX_LIMIT, Facts, Router
-from .quantization import quantization_of
+from .quantization import quant_method_of, quantization_of
 from .section import Section
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "softmax_of_chosen")
@@ -33,6 +33,7 @@ def facts_of(section: Section) -> Facts:
         moe_layers=len(layers) or None,
         shared_experts=shared or int(bool(section.value(*SHARED_WIDTHS))),
         quantization=quantization,
+        quant_method=quant_method_of(section),
         exact_formats=exact_formats,
         router=_router(section, scoring if scoring in SCORINGS else ""),
         notes=tuple(notes),

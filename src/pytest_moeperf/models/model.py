@@ -42,6 +42,8 @@ class Facts:
     """Those that every token meets besides the routed experts and the output matrix: attention, mostly."""
     output_weights: int = 0
     quantization: str | None = None
+    quant_method: str | None = None
+    """The tool whose layout its tensors have, as its config names it."""
     exact_formats: tuple[str, ...] = ()
     """The formats that hold its published experts without loss, if those are quantized."""
     router: Router = Router()

@@ -37,6 +37,12 @@ def quantization_of(section: Section, layers: Sequence[int]) -> tuple[str | None
     return _described(config), _exact_formats(method, config)
 
 
+def quant_method_of(section: Section) -> str | None:
+    config = section.value("quantization_config", "quantization")
+    method = config.get("quant_method") if isinstance(config, dict) else None
+    return method if isinstance(method, str) else None
+
+
 def _own_method(config: Mapping[str, object], section: Section) -> str:
     """It is empty if the experts are stored as the rest is."""
     modules = config.get("quantized_layers")

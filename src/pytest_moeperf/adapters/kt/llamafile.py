@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar
 
-from pytest_moeperf import GGUF, Arithmetic, Case, LayerWeights, Memory
+from pytest_moeperf import GGUF, Arithmetic, Case, Deployment, LayerWeights, Memory, Serving
 
 from ..ggml import gguf_arithmetic
 from .moe import CLAMPS, KtLayer
 from .pool import extension, why_unsafe
+from .serving import LLAMAFILE, serving_with
 
 BF16_TYPE_ID = 30
 
@@ -37,6 +38,10 @@ class Llamafile(KtLayer):
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         return gguf_arithmetic(case)
+
+    @classmethod
+    def serving(cls, deployment: Deployment) -> Serving:
+        return serving_with(LLAMAFILE, deployment)
 
     @classmethod
     def pool_width(cls, case: Case) -> int:

@@ -11,12 +11,14 @@ from pytest_moeperf import (
     Arithmetic,
     Call,
     Case,
+    Deployment,
     ExportBatch,
     Kernel,
     LayerBatch,
     LayerWeights,
     Matrices,
     Memory,
+    Serving,
     bind_dense,
     format_of,
 )
@@ -138,6 +140,10 @@ def _as_bf16(matrices: Matrices) -> Tensor:
 
 class KtLayer(Kt):
     features: ClassVar[tuple[str, ...]] = ("expert_map", "skipped_ids", "sub_pools")
+
+    @classmethod
+    def serving(cls, deployment: Deployment) -> Serving | None:
+        return cls.kt_class.serving(deployment)
 
     def bind(self, batch: LayerBatch) -> Call:
         return bind_dense(batch, self._forward)
