@@ -4,6 +4,8 @@ import threading
 import time
 from functools import cache
 
+from .errors import OutOfTime
+
 # A thread looks at the time this often. Even a busy machine lets it run well within the second figure.
 TICK_SECONDS, LONGEST_TICK = 0.5, 2.0
 
@@ -32,3 +34,8 @@ def _clock() -> RunningClock:
 
 def running_time() -> float:
     return _clock().read()
+
+
+def keep_to(deadline: float) -> None:
+    if running_time() > deadline:
+        raise OutOfTime

@@ -45,6 +45,10 @@ class CouldNotRun(Exception):
     """A further case that a test asked for applies, and the machine cannot run it now."""
 
 
+class OutOfTime(Exception):
+    """A command's time ran out in the middle of a repetition."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, together with what was finished before it."""
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Self
 
 from ..core.arithmetic import Arithmetic
-from ..core.clock import running_time
+from ..core.clock import keep_to, running_time
 from ..core.errors import KernelFailure, by_machine
 from ..core.hardware import shown_isa
 from ..emulation.amx import CONFIGURING
@@ -114,16 +114,18 @@ def check(
     reference: Reference | None = None,
     see: See | None = None,
     seconds: float = math.inf,
+    deadline: float = math.inf,
 ) -> Check:
     """Judge every call of the rotation, on these batches or else on the case's own. The calls stay bound.
 
-    After so many seconds, the remaining copies of the layer are judged on the first batch alone.
+    After so many seconds, the remaining copies of the layer are judged on the first batch alone. Past the deadline
+    it raises `OutOfTime`.
     """
     pool.release_for(job.case)
     with own_threads(job.case):
         expected = reference or reference_for(job, pool, batches)
         given = batches or pool.inputs.batches(job.case)
-        checked = _made(job, pool, given, lambda calls: calls.judge(expected, see, seconds))
+        checked = _made(job, pool, given, lambda calls: calls.judge(expected, see, seconds, deadline))
     # A test that brings batches of its own may well mean their output to be zero.
     proves_nothing = not (batches or checked.failure or checked.verdicts[0].telling)
     return replace(checked, proves_nothing=proves_nothing, judged_the_case=not batches)
@@ -186,9 +188,10 @@ class _Calls:
             return checked
         return replace(checked, batches=self._batches, outputs=self._kept).failed(failure, self._pool)
 
-    def judge(self, reference: Reference, see: See | None, seconds: float) -> None:
+    def judge(self, reference: Reference, see: See | None, seconds: float, deadline: float) -> None:
         end = running_time() + seconds
         for layer in range(self._job.case.plan.layers):
+            keep_to(deadline)
             calls = self._outputs(layer) if layer else self.bound_outputs(see)
             outputs: Iterable[Any] = islice(calls, 1 if layer and running_time() > end else None)
             if self._operation.computes:

@@ -39,13 +39,13 @@ class TimedKernel:
         else:
             self._peaks = measure_peaks(self.job, self._pool)
 
-    def prepare(self, checking_seconds: float, warmup_calls: int) -> None:
+    def prepare(self, checking_seconds: float, warmup_calls: int, deadline: float) -> None:
         """It is checked in its first repetition. In the later ones, the audit is enough."""
         job, pool = self.job, self._pool
         bind(job, pool, pool.inputs.batches(job.case))
         if not self.timing:
             self._audit = Audit(job, pool)
-            self.check = check(job, pool, (), self._audit.reference, self._audit.see, checking_seconds)
+            self.check = check(job, pool, (), self._audit.reference, self._audit.see, checking_seconds, deadline)
             if not self.check.may_be_timed:
                 return
             self._monitor = job.device.monitor(pool.usable_library(job).gpu)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ..core.clock import running_time
-from ..core.errors import FailureKind, KernelFailure, by_machine
+from ..core.clock import keep_to, running_time
+from ..core.errors import FailureKind, KernelFailure, OutOfTime, by_machine
 from ..stats.evidence import Repetition
 from ..stats.rules import Group
 from .controls import MachineWatch
@@ -44,6 +44,8 @@ class Limits:
     """After checking a kernel for so many seconds, its remaining copies of the layer get only the first batch."""
     keeps_starved: bool = False
     """A projected time is kept even if other programs took the kernel's cores."""
+    deadline: float = math.inf
+    """At this `running_time`, a repetition that has not had all its rounds is given up."""
     alarms: tuple[type[BaseException], ...] = ()
     """Exceptions that a timeout may raise at any moment. They fail the kernel that was being waited for."""
 
@@ -93,6 +95,11 @@ class WorkerSampler:
         try:
             with self._pool.together([self.kernels[number].job for number in self._group]):
                 return self._load_and_time()
+        except OutOfTime:
+            # The pool does not know of a layer that is half loaded, and would never free it.
+            for kernel in self._running.values():
+                self._pool.restart(kernel.job)
+            raise
         except KernelFailure as failure:
             # A kernel's own failure ends in `_step`, so this is that of the controls' worker.
             for kernel in self._running.values():
@@ -109,7 +116,7 @@ class WorkerSampler:
         least_seconds = limits.per_loading * (running_time() - start)
         for kernel in self._running.values():
             with self._step(kernel):
-                kernel.prepare(limits.checking, limits.warmup_iterations)
+                kernel.prepare(limits.checking, limits.warmup_iterations, limits.deadline)
         if self._watch:
             self._watch.start(self._pool.worker(kernel.job) for kernel in self._running.values())
         rounds = self._take_rounds(max(limits.max_time * len(self._running), least_seconds))
@@ -128,6 +135,7 @@ class WorkerSampler:
         loading = {kernel: self._pool.load_in_steps(kernel.job) for kernel in self._running.values()}
         while loading:
             for kernel in random.SystemRandom().sample(list(loading), len(loading)):
+                keep_to(self._limits.deadline)
                 steps = loading.pop(kernel)
                 with self._step(kernel):
                     if not next(steps, True):
@@ -161,6 +169,7 @@ class WorkerSampler:
         seed = secret_seed()
         turns = {}
         for number in reversed(calls) if backwards else calls:
+            keep_to(self._limits.deadline)
             with self._step(self.kernels[number], "while being timed, "):
                 turns[number] = self.kernels[number].take_turn(longest, calls[number], seed)
         return Round(turns, self._watch.take_turn() if self._watch else {})

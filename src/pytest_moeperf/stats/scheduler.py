@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Protocol
 
-from ..core.errors import Interrupted
+from ..core.errors import Interrupted, OutOfTime
 from .evidence import Evidence, Repetition
 from .rules import Group, Rule
 
@@ -13,7 +13,7 @@ class Sampler(Protocol):
         """Whether these jobs can be loaded at once."""
 
     def repeat(self, group: Group) -> Repetition:
-        """Interleave them in fresh processes. A job that fails is left out of the result."""
+        """Interleave them in fresh processes. A job that fails is left out of the result. It may raise `OutOfTime`."""
 
 
 def schedule(rule: Rule, sampler: Sampler, evidence: Evidence) -> Evidence:
@@ -25,6 +25,8 @@ def schedule(rule: Rule, sampler: Sampler, evidence: Evidence) -> Evidence:
     try:
         while wanted := rule.wanted(evidence):
             evidence = _after_one_more(wanted, sampler, evidence)
+    except OutOfTime:
+        return evidence
     except KeyboardInterrupt:
         raise Interrupted(evidence) from None
     return evidence

@@ -5,6 +5,7 @@ import random
 import threading
 from contextlib import closing
 from dataclasses import fields, replace
+from functools import wraps
 
 import pytest
 from made_runs import ROW
@@ -44,6 +45,24 @@ def test_jobs_keep_their_own_formats_and_gather_samples_over_their_repetitions()
     ]
     assert first.timing.row.paired.keys() == second.timing.row.paired.keys()
     assert (wrong.outcome, wrong.timing) == ("wrong", None)
+
+
+@pytest.mark.parametrize("late_step", ["load", "run", "sample"])
+def test_a_repetition_is_given_up_at_the_deadline_and_the_earlier_ones_stay(monkeypatch, late_step):
+    real, hosts = getattr(Host, late_step), set()
+
+    @wraps(real)
+    def step(host, *arguments):
+        hosts.add(host)
+        return real(host, *arguments)
+
+    monkeypatch.setattr(Host, late_step, step)
+    # The deadline passes when a worker of the second repetition takes that step.
+    monkeypatch.setattr("pytest_moeperf.core.clock.running_time", lambda: len(hosts))
+    limits = Limits(0, most_jobs=2, deadline=2)
+    measurement = measured(["torch.int4", "torch.int8", "torch.expert"], Once(), limits)
+    assert [result.outcome for result in measurement.results] == ["right", "right", "unmeasured"]
+    assert sorted(measurement.evidence.fastest_first()) == [0, 1]
 
 
 @pytest.mark.parametrize(("patience", "starved"), [(1000, 0), (0, 0.5)])
