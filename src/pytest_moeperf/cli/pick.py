@@ -16,13 +16,14 @@ from ..kernels.spec import KernelSpec
 from ..measure.configure import settings_from
 from ..measure.options import KERNEL, LAYER, MEMORY, MODEL, Values
 from ..measure.pick.findings import attempts_of, findings_of, notes_of
-from ..measure.pick.offers import Offer
+from ..measure.pick.offers import Offer, Origin
 from ..measure.pick.picker import Picker
 from ..measure.settings import Settings
 from ..measure.storages import storage_named, storage_of_file, usual_storages
+from ..models.files import ModelFiles
 from ..models.gguf_file import is_gguf
 from ..models.model import Model
-from ..models.presets import parse_model
+from ..models.presets import PRESETS, parse_model
 from ..ops.case import DEFAULT_OPERATION
 from ..render.pick import pick_page, pick_text
 from ..runs.candidates import FOUR_BITS, USABLE, Question, Ties, picked
@@ -41,6 +42,7 @@ from .kernels import add_timing_options, workers
 from .outputs import deliver, output_file
 
 ONE_LAYER = "The count of layers is not known, so sizes and speeds are those of one layer."
+OVERRUN = "It took {} s more than --time. One candidate is always measured, and the choices are always checked."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,12 +81,15 @@ def run(options: Namespace) -> int:
             ties = picker.run()
         except KeyboardInterrupt:
             ties, interrupted = Ties(), True
+        overrun = round(-pool.progress.seconds_left)
 
     rows, results = picker.rows, picker.results
     notes = list(model.facts.notes)
     if not model.facts.moe_layers:
         notes.append(ONE_LAYER)
     notes += notes_of(rows, results, question.prompt_tokens)
+    if overrun > 0 and not interrupted:
+        notes.append(OVERRUN.format(overrun))
     offered = {offer.spec for offer in offers}
     unoffered = [(spec.name, "it takes none of these formats") for spec in settings.specs if spec not in offered]
     findings = [
@@ -138,8 +143,9 @@ def _offers(specs: Sequence[KernelSpec], model: Model, options: Namespace) -> li
             files.append(storage)
     names = dict.fromkeys(name.strip() for name in options.format.split(","))
     named = [storage_named(name, model) for name in names if name]
+    origin = _origin(options.model[0].strip(), model)
     offers = [
-        Offer(spec, storage, model)
+        Offer(spec, storage, model, origin)
         for spec in specs
         for storage in named or files or usual_storages(spec.adapter, model)
         if all(map(spec.adapter.takes_format, storage.layers))
@@ -147,3 +153,16 @@ def _offers(specs: Sequence[KernelSpec], model: Model, options: Namespace) -> li
     if not offers:
         raise BadInput("none of the chosen kernels runs a whole layer in these formats")
     return offers
+
+
+def _origin(model_spec: str, model: Model) -> Origin:
+    if model_spec.lower() in PRESETS:
+        return Origin(preset=model_spec.lower())
+    # Only a model that was read from files has a title.
+    if not model.facts.title:
+        return Origin()
+    location = ModelFiles.at(model_spec, Path()).location
+    if isinstance(location, str):
+        return Origin(hub_id=location)
+    folder = location.parent if location.name == "config.json" else location
+    return Origin(folder=folder) if folder.is_dir() and any(folder.glob("*.safetensors")) else Origin()

@@ -10,7 +10,7 @@ from ..core.errors import BadInput, one_of
 from ..formats import FORMATS, MATRICES, mix_of, parts_of
 from ..formats.gguf import GGUF, RARER_GGUF
 from ..kernels.base import Kernel
-from ..models.gguf_file import read_gguf
+from ..models.gguf_file import PART, read_gguf
 from ..models.model import Model
 
 # For each of llama-quantize's usual types, the formats that it gives the experts, in equal shares of the layers.
@@ -38,6 +38,8 @@ class Storage:
     """Those that every token meets besides the routed experts and the output matrix, if they are known."""
     other_bytes: int | None = None
     """For a real file, the bytes of those and of the output matrix."""
+    path: Path | None = None
+    """For a real file, where a server finds it. That is the folder, if it has several parts."""
 
 
 def storage_named(name: str, model: Model) -> Storage:
@@ -83,7 +85,9 @@ def storage_of_file(path: Path) -> Storage | None:
     others = [tensor for block in blocks.values() for name, tensor in block.items() if "_exps." not in name]
     # A model without an output matrix uses its embeddings for that.
     output = tensors.get("output.weight") or tensors.get("token_embd.weight")
-    storage = Storage(str(path), dict(layers))
+    storage = Storage(
+        str(path), dict(layers), path=path.absolute().parent if PART.fullmatch(path.name) else path.absolute()
+    )
     if not output:
         return storage
     weights = sum(math.prod(tensor.shape) for tensor in others)

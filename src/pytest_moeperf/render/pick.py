@@ -25,6 +25,9 @@ def pick_text(report: Report[Picked]) -> str:
     if lines:
         paragraphs.append(text_table(lines, HEADINGS, text_columns=2))
     paragraphs += [_paragraph(_remarks(report)), _paragraph(list(_recommendation(report)))]
+    for introduction, commands in _servings(picked):
+        # A command that was wrapped could not be pasted.
+        paragraphs.append("\n".join([_paragraph([introduction]), *(f"  {printable(line)}" for line in commands)]))
     return "\n\n".join(paragraphs)
 
 
@@ -39,6 +42,7 @@ def pick_page(report: Report[Picked]) -> str:
         headings=HEADINGS,
         lines=_table_lines(picked),
         remarks=[*_remarks(report), *_recommendation(report)],
+        servings=_servings(picked),
     )
 
 
@@ -140,6 +144,16 @@ def _recommendation(report: Report[Picked]) -> Iterator[str]:
     if missed:
         cause = "before the interruption" if report.interrupted else "for lack of --time, and may be better"
         yield f"{len(missed)} of the candidates were not measured {cause}: {_names(picked, missed, 4)}."
+
+
+def _servings(picked: Picked) -> list[tuple[str, Sequence[str]]]:
+    """For each choice whose adapter knows its server, the weights to get and the commands to run."""
+    choices = dict.fromkeys([picked.recommended, picked.near_lossless, picked.smallest])
+    return [
+        (f"To serve {_name(picked, choice)}: {choice.checkpoint}", choice.commands)
+        for choice in choices
+        if choice and choice.commands
+    ]
 
 
 def _described(picked: Picked, choice: Candidate) -> str:

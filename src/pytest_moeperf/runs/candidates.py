@@ -35,6 +35,9 @@ class Candidate:
     model_bytes: int
     fits: bool
     runtime: str = ""
+    checkpoint: str | None = None
+    commands: Sequence[str] = ()
+    """For a shell. The last starts the server."""
     on_card: bool = False
     verdict: Standing = Standing.UNMEASURED
     reason: str | None = None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import gguf
 import pytest
 from tiny_checkpoints import CONFIG, write_gguf
 
-from pytest_moeperf import KernelFailure, Model
+from pytest_moeperf import KernelFailure, Model, Serving
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.core.outcome import Outcome
 from pytest_moeperf.core.report import Report
@@ -213,6 +214,30 @@ def test_pick_out_of_time_stops_at_its_first_answer_and_does_not_pass(command, m
     assert "2 cases could not run. The first reason: --time ran out" in out
     assert "2 of the candidates were not measured for lack of --time" in out
     assert document["recommended"] == document["candidates"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "first"), [([], "int4"), (["--max-error=5%"], "int8"), (["--max-error=1%"], "bf16")]
+)
+def test_pick_begins_with_a_common_format_that_could_be_chosen(command, options, first):
+    kernels = "--kernel=torch.expert,torch.int8,torch.int4"
+    document = command("pick", TINY, kernels, "--format=fp32,bf16,int8,int4", "--prompt=16", "--time=1", *options)[2]
+    assert document["recommended"]["format"] == first
+
+
+def test_pick_prints_the_commands_of_its_choice_quoted_and_whole(command, monkeypatch):
+    folder = Path("it's $(a) <b>" + "x" * 120).absolute()
+    folder.mkdir()
+    (folder / "model.safetensors").touch()
+    config = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 256, "intermediate_size": 256}
+    (folder / "config.json").write_text(json.dumps(config | {"hidden_act": "silu"}))
+    serving = classmethod(lambda _, deployment: Serving("Take it.", [["serve", str(deployment.folder)]]))
+    monkeypatch.setattr("pytest_moeperf.adapters.torch.layer.Int4.serving", serving)
+    _, out, document = command("pick", folder.name, "--kernel=torch.int4", "--prompt=16", "-o=plot.html")
+    (line,) = document["recommended"]["commands"]
+    assert shlex.split(line) == ["serve", str(folder)]
+    assert f"To serve torch.int4 on int4: Take it.\n  {line}\n" in out
+    assert "$(a) &lt;b&gt;" in Path("plot.html").read_text()
 
 
 def test_pick_gives_the_time_that_prefill_leaves_to_decode(command, monkeypatch):

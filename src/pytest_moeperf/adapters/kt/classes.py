@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from pytest_moeperf import Arithmetic
+from pytest_moeperf import Arithmetic, Deployment, Serving
+
+from .serving import serving_with
 
 # KTransformers chooses a class by a method for each format, and then by the CPU or by a variable.
 METHODS = {"int4": "RAWINT4", "int4_absmax": "AMXINT4", "int8_absmax": "AMXINT8", "gptq": "GPTQ_INT4", "bf16": "BF16"}
@@ -33,16 +35,24 @@ class KtClass:
     """In one pool, its layer takes widths that end within a block of scales."""
 
     @property
-    def runtime(self) -> str:
-        if not (method := METHODS.get(self.format)):
-            return ""
+    def method(self) -> str | None:
+        """The server cannot choose a class that has none."""
+        return METHODS.get(self.format)
+
+    @property
+    def variables(self) -> list[str]:
+        """Those that make the server choose this class among the classes of its method."""
         backend = next(its for start, its in BACKENDS.items() if self.name.startswith(start))
-        runtime = f"KTransformers with --kt-method {method}"
-        if method in ("RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8"):
-            return f"{runtime} and KT_{method}_BACKEND={backend}"
-        if backend == "avx2":
-            return f"{runtime} and KT_KERNEL_CPU_VARIANT=avx2"
-        return runtime
+        if self.method in ("RAWINT4", "GPTQ_INT4", "MXFP4", "MXFP8"):
+            return [f"KT_{self.method}_BACKEND={backend}"]
+        return ["KT_KERNEL_CPU_VARIANT=avx2"] if backend == "avx2" else []
+
+    @property
+    def runtime(self) -> str:
+        return " and ".join([f"KTransformers with --kt-method {self.method}", *self.variables]) if self.method else ""
+
+    def serving(self, deployment: Deployment) -> Serving | None:
+        return serving_with(self.method, deployment, self.variables) if self.method else None
 
     def arithmetic(self, group: int, pools: int) -> Arithmetic:
         if self.int8 is None:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
+from ...kernels.serving import Deployment, Serving
 from ...kernels.spec import KernelSpec
 from ...models.model import Model
 from ...ops import Case
@@ -11,11 +13,21 @@ from ..job import Job
 from ..storages import Storage
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What the user named the model by. A shape or a lone config is none of these."""
+
+    preset: str | None = None
+    hub_id: str | None = None
+    folder: Path | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Offer:
     spec: KernelSpec
     storage: Storage
     model: Model
+    origin: Origin
 
     @cached_property
     def layers(self) -> Mapping[Job, float]:
@@ -37,6 +49,21 @@ class Offer:
         if not self.spec.adapter.served:
             return f"{self.title} (no server runs it here)"
         return self.spec.adapter.runtime or self.title
+
+    @cached_property
+    def serving(self) -> Serving | None:
+        threads = self.spec.process.threads
+        deployment = Deployment(
+            self.model,
+            self.storage.name,
+            threads.count,
+            threads.numa_nodes,
+            preset=self.origin.preset,
+            hub_id=self.origin.hub_id,
+            folder=self.origin.folder,
+            gguf=self.storage.path,
+        )
+        return self.spec.adapter.serving(deployment)
 
     @cached_property
     def model_bytes(self) -> int:

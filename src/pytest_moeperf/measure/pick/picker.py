@@ -1,13 +1,15 @@
 """The order in which `pick` times and checks its offers, within its time."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from ...core.clock import running_time
 from ...core.errors import Interrupted
 from ...runs.candidates import Candidate, Question, Standing, Ties, choose
 from ...stats.evidence import LOOKS
-from ...stats.rules import Again, Once, Rule
+from ...stats.rules import Again, Once
 from ..job import Job
 from ..measurement import admitted
 from ..pool import WorkerPool
@@ -17,13 +19,14 @@ from ..timing import SURVEY
 from .cases import format_error, with_tokens
 from .checks import check_with_all_experts, why_never_chosen
 from .offers import Offer
+from .order import most_wanted_first
 from .results import Phase, PickResults
 from .rows import rows_of
 
 # On a busy machine an answer with wide intervals is worth more than none.
 LIMITS = replace(SURVEY, keeps_starved=True, checking=0.5)
 # Decode may use this share of the time that is left, and each further timing of the choices the second.
-DECODE_SHARE, FINAL_SHARE = 0.55, 0.1
+DECODE_SHARE, FINAL_SHARE = 0.3, 0.1
 # The choices must be checked with all the model's experts however late it is, so this share is kept for that.
 CHECK_SHARE = 0.1
 # A server also decodes for several users at once, which is where some faults lie.
@@ -32,6 +35,8 @@ SMALL_BATCHES = (4, 16)
 AT_ONCE = 10
 # Those that tie for a choice are timed this often, even if the choice is conclusive.
 TIE_REPETITIONS = 3
+# A candidate is interleaved at least with the fastest so far.
+PAIR = 2
 PhaseName = Literal["decode", "prefill"]
 
 
@@ -76,29 +81,24 @@ class Picker:
         return Phase({job: number for number, job in enumerate(reduced)}, measurement.among([]))
 
     def _survey(self) -> None:
-        """Time that prefill leaves goes back to decode. Past the time, it goes on only until it has an answer."""
-        while unmeasured := self._offers_that_are(Standing.UNMEASURED):
-            waiting = [offer for offer in unmeasured if not self.rows[offer].decode_tokens_per_s]
-            if waiting and self._may_time("decode"):
-                self._time("decode", waiting, Once(DECODE_SHARE * self._seconds_left))
+        """Time that prefill leaves goes back to decode. Only the first answer is measured however long that takes."""
+        while unmeasured := self._waiting_for("decode") + self._waiting_for("prefill"):
+            if not self._has_an_answer and not self._waiting_for("prefill"):
+                self._time("decode", self._waiting_for("decode")[:1], Once())
+            if self._waiting_for("decode") and self._has_time_for("decode"):
+                self._time("decode", self._waiting_for("decode"), Once(DECODE_SHARE * self._seconds_left))
             self._survey_prefill()
-            if self._offers_that_are(Standing.UNMEASURED) == unmeasured:
+            if self._offers_that_are(Standing.UNMEASURED) == set(unmeasured):
                 return
 
     def _survey_prefill(self) -> None:
-        """The quickest in decode come first, so that the clear losers can be dropped."""
-        tried: set[Offer] = set()
-        while self._may_time("prefill"):
-            rates = {
-                offer: self.rows[offer].decode_tokens_per_s for offer in self._offers_that_are(Standing.UNMEASURED)
-            }
-            waiting = [offer for offer, rate in rates.items() if rate and offer not in tried]
-            if not waiting:
+        while waiting := self._waiting_for("prefill"):
+            if not self._has_an_answer:
+                self._time("prefill", waiting[:1], Once())
+            elif self._has_time_for("prefill"):
+                self._time("prefill", waiting[:AT_ONCE], Once(self._seconds_left))
+            if self._waiting_for("prefill") == waiting:
                 return
-            waiting.sort(key=lambda offer: rates[offer] or 0, reverse=True)
-            group = waiting[: AT_ONCE if self._has_time_for("prefill") else 1]
-            tried.update(group)
-            self._time("prefill", group, Once(self._seconds_left))
 
     def _time_again(self, rows: Collection[Candidate], repetitions: int) -> None:
         offers = self._offers_of(rows)
@@ -119,14 +119,19 @@ class Picker:
                 checked = check_with_all_experts(job, self._token_counts, self._settings, self._pool)
                 self._learn(full_checks={**self.results.full_checks, job: checked})
 
-    def _time(self, name: PhaseName, offers: Iterable[Offer], rule: Rule) -> None:
-        """They are interleaved with the fastest so far."""
+    def _time(self, name: PhaseName, offers: Iterable[Offer], rule: Once | Again) -> None:
+        """They are interleaved with the fastest so far. A rule without a time has no deadline."""
         self._pool.progress.subject = name
         phase = self._phase(name)
         timed = self._running(phase.token_seconds)
         so_far = phase.among([*timed[:1], *_jobs_of(offers)])
+        limits = LIMITS
+        if math.isfinite(rule.seconds):
+            # A repetition that the deadline cuts short is lost, so it has no more kernels than are likely to finish.
+            most_jobs = min(max(phase.jobs_within(rule.seconds), PAIR), LIMITS.most_jobs)
+            limits = replace(LIMITS, most_jobs=most_jobs, deadline=running_time() + self._seconds_left)
         try:
-            measured = measure_to_choose(so_far, rule, LIMITS, self._settings, self._pool)
+            measured = measure_to_choose(so_far, rule, limits, self._settings, self._pool)
         except Interrupted as interruption:
             self._learn(**{name: phase.continued(interruption.finished, timed)})
             raise
@@ -148,25 +153,25 @@ class Picker:
     def _offers_of(self, rows: Collection[Candidate]) -> list[Offer]:
         return [offer for offer, row in self.rows.items() if row in rows]
 
-    def _offers_that_are(self, verdict: Standing) -> list[Offer]:
-        return [offer for offer, row in self.rows.items() if row.verdict is verdict]
+    def _offers_that_are(self, verdict: Standing) -> set[Offer]:
+        return {offer for offer, row in self.rows.items() if row.verdict is verdict}
+
+    def _waiting_for(self, name: PhaseName) -> list[Offer]:
+        unmeasured = (offer for offer, row in self.rows.items() if row.verdict is Standing.UNMEASURED)
+        waiting = (offer for offer in unmeasured if bool(self.rows[offer].decode_tokens_per_s) == (name == "prefill"))
+        return most_wanted_first(waiting, self.rows, self._question)
+
+    @property
+    def _has_an_answer(self) -> bool:
+        return bool(self._offers_that_are(Standing.CORRECT))
 
     @property
     def _seconds_left(self) -> float:
         return self._pool.progress.seconds_left - self._seconds_for_checks
 
     def _has_time_for(self, name: PhaseName) -> bool:
-        """Whether a repetition like the last one would end in time. Prefill takes at least as long as decode."""
-        return self._seconds_left > (
-            self._phase(name).last_repetition_seconds or self.results.decode.last_repetition_seconds
-        )
-
-    def _may_time(self, name: PhaseName) -> bool:
-        """The time is overrun until one candidate is complete."""
-        return self._has_time_for(name) or not self._offers_that_are(Standing.CORRECT)
+        return self._phase(name).jobs_within(self._seconds_left) >= PAIR
 
 
 def _jobs_of(offers: Iterable[Offer]) -> list[Job]:
-    """Decode is bound by reading, so the smallest are the most promising. Those of one format share their weights."""
-    jobs = dict.fromkeys(job for offer in offers for job in offer.layers)
-    return sorted(jobs, key=lambda job: (job.weight_bytes, job.case.format))
+    return list(dict.fromkeys(job for offer in offers for job in offer.layers))

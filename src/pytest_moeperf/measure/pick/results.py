@@ -38,10 +38,10 @@ class Phase:
             for number, seconds in self.measurement.all_seconds().items()
         }
 
-    @property
-    def last_repetition_seconds(self) -> float:
-        repetitions = self.measurement.evidence.repetitions
-        return repetitions[-1].seconds if repetitions else 0
+    def jobs_within(self, seconds: float) -> float:
+        """How many could be timed in so many seconds, if each takes as long as those of the last repetition did."""
+        timed = [repetition for repetition in self.measurement.evidence.repetitions if repetition.turns]
+        return seconds * len(timed[-1].turns) / timed[-1].seconds if timed else 0
 
     def in_all_layers(self, offer: Offer) -> np.ndarray | None:
         """As `token_seconds`, once all the offer's jobs have been timed."""

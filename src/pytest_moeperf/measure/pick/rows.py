@@ -1,6 +1,7 @@
 """The rows of `pick`'s table. Each is a function of the results, and is made again when those change."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,6 +25,8 @@ def _row(offer: Offer, results: PickResults, question: Question) -> Candidate:
         model_bytes=offer.model_bytes,
         fits=offer.model_bytes <= results.free_gpu_memory.get(offer.first_job, question.memory_bytes),
         runtime=offer.runtime,
+        checkpoint=offer.serving.checkpoint if offer.serving else None,
+        commands=[shlex.join(words) for words in offer.serving.commands] if offer.serving else [],
         on_card=offer.first_job.device.is_gpu,
     )
     failures = results.failures_of(offer)
