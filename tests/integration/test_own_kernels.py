@@ -89,7 +89,7 @@ def test_a_function_is_checked_and_timed_without_an_adapter(pytester, saved_rows
     result.stdout.fnmatch_lines(["function.clone on *, a time of * is impossible*", "*the call returned a ndarray*"])
     (row,) = saved_rows()
     assert row["extra_info"]["kernel"] == "function.my_layer"
-    assert "1.01" not in row["name"]
+    assert "1.01" not in row["test_name"]
 
 
 def test_options_without_tests_point_to_the_suite(pytester):

@@ -74,7 +74,7 @@ def test_no_time_without_a_verdict(run, pytester):
     result.assert_outcomes(passed=1, failed=5, warnings=0)
     result.stdout.fnmatch_lines(["bad.decays on *while being timed, wrong result*", "*being timed, the worker died*"])
     document = json_of(pytester, "run.json")
-    assert [row["name"].partition("-int4")[0] for row in document["benchmarks"]] == ["test_it[layer-sound.bf16"]
+    assert [row["test_name"].partition("-int4")[0] for row in document["benchmarks"]] == ["test_it[layer-sound.bf16"]
     (stopped,) = (failure for failure in document["moeperf"]["failed"] if "Timeout" in failure["message"])
     assert "bad.hangs" in stopped["name"]
 

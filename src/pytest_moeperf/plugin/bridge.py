@@ -15,10 +15,12 @@ import pytest
 
 from ..builds import git
 from ..core.row import Row
+from ..core.text import grouped
+from ..render.box_labels import Box, labels
 from ..runs.journal import Destination, json_text
 from ..runs.migration import read_row
 from ..runs.provenance import differences, machine_facts
-from ..runs.saved import case_name, is_our_result
+from ..runs.saved import is_our_result, name_of_test
 
 # These are all the members that we use and that pytest-benchmark does not promise. A test holds the list.
 UNPROMISED = {
@@ -73,21 +75,39 @@ def adopt_baseline(config: pytest.Config, run: dict[str, Any]) -> None:
             pytest.PytestWarning(f"The saved run is from other hardware: {'; '.join(changes)}"), 2
         )
     ours = list(filter(is_our_result, run["benchmarks"]))
-    names = Counter(saved["name"] for saved in ours)
+    names = Counter(map(name_of_test, ours))
     for saved in ours:
         with suppress(msgspec.ValidationError):
             row = read_row(saved["extra_info"], 1)
-            saved["fullname"] = f"{saved['name']}@{row.workload}"
+            saved["fullname"] = f"{name_of_test(saved)}@{row.workload}"
             if row.test_file:
                 # A test is found by its file and name, and also by its name alone if no other has that name.
-                run["benchmarks"] += [dict(saved)] if names[saved["name"]] == 1 else []
+                run["benchmarks"] += [dict(saved)] if names[name_of_test(saved)] == 1 else []
                 saved["fullname"] = f"{row.test_file}::{saved['fullname']}"
 
 
-def shorten_names(results: list[dict[str, Any]]) -> None:
-    """The suite's own benchmarks go by their ids in pytest-benchmark's table, as they do in ours."""
-    for result in filter(is_our_result, results):
-        result["name"] = case_name(result["name"])
+def label_group(results: list[dict[str, Any]]) -> None:
+    """Rename our results in one table of pytest-benchmark's, so that its histogram has room for kernel and run."""
+    # An ordinary benchmark may have a `workload` of its own.
+    ours = [result for result in results if is_our_result(result) and "schema" in result["extra_info"]]
+    for result, label in zip(ours, labels([*map(_box_of, ours)]), strict=True):
+        result.update(test_name=name_of_test(result), name=label)
+        if result.get("source"):
+            # The folders of a baseline's file would push its name out of the label.
+            result["source"] = Path(result["source"]).name
+
+
+def _box_of(result: dict[str, Any]) -> Box:
+    row = result["extra_info"]
+    return Box(name_of_test(result), row["kernel"], row["format"], row.get("tokens"), row.get("test_file", ""))
+
+
+def _labelled(run: Document) -> Document:
+    """`pytest-benchmark compare` loads no plugin, so the labels must be in the file."""
+    results = [dict(result) for result in run["benchmarks"]]
+    for group in grouped(results, lambda result: result.get("group")).values():
+        label_group(group)
+    return {**run, "benchmarks": results}
 
 
 class BenchmarkBridge:
@@ -152,7 +172,7 @@ class BenchmarkBridge:
             config=config, benchmarks=results, include_data=True, machine_info=machine, commit_info=commit
         )
         config.hook.pytest_benchmark_update_json(config=config, benchmarks=results, output_json=run)
-        return run
+        return _labelled(run)
 
     def baselines(self) -> list[Path]:
         """The files that --benchmark-compare loaded."""
@@ -226,7 +246,8 @@ def saved_benchmark(described: Described, row: Row, samples: list[float]) -> dic
 
 def run_of_commit(empty: Document, commit: git.Commit, benchmarks: list[dict[str, Any]]) -> Document:
     commit_info = {**empty["commit_info"], "branch": None, **msgspec.to_builtins(commit)}
-    return {**empty, "commit_info": commit_info, "datetime": datetime.now(UTC).isoformat(), "benchmarks": benchmarks}
+    now = datetime.now(UTC).isoformat()
+    return _labelled({**empty, "commit_info": commit_info, "datetime": now, "benchmarks": benchmarks})
 
 
 def _fixture_of(item: pytest.Item) -> Any:

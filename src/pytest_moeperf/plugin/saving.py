@@ -1,6 +1,6 @@
 """A finished timing goes to pytest-benchmark, is saved at once, and is held against the baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -12,7 +12,7 @@ from ..core.report import Finding
 from ..measure.results import Timing
 from ..runs.journal import Journal
 from ..runs.saved import Failure, Selection, case_name
-from .bridge import BenchmarkBridge, shorten_names
+from .bridge import BenchmarkBridge, label_group
 from .items import FINDINGS, file_of, repeated_names
 from .options import REPEATABLE, SINGLE, value_of
 from .record import first_line, record_of
@@ -78,9 +78,12 @@ class RunSaver:
         session.config.stash[FINDINGS] += gaps
         session.config.stash[FINDINGS] += [Finding(Outcome.BROKEN, problem) for problem in self._journal.problems()]
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_benchmark_group_stats(self, benchmarks: Any) -> None:
-        shorten_names(benchmarks)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_benchmark_group_stats(self) -> Generator[None, Any, Any]:
+        groups = yield
+        for _, results in groups:
+            label_group(results)
+        return groups
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for path in self._journal.saved():

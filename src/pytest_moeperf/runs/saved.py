@@ -151,6 +151,12 @@ def is_our_result(benchmark: dict[str, Any]) -> bool:
     return isinstance(benchmark.get("extra_info"), dict) and "workload" in benchmark["extra_info"]
 
 
+def name_of_test(benchmark: dict[str, Any]) -> str:
+    """A result's `name` is its label in pytest-benchmark's histograms, once it has a `test_name`."""
+    name: str = benchmark.get("test_name", benchmark.get("name"))
+    return name
+
+
 def _parse(path: Path, document: object) -> Run:
     saved = msgspec.convert(document, _SavedRun)
     ours = list(filter(is_our_result, saved.benchmarks))
@@ -173,12 +179,12 @@ def _parse(path: Path, document: object) -> Run:
 
 def _result(benchmark: dict[str, Any]) -> SavedResult:
     try:
-        saved = msgspec.convert(benchmark, _SavedBenchmark)
+        saved = msgspec.convert({**benchmark, "name": name_of_test(benchmark)}, _SavedBenchmark)
         row = read_row(saved.extra_info, saved.stats.median)
         amounts = [row.rel_error, row.bytes, row.flops, row.peak_gb_per_s, row.peak_tflops]
         msgspec.convert([*amounts, row.threads - 1, row.scale, row.experts], list[_Amount])
     except msgspec.ValidationError as error:
-        raise ValueError(f"in {benchmark.get('name')}: {error}") from error
+        raise ValueError(f"in {name_of_test(benchmark)}: {error}") from error
     if not all(math.isfinite(value) and value > 0 for value in (row.layer_seconds, row.controls_spread or 1)):
         raise ValueError(f"{saved.name} has a time that is not a positive number")
     samples = np.array(saved.stats.data)

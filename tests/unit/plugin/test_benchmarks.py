@@ -1,6 +1,7 @@
 """Our samples in pytest-benchmark. These also hold the attributes of its fixture that it does not promise."""
 
 import json
+import shutil
 import statistics
 import subprocess
 
@@ -30,7 +31,7 @@ def test_a_saved_run_says_what_ran_and_compares_after_a_move(run_here, pytester)
     result.stdout.fnmatch_lines(
         ["*benchmark 'layer-e4k2h256i128-t2': 2 tests*", "layer *warm cache", "*torch.expert [*] *bf16*1.00x*%"]
     )
-    assert list(pytester.path.glob("plot-*.svg"))
+    (plot,) = pytester.path.glob("plot-*.svg")
 
     (path,) = pytester.path.glob(".benchmarks/*/0001_first.json")
     saved = json.loads(path.read_text())
@@ -40,13 +41,16 @@ def test_a_saved_run_says_what_ran_and_compares_after_a_move(run_here, pytester)
     row = next(row for row in saved["benchmarks"] if row["params"]["kernel"] == "torch.int4")
     facts, median = row["extra_info"], statistics.median(row["stats"]["data"])
     assert set(PROMISED.split()) <= facts.keys()
+    assert (row["name"], row["test_name"]) == ("test_it[torch.int4-int4-t2]", f"test_it[{facts['case']}]")
     assert row["stats"]["median"] == median
     assert (facts["flops"], facts["threads"]) == (6 * 256 * 128 * 2 * 2, 2)
     assert facts["gb_per_s"] == pytest.approx(facts["bytes"] / median / 1e9)
     assert 0 < facts["rel_error"] < 0.01
 
     (pytester.path / "test_first.py").rename("test_moved.py")
-    moved = run_here(*kernels, "--benchmark-compare", "--moe-threads=2")
+    copy = shutil.copy(path, pytester.mkdir("a_folder_with_a_long_name"))
+    moved = run_here(*kernels, f"--benchmark-compare={copy}", "--moe-threads=2", "--benchmark-histogram=plot")
+    assert all(f">test_it[torch.int4-int4-t2] ({run})<" in plot.read_text() for run in ("0001_first", "NOW"))
     moved.stdout.fnmatch_lines(["*torch.int4*(0001_first)*"])
     assert "machine_info is different" not in moved.stdout.str() + moved.stderr.str()
     other_workload = run_here(*kernels, "--benchmark-compare", "--moe-threads=2", "--moe-seed=1")
@@ -174,7 +178,7 @@ def test_kernels_that_do_not_fit_together_are_timed_and_told_why_they_have_no_ra
 def test_a_workload_has_one_table_unless_an_option_asks_for_pytest_benchmarks(run_here, pytester, times, asking):
     pytester.makepyfile(BENCH + "def test_accuracy(moe_kernel): moe_kernel.check()")
     result = run_here("--moe-kernel=torch.int4", "--benchmark-only", *asking)
-    result.assert_outcomes(passed=1)
+    result.assert_outcomes(passed=1, deselected=1)
     assert ("Name (time in" in result.stdout.str()) == bool(asking)
     assert "no case for" not in result.stdout.str()
 
