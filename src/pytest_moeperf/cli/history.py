@@ -69,7 +69,7 @@ def run(options: Namespace) -> int:
         raise BadInput(f"a history takes 2 to {MOST_BUILDS} builds, not {len(specs)}; {advice}")
     with workbench(options, specs) as bench:
         builds, unbuilt = _built(specs, bench)
-        labels = [f"history-{build.commit.id[:7] if build.checkout else n}" for n, build in enumerate(builds, 1)]
+        labels = [f"{build.commit.id[:7] if build.checkout else n}-history" for n, build in enumerate(builds, 1)]
         timed = run_benchmarks(options, builds, labels, bench)
 
     steps, drifts = [], []
