@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Callable
 
 from .errors import BadInput
 
 MIB = 1 << 20
 GIB = 1 << 30
+# Intervals are symmetric in the logarithm. Beyond this, a ± would misstate the lower end, or put it below zero.
+WIDE_INTERVAL = 0.2
 # Three quantities are errors, and they differ tenfold. Every table calls them by these names.
 KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR = "kernel error", "quant. error", "total error"
 ERROR_MEANINGS = {
@@ -56,6 +59,13 @@ def show_time(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
+
+
+def show_estimate(value: float, high: float, show: Callable[[float], str]) -> str:
+    """A value with its interval, of which `high` is the upper end. A wide one is given as a range."""
+    if (margin := high / value - 1) > WIDE_INTERVAL:
+        return f"{show(value)} ({show(value / (1 + margin))} to {show(high)})"
+    return f"{show(value)} ±{math.ceil(100 * margin)}%"
 
 
 def error_legend(*names: str) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..core.row import Row
 from ..core.text import counted, grouped, printable, text_table, wrapped
-from ..core.units import QUANTIZATION_ERROR, show_time
+from ..core.units import QUANTIZATION_ERROR, show_estimate, show_time
 from ..ops.base import Operation
 from ..ops.case import OPERATIONS
 from .speed_notes import STARVED, notes
@@ -53,12 +53,18 @@ def _cache_words(caches: set[str], asked_warm: bool) -> str:
 
 
 def _ranks(table: Sequence[Row]) -> Iterator[int | None]:
-    """A kernel shares the rank above it if it cannot be told apart from the first kernel of that rank."""
-    rank, first = 0, None
+    """A kernel shares the rank above it only if it ties with all of that rank, since a noisy one ties with any."""
+    rank = 1
     for place, row in enumerate(table, 1):
-        if first is None or first.case not in (row.tied_with or ()):
-            rank, first = place, row
+        if not all(_tied(faster, row) for faster in table[rank - 1 : place - 1]):
+            rank = place
         yield rank if row.speedup else None
+
+
+def _tied(faster: Row, slower: Row) -> bool:
+    """The outliers of two kernels can spoil their own ratio, although their speed-ups lie clearly apart."""
+    overlap = (faster.speedup_low or 0) <= (slower.speedup_high or math.inf)
+    return overlap and faster.case in (slower.tied_with or ())
 
 
 def _cells(row: Row, rank: int | None, with_cache: bool) -> dict[str, str]:
@@ -87,8 +93,8 @@ def _cells(row: Row, rank: int | None, with_cache: bool) -> dict[str, str]:
 def _speedup(row: Row) -> str | None:
     if not (row.speedup and row.speedup_high):
         return None
-    margin = "" if row.case == row.speedup_over else f" ±{math.ceil(100 * (row.speedup_high / row.speedup - 1))}%"
-    return f"{row.speedup:.2f}x{margin}"
+    show = "{:.2f}x".format
+    return show(row.speedup) if row.case == row.speedup_over else show_estimate(row.speedup, row.speedup_high, show)
 
 
 def _fitted(lines: list[dict[str, str]], width: float, hidden: Sequence[str]) -> str:

@@ -1,11 +1,10 @@
 """What `moeperf tune` prints."""
 
-import math
 from collections.abc import Mapping
 
 from ..core.report import Report
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
-from ..core.units import show_time
+from ..core.units import show_estimate, show_time
 from ..runs.tuning import Best, Tuning
 
 HEADINGS = ("tokens", "threads", "best", "runner-up", "lead", "time", "scaling")
@@ -31,7 +30,7 @@ def tuning_text(report: Report[Tuning]) -> str:
 
 
 def _table_line(best: Best) -> list[object]:
-    time = f"{show_time(best.seconds)} ±{math.ceil(100 * (best.interval[1] / best.seconds - 1))}%"
+    time = show_estimate(best.seconds, best.interval[1], show_time)
     changes = {name: value for name, value in (best.runner_up or {}).items() if value != best.setting.get(name)}
     return [best.tokens, best.threads, _words(best.setting), _words(changes), _lead(best), time, f"{best.scaling:.2f}x"]
 

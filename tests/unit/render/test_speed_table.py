@@ -65,3 +65,27 @@ def test_the_footer_gives_one_peak_for_reading():
 def test_a_title_tells_the_cache_that_was_asked_for_from_the_one_that_was_had(variations, cache, ending):
     _, title, *_ = speed_tables([replace(ROW, variations=variations, cache=cache, threads=1)], 500)
     assert title.endswith(ending)
+
+
+def ranked(*kernels):
+    """The rank and the line of each (name, speed-up, factor of its interval, the names that it ties with)."""
+    rows = [
+        replace(ROW, case=name, kernel=name, tied_with=list(ties), speedup_over="other") for name, _, _, ties in kernels
+    ]
+    rows = [
+        replace(row, speedup=speedup, speedup_low=speedup / factor, speedup_high=speedup * factor)
+        for row, (_, speedup, factor, _) in zip(rows, kernels, strict=True)
+    ]
+    lines = [*speed_tables(rows, 120)][2].splitlines()[2:]
+    return [int(line.split()[0]) for line in lines], lines
+
+
+def test_a_noisy_kernel_does_not_tie_the_others_and_gets_a_range():
+    ranks, lines = ranked(("n", 2.5, 2.32, "abc"), ("a", 1.3, 1.15, "n"), ("b", 1.1, 1.15, "nc"), ("c", 1, 1.15, "nb"))
+    assert ranks == [1, 1, 3, 3]
+    assert "2.50x (1.08x to 5.80x)" in lines[0]
+    assert "1.30x ±15%" in lines[1]
+
+
+def test_kernels_whose_intervals_lie_apart_share_no_rank():
+    assert ranked(("a", 2.39, 1.24, "b"), ("b", 1.03, 1.24, "a"))[0] == [1, 2]
