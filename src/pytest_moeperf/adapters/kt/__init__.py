@@ -2,7 +2,7 @@
 
 from pytest_moeperf import Needs
 
-from .classes import CLASSES, METHODS, KtClass
+from .classes import CLASSES, KtClass
 from .llamafile import Llamafile
 from .moe import CLAMPING_FORMATS, CLAMPS, Kt, KtExport, KtLayer
 
@@ -19,7 +19,7 @@ def _kernel(kt_class: KtClass, base: type[Kt]) -> object:
         "name": f"kt.{kt_class.name}",
         "formats": (kt_class.format,),
         "runtime": kt_class.runtime,
-        "served": kt_class.format in METHODS,
+        "served": kt_class.method is not None,
         "groups": kt_class.groups,
         "features": (*base.features, *(extras if base is KtLayer else ())),
         "hardware": Needs("amx", fallback="avx512bw") if amx else None,
