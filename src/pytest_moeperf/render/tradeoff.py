@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..core.text import printable
 from ..runs.candidates import Candidate
@@ -29,11 +29,14 @@ class TradeoffChart:
                 rate, error, best = math.sqrt(low * high), 100 * max(row.error, LEAST_ERROR), row is self.recommended
                 colour = COLOURS[5] if best else COLOURS[0] if row.unbeaten else "#999999"
                 label, marker = printable(f"{number}: {name}") if row.unbeaten or best else None, "*" if best else "o"
-                axes.errorbar(error, rate, [[rate - low], [high - rate]], marker=marker, color=colour, label=label)
+                interval, layer = [[rate - low], [high - rate]], 3 if best else 2
+                axes.errorbar(error, rate, interval, marker=marker, color=colour, label=label, zorder=layer)
                 axes.annotate(str(number), (error, rate), (5, 0), textcoords="offset points", va="center", color=colour)
             axes.set(title=phase, xscale="log", xlabel="total error", ylabel="tokens/s, experts only")
             axes.set_ylim(bottom=0)
             axes.xaxis.set(
-                major_formatter=FuncFormatter(lambda value, _: f"{value:g}%"), minor_formatter=NullFormatter()
+                major_locator=LogLocator(subs=(1, 2, 5)),
+                major_formatter=FuncFormatter(lambda value, _: f"{value:g}%"),
+                minor_formatter=NullFormatter(),
             )
         right.legend(loc="upper left", bbox_to_anchor=(1, 1), title="Unbeaten; numbers count the table's rows")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_moeperf import Arithmetic, Deployment, Serving
+from pytest_moeperf import Arithmetic, Deployment, Serving, cpu_flags
 
 from .serving import serving_with
 
@@ -37,6 +37,9 @@ class KtClass:
     @property
     def method(self) -> str | None:
         """The server cannot choose a class that has none."""
+        # This class needs only AVX-512, but KTransformers refuses it on a CPU without tiles.
+        if self.name == "AMXMXFP8_KGroup" and "amx_tile" not in cpu_flags():
+            return None
         return METHODS.get(self.format)
 
     @property
