@@ -25,7 +25,7 @@ def trial(command, number, kernel, options):
             commits.append(commit(folder, "Spin after each call" if place == slow_from else f"Edit the docs ({place})"))
         ends = [f"{commits[0]}..{commits[-1]}"] if command == "history" else [commits[0], commits[-1]]
         choice = ["--moe-kernel=slowed:Slowed", f"--moe-model={SMALL}", "--moe-tokens=1"]
-        files = ["--json=found.json", f"--cache={folder}/.builds"]
+        files = ["--json=found.json", f"--cache={folder}/.builds", "--no-accuracy"]
         output, seconds, _ = run(folder, "pytest_moeperf", command, *ends, *files, *options, "--", *choice)
         report = json.loads(Path(folder, "found.json").read_text())
     if command == "history":

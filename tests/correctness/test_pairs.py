@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from pytest_moeperf import Model
+from pytest_moeperf import KernelFailure, Model
 
 SMALL = Model(4, 2, 256, 128)
 # These are fields of the case or of its model.
@@ -41,6 +41,18 @@ def test_features_together(moe_kernel, moe_case):
     offered = [feature for feature in FEATURES[moe_case.op] if "activation" not in feature or moe_case.tokens > 1]
     taken = [*filter(kernel_with, offered)]
     pairs = (one | other for one, other in combinations(taken, 2) if one.keys().isdisjoint(other))
-    errors = [kernel.check() for kernel in map(kernel_with, pairs) if kernel]
-    if not errors:
+    kernels = [*filter(None, map(kernel_with, pairs))]
+    if not kernels:
         pytest.skip("the kernel takes no two features together")
+
+    # It goes on after a failure, so that an old fault cannot hide a new one when two builds are compared.
+    last_failure = None
+    for kernel in kernels:
+        try:
+            kernel.check()
+        except KernelFailure as failure:
+            last_failure = failure
+            if failure.kind == "hang":
+                break
+    if last_failure:
+        raise last_failure

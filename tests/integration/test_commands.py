@@ -85,7 +85,9 @@ def test_history_and_bisect_of_builds_of_which_one_does_not_import(command, pyte
         pytester.makepyfile(source=source)
         commits.append(commit("Change"))
     build = '--build=cp source.py "$(python -c "import site; print(site.getsitepackages()[0])")/built.py"'
-    code, document = command("history", "HEAD~3..HEAD~1", build, "--threshold=50%", "--time=120", "--", CHOICE)
+    code, document = command(
+        "history", "HEAD~3..HEAD~1", build, "--no-accuracy", "--threshold=50%", "--time=120", "--", CHOICE
+    )
     assert (code, [(step["commit"], step["verdict"]) for step in document["steps"]]) == (
         1,
         [(commits[1], "slower"), (commits[2], "wrong")],

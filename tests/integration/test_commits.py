@@ -195,10 +195,24 @@ def test_a_case_that_the_kernel_refuses_or_is_expected_to_fail_is_not_blamed(ser
     )
 
 
+IN_ITS_BODY = """
+    from pytest_moeperf import KernelFailure
+    if (moe_kernel._job.spec.process.folder / "time").read_text() != "1":
+        raise KernelFailure("only here")
+"""
+
+
+@pytest.mark.parametrize(("base", "code", "verdict"), [(1, 1, "wrong"), (2, 2, "broken_on_both")])
+def test_a_check_in_the_tests_body_is_made_on_both_builds(series, command, pytester, base, code, verdict):
+    pytester.makepyfile(test_it=BENCH + IN_ITS_BODY)
+    series(base, 2)
+    status, _, document = command("ab", "HEAD~1", "HEAD")
+    assert (status, [case["verdict"] for case in document["cases"]]) == (code, [verdict])
+
+
 def test_bisect_blames_no_commit_for_a_failure_that_only_the_test_can_show(series, command, pytester):
-    failing = "    from pytest_moeperf import KernelFailure; raise KernelFailure('only here')"
-    pytester.makepyfile(test_it=BENCH + failing)
-    commits = series(1, 1, 1)
+    pytester.makepyfile(test_it=BENCH + IN_ITS_BODY)
+    commits = series(1, 1, 2)
     code, _, document = command("bisect", commits[0], "HEAD")
     assert (code, document["verdict"], document["culprit"], document["suspects"]) == (1, "wrong", None, commits[1:])
 
@@ -222,7 +236,8 @@ def test_history_marks_the_steps_and_bisect_reuses_its_builds(series, command, p
     assert [(commits.index(step["commit"]), step["previous"], step["verdict"]) for step in document["steps"]] == [
         (2, commits[0], "same"),
         (3, commits[2], "slower"),
-        (4, None, "wrong"),
+        (4, commits[3], "wrong"),
+        (5, commits[4], "fixed"),
         (5, commits[3], "same"),
     ]
     assert f"the build of {commits[1][:8]} failed" in out

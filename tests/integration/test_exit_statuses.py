@@ -22,7 +22,7 @@ TABLE = [
     ("right", "unclear",       (0, 2, 2, 2, 2, 2, 0, 0, 0)),
     ("right", "less accurate", (0, 1, 1, 1, 1, 1, 0, 0, 0)),
     ("right", "wrong",         (1, 1, 1, 1, 1, 1, 1, 1, 1)),
-    ("wrong", "wrong",         (1, 1, 1, 1, 1, 1, 1, 1, 1)),
+    ("wrong", "wrong",         (1, 1, 1, 2, 2, 2, 1, 1, 1)),
     ("wrong", "right",         (0, 0, 0, 0, 0, 0, 0, 0, 0)),
     ("right", "refuses one",   (0, 1, 1, 1, 1, 1, 0, 0, 0)),
     ("right", "refuses",       (2, 1, 2, 1, 1, 1, 2, 2, 2)),
@@ -110,7 +110,12 @@ def test_an_option_allows_it_in_every_regression_check(project, status, new, opt
 
 @pytest.mark.parametrize(
     ("bad", "verdict"),
-    [("refuses one", "lost"), ("less accurate", "less_accurate"), ("less accurate at 65", "less_accurate")],
+    [
+        ("refuses one", "lost"),
+        ("less accurate", "less_accurate"),
+        ("less accurate at 65", "less_accurate"),
+        ("refuses 65", "lost"),
+    ],
 )
 def test_bisect_finds_the_commit_of_each_kind(project, moeperf, pytester, bad, verdict):
     commits = project("right", "right", bad, bad)
@@ -151,6 +156,7 @@ def test_a_sweep_that_checks_nothing_is_not_green(project, status, own_sweep):
 
 SWEEP = """
 import os, pytest
+from scripted_kernel import behaviour
 
 @pytest.mark.parametrize("name", ["a", "b"])
 @pytest.mark.moe_cases(tokens=[2, 65])
@@ -164,7 +170,7 @@ def test_it(moe_kernel, tmp_path, name, request):
     ("last_line", "code"),
     [
         ("moe_kernel.check()", 0),
-        ("assert name == 'a'", 1),
+        ("assert name == 'a' or behaviour(moe_kernel._job.spec.process.folder) != 'right'", 1),
         ("pytest.exit('enough', 0)", 2),
         ("request.addfinalizer(lambda: 1 / 0)", 2),
         ("os._exit(0)", 2),
@@ -173,14 +179,61 @@ def test_it(moe_kernel, tmp_path, name, request):
 )
 def test_the_sweep_is_real_pytest_and_passes_only_if_all_of_it_did(project, status, own_sweep, last_line, code):
     own_sweep(SWEEP.format(last_line=last_line))
-    project("right", "right")
+    project("right at first", "right")
     assert [status("ab"), status("bisect"), status("tune")] == [code] * 3
 
 
-def test_a_build_that_fixes_a_known_fault_of_the_sweep_is_not_wrong(project, moeperf, pytester):
-    pytester.makefile(".toml", faults='[[fault]]\nkernel = "mine.*"\nwhen = "tokens == 65"\ndescription = "off"')
-    project("right", "right")
-    assert moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE, "--moe-faults=faults.toml")[0] == 0
+@pytest.mark.parametrize(
+    ("base", "new", "code", "verdicts"),
+    [
+        ("wrong at 2, wrong at 65", "wrong at 2", 0, {"t2": "broken_on_both", "t65": "fixed"}),
+        ("wrong at 65", "wrong at 2", 1, {"t2": "wrong", "t65": "fixed"}),
+        ("wrong at 65", "worse at 65", 1, {"t65": "less_accurate"}),
+        ("wrong at 3", "wrong at 3", 0, {"t3": "broken_on_both"}),
+    ],
+)
+def test_accuracy_is_compared_whatever_the_known_faults_say(project, moeperf, pytester, base, new, code, verdicts):
+    pytester.makefile(".toml", faults='[[fault]]\nkernel = "mine.*"\nwhen = "tokens > 1"\ndescription = "off"')
+    project(base, new)
+    options = ["--json=found.json", "--", CHOICE, "--moe-faults=faults.toml"]
+    status = moeperf("ab", "HEAD~1", "HEAD", *options)[0]
+    untimed = [case for case in json_of(pytester, "found.json")["cases"] if case["ratio"] is None]
+    assert (status, {case["case"].rpartition("-")[2][:-1]: case["verdict"] for case in untimed}) == (code, verdicts)
+
+
+def test_history_and_bisect_name_the_commit_that_broke_a_case_beside_an_old_fault(project, moeperf, pytester):
+    commits = project("wrong at 2", "wrong at 2, wrong at 65", "wrong at 65")
+    code, out, _ = moeperf("history", "HEAD~2..HEAD", "-o=trend.svg", "--json=found.json", "--", CHOICE)
+    swept = [(step["commit"], step["verdict"]) for step in json_of(pytester, "found.json")["steps"] if step["swept"]]
+    assert (code, sorted(swept)) == (1, sorted([(commits[1], "wrong"), (commits[2], "fixed")]))
+    assert "1 fixed, 1 newly broken, 3 still correct" in out
+    assert moeperf("bisect", commits[0], "HEAD", "--json=found.json", "--", CHOICE)[0] == 1
+    assert json_of(pytester, "found.json")["culprit"] == commits[1]
+
+
+OTHER_CASES = """
+from dataclasses import replace
+from contextlib import suppress
+import pytest
+
+@pytest.mark.moe_cases(tokens=1, sweep="quick")
+def test_fine(moe_kernel):
+    moe_kernel.check()
+
+@pytest.mark.moe_cases(tokens=1, sweep="standard")
+def test_others(moe_kernel, moe_case):
+    with suppress(AssertionError):
+        moe_kernel.on(replace(moe_case, tokens=65)).check()
+    moe_kernel.on(replace(moe_case, tokens=2)).check()
+"""
+
+
+def test_the_standard_sweep_is_wider_and_judges_each_case_of_a_test(project, moeperf, own_sweep):
+    own_sweep(OTHER_CASES)
+    project("wrong at 2", "wrong at 2, wrong at 65")
+    assert moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE)[0] == 0
+    code, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE, "--moe-sweep=standard")
+    assert (code, "1 newly broken, 1 broken on both" in out) == (1, True)
 
 
 def test_the_environment_cannot_narrow_the_sweep(project, moeperf, monkeypatch):
@@ -256,6 +309,6 @@ def test_an_interrupted_choice_gives_what_was_finished(project, moeperf, pyteste
 def test_builds_take_turns_in_pairs_where_the_budget_holds_no_more(project, moeperf, pytester):
     project("right", "right", "right", "right")
     for budget, sizes in (("4GiB", [1, 1, 1, 1]), ("800MiB", [2, 2, 2, 2])):
-        line = ["HEAD~3..HEAD", "-o=trend.svg", "--", CHOICE, "-kt1", f"--moe-memory={budget}"]
+        line = ["HEAD~3..HEAD", "-o=trend.svg", "--no-accuracy", "--", CHOICE, "-kt1", f"--moe-memory={budget}"]
         assert moeperf("history", *line)[0] == 0
         assert [len(run.results[0].row.paired) for run in saved(pytester)[-4:]] == sizes

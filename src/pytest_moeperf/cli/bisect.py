@@ -237,7 +237,10 @@ class _Bisector:
 
     def _fails_in_the_sweep(self, sweep: KernelSweep, key: str, verdict: Outcome, build: Build) -> bool | str:
         """Only that one test is run, so other faults may come and go in the range."""
-        checked = sweep_build(sweep.job, build, sweep.scope, self.bench, only=key)[key].checked
+        tests = sweep_build(sweep.job, build, sweep.scope, self.bench, only=key)
+        if key not in tests:
+            return "it does not take the case"
+        checked = tests[key].checked
         change = swept_change(key, sweep.checked(key, sweep.builds[0]), checked, build)
         if change is not None and change.verdict is verdict:
             return True

@@ -8,8 +8,10 @@ import pytest
 
 from ..core.errors import headline
 from ..core.outcome import Outcome
+from ..core.text import grouped
 from ..kernels.spec import KernelSpec
 from ..measure.across_builds import checked_in
+from ..measure.checks import Check
 from ..measure.job import NO_KERNEL
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
@@ -62,11 +64,11 @@ def sweep(
     stop_at: Collection[Outcome] = NO_VERDICT,
     only: str = "",
 ) -> list[SweptTest]:
-    """All its tests, or the one whose key is `only`."""
+    """All its tests, or the one that has the key `only` among its results."""
     folder = suite_folder("correctness")
     arguments = [*ISOLATED, *PLUGINS, "--tb=no", f"--rootdir={folder}", f"--ignore={folder / LEFT_OUT}", str(folder)]
     plugin = _Sweep(replace(settings, specs=[spec], dump=None, scope=scope), stop_at, only)
-    return list(runner.run(arguments, plugin, pool).tests.values())
+    return [test for tests in runner.run(arguments, plugin, pool).tests.values() for test in tests]
 
 
 def quick_sweep(
@@ -101,7 +103,7 @@ class _Sweep:
     def __init__(self, settings: Settings, stop_at: Collection[Outcome], only: str) -> None:
         self._settings, self._stop_at, self._only = settings, stop_at, only
         self._failed: set[str] = set()
-        self.tests: dict[str, SweptTest] = {}
+        self.tests: dict[str, list[SweptTest]] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
@@ -116,13 +118,11 @@ class _Sweep:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if is_ours(item) and parameter_of(item).spec is not NO_KERNEL]
         if self._only:
-            items[:] = [item for item in items if _key(item) == self._only]
+            items[:] = [item for item in items if self._only.startswith(_key(item))]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            self.tests[item.nodeid] = SweptTest(
-                item.name, _key(item), Checked(Outcome.BROKEN, "pytest ended before it")
-            )
+            self.tests[item.nodeid] = _results(item, Outcome.BROKEN, "pytest ended before it")
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -136,18 +136,32 @@ class _Sweep:
         # A subtest and a teardown have reports of their own, and the first failure stands.
         if (ends_the_test(report) or report.failed) and item.nodeid not in self._failed:
             record, error = record_of(item), call.excinfo.value if call.excinfo else None
-            outcome, running = _outcome(report, record), item.stash.get(RUNNING, None)
-            checks = running.checks if running else []
-            # The check's own failure does not repeat the names of the kernel and the case.
-            failure = checks[-1].failure if checks and outcome is Outcome.WRONG else None
-            reason = headline(failure) if failure else record.wrong or first_line(error)
-            checked = checked_in(outcome, "" if outcome is Outcome.CORRECT else reason, checks)
-            self.tests[item.nodeid] = SweptTest(item.name, _key(item), checked)
+            outcome = _outcome(report, record)
+            self.tests[item.nodeid] = _results(item, outcome, record.wrong or first_line(error))
             if outcome in self._stop_at:
                 item.session.shouldfail = "one failure settles it"
         if report.failed:
             self._failed.add(item.nodeid)
         return report
+
+
+def _results(item: pytest.Item, outcome: Outcome, reason: str) -> list[SweptTest]:
+    """A test that checks other cases than its own has a result for each, so that one fault does not hide another."""
+    running = item.stash.get(RUNNING, None)
+    checks: list[Check] = running.checks if running else []
+    has_failed = any(check.failure for check in checks)
+    is_explained = outcome is (Outcome.WRONG if has_failed else Outcome.CORRECT)
+    if not (checks and is_explained):
+        return [SweptTest(item.name, _key(item), Checked(outcome, reason))]
+    results = []
+    for case, its_checks in grouped(checks, lambda check: check.job.case).items():
+        failure = its_checks[-1].failure
+        checked = checked_in(
+            Outcome.WRONG if failure else Outcome.CORRECT, headline(failure) if failure else "", its_checks
+        )
+        place = "" if case == parameter_of(item).case else f" on {case}"
+        results.append(SweptTest(f"{item.name}{place}", f"{_key(item)}{place}", checked))
+    return results
 
 
 def _key(item: pytest.Item) -> str:

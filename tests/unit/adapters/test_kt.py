@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from types import ModuleType
 
 import pytest
 
 from pytest_moeperf import Case, Model
+from pytest_moeperf.adapters.kt import library
 from pytest_moeperf.adapters.kt import pool as kt_pool
 from pytest_moeperf.adapters.kt.moe import Kt
 from pytest_moeperf.core import machine
@@ -79,3 +81,32 @@ def test_only_made_up_shapes_are_widened_to_fit(count, model, own, width):
     spec = select(["kt.AMXInt4"])[0].with_process(threads=Threads(count, 1, (0,) * count))
     (job,) = Planner([spec], (), 64 * GIB, count, own).jobs([Case(model=model)], with_kernel=True, timed=False)
     assert (job.case.intermediate, job.case.plan.pools) == (width, count)
+
+
+# These folders only show which module is chosen, and what is said of a name that it lacks.
+OLD_EXTENSION = """
+from types import SimpleNamespace as Names
+WorkerPoolConfig, CPUInfer = 0, Names(backend_=0)
+QuantConfig = Names(bits=0, group_size=0, zero_point=0)
+moe = Names(MOEConfig=Names(pool=0, max_len=0), AVX2BF16_MOE=Names(forward_task=0))
+__cpu_variant__ = "avx2"
+"""
+
+
+@pytest.mark.parametrize(("order", "module"), [("build wheel", "kt_kernel_ext"), ("wheel build", "kt_kernel")])
+def test_a_build_folder_or_a_wheel_is_taken_whichever_comes_first(tmp_path, monkeypatch, order, module):
+    for file in ("build/kt_kernel_ext.py", "wheel/kt_kernel/__init__.py"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path / folder) for folder in order.split()])
+    assert library._first_on_the_path() == module
+
+
+def test_a_release_that_lacks_what_the_adapter_sets_is_unsupported(monkeypatch):
+    old = ModuleType("old")
+    exec(OLD_EXTENSION, vars(old))
+    old.kt_kernel_ext = old
+    monkeypatch.setitem(sys.modules, library.MODULE, old)
+    reasons = {spec.adapter.operation: spec.adapter().unsupported(Case()) for spec in select(["kt.AVX2BF16"])}
+    assert "has no QuantConfig.per_channel" in reasons["layer"]
+    assert "has no moe.AVX2BF16_MOE.write_weight_scale_to_buffer_task" in reasons["export"]

@@ -43,7 +43,7 @@ class Scripted(Int8):
         return "its library is missing" if behaviour() == "missing" else None
 
     def unsupported(self, case):
-        if behaviour() == "refuses" or (behaviour() == "refuses one" and case.tokens == 3):
+        if behaviour() == "refuses" or (behaviour(), case.tokens) in (("refuses one", 3), ("refuses 65", 65)):
             return "too hard"
         return "built for one width" if "one width" in behaviour() and case.hidden != 640 else None
 
@@ -62,8 +62,10 @@ class Scripted(Int8):
                 raise MemoryError
             if does == "breaks a rule":
                 raise KernelFailure("it wrote where it must not")
-            if does == "wrong" or (does == "one width, wrong at 65" and len(batch.x) == 65):
+            if does == "wrong" or f"wrong at {len(batch.x)}" in does.split(", "):
                 batch.out.mul_(1.5)
+            if f"worse at {len(batch.x)}" in does.split(", "):
+                batch.out.neg_()
             if self.is_coarse:
                 batch.out.mul_(1 + 0.04 * (-1) ** torch.arange(batch.out.shape[1]))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_moeperf import (
+    UNKNOWN,
     Arithmetic,
     Call,
     Case,
@@ -43,7 +44,7 @@ class Kt(Kernel):
     amx_environment: ClassVar = {"KT_KERNEL_CPU_VARIANT": "amx"}
 
     def build(self) -> str:
-        return str(getattr(import_module(MODULE), "__cpu_variant__", super().build()))
+        return str(getattr(import_module(MODULE), "__cpu_variant__", UNKNOWN))
 
     def isa(self, case: Case, call: Call) -> str:
         if self.kt_class.name.startswith("AVX"):
