@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from pytest_moeperf import (
+    UNKNOWN,
     Arithmetic,
     Call,
     Case,
+    Deployment,
     ExportBatch,
     Kernel,
     LayerBatch,
     LayerWeights,
     Matrices,
     Memory,
+    Serving,
     bind_dense,
     format_of,
 )
@@ -41,7 +44,7 @@ class Kt(Kernel):
     amx_environment: ClassVar = {"KT_KERNEL_CPU_VARIANT": "amx"}
 
     def build(self) -> str:
-        return str(getattr(import_module(MODULE), "__cpu_variant__", super().build()))
+        return str(getattr(import_module(MODULE), "__cpu_variant__", UNKNOWN))
 
     def isa(self, case: Case, call: Call) -> str:
         if self.kt_class.name.startswith("AVX"):
@@ -153,6 +156,10 @@ def _as_bf16(matrices: Matrices) -> Tensor:
 
 class KtLayer(Kt):
     features: ClassVar[tuple[str, ...]] = ("expert_map", "skipped_ids", "sub_pools")
+
+    @classmethod
+    def serving(cls, deployment: Deployment) -> Serving | None:
+        return cls.kt_class.serving(deployment)
 
     def bind(self, batch: LayerBatch) -> Call:
         return bind_dense(batch, self._forward)
