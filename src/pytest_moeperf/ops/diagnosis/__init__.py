@@ -1,16 +1,19 @@
 """Where a wrong result comes from. A cause is named only if it reproduces what the kernel gave."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import torch
 
+from ...core.errors import KernelFailure, NotEmulated
 from ..base import Wrong, operation_of
 from ..case import Case
 from ..rows import RowReference
 from .calls import Rows, Subject
-from .evidence import Evidence, without_unwritten
+from .evidence import WRONG_MULTIPLE, Evidence, Suspect, without_unwritten
 from .fitting import fitted_cause, tokens_to_fit
 from .overflows import overflow_cause
 from .plain import Plain
@@ -32,15 +35,17 @@ def explain(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str 
         return None
     wrong = replace(wrong, batches=[batch for batch, _ in made], outputs=[output for _, output in made])
     evidence = _evidence(case, weights, subject, wrong)
+    if len(evidence.wrong) and _is_correct_again(wrong, evidence):
+        return "the same calls are correct in a new process, so the fault needs an earlier call, or is a race"
     if not evidence.got.any():
         return _cause_of_no_output(case, weights, subject, wrong)
     if len(evidence.wrong):
-        return _cause(subject, wrong, evidence)
+        return _other_layer(case, evidence) or _cause(subject, wrong, evidence)
     if evidence.got.isfinite().all():
         return None
     if subject.is_routed and evidence.got.isfinite().all(1).float().mean() < 0.25:
         # Only rows that stay finite can show where the limit is.
-        wrong = _again(wrong, [_fading(batch) for batch in wrong.batches])
+        wrong = _again(wrong, _fading(wrong.batches))
         evidence = _evidence(case, weights, subject, wrong)
     return overflow_cause(evidence, wrong.arithmetic)
 
@@ -67,14 +72,33 @@ def _again(wrong: Wrong, batches: list[Any]) -> Wrong:
     return replace(wrong, batches=batches, outputs=wrong.run(batches))
 
 
-def _fading(batch: Any) -> Any:
-    factors = torch.logspace(0, -4, len(batch.x), base=2)[:, None]
-    return replace(batch, x=(batch.x * factors).to(batch.x.dtype))
+def _is_correct_again(wrong: Wrong, evidence: Evidence) -> bool:
+    """Stale data may happen to look like any other mistake."""
+    with suppress(KernelFailure, NotEmulated):
+        again = replace(evidence, got=without_unwritten(torch.cat(wrong.run(wrong.batches))))
+        return bool((again.errors <= again.noise * WRONG_MULTIPLE)[evidence.wrong].all())
+    return False
+
+
+def _fading(batches: Sequence[Any]) -> list[Any]:
+    """From token to token the inputs get smaller."""
+    counts = [len(batch.x) for batch in batches]
+    factors = torch.logspace(0, -5, sum(counts), base=2)[:, None].split(counts)
+    return [replace(batch, x=(batch.x * own).to(batch.x.dtype)) for batch, own in zip(batches, factors, strict=True)]
+
+
+def _other_layer(case: Case, evidence: Evidence) -> str | None:
+    if not (case.neighbour or case.reloaded):
+        return None
+    other = Plain.of({name: stack.stored.rolled() for name, stack in evidence.correct.stacks.items()}, case.description)
+    cause = f"the weights are those of {'another layer' if case.neighbour else 'a layer that was loaded before'}"
+    return evidence.verified([Suspect(cause, other)])[0]
 
 
 def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str | None:
     """A small call may lie wholly in a dropped tail, and only a larger one shows where that begins."""
-    operation, larger = operation_of(case), replace(case, tokens=max(case.tokens, TELLING_TOKENS)).planned(draws=1)
+    larger = replace(case, tokens=max(case.tokens, TELLING_TOKENS), routing="uniform", rows=()).planned(draws=1)
+    operation = operation_of(larger)
     if operation.why_unsupported(larger):
         return None
     wrong = _again(wrong, operation.batches(larger))

@@ -28,6 +28,8 @@ TOKENS_PER_GROUP, FEW_TOKENS = 32, 256
 STEPS, ROUND, STALLED = 96, 8, 0.9
 # A fit must leave at most this share of the error, or else only the kernel's noise.
 LEFT_OVER = 0.15
+# An error is slight up to this many times the noise.
+SLIGHT = 6
 # The activation is fitted on a grid with this many points along gate and along up.
 GRID = 13
 Matrices = dict[str, Tensor]
@@ -55,16 +57,22 @@ def fitted_cause(probe: Evidence) -> str | None:
     if not probe.got.isfinite().all() or fit.error < 2 * fit.noise:
         return None
     is_narrow = all(stack.stored.columns <= WIDEST for stack in probe.correct.stacks.values())
-    if is_narrow and fit.explains(fit.reading(fitted := fit.last())):
-        return fit.in_words(fitted)
+    last = fit.last() if is_narrow else {}
+    # The last matrix has so many unknowns that it can come near to a mistake elsewhere, though not down to the noise.
+    if last and fit.explains(fit.reading(last), left_over=0):
+        return fit.in_words(last)
     for kind in _kinds(list(fit.parts.values())):
         if cause := fit.cause_of_kind(kind):
             return cause
+    if last and fit.explains(fit.reading(last)):
+        return fit.in_words(last)
     if GEMM in names:
         return None
     if fit.explains(fit.activation()):
         return f"the activation is not {probe.correct.layer.activation}, though the matrices are read correctly"
-    return (fit.inward_cause() if is_narrow else None) or fit.wrong_channels()
+    # The slowest fit is spared for an error that is only coarser rounding.
+    is_worth_it = is_narrow and fit.error > SLIGHT * fit.noise
+    return (fit.inward_cause() if is_worth_it else None) or fit.wrong_channels()
 
 
 def _kinds(samples: list[Parts]) -> Iterator[Kind]:
@@ -117,13 +125,12 @@ class _Fit:
     def reading(self, matrices: Matrices) -> Plain:
         return self._plain.misreading([*matrices], lambda name, _: matrices[name])
 
-    def explains(self, plain: Plain) -> bool:
-        return self._is_small(self._left_over(plain))
+    def explains(self, plain: Plain, left_over: float = LEFT_OVER) -> bool:
+        return self._left_over(plain) < self._limit(left_over)
 
-    def _is_small(self, left_over: float) -> bool:
+    def _limit(self, left_over: float = LEFT_OVER) -> float:
         # Where the output is far too small, even zeros would leave little of the error.
-        limit = max(LEFT_OVER * min(self.error, 1), NOISE_MULTIPLE * self.noise)
-        return left_over < min(limit, self.error / 2)
+        return min(max(left_over * min(self.error, 1), NOISE_MULTIPLE * self.noise), self.error / 2)
 
     def last(self) -> Matrices:
         """The output is linear in the last matrix, so this fit is exact."""
@@ -175,7 +182,7 @@ class _Fit:
             starts = [width - size, *range(0, width - size, size if size >= 32 else width)]
             for start in starts:
                 directions = torch.linalg.qr(down[:, start : start + size]).Q
-                if self._is_small(rms(errors - errors @ directions @ directions.T) / rms(self._unseen_got)):
+                if rms(errors - errors @ directions @ directions.T) < self._limit() * rms(self._unseen_got):
                     return f"only intermediate channels {start} to {start + size - 1} are wrong, before down reads them"
         return None
 

@@ -23,15 +23,19 @@ def overflow_cause(evidence: Evidence, arithmetic: Arithmetic) -> str | None:
         return None
 
     def has_zero_group(place: int, x: Tensor) -> Tensor:
-        groups = x.split(arithmetic.group or x.shape[1], 1)
+        groups = x.split(arithmetic.group or 32, 1)
         return torch.stack([~group.any(1) for group in groups], 1) * 2.0
+
+    def is_zero(place: int, x: Tensor) -> Tensor:
+        return ~x.any(1, keepdim=True) * 2.0
 
     def gate(place: int, x: Tensor) -> Tensor:
         return correct.matmul(correct.names[0], place, x) + correct.bias(correct.names[0], place)
 
     # Each gives values of which one over 1 spoils the row.
     reasons: dict[str, Callable[[int, Tensor], Tensor]] = {
-        "activations that are all zero give NaN, as by a division by their scale": has_zero_group,
+        "a token that is all zero gives NaN, as by a division by its scale": is_zero,
+        "a group of activations that are all zero gives NaN, as by a division by its scale": has_zero_group,
         "the output overflows fp16": lambda place, x: correct.expert(place, x).abs() / FP16_LIMIT,
     }
     if len(correct.names) > 1:

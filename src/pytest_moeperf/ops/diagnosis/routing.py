@@ -62,6 +62,9 @@ def _experts(expert_map: Tensor, experts: int) -> Iterator[tuple[str, Mistake]]:
     def placing(place: Callable[[Call], Tensor]) -> Mistake:
         return lambda call: replace(call, places=place(call))
 
+    def mapped_by(other_map: Tensor) -> Mistake:
+        return placing(lambda call: places_of(call.ids, other_map))
+
     def skipped_as(place: Change) -> Mistake:
         return placing(lambda call: torch.where(call.places < 0, place(call.ids), call.places))
 
@@ -73,16 +76,16 @@ def _experts(expert_map: Tensor, experts: int) -> Iterator[tuple[str, Mistake]]:
     yield "the expert map is applied backwards", served_as(own.argsort()[own.argsort()])
     yield "the expert map is applied twice", served_as(own)
     if len(expert_map) > experts:
-        yield "ids are taken for local ones, without the rank's offset", placing(lambda call: places_of(call.ids, own))
+        yield "ids are taken for local ones, without the rank's offset", mapped_by(own)
     yield "ids to skip are clamped to the nearest expert", skipped_as(lambda ids: ids.clamp(0, experts - 1))
     yield "ids to skip run as expert 0", skipped_as(torch.zeros_like)
     yield "ids to skip run as the last expert", skipped_as(lambda ids: torch.full_like(ids, experts - 1))
     yield "ids to skip wrap around", skipped_as(lambda ids: ids % experts)
     yield "an id of -1 runs as the last expert", skipped_as(lambda ids: torch.where(ids == -1, experts - 1, -1))
-    for bits in (7, 8):
-        if len(expert_map) > 1 << bits:
-            wrapped = expert_map[torch.arange(len(expert_map)) % (1 << bits)]
-            yield f"ids are cut to {bits} bits", placing(lambda call, wrapped=wrapped: places_of(call.ids, wrapped))  # type: ignore[misc]
+    yield "an id past the last expert runs as that", skipped_as(lambda ids: torch.where(ids < 0, -1, experts - 1))
+    yield "an id of -1 runs as expert 0", skipped_as(lambda ids: torch.where(ids < 0, 0, -1))
+    for bits in range((len(expert_map) - 1).bit_length() - 1, 4, -1):
+        yield f"ids are cut to {bits} bits", mapped_by(expert_map[torch.arange(len(expert_map)) % (1 << bits)])
 
 
 def _row_strides(width: int, outputs: int) -> Iterator[tuple[str, Mistake]]:

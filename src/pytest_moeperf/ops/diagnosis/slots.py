@@ -71,8 +71,8 @@ def _which(evidence: Evidence, affected: Tensor, factor: float, is_routed: bool)
     if cause := evidence.verified(suspects)[0]:
         return cause
     example = int(evidence.wrong[affected.any(1)].min())
-    experts = first_few([str(expert) for expert in values(lambda call: call.ids).unique().tolist()])
-    return f"some rows of experts {experts} are {fate}, the first in {evidence.name_of(example)}"
+    experts = [str(expert) for expert in values(lambda call: call.ids).unique().tolist()]
+    return f"some rows of {'experts' if experts[1:] else 'expert'} {first_few(experts)} are {fate}, the first in {evidence.name_of(example)}"
 
 
 def _kinds_by_expert(values: Callable[[Chosen], Tensor]) -> Iterator[tuple[str, Chosen]]:
