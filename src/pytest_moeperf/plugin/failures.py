@@ -71,6 +71,9 @@ class Examiner:
             return None, []
         # Under --runxfail, each of a kernel's known faults has a cause of its own.
         key = (failed.job.spec.title, failed.job.case.format, failed.failure.kind, *test.record.faults)
+        if failed.failure.kind is FailureKind.WRONG_RESULT:
+            # A shape that the test shrank may be too small to tell mistakes apart, so it does not end the search.
+            key += (failed.job.case.op, failed.job.case.model == test.job.case.model)
         cause, lines = None, []
         if self._diagnoses and self._probes[key] < PROBES_PER_KERNEL:
             if failed.failure.kind is FailureKind.CRASH:
