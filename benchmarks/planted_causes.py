@@ -1,6 +1,6 @@
 """What cause the suite prints for each planted bug in a module of adapters.
 
-Every adapter that FILE defines, and that has a `bug` or else a docstring of its own, goes through the accuracy suite in
+Every adapter that FILE defines, with a `name` and a `bug` or a docstring of its own, goes through the accuracy suite in
 one pytest run. Each stops at its first cause, or after as many failures as the suite examines. The table has the stated
 bug beside the cause, for you to judge. Unknown arguments go to pytest, such as --moe-sweep=quick.
 """
@@ -10,7 +10,7 @@ import importlib
 import os
 import re
 import sys
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -22,34 +22,39 @@ ROOT = Path(__file__).absolute().parents[1]
 
 
 class Watcher:
-    """A pytest plugin that keeps each kernel's failures, and runs no more of its tests than it has to."""
+    """A pytest plugin that keeps each kernel's last cause, and runs no more of its tests than the suite examines."""
 
     def __init__(self, names):
-        self.names, self.failures, self.causes = names, defaultdict(list), {}
+        self.names, self.examined, self.cases, self.causes = names, Counter(), {}, {}
 
     def kernel_of(self, test):
         return next((name for name in self.names if f"-{name}-" in test), None)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item):
-        name = self.kernel_of(item.name)
-        if name in self.causes or len(self.failures[name]) >= PROBES_PER_KERNEL:
+        if self.examined[self.kernel_of(item.name)] >= PROBES_PER_KERNEL:
             pytest.skip("the search for its cause is over")
 
     def pytest_runtest_logreport(self, report):
-        if report.failed:
-            name = self.kernel_of(report.nodeid)
-            self.failures[name].append(report.nodeid.rpartition(f"-{name}-")[2].rstrip("]"))
-            if cause := re.search(r"^Cause: (.*)", report.longreprtext, re.MULTILINE):
-                self.causes[name] = cause[1]
+        if not report.failed:
+            return
+        name, cause = self.kernel_of(report.nodeid), re.search(r"^Cause: (.*)", report.longreprtext, re.MULTILINE)
+        if cause or name not in self.causes:
+            case = re.search(r" on (\S+): ", report.longreprtext)
+            self.cases[name] = case[1] if case else report.nodeid
+        if cause:
+            self.causes[name] = cause[1]
+        # The suite looks further after a shape that Hypothesis shrank.
+        if "test_generated" not in report.nodeid:
+            self.examined[name] += PROBES_PER_KERNEL if cause else 1
 
 
 def planted(module):
     """Each adapter's name in the module, with the adapter and its bug."""
     for name, adapter in vars(module).items():
-        if isinstance(adapter, type) and issubclass(adapter, Kernel) and adapter.__module__ == module.__name__:
-            if bug := vars(adapter).get("bug") or adapter.__doc__:
-                yield name, adapter, " ".join(bug.split())
+        is_own = isinstance(adapter, type) and issubclass(adapter, Kernel) and adapter.__module__ == module.__name__
+        if is_own and (bug := vars(adapter).get("bug") or adapter.__doc__):
+            yield name, adapter, " ".join(bug.split())
 
 
 if __name__ == "__main__":
@@ -65,9 +70,11 @@ if __name__ == "__main__":
         parser.error(f"{options.file} has no such adapter with a bug")
     watcher = Watcher([adapter.name for _, adapter, _ in bugs])
     kernels = ",".join(f"{options.file.stem}:{name}" for name, _, _ in bugs)
-    pytest.main([str(ROOT / "tests/correctness"), f"--moe-kernel={kernels}", "-q", *arguments], [watcher])
+    pytest.main(
+        [str(ROOT / "tests/correctness"), f"--moe-kernel={kernels}", "-q", "--no-summary", *arguments], [watcher]
+    )
     print("\n| Adapter | Planted bug | Case | Cause |\n|---|---|---|---|")
     for name, adapter, bug in bugs:
-        failures = watcher.failures[adapter.name] or ["never failed"]
-        print(f"| {name} | {bug} | {failures[-1]} | {watcher.causes.get(adapter.name, 'none')} |")
+        case, cause = watcher.cases.get(adapter.name, "never failed"), watcher.causes.get(adapter.name, "none")
+        print(f"| {name} | {bug} | {case} | {cause} |")
     print(f"\n{len(watcher.causes)} of {len(bugs)} got a cause")

@@ -160,7 +160,7 @@ def first_different_byte(actual: Tensor, expected: Tensor) -> str | None:
 
 
 def unwritten_elements(output: Tensor) -> Tensor:
-    return _unwritten(output.contiguous().view(torch.uint8)).unflatten(1, (-1, output.element_size())).all(2)
+    return _unwritten(output.contiguous().view(torch.uint8)).view(*output.shape, output.element_size()).all(2)
 
 
 def _impossible_values(output: Tensor, exact: Tensor, size: Tensor, expected: Expected) -> Iterator[str]:

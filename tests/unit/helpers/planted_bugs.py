@@ -1,4 +1,4 @@
-"""Bugs of different kinds, each with the words that the report must have for it, or None if it says nothing."""
+"""Bugs of different kinds, each with the words that the report must have for it."""
 
 import torch
 from faulty_kernels import SoundBf16, SoundInt8
@@ -12,6 +12,7 @@ PLANTED = {}
 def plant(name, cause, base=SoundBf16, **steps):
     steps = {step: each if step == "decode" else staticmethod(each) for step, each in steps.items()}
     globals()[name] = type(name, (base,), {"name": f"planted.{name}", "__module__": __name__, **steps})
+    globals()[name].bug = name.replace("_", " ")
     PLANTED[name] = cause
 
 
@@ -42,7 +43,7 @@ plant("up_with_scales_of_gate", "up uses the scales of gate", decode=in_matrix("
 plant("swapped", "gate and up are swapped", activation=lambda gate, up: torch.nn.functional.silu(up) * gate)
 plant(
     "nibbles_swapped",
-    "gate and up and down: neighbouring columns",
+    "gate, up and down: neighbouring columns",
     codes=lambda c: c.unflatten(1, (-1, 2)).flip(2).flatten(1),
 )
 plant("unmixed", "routing weights are ignored", mix=torch.ones_like)
@@ -51,12 +52,12 @@ plant(
 )
 plant(
     "short_k",
-    "up, inputs 224 to 255, left out",
+    "up: inputs (K) 224 to 255 are left out",
     decode=in_matrix("up", codes=lambda c: with_part(c, (ALL, slice(224, None)), 0)),
 )
 plant(
     "unsigned",
-    "gate, outputs 64 to 127",
+    "gate, outputs 64 to 127, codes are decoded wrongly: -8 as 8",
     decode=in_matrix("gate", codes=lambda c: with_part(c, slice(64, 128), c[64:128] % 16)),
 )
 plant("other_activation", "the activation is gelu", SoundInt8, activation=lambda gate, up: gelu(gate) * up)
@@ -66,33 +67,51 @@ plant(
     gate=lambda g: with_part(g, (ALL, slice(320, None)), 0),
 )
 
-# These owe nothing to the list of suspects, and so show what the diagnosis makes of a bug that it does not expect.
-plant("eight_is_seven", "up", decode=in_matrix("up", codes=lambda c: c.clamp(min=-7)))
-plant("zero_point_off_by_one", "down", SoundInt8, decode=in_matrix("down", codes=lambda c: c + 1))
-plant("scales_cut_to_powers_of_two", "gate", decode=in_matrix("gate", lambda s, _: s.log2().floor().exp2()))
+plant(
+    "eight_is_seven", "up: the lowest code, -8, is read as -7", decode=in_matrix("up", codes=lambda c: c.clamp(min=-7))
+)
+plant(
+    "zero_point_off_by_one",
+    "down: the codes are 1 too high",
+    SoundInt8,
+    decode=in_matrix("down", codes=lambda c: c + 1),
+)
+plant(
+    "scales_cut_to_powers_of_two",
+    "gate: the scales are rounded to powers of two",
+    decode=in_matrix("gate", lambda s, _: s.log2().floor().exp2()),
+)
 plant(
     "last_tile_of_rows_repeats",
-    "down, outputs 240 to 255",
+    "down, outputs 240 to 255, the codes of outputs are mixed up: 224 for 240",
     decode=in_matrix("down", codes=lambda c: with_part(c, slice(240, None), c[224:240].clone())),
 )
 plant(
     "first_group_twice",
-    "up, inputs 0 to 31, scales",
+    "up, inputs 0 to 31, multiplied by 2",
     SoundInt8,
     decode=in_matrix("up", lambda s, _: with_part(s, (ALL, 0), 2 * s[:, 0])),
 )
 plant(
     "input_tail_unread",
-    "gate and up, inputs 192 to 255",
+    "gate and up: inputs (K) 192 to 255 are left out",
     decode=in_matrix("gate up", codes=lambda c: with_part(c, (ALL, slice(192, None)), 0)),
 )
 plant(
     "bytes_in_big_endian",
-    "down",
+    "down: the bytes of a word are in reverse order",
     decode=in_matrix("down", codes=lambda c: c.unflatten(1, (-1, 4, 2)).flip(2).flatten(1)),
 )
-plant("sigmoid_for_silu", None, activation=lambda gate, up: gate.sigmoid() * up)
+plant("sigmoid_for_silu", "the activation is sigmoid(gate) * up", activation=lambda gate, up: gate.sigmoid() * up)
 plant(
-    "overwrites_instead_of_adding", None, accumulate=lambda total, tokens, values: total.index_copy_(0, tokens, values)
+    "overwrites_instead_of_adding",
+    "experts overwrite each other's output",
+    accumulate=lambda total, tokens, values: total.index_copy_(0, tokens, values),
 )
 plant("expert_map_off_by_one", "next expert", place=lambda expert_map, expert: (expert + 1) % len(expert_map))
+plant("tanh_for_silu", "the activation is not silu", activation=lambda gate, up: gate.tanh() * up)
+plant(
+    "scale_index_wraps",
+    "gate and up, inputs 128 to 255, scales; down, inputs 128 to 351, scales",
+    scales=lambda scales: scales[:, torch.arange(scales.shape[1]) % 4],
+)

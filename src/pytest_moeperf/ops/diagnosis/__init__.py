@@ -36,7 +36,7 @@ def explain(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str 
     wrong = replace(wrong, batches=[batch for batch, _ in made], outputs=[output for _, output in made])
     evidence = _evidence(case, weights, subject, wrong)
     if len(evidence.wrong) and _is_correct_again(wrong, evidence):
-        return "the same calls are correct in a new process, so the fault needs an earlier call, or is a race"
+        return "the same calls are correct when made again, so the fault needs an earlier call, or is a race"
     if not evidence.got.any():
         return _cause_of_no_output(case, weights, subject, wrong)
     if len(evidence.wrong):
@@ -111,7 +111,9 @@ def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wr
 
 def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
     """The cheap and exact ways come first, and those that need more calls of the kernel last."""
-    suspects = chain(routing_suspects(evidence, subject, wrong.batches), expert_suspects(evidence.correct, wrong.arithmetic))
+    suspects = chain(
+        routing_suspects(evidence, subject, wrong.batches), expert_suspects(evidence.correct, wrong.arithmetic)
+    )
     throughout, in_places = evidence.verified(suspects)
     if cause := throughout or slot_cause(evidence, subject.is_routed):
         return cause

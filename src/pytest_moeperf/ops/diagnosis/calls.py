@@ -55,7 +55,7 @@ class Call:
     def loads(self) -> Tensor:
         """For each slot, how many have its expert."""
         _, experts, counts = self.ids.unique(return_inverse=True, return_counts=True)
-        return counts[experts]
+        return torch.take(counts, experts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -224,7 +224,9 @@ class _Fit:
         fitted = matrices(*best)
         return fitted if self.explains(self.reading(fitted)) else None
 
-    def _minimize(self, shapes: Sequence[Sequence[int]], plain: Callable[..., Plain], tokens: int, *, is_inward: bool) -> list[Tensor]:
+    def _minimize(
+        self, shapes: Sequence[Sequence[int]], plain: Callable[..., Plain], tokens: int, *, is_inward: bool
+    ) -> list[Tensor]:
         """`is_inward` says that the unknowns all lie before down."""
         unknowns = [torch.zeros(*shape, requires_grad=True) for shape in shapes]
         x, got = self._x[:tokens], self._got[:tokens]
@@ -238,14 +240,14 @@ class _Fit:
         def loss() -> Tensor:
             search.zero_grad()
             error = (errors(plain(*unknowns)) / size).square().sum()
-            error.backward()  # type: ignore[no-untyped-call]
+            error.backward()
             return error
 
         search = torch.optim.LBFGS(unknowns, max_iter=ROUND, history_size=12, line_search_fn="strong_wolfe")
         before = math.inf
         for _ in range(STEPS // ROUND):
             # A step returns the loss that it started from.
-            if not (now := search.step(loss).item()) < STALLED * before:  # type: ignore[no-untyped-call]
+            if not (now := search.step(loss).item()) < STALLED * before:
                 break
             before = now
         return [values.detach() for values in unknowns]

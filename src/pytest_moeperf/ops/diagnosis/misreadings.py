@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def misreadings(stack: Stack) -> Iterator[tuple[str, Misreading]]:
         return
     for cause, change in _TRANSPOSINGS:
         yield f"the dequantized matrix {cause}", partial(_dequantized, change)
-    fields = {"scales": ("scales",)}
+    fields: dict[str, tuple[str, ...]] = {"scales": ("scales",)}
     if sample.offsets is not None:
         fields |= {"offsets": ("offsets",), "scales and offsets": ("scales", "offsets")}
         yield "the offsets (minimums) are left out", partial(_changed, torch.zeros_like, ("offsets",))
@@ -224,7 +224,8 @@ def _two_levels(has_offsets: bool) -> Iterator[tuple[str, Misreading]]:
 
     def misread(scales: _FromLevels, offsets: _FromLevels | None, stack: Stack, place: int) -> Parts:
         parts = stack.parts(place)
-        assert parts.scales is not None and parts.block_scales is not None
+        assert parts.scales is not None
+        assert parts.block_scales is not None
         levels = _Levels(parts.block_scales, (parts.scales / parts.block_scales).nan_to_num(0).round())
         if parts.offsets is not None and parts.block_offsets is not None:
             minimums = (-parts.offsets / parts.block_offsets).nan_to_num(0).round()
@@ -248,7 +249,7 @@ def _two_levels(has_offsets: bool) -> Iterator[tuple[str, Misreading]]:
     yield from ((cause, partial(misread, *both)) for cause, both in mistakes.items())
 
 
-def _changed(change: Change, fields: tuple[str, ...], stack: Stack, place: int) -> Parts:
+def _changed(change: Callable[[Any], Any], fields: tuple[str, ...], stack: Stack, place: int) -> Parts:
     parts = stack.parts(place)
     return replace(parts, **{name: change(getattr(parts, name)) for name in fields})
 
@@ -271,7 +272,8 @@ def _scaled_along_k(stack: Stack, place: int) -> Parts:
 
 def _with_scaled_offsets(stack: Stack, place: int) -> Parts:
     parts = stack.parts(place)
-    assert parts.offsets is not None and parts.scales is not None
+    assert parts.offsets is not None
+    assert parts.scales is not None
     return replace(parts, offsets=parts.offsets * parts.scales)
 
 
@@ -311,7 +313,7 @@ def _regrouped(width: int, shape: tuple[int, int], values: Tensor) -> Tensor:
     width = width or values.shape[1]
     if values.shape[1] % width:
         return values
-    return values.unflatten(1, (-1, width)).unflatten(2, shape).mT.flatten(1)
+    return torch.unflatten(values.unflatten(1, (-1, width)), 2, shape).mT.flatten(1)
 
 
 def _replaced(old: float, new: float, values: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from ...core.arithmetic import Arithmetic
 from .evidence import Evidence
 
 EXP_LIMIT, FP16_LIMIT = math.log(torch.finfo(torch.float32).max), torch.finfo(torch.float16).max
-# Within this share of a limit, rounding decides.
-MARGIN = 0.03
+# Within this share of a limit, rounding and the order of the steps decide: gate * exp(gate) overflows at 84.
+MARGIN = 0.06
 # With fewer rows of either kind, a reason may hold by chance.
 LEAST_ROWS = 3
 

@@ -116,7 +116,7 @@ def _block_parts(weight_format: Gguf, data: Tensor) -> Parts:
     def decoded(around: Tensor, codes: Tensor | int) -> Tensor:
         changed = around.clone()
         changed[:, block.codes] = codes
-        return weight_format.decode(EncodedRows(changed.view(data.shape))).unflatten(1, (-1, block.group))
+        return weight_format.decode(EncodedRows(changed.view(data.shape))).view(len(data), -1, block.group)
 
     def scales_and_offsets(around: Tensor) -> tuple[Tensor, Tensor]:
         at_zero, at_ones = (decoded(around, byte)[..., :1] for byte in (0, 0xFF))

@@ -96,7 +96,9 @@ def _code_table(parts: Parts, changes: Tensor, weights: Tensor) -> tuple[str, Te
     assert parts.scales is not None
     levels, codes = parts.values.unique(return_inverse=True)
     totals = codes.flatten().bincount(weights.flatten().double())
-    shifts = (codes.flatten().bincount((changes.nan_to_num(0, 0, 0) * weights).flatten().double()) / totals).nan_to_num(0)
+    shifts = (codes.flatten().bincount((changes.nan_to_num(0, 0, 0) * weights).flatten().double()) / totals).nan_to_num(
+        0
+    )
     shifts = shifts.float()
     wrong = (shifts.abs() > 0.25 * shifts.abs().max()).nonzero()[:, 0].tolist()
     examples = [f"{float(levels[code]):g} as {_rounded(float(levels[code]), float(shifts[code])):g}" for code in wrong]
@@ -125,7 +127,7 @@ def _by_blocks(wanted: Tensor, basis: Tensor, block: tuple[int, int]) -> Tensor:
 
     def blocks(matrix: Tensor) -> Tensor:
         whole = pad(matrix, (0, -columns % block[1], 0, -rows % block[0]))
-        return whole.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
+        return whole.reshape(len(whole) // block[0], block[0], -1, block[1])
 
     sums = [blocks(basis * other).sum((1, 3), keepdim=True) for other in (wanted, basis)]
     return (blocks(basis) * (sums[0] / sums[1]).nan_to_num(0, 0, 0)).flatten(2).flatten(0, 1)[:rows, :columns]

@@ -97,7 +97,9 @@ def _row_strides(width: int, outputs: int) -> Iterator[tuple[str, Mistake]]:
         return replace(call, x=call.x.reshape(width, -1).T)
 
     padded = {-(-width // tile) * tile for tile in (64, 128, 256, 512)}
-    for stride in sorted({outputs, width // 2, 2 * width, *padded, *(width + more for more in (1, 8, 16, 32))} - {width}):
+    for stride in sorted(
+        {outputs, width // 2, 2 * width, *padded, *(width + more for more in (1, 8, 16, 32))} - {width}
+    ):
         yield f"x is read with a row stride of {stride}, not {width}", partial(with_stride, stride)
     yield "x is read transposed", transposed
 
@@ -162,7 +164,10 @@ def _repeats() -> Iterator[tuple[str, Mistake]]:
 
     for last, word in ((False, "first"), (True, "last")):
         yield "an expert that a token has twice counts once", partial(once, last)
-        yield f"an expert that a token has twice gets the {word} routing weight both times", partial(with_one_weight, last)
+        yield (
+            f"an expert that a token has twice gets the {word} routing weight both times",
+            partial(with_one_weight, last),
+        )
 
 
 def _quantized_inputs(sample: Call) -> Iterator[tuple[str, Mistake]]:

@@ -72,7 +72,8 @@ def _which(evidence: Evidence, affected: Tensor, factor: float, is_routed: bool)
         return cause
     example = int(evidence.wrong[affected.any(1)].min())
     experts = [str(expert) for expert in values(lambda call: call.ids).unique().tolist()]
-    return f"some rows of {'experts' if experts[1:] else 'expert'} {first_few(experts)} are {fate}, the first in {evidence.name_of(example)}"
+    whose = f"{'experts' if experts[1:] else 'expert'} {first_few(experts)}"
+    return f"some rows of {whose} are {fate}, the first in {evidence.name_of(example)}"
 
 
 def _kinds_by_expert(values: Callable[[Chosen], Tensor]) -> Iterator[tuple[str, Chosen]]:
@@ -127,7 +128,7 @@ def _kinds_by_token(evidence: Evidence, values: Callable[[Chosen], Tensor]) -> I
 
 def _after_idle(call: Call) -> Tensor:
     busy, places = call.ids.unique(return_inverse=True)
-    return (busy != torch.arange(len(busy)))[places]
+    return torch.take(busy != torch.arange(len(busy)), places)
 
 
 def _in_partial_tile(tile: int, call: Call) -> Tensor:
@@ -145,8 +146,8 @@ def _factors_in_words(evidence: Evidence, terms: Tensor, factors: Tensor, is_vis
         return f"each expert's output is off by a factor of its own: {first_few(examples)}"
     used, right = (", ".join(f"{value:.3g}" for value in mix[0].tolist()) for mix in (rows.mix * factors, rows.mix))
     where = evidence.name_of(int(evidence.wrong[0]))
-    factor_name = "routing weights" if is_routed else "alpha"
-    return f"only the factor of each expert's output is wrong, as by the wrong {factor_name}: {where} has {used}, not {right}"
+    source = "the wrong routing weights" if is_routed else "the wrong alpha"
+    return f"only the factor of each expert's output is wrong, as by {source}: {where} has {used}, not {right}"
 
 
 def _left_in(evidence: Evidence) -> str | None:

@@ -179,7 +179,10 @@ def _activations(layer: LayerDescription) -> Iterator[tuple[str, Activate]]:
         yield "the activation's alpha is ignored", replace(layer, alpha=1).activate
         yield "the activation's alpha is 1.702, not the model's", replace(layer, alpha=1.702).activate
         unclamped, limit = replace(layer, limit=0).activate, layer.limit or torch.inf
-        yield "the activation does not add 1 to up", lambda g, u: unclamped(g.clamp(max=limit), u.clamp(-limit, limit) - 1)
+        yield (
+            "the activation does not add 1 to up",
+            lambda g, u: unclamped(g.clamp(max=limit), u.clamp(-limit, limit) - 1),
+        )
     if layer.activation == "soft_caps":
         yield "up has the soft cap of gate", replace(layer, up_limit=layer.limit).activate
         yield "the soft caps are swapped", replace(layer, limit=layer.up_limit, up_limit=layer.limit).activate
@@ -225,7 +228,9 @@ def _biases(correct: Plain) -> Iterator[Suspect]:
         **{f"are those of {other}": partial(of_other_expert, choose) for other, choose in OTHER_EXPERTS.items()},
     }
     for cause, wrong in mistakes.items():
-        yield from (Suspect(f"the biases of {listed(names)} {cause}", only_in(names, wrong)) for names in correct.subsets)
+        yield from (
+            Suspect(f"the biases of {listed(names)} {cause}", only_in(names, wrong)) for names in correct.subsets
+        )
     yield Suspect("down's bias is not multiplied by the routing weight", replace(correct, mixes_bias=False))
     if "gate" in correct.names:
         swapped = only_in(("gate", "up"), lambda name, place: correct.bias("up" if name == "gate" else "gate", place))
