@@ -124,6 +124,10 @@ def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
         return None
     prober = Prober(subject, wrong, evidence)
     if (probe := prober.worst_expert()) is None:
+        places = evidence.rows.places[evidence.wrong].sort(1).values
+        has_twin = ((places.diff(dim=1) == 0) & (places[:, 1:] >= 0)).any(1)
+        return "an expert that a token has twice goes wrong, and is correct by itself" if has_twin.all() else None
+    if not (probe.got.any() and probe.got.isfinite().all()):
         return None
     expert, scope = int(probe.calls[0].ids[0, 0]), evidence.scope()
     # In a layer, a mistake in only some experts is hidden among the correct ones of each token.

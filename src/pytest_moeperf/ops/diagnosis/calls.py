@@ -112,5 +112,7 @@ def routed_probe(like: Any, expert: int, chance: torch.Generator) -> Any:
     ids = like.ids.clone(memory_format=torch.contiguous_format)
     ids[(ids != expert).all(1), 0] = expert
     chosen = (ids == expert) & ((ids == expert).cumsum(1) == 1)
+    # Some kernels go wrong on an expert that a token has twice, even with no weight.
+    ids[(ids == expert) & ~chosen] = abs(expert - 1)
     x = torch.randn(like.x.shape, generator=chance).to(like.x.dtype)
     return replace(like, x=x, ids=ids, routing_weights=chosen.float(), out=like.out.contiguous())

@@ -7,7 +7,7 @@ fit must predict tokens that it has not seen. The kinds with the fewest unknowns
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -68,6 +68,8 @@ def fitted_cause(probe: Evidence) -> str | None:
         return fit.in_words(last)
     if GEMM in names:
         return None
+    if probe.correct.layer.biases and (wrong_biases := fit.wrong_biases()):
+        return f"the biases of {listed(wrong_biases)} are misread"
     if fit.explains(fit.activation()):
         return f"the activation is not {probe.correct.layer.activation}, though the matrices are read correctly"
     # The slowest fit is spared for an error that is only coarser rounding.
@@ -104,13 +106,17 @@ def _kinds(samples: list[Parts]) -> Iterator[Kind]:
         shifts = unknowns.index_select(0, codes[parts].flatten()).view(parts.values.shape)
         return shifts * parts.spread(scale_of(parts) * rms(levels))
 
-    yield Kind(lambda parts: levels.shape, table, is_shared=True)
-    yield Kind(lambda parts: scale_of(parts).shape, lambda parts, unknowns: by_block(parts, unknowns) * parts.values)
-    yield Kind(lambda parts: scale_of(parts).shape, offsets)
+    def scales_by_row(parts: Parts, unknowns: Tensor) -> Tensor:
+        return replace(parts, block=(1, parts.block[1])).spread(unknowns * rms(scale_of(parts))) * parts.values
+
+    by_code = Kind(lambda parts: levels.shape, table, is_shared=True)
+    by_scale = Kind(lambda parts: (len(parts.values), scale_of(parts).shape[1]), scales_by_row)
+    by_offset = Kind(lambda parts: scale_of(parts).shape, offsets)
     if any(parts.offsets is not None for parts in samples):
-        yield Kind(lambda parts: (2, *scale_of(parts).shape), scales_and_offsets)
-    if any(parts.block[0] > 1 for parts in samples):
-        yield Kind(lambda parts: (len(parts.values), 1), scaled)
+        # An offset is about the same multiple of its scale everywhere, so a wrong one looks much like wrong codes.
+        yield from (by_offset, by_code, by_scale, Kind(lambda parts: (2, *scale_of(parts).shape), scales_and_offsets))
+    else:
+        yield from (by_code, by_scale, by_offset)
 
 
 class _Fit:
@@ -167,6 +173,18 @@ class _Fit:
             return replace(self._plain, activate=activate)
 
         return plain(*self._minimize([(1, 1, GRID, GRID)], plain, FEW_TOKENS, is_inward=True))
+
+    def wrong_biases(self) -> tuple[str, ...] | None:
+        def plain(names: Sequence[str], *changes: Tensor) -> Plain:
+            by_name = dict(zip(names, changes, strict=True))
+            return replace(self._plain, bias=lambda name, place: self._plain.bias(name, place) + by_name.get(name, 0))
+
+        for names in self._plain.subsets:
+            shapes = [(len(self._correct[name]),) for name in names]
+            changes = self._minimize(shapes, partial(plain, names), FEW_TOKENS, is_inward="down" not in names)
+            if self.explains(plain(names, *changes)):
+                return names
+        return None
 
     def inward_cause(self) -> str | None:
         whole = Kind(lambda parts: parts.values.shape, lambda parts, unknowns: unknowns * rms(parts.matrix()))

@@ -40,6 +40,14 @@ def misreadings(stack: Stack) -> Iterator[tuple[str, Misreading]]:
         yield cause, partial(_changed, change, ("values",))
     if sample.scales is None:
         return
+    # Each nibble of a byte has its own line of code.
+    if nibbles := nibble_distance(stack.stored.format):
+        for cause, change in _codes(stack):
+            for which, bit in (("low", 0), ("high", nibbles)):
+                in_one = partial(_in_one_nibble, change, nibbles, bit)
+                yield f"in the {which} nibbles, {cause}", partial(_changed, in_one, ("values",))
+    for other, choose in OTHER_EXPERTS.items():
+        yield f"the codes, but not the scales, are those of {other}", partial(_of_other_expert, choose, ("values",))
     for cause, change in _TRANSPOSINGS:
         yield f"the dequantized matrix {cause}", partial(_dequantized, change)
     fields: dict[str, tuple[str, ...]] = {"scales": ("scales",)}
@@ -118,6 +126,9 @@ def _layouts(stack: Stack) -> Iterator[tuple[str, Change]]:
             yield f"the matrix {cause}", partial(_by_words, change, packed)
     yield "the row stride is N, not K", partial(_gathered, lambda n, k, rows, columns: n * rows + k)
     yield "all rows are the first one: the row stride is ignored", lambda values: values[:1].expand_as(values)
+    for step in (1, -1):
+        yield "the columns are off by one", partial(torch.roll, shifts=step, dims=1)
+        yield "the rows are off by one", partial(torch.roll, shifts=step, dims=0)
     nibbles = nibble_distance(weight_format)
     orders: dict[str, Change] = {"neighbouring columns are swapped": lambda k: k ^ 1}
     if nibbles:
@@ -299,6 +310,10 @@ def _shifted(step: int, dim: int, scales: Tensor) -> Tensor:
 
 def _shifted_in_memory(step: int, scales: Tensor) -> Tensor:
     return scales.flatten().roll(-step).view(scales.shape)
+
+
+def _in_one_nibble(change: Change, distance: int, bit: int, values: Tensor) -> Tensor:
+    return torch.where(torch.arange(values.shape[1]) & distance == bit, change(values), values)
 
 
 def _by_words(change: Change, packed: int, values: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Prober:
         """A few rows of the one that is most wrong by itself, among the worst row's experts."""
         ids, places = (self._call.by_row(values)[self._row] for values in (self._call.ids, self._call.places))
         probes = [self.probe(expert, FEW_TOKENS) for expert in ids[places >= 0].unique().tolist()[:MOST_EXPERTS]]
-        wrong = [probe for probe in probes if len(probe.wrong) and probe.got.isfinite().all() and probe.got.any()]
+        wrong = [probe for probe in probes if len(probe.wrong) or not probe.got.isfinite().all()]
         return max(wrong, key=lambda probe: rms(probe.errors), default=None)
 
     def probe(self, expert: int, tokens: int) -> Evidence:

@@ -79,9 +79,10 @@ def _quantized_kinds(parts: Parts, used: Tensor, inside: Tensor) -> Iterator[tup
     assert parts.scales is not None
     correct = parts.matrix()
     scales, ones = parts.spread(parts.scales * parts.global_scale), torch.ones_like(used)
-    yield _code_table(parts, (used - correct) / scales, scales.square() * inside)
-    yield "scales", correct + _by_blocks(used - correct, parts.values * inside, parts.block)
-    yield "offsets (zero points)", correct + _by_blocks(used - correct, ones * inside, parts.block)
+    by_code = _code_table(parts, (used - correct) / scales, scales.square() * inside)
+    by_scale = "scales", correct + _by_blocks(used - correct, parts.values * inside, (1, parts.block[1]))
+    by_offset = "offsets (zero points)", correct + _by_blocks(used - correct, ones * inside, parts.block)
+    yield from (by_code, by_scale, by_offset) if parts.offsets is None else (by_offset, by_code, by_scale)
     centred = parts.values - _by_blocks(parts.values, ones, parts.block)
     yield "scales and offsets", _by_blocks(used, centred, parts.block) + _by_blocks(used, ones, parts.block)
     for what, dim in (("outputs", 0), ("inputs", 1)):
