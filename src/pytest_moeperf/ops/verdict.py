@@ -126,6 +126,36 @@ def row_noise(expected: Expected) -> Tensor:
     return (noise * expected.size / _rms(expected.exact, 1)).nan_to_num(0)
 
 
+@dataclass(frozen=True)
+class Tolerances:
+    """The limits of `judge` as a few numbers, for a script. Where they differ from its own, they are looser."""
+
+    rows: Tensor
+    """For the relative error of each row."""
+    overall: float = 0
+    """For the root mean square of those errors, each as a share of its tolerance. It is 0 if there are few rows."""
+    element: float = 0
+    """For the error of any element, as a multiple of the root mean square that its row may err by."""
+    gain: float = 0
+
+
+def tolerances(expected: Expected) -> Tolerances:
+    row_limits, rows = TOKEN_MULTIPLE * row_noise(expected), (expected.size > 0).nonzero()[:, 0]
+    if not len(rows):
+        return Tolerances(row_limits)
+    exact, size = expected.exact[rows], expected.size[rows, None]
+    emulated, reference = (expected.emulated[rows] - exact) / size, exact / size
+    noise = _noise(emulated, expected.floor)
+    element = ELEMENT_MULTIPLE * _element_noise(emulated, reference, noise, expected.floor) / noise[:, None]
+    natural_gain = float(((emulated * reference).sum(1) / reference.square().sum(1)).nanmean())
+    return Tolerances(
+        row_limits,
+        overall=OVERALL_MULTIPLE / TOKEN_MULTIPLE if len(rows) >= COLUMN_TOKENS else 0,
+        element=float(element.max()) / TOKEN_MULTIPLE,
+        gain=SYSTEMATIC_MULTIPLE * (abs(natural_gain) + _chance(len(rows)) * float(row_noise(expected)[rows].mean())),
+    )
+
+
 def judge_agreement(first: Tensor, second: Tensor, noise: Tensor) -> Verdict:
     """Two outputs may be as far from each other as either may be from the exact one. Each row has its `noise`."""
     rows = max(ELEMENTS_AT_ONCE // max(first.shape[1], 1), 1)
@@ -196,8 +226,7 @@ def _measures(
     if count >= COLUMN_TOKENS:
         yield _Measure(f"all {expected.unit}s", float(_rms(tokens / noise, 0)) * typical, OVERALL_MULTIPLE * typical)
 
-    # Rounding grows with the element, so one far above its row's size is allowed more.
-    allowed = torch.maximum(emulated.abs().amax(1), PEAK * noise)[:, None] + expected.floor * reference.abs()
+    allowed = _element_noise(emulated, reference, noise, expected.floor)
     row, column = divmod(int((error.abs() / allowed).argmax()), width)
     where = f"{_name_row(int(rows[row]), expected)}, column {column}"
     limit = ELEMENT_MULTIPLE * float(allowed[row, column])
@@ -210,12 +239,20 @@ def _measures(
         limit = COLUMN_MULTIPLE * float(allowed[column]) * typical
         yield _Measure(f"worst column, {column}", float(_rms(error[:, column], 0)) * typical, limit)
 
-    # Chance moves a mean over independent tokens by at most 1 / sqrt(count) of the noise.
-    chance = 0.125 + 1.5 / math.sqrt(count)
     for what, direction in (("gain", reference / _rms(reference.flatten(), 0)), ("bias", torch.ones(()))):
         seen, natural = float((error * direction).mean()), float((emulated * direction).mean())
-        limit = SYSTEMATIC_MULTIPLE * (abs(natural) + chance) * typical
+        limit = SYSTEMATIC_MULTIPLE * (abs(natural) + _chance(count)) * typical
         yield _Measure(f"systematic {what}, {'up' if seen > 0 else 'down'}wards", abs(seen) * typical, limit)
+
+
+def _element_noise(emulated: Tensor, reference: Tensor, noise: Tensor, floor: float) -> Tensor:
+    """Rounding grows with the element, so one far above its row's size is allowed more."""
+    return torch.maximum(emulated.abs().amax(1), PEAK * noise)[:, None] + floor * reference.abs()
+
+
+def _chance(tokens: int) -> float:
+    """Chance moves a mean over independent tokens by at most 1 / sqrt(tokens) of the noise."""
+    return 0.125 + 1.5 / math.sqrt(tokens)
 
 
 def _concentration(error: Tensor, rows: Tensor, expected: Expected) -> str:
