@@ -29,6 +29,8 @@ PAGE_HEADS = (
 )
 PICTURE_MARK = "Drawn by pytest-moeperf"
 """The description in the metadata of a PNG or an SVG."""
+SCRIPT_MARK = "Written by pytest-moeperf"
+"""It is in the comment with which a script begins."""
 
 
 @dataclass(frozen=True)
@@ -79,4 +81,6 @@ RESULT = Kind("result of a moeperf command", _is_result, is_cleared=True)
 RUN = Kind("run of pytest-benchmark", lambda path: _json_keys(path) >= RUN_KEYS, is_cleared=True)
 REPORT = Kind("page or picture of moeperf's", _is_report)
 TRACE = Kind("trace", lambda path: "moeperf_trace" in _tensor_metadata(path))
+SCRIPT = Kind("script of moeperf's", lambda path: SCRIPT_MARK.encode() in _head(path), is_cleared=True)
+SCRIPT_DATA = Kind("script's data", lambda path: "moeperf_script" in _tensor_metadata(path), is_cleared=True)
 DUMP = Kind("dump", lambda path: "moeperf_dump" in _tensor_metadata(path))
