@@ -59,6 +59,8 @@ class Kernel:
     """The module without which its tests skip."""
     install: ClassVar[str] = ""
     """The command that installs that module."""
+    script_import: ClassVar[str] = ""
+    """The statements with which a dump's script imports the library, where `import <requires>` will not do."""
     runtime: ClassVar[str] = ""
     """How a deployer gets this kernel, such as `llama.cpp with --no-repack`. `moeperf pick` answers in these words."""
     served: ClassVar[bool] = True
