@@ -37,8 +37,10 @@ from .guard_pages import GuardPage
 from .guards import WeightWatch, poison_new_memory
 from .loaded_code import LoadedCode, loaded_code
 from .placement import placed
+from .recording import Recording, record
 from .rotation import Ran, Rotation, bound
 from .sampler import AuditPlan, Findings, Sampler
+from .script_run import ScriptRun, run_script
 from .soak import Soak, Stage
 from .time_sharing import TimeSharing
 from .trees import map_tensors, named_tensors
@@ -214,6 +216,18 @@ class Host:
 
     def run(self, layer: int, draw: int) -> Ran:
         return self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
+
+    def record(
+        self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int, batches: list[Packed], dry: bool
+    ) -> Recording | str:
+        """The library's calls as statements, or why there are none. The worker is of no use afterwards."""
+        kernel = self._instance(with_local_ids(address.resolve(), case), address.device, max_tokens)
+        (held,) = Buffers(address.device, GuardPage()).hold(batches, kernel.input_dtypes)
+        held.poison_outputs()
+        return record(kernel, weights, held.batch, dry)
+
+    def run_script(self, script: Path, search_path: list[str]) -> ScriptRun:
+        return run_script(script, search_path)
 
     def soak(self, calls: int) -> Stage:
         return self._soak.stage(calls)

@@ -27,11 +27,18 @@ from .pool import extension, shared_pool, why_unsafe
 # Its Python wrapper refuses a limit for any other format.
 CLAMPS, CLAMPING_FORMATS = ("clamped_silu", "swiglu_oai"), ("fp8_block", "mxfp4", "mxfp8")
 
+SCRIPT_IMPORT = """\
+try:
+    import kt_kernel_ext  # A cmake build folder that is on PYTHONPATH has this.
+except ModuleNotFoundError:
+    from kt_kernel import kt_kernel_ext"""
+
 
 class Kt(Kernel):
     kt_class: ClassVar[KtClass]
     requires = "kt_kernel"
     install = "pip install --no-deps kt-kernel==0.7.2 (x86-64 Linux only)"
+    script_import = SCRIPT_IMPORT
     preloads = ("gguf", "safetensors")
     amx_cpu_flags = ("avx512_bf16", "avx512_vnni", "avx512vbmi")
     amx_environment: ClassVar = {"KT_KERNEL_CPU_VARIANT": "amx"}
