@@ -26,6 +26,7 @@ from ..measure.dump import Dump, kernel_name, read_dump
 from ..measure.job import Job
 from ..measure.options import FORMAT, KERNEL, LAYER, MEMORY, MODEL, NUMA, THREADS, TOKENS, Values
 from ..measure.pool import WorkerPool
+from ..measure.script import NoScript, write_script
 from ..measure.settings import Settings
 from ..models.presets import EXAMPLE
 from ..ops import Case
@@ -50,6 +51,8 @@ class Replayed:
     failure: str | None = None
     cause: str | None = None
     repeats: int = 0
+    script: str | None = None
+    """The command that runs it."""
 
     def lines(self) -> Iterator[str]:
         yield (
@@ -58,6 +61,8 @@ class Replayed:
         )
         if self.cause:
             yield f"Cause: {self.cause}"
+        if self.script:
+            yield f"Script: {self.script}"
         if self.repeats:
             yield f"The call was repeated {self.repeats:,} times."
 
@@ -67,6 +72,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("dump", help="a folder that --moe-dump wrote; or a kernel, to run it on a random case")
     add_option(parser, KERNEL, "the kernel to run on the dump (default: its own, if that is registered)")
     add("--loop", type=checked(parse_seconds), default=0, metavar="SECONDS", help="repeat the call, for a profiler")
+    add("--script", action="store_true", help="shrink the dump's failure, and write a script for it beside the dump")
     add_option(parser, TOKENS, "of a random case (default: 1)")
     add_option(parser, MODEL, f"{A_MODEL} (default: {EXAMPLE})")
     add_option(parser, FORMAT, "of the weights (default: the kernel's first)")
@@ -84,32 +90,34 @@ def run(options: Namespace) -> int:
         if len(values.one(THREADS)) > 1:
             raise BadInput(f"one call takes one count, not {values.of(THREADS).texts[0]}")
     dump = read_dump(Path(options.dump)) if Path(options.dump).exists() or "/" in options.dump else None
-    job, budget = _dumped_job(dump, values) if dump else _random_job(options.dump, values)
+    if options.script and (options.loop or not dump):
+        raise BadInput("--script takes a dump that --moe-dump wrote, and no --loop")
+    # A script is wanted for crashes too, which only a worker survives.
+    job, settings = _dumped_job(dump, values, not options.script) if dump else _random_job(options.dump, values)
     with closing(ProgressBar()) as bar, closing(WorkerPool(bar)) as pool:
-        refusal = why_not_run(job, budget, pool)
+        refusal = why_not_run(job, settings.budget, pool)
         if refusal:
             raise BadInput(f"{job.spec.title} cannot run {job.case}: {refusal.reason}")
-        report = replay(job, dump, options.loop, pool)
+        report = replay(job, dump, options.loop, pool, settings if options.script else None)
     return deliver(report, "\n".join([*report.result.lines(), *report.remarks()]), options)
 
 
-def _dumped_job(dump: Dump, values: Values) -> tuple[Job, int]:
-    """With its budget. A dump has its size already, so by default only the machine limits that."""
+def _dumped_job(dump: Dump, values: Values, in_process: bool) -> tuple[Job, Settings]:
+    """A dump has its size already, so by default only the machine limits that."""
     if any(option in values for option in (TOKENS, FORMAT, MODEL, LAYER)):
         raise BadInput("a dump has its own case, so it takes no --tokens, --format, --model or --layer")
     # A dump may come from a stranger, so nothing is imported on its word.
     if KERNEL not in values and dump.kernel.partition("@")[0] not in {spec.name for spec in registered()}:
         option = printable(shlex.quote(f"--kernel={dump.kernel}"))
         raise BadInput(f"the dump's kernel is not a registered one; if you trust its code, give {option}")
-    settings = settings_from(values.with_default(KERNEL, dump.kernel), in_process=True)
+    settings = settings_from(values.with_default(KERNEL, dump.kernel), in_process=in_process)
     spec = _kernel_of(settings, dump.case.op)
     if THREADS not in values and NUMA not in values:
         spec = spec.with_process(threads=replace(spec.process.threads, count=dump.threads, numa_nodes=dump.numa_nodes))
-    return Job(dump.case, spec), values.one(MEMORY) or machine.total_memory()
+    return Job(dump.case, spec), replace(settings, budget=values.one(MEMORY) or machine.total_memory())
 
 
-def _random_job(choice: str, values: Values) -> tuple[Job, int]:
-    """With its budget."""
+def _random_job(choice: str, values: Values) -> tuple[Job, Settings]:
     values = values.with_default(KERNEL, choice).with_default(MODEL, EXAMPLE).with_default(TOKENS, "1")
     try:
         chosen_kernels(values.all(KERNEL))
@@ -124,14 +132,16 @@ def _random_job(choice: str, values: Values) -> tuple[Job, int]:
         tokens=values.all(TOKENS)[0],
     )
     planner = replace(settings, specs=[spec]).planner
-    return planner.size(Job(case.planned(draws=1, layers=1), spec), timed=True), settings.budget
+    return planner.size(Job(case.planned(draws=1, layers=1), spec), timed=True), settings
 
 
 def _kernel_of(settings: Settings, op: str) -> KernelSpec:
     return only_kernel(settings.specs, ",".join(settings.named), op).emulating(["cuda"])
 
 
-def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool) -> Report[Replayed]:
+def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool, scripting: Settings | None) -> Report[Replayed]:
+    """With `scripting`, a dump that fails gets a script."""
+
     def batches() -> list[object]:
         """A failure makes the pool generate the weights again, so the saved ones are put back before each use."""
         if dump:
@@ -149,6 +159,11 @@ def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool) -> Report
         batches()
         cause = None if loop else cause_of(checked_call, pool)
         replayed = Replayed(job.spec.title, str(job.case), failure=str(checked_call.blame), cause=cause)
+        if dump and scripting:
+            try:
+                replayed = replace(replayed, script=str(write_script(checked_call, scripting, pool, dump.folder)))
+            except NoScript as reason:
+                raise BadInput(f"{checked_call.blame}\nNo script: {reason}") from reason
     else:
         replayed = Replayed(job.spec.title, str(job.case), right=True, error=checked_call.verdicts[-1].rel_error)
         if dump and dump.kernel == kernel_name(job.spec):

@@ -1,18 +1,66 @@
 """An adapter around a test's own function, which runs inside pytest."""
 
 import re
-from collections.abc import Callable
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..core.memory import Memory
 from ..ops import Case
-from .base import Call
+from .base import FEATURES, Call, Kernel
 from .spec import KernelSpec
 from .torch_base import TorchKernel
 
 
+@dataclass(frozen=True)
+class Part:
+    """An argument that is the case's weights or batch, or lies within them."""
+
+    path: tuple[str, ...]
+    """Such as ("weights", "gate", "data")."""
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionCall:
+    """A call of a test's function, in the terms in which another process can make it."""
+
+    module: str
+    name: str
+    """Empty if the function cannot be imported, as a lambda cannot."""
+    arguments: tuple[object, ...]
+
+    @classmethod
+    def of(cls, function: object, arguments: Sequence[object], weights: object, batch: object) -> Self:
+        module, name = str(getattr(function, "__module__", "")), str(getattr(function, "__name__", ""))
+        is_importable = getattr(sys.modules.get(module), name, None) is function
+        parts = dict([*_parts(weights, ("weights",)), *_parts(batch, ("batch",))])
+        return cls(module, name if is_importable else "", tuple(parts.get(id(value), value) for value in arguments))
+
+    @property
+    def fits_any_case(self) -> bool:
+        """Any other tensor or number may have been derived from this very case."""
+        return all(isinstance(value, Part | str | bool | torch.dtype | None) for value in self.arguments)
+
+
+def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[int, Part]]:
+    if isinstance(value, Tensor) or is_dataclass(value):
+        yield id(value), Part(path)
+    for field in fields(value) if is_dataclass(value) else ():
+        yield from _parts(getattr(value, field.name), (*path, field.name))
+
+
 class Function(TorchKernel):
     function: Callable[[], object]
+    call: FunctionCall
     requires = ""
 
     @classmethod
@@ -30,7 +78,41 @@ class Function(TorchKernel):
         return self.function
 
 
-def function_spec(function: Call, title: str, case: Case, arithmetic: Arithmetic) -> KernelSpec:
+class ImportedFunction(Kernel):
+    """The same function as an ordinary adapter, whose library is the function's module."""
+
+    call: FunctionCall
+    features = FEATURES
+
+    def load(self, weights: object) -> None:
+        self.weights = weights
+
+    def bind(self, batch: object) -> Call:
+        function = getattr(import_module(self.requires), self.call.name)
+        roots = {"weights": self.weights, "batch": batch}
+        arguments = [
+            reduce(getattr, value.path[1:], roots[value.path[0]]) if isinstance(value, Part) else value
+            for value in self.call.arguments
+        ]
+        return lambda: function(*arguments)
+
+
+def importable_spec(spec: KernelSpec) -> tuple[KernelSpec, bool] | str:
+    """For a `function_spec`, one that a worker can run, and whether it takes other cases. Or why there is none."""
+    parameters: dict[str, Any] = {name: value for name, value in spec.parameters if name != "function"}
+    call: FunctionCall = parameters["call"]
+    file = getattr(sys.modules.get(call.module), "__file__", None)
+    if not (call.name and file):
+        return "a script can import only a function that is defined at the top of a module"
+    if not all(isinstance(value, Part | Tensor | int | float | str | torch.dtype | None) for value in call.arguments):
+        return "a script can pass only tensors, numbers, strings, and the case's weights and batch"
+    root = Path(file).absolute().parents[call.module.count(".") + (Path(file).name == "__init__.py")]
+    is_installed = str(root) in sysconfig.get_paths().values()
+    imported = KernelSpec(ImportedFunction, process=spec.process).with_parameters(**parameters, requires=call.module)
+    return imported.with_process(build=None if is_installed else root), call.fits_any_case
+
+
+def function_spec(function: Call, call: FunctionCall, title: str, case: Case, arithmetic: Arithmetic) -> KernelSpec:
     """`function` returns its output, or fills the `out` of the test's batch and returns None."""
     return KernelSpec(Function).with_parameters(
         name=f"function.{re.sub(r'[^A-Za-z0-9_]', '', title)}",
@@ -38,4 +120,5 @@ def function_spec(function: Call, title: str, case: Case, arithmetic: Arithmetic
         formats=(case.format,),
         arithmetic=arithmetic,
         function=staticmethod(function),
+        call=call,
     )

@@ -13,6 +13,7 @@ from ..core.errors import BadInput
 from ..core.files import replace_file
 from ..core.output_kinds import DUMP
 from ..core.outputs import Output, claim
+from ..kernels.function import Function
 from ..kernels.registry import registered
 from ..kernels.spec import KernelSpec
 from ..models.model import ACTIVATION_SETTINGS, Model
@@ -40,6 +41,7 @@ class Dump:
     numa_nodes: tuple[int, ...]
     case: Case
     tensors: dict[str, Tensor]
+    folder: Path
 
     def restored(self, tree: Any, root: str) -> Any:
         """Random weights or a random batch, with the saved contents. A tensor of the same shape keeps its place."""
@@ -61,6 +63,10 @@ def worst_call(failed: Check, pool: WorkerPool) -> Call:
     return max(calls, key=_error)
 
 
+def worst_batch(failed: Check, pool: WorkerPool) -> Any:
+    return failed.batches[0] if len(failed.batches) == 1 else worst_call(failed, pool).batch
+
+
 def _error(call: Call) -> float:
     if not isinstance(call.got, Tensor):
         return 0
@@ -69,6 +75,8 @@ def _error(call: Call) -> float:
 
 def kernel_name(spec: KernelSpec) -> str:
     """As --moe-kernel takes it, with its setting."""
+    if spec.base is Function:
+        return spec.name
     is_registered = any((other.name, other.base) == (spec.name, spec.base) for other in registered())
     name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
     return name + "".join(f"@{key}={value}" for key, value in spec.tunable_values.items())
@@ -124,6 +132,7 @@ def read_dump(path: Path) -> Dump:
             own["model"]["activation"] = "silu"
         case = Case(**own | {"model": Model(**own["model"])})
         case = case.planned(draws=1, layers=1)
-        return Dump(str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"]), case, tensors)
+        kernel, threads, nodes = str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"])
+        return Dump(kernel, threads, nodes, case, tensors, files[0].parent)
     except (SafetensorError, ValueError, TypeError, LookupError) as error:
         raise BadInput(f"cannot read {files[0]} as a dump: {error}") from error

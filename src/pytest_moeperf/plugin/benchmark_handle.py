@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput
-from ..kernels.function import function_spec
+from ..kernels.function import FunctionCall, function_spec
 from ..measure.handles import KernelHandle
 from ..measure.job import Job
 from .running_test import RunningTest
@@ -46,6 +46,7 @@ class BenchmarkHandle:
         if not isinstance((batch := self._request.getfixturevalue("moe_batch")).out, Tensor):
             raise BadInput(f"{self._case.op} can be timed only through an adapter")
         title = getattr(function, "__name__", type(function).__name__)
-        spec = function_spec(partial(function, *arguments), title, self._case, arithmetic)
+        call = FunctionCall.of(function, arguments, self._test.pool.inputs.weights(self._case), batch)
+        spec = function_spec(partial(function, *arguments), call, title, self._case, arithmetic)
         spec = replace(spec, process=replace(self._test.settings.process, in_process=True))
         return Job(self._case.planned(draws=1, layers=1), spec, own_batch=batch)
