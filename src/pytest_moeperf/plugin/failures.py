@@ -11,11 +11,11 @@ from ..core.outcome import Outcome
 from ..core.units import MIB
 from ..measure.checks import Check
 from ..measure.diagnosis import c_frames, cause_of
-from ..measure.dump import kernel_name, write_dump
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from . import options
 from .blame import outcome_of_error
+from .dumper import Dumper
 from .items import is_timed
 from .running_test import RunningTest
 
@@ -26,6 +26,7 @@ PROBES_PER_KERNEL = 3
 class Examiner:
     def __init__(self, config: pytest.Config, settings: Settings, pool: WorkerPool) -> None:
         self._config, self._settings, self._pool = config, settings, pool
+        self._dumper = Dumper(settings.dump, settings, pool) if settings.dump else None
         self._diagnoses = config.option.tbstyle != "no"
         self._probes: Counter[tuple[str, str, FailureKind]] = Counter()
 
@@ -76,11 +77,5 @@ class Examiner:
         return cause, [*lines, *self._dump(failed)]
 
     def _dump(self, failed: Check) -> Iterator[str]:
-        if self._settings.dump and not failed.job.own_batch:
-            try:
-                folder = write_dump(failed, self._pool, self._settings.dump)
-            except (BadInput, OSError) as error:
-                yield f"The case could not be dumped: {error}"
-            else:
-                command = ["moeperf", "replay", str(folder), f"--kernel={kernel_name(failed.job.spec)}"]
-                yield f"Replay: {shlex.join(command)}"
+        if self._dumper:
+            yield from self._dumper.dump(failed)
