@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -57,6 +58,19 @@ def test_the_cause_is_named_and_a_dump_is_replayed_from_its_own_bytes(moeperf, r
     pytester.syspathinsert()
     code, out, _ = moeperf("replay", "mended", "--kernel=mine:Mine")
     assert (code, "The saved call failed" in out) == (0, True)
+
+
+def test_the_dump_of_a_crash_gets_a_script_that_crashes_until_the_fix(run, pytester, monkeypatch):
+    pytester.makepyfile(
+        test_it=IN_THIS_PROCESS.replace("tokens=8", 'model="experts=1,top_k=1,hidden=64,intermediate=64"')
+    )
+    monkeypatch.setenv("TOY_FAULT", "crashes")
+    result = run("--moe-kernel=toy_adapters:Returns", "--moe-dump=dumps", "--tb=no", "--junitxml=report.xml")
+    result.assert_outcomes(failed=1)
+    assert re.search(r"Script: python .*repro.py  # layer-bf16-e1k1h64i64-t1,", Path("report.xml").read_text())
+    (script,) = Path("dumps").glob("*/repro.py")
+    monkeypatch.setenv("TOY_FAULT", "")
+    assert pytester.runpython(script).outlines == ["passed"]
 
 
 def test_in_process_runs_in_pytest_itself_and_the_debugger_has_got_and_expected(run, pytester):

@@ -128,6 +128,8 @@ def check(
 
 def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], Check]:
     """The outputs, unjudged. It still fails if a call crashes, or writes where it must not."""
+    if job.own_batch:
+        return [], Check(job, KernelFailure("a test's function reads only the test's own batch"))
     pool.release_for(job.case)
     outputs: list[Any] = []
 

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -30,15 +30,16 @@ class LibraryImports:
     @contextmanager
     def proxied(self) -> Iterator[None]:
         """This covers imports within methods, and the names that modules have imported already."""
-        import_module = importlib.import_module
+        modules = {name: module for name, module in sys.modules.items() if isinstance(module, ModuleType)}
+        library = [modules.pop(name) for name in sorted(modules, key=len) if self._is_library(name)]
+        replacements: dict[int, object] = {id(importlib.import_module): self._importing(importlib.import_module)}
+        # What has several names gets the one in the outermost module, which is the likeliest to outlast a fix.
+        for module in reversed([*self._bound, *library]):
+            replacements |= self._proxies_from(module)
         with ExitStack() as patches:
-            for module_name, module in list(sys.modules.items()):
-                if self._is_library(module_name) or not isinstance(module, ModuleType):
-                    continue
-                for name, value in list(vars(module).items()):
-                    replacement = self._importing(value) if value is import_module else self._proxy(value)
-                    if replacement is not value:
-                        patches.enter_context(mock.patch.object(module, name, replacement))
+            for module in modules.values():
+                for name in [name for name, value in vars(module).items() if id(value) in replacements]:
+                    patches.enter_context(mock.patch.object(module, name, replacements[id(vars(module)[name])]))
             patches.enter_context(mock.patch.object(builtins, "__import__", self._importing(builtins.__import__)))
             yield
 
@@ -58,25 +59,24 @@ class LibraryImports:
                 return real_import(*arguments, **named)
             with self._recorder.paused():
                 module = real_import(*arguments, **named)
-            # `import a.b` gives a, and the script must import b as well.
-            self._proxy(sys.modules.get(arguments[0]))
-            return self._proxy(module)
+            if not self._is_library(module.__name__):
+                return module
+            # An import may have brought in submodules, of which it returns only the parent.
+            for name in filter(self._is_library, list(sys.modules)):
+                self._recorder.module_names.setdefault(sys.modules[name], name)
+            return self._recorder.module(module)
 
         return proxying_import
 
-    def _proxy(self, value: Any) -> object:
-        """The value itself, unless it is a module, a function or a class of the library."""
-        if issubclass(type(value), ModuleType):
-            is_ours = value in self._bound or self._is_library(vars(value).get("__name__", ""))
-            return self._recorder.module(value) if is_ours else value
-        if not issubclass(type(value), FunctionType | BuiltinFunctionType | type):
-            return value
-        home = str(getattr(value, "__module__", ""))
-        name = value.__name__
-        if self._is_library(home) and getattr(sys.modules.get(home), name, None) is value:
-            module = self._recorder.module(sys.modules[home])
-            return Proxy(self._recorder, f"{module.proxy_code}.{name}", value)
-        return value
+    def _proxies_from(self, module: ModuleType) -> dict[int, object]:
+        """For the module, and for the library's functions and classes in it, by the ids of those."""
+        proxy = self._recorder.module(module)
+        proxies: dict[int, object] = {id(module): proxy}
+        for name, value in vars(module).items():
+            is_exception = isinstance(value, type) and issubclass(value, BaseException)
+            if callable(value) and not is_exception and self._is_library(str(getattr(value, "__module__", ""))):
+                proxies[id(value)] = Proxy(self._recorder, f"{proxy.proxy_code}.{name}", value)
+        return proxies
 
 
 def _package(module_name: str) -> str:
