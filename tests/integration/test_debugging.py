@@ -61,9 +61,8 @@ def test_the_cause_is_named_and_a_dump_is_replayed_from_its_own_bytes(moeperf, r
 
 
 def test_the_dump_of_a_crash_gets_a_script_that_crashes_until_the_fix(run, pytester, monkeypatch):
-    pytester.makepyfile(
-        test_it=IN_THIS_PROCESS.replace("tokens=8", 'model="experts=1,top_k=1,hidden=64,intermediate=64"')
-    )
+    smallest = 'model="experts=1,top_k=1,hidden=64,intermediate=64"'
+    pytester.makepyfile(test_it=IN_THIS_PROCESS.replace("tokens=8", smallest))
     monkeypatch.setenv("TOY_FAULT", "crashes")
     result = run("--moe-kernel=toy_adapters:Returns", "--moe-dump=dumps", "--tb=no", "--junitxml=report.xml")
     result.assert_outcomes(failed=1)

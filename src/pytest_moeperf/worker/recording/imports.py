@@ -46,7 +46,7 @@ class LibraryImports:
     def statements(self, calls: list[str]) -> list[str]:
         """The imports that these calls need."""
         others = [name for module, name in self._recorder.module_names.items() if module not in self._bound]
-        used = [name for name in others if re.search(rf"(?<![\w.]){re.escape(name)}\.", "\n".join(calls))]
+        used = [name for name in ("numpy", *others) if re.search(rf"(?<![\w.]){re.escape(name)}\.", "\n".join(calls))]
         return list(dict.fromkeys([self._first, *(f"import {name}" for name in used)]))
 
     def _is_library(self, module_name: str) -> bool:
@@ -59,7 +59,7 @@ class LibraryImports:
                 return real_import(*arguments, **named)
             with self._recorder.paused():
                 module = real_import(*arguments, **named)
-            if not self._is_library(module.__name__):
+            if not self._is_library(getattr(module, "__name__", "")):
                 return module
             # An import may have brought in submodules, of which it returns only the parent.
             for name in filter(self._is_library, list(sys.modules)):

@@ -10,7 +10,7 @@ from ...core.text import WIDTH
 
 # The rest of the script has these names. measure/script/repro.py.j2 is its template.
 RESERVED = {
-    *("ctypes", "faulthandler", "mmap", "sys", "torch", "Path", "SimpleNamespace", "load_file"),
+    *("ctypes", "faulthandler", "mmap", "numpy", "sys", "torch", "Path", "SimpleNamespace", "load_file"),
     *("data", "placed", "bands", "problems", "BAND", "PAGE"),
     *("got", "expected", "difference", "error", "tolerance", "gain", "row", "nan_rows"),
 }

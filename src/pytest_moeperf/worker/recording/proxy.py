@@ -9,12 +9,14 @@ from .program import NotRecordable
 UNKNOWN = object()
 """The value of a call that was not made."""
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@", "and": "&", "or": "|"}
+OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
 class Listener(Protocol):
     def attribute(self, owner: "Proxy", name: str) -> object: ...
     def call(self, callee: "Proxy", arguments: tuple[object, ...], named: dict[str, object]) -> object: ...
-    def operation(self, template: str, function: Callable[..., object], *operands: object, hint: str = "") -> Any: ...
+    def operation(self, template: str, function: Callable[..., object], *operands: object) -> object: ...
+    def assignment(self, template: str, function: Callable[..., object], *operands: object, hint: str = "") -> None: ...
 
 
 class Proxy:
@@ -41,13 +43,13 @@ class Proxy:
         return self.proxy_listener.call(self, arguments, named)
 
     def __setattr__(self, name: str, value: object) -> None:
-        self.proxy_listener.operation(f"{{}}.{name} = {{}}", _setter(name), self, value, hint=name)
+        self.proxy_listener.assignment(f"{{}}.{name} = {{}}", _setter(name), self, value, hint=name)
 
     def __getitem__(self, key: object) -> Any:
         return self.proxy_listener.operation("{}[{}]", operator.getitem, self, key)
 
     def __setitem__(self, key: object, value: object) -> None:
-        self.proxy_listener.operation("{}[{}] = {}", operator.setitem, self, key, value)
+        self.proxy_listener.assignment("{}[{}] = {}", operator.setitem, self, key, value)
 
     def __len__(self) -> int:
         return len(_known(self))
@@ -57,6 +59,12 @@ class Proxy:
 
     def __bool__(self) -> bool:
         return bool(_known(self))
+
+    def __int__(self) -> int:
+        return int(_known(self))
+
+    def __float__(self) -> float:
+        return float(_known(self))
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> object:
@@ -77,7 +85,8 @@ def _known(proxy: Proxy) -> Any:
 def _add_operator(name: str, symbol: str) -> None:
     template, function = f"{{}} {symbol} {{}}", getattr(operator, f"__{name}__")
     setattr(Proxy, f"__{name}__", lambda self, other: self.proxy_listener.operation(template, function, self, other))
-    setattr(Proxy, f"__r{name}__", lambda self, other: self.proxy_listener.operation(template, function, other, self))
+    if hasattr(float, f"__r{name}__"):
+        setattr(Proxy, f"__r{name}__", lambda self, left: self.proxy_listener.operation(template, function, left, self))
 
 
 for _name, _symbol in OPERATORS.items():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -24,7 +24,7 @@ from ...formats.matrices import Matrices
 from ..trees import named_tensors
 from .program import NotRecordable, Program
 from .proxy import UNKNOWN, Proxy
-from .tensors import Tensors
+from .tensors import MAX_LITERAL, Tensors
 
 PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 # Linux maps memory above this, and no size or flag comes near it.
@@ -71,6 +71,7 @@ class Recorder:
         return Proxy(self, f"{owner.proxy_code}.{name}", value)
 
     def call(self, callee: Proxy, arguments: tuple[object, ...], named: dict[str, object]) -> object:
+        # A thread of the adapter's that calls meanwhile goes unrecorded, and trying the script then shows that.
         if self.is_paused:
             return callee.proxy_value(*_real(arguments), **_real(named))
         self._has_called = True
@@ -79,13 +80,16 @@ class Recorder:
             value = self._attempt(lambda function, *rest, **more: function(*rest, **more), (callee, *arguments), named)
             return self._result(code, value, callee.proxy_code.rpartition(".")[2], has_effect=True)
 
-    def operation(self, template: str, function: Callable[..., object], *operands: object, hint: str = "") -> Any:
+    def operation(self, template: str, function: Callable[..., object], *operands: object) -> object:
         with self.paused():
-            code = template.format(*(self._code(operand, hint) for operand in operands))
+            code = template.format(*map(self._code, operands))
             value = self._attempt(function, operands, {})
-            if " = " in template:
-                return self.program.add(code)
             return self._result(code, value, "value", has_effect=False)
+
+    def assignment(self, template: str, function: Callable[..., object], *operands: object, hint: str = "") -> None:
+        with self.paused():
+            self.program.add(template.format(*(self._code(operand, hint) for operand in operands)))
+            self._attempt(function, operands, {})
 
     def torch_call(self, function: Callable[..., Any], name: str, arguments: Sequence[Any], named: Named) -> object:
         if self.is_paused:
@@ -95,8 +99,11 @@ class Recorder:
         with self.paused():
             if name == "torch.Tensor.data_ptr":
                 return self._tensors.address_of(arguments[0], function(*arguments))
-            if not any(map(self._may_depend_on_library, tree_leaves((arguments, named)))):
-                return function(*arguments, **named)
+            operands = tree_leaves((arguments, named))
+            if not any(map(self._may_depend_on_library, operands)):
+                result = function(*arguments, **named)
+                self._tensors.note_origin(result, operands)
+                return result
             # The operands are saved before a function can change them.
             code = self._torch_code(name, arguments, named)
             value = function(*_real(arguments), **_real(named)) if _are_known((arguments, named)) else UNKNOWN
@@ -163,6 +170,15 @@ class Recorder:
             return self._tensors.code(value, hint)
         if isinstance(value, np.ndarray):
             return f"{self._tensors.code(torch.from_numpy(value), hint)}.numpy()"
+        if isinstance(value, np.dtype):
+            return f'numpy.dtype("{value.str}")'
+        if isinstance(value, type) and issubclass(value, np.generic):
+            return f"numpy.{value.__name__}"
+        if isinstance(value, bytes) and len(value) > MAX_LITERAL:
+            contents = torch.frombuffer(bytearray(value), dtype=torch.uint8)
+            return f"{self._tensors.code(contents, hint or 'content')}.numpy().tobytes()"
+        if isinstance(value, SimpleNamespace):
+            return f"SimpleNamespace({self._arguments_code((), vars(value))})"
         if isinstance(value, int) and not isinstance(value, bool):
             return self._number_code(value, hint)
         if isinstance(value, float) and not math.isfinite(value):

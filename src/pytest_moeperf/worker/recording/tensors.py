@@ -43,6 +43,8 @@ class Tensors:
         self._given = [_Memory(tensor, _hint(path), path.startswith("batch.out")) for path, tensor in given.items()]
         self._memories = list(self._given)
         self._addressed: list[Tensor] = []
+        self._origins = {_start(memory.tensor): memory.hint for memory in self._given}
+        """For each storage, the suite's tensors that it was computed from, after which its variable is named."""
         self.data: dict[str, Tensor] = {}
 
     def is_in_script(self, tensor: Tensor) -> bool:
@@ -52,6 +54,12 @@ class Tensors:
     def changed_inputs(self) -> list[str]:
         inputs = [memory for memory in self._given if memory.name and not memory.is_output]
         return [memory.name for memory in inputs if checksum(memory.tensor.cpu()) != memory.checksum]
+
+    def note_origin(self, result: object, operands: list[object]) -> None:
+        sources = [_start(operand) for operand in operands if isinstance(operand, Tensor)]
+        if isinstance(result, Tensor) and _start(result) not in sources:
+            origins = dict.fromkeys(self._origins.get(source, "") for source in sources)
+            self._origins[_start(result)] = "_".join(filter(None, origins))[:MAX_LITERAL]
 
     def address_of(self, tensor: Tensor, value: int) -> Address:
         address = Address(value)
@@ -74,7 +82,7 @@ class Tensors:
             whole = tensor if tensor._base is None else tensor._base
             if self.is_in_script(whole):
                 raise NotRecordable("its adapter gives the library tensors that overlap")
-            memory = _Memory(whole, hint or _variable_of(whole))
+            memory = _Memory(whole, hint or _variable_of(whole) or self._origins.get(_start(whole)) or "tensor")
             self._memories.append(memory)
         if not memory.name:
             self._declare(memory)
@@ -134,6 +142,10 @@ def _addresses(tensor: Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + Layout.of(tensor).extent * tensor.itemsize)
 
 
+def _start(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
     ours, theirs = _addresses(first), _addresses(second)
     return first is second or max(ours.start, theirs.start) < min(ours.stop, theirs.stop)
@@ -152,4 +164,4 @@ def _variable_of(tensor: Tensor) -> str:
                 if value is tensor:
                     return str(name)
         frame = frame.f_back
-    return "tensor"
+    return ""
