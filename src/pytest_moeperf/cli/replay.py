@@ -161,9 +161,11 @@ def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool, scripting
         replayed = Replayed(job.spec.title, str(job.case), failure=str(checked_call.blame), cause=cause)
         if dump and scripting:
             try:
-                replayed = replace(replayed, script=str(write_script(checked_call, scripting, pool, dump.folder)))
+                script = write_script(checked_call, scripting, pool, dump.folder)
             except NoScript as reason:
                 raise BadInput(f"{checked_call.blame}\nNo script: {reason}") from reason
+            replayed = replace(replayed, script=script.command)
+            notes.append(f"The script runs {script.contents}.")
     else:
         replayed = Replayed(job.spec.title, str(job.case), right=True, error=checked_call.verdicts[-1].rel_error)
         if dump and dump.kernel == kernel_name(job.spec):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 from ..core.errors import BadInput
+from ..core.text import printable
 from ..measure.checks import Check
 from ..measure.dump import kernel_name, write_dump
 from ..measure.pool import WorkerPool
@@ -13,7 +14,7 @@ from ..measure.results import admit
 from ..measure.script import NoScript, write_script
 from ..measure.settings import Settings
 
-# A script takes some tens of seconds, and a broken kernel fails dozens of tests alike.
+# A script takes many seconds, and a broken kernel fails dozens of tests alike.
 SCRIPTS_PER_FAULT = 3
 
 
@@ -45,6 +46,7 @@ class Dumper:
 
     def _script(self, failed: Check, folder: Path) -> str:
         try:
-            return f"Script: {write_script(failed, self._settings, self._pool, folder)}"
+            script = write_script(failed, self._settings, self._pool, folder)
         except (NoScript, BadInput, OSError) as reason:
             return f"No script: {reason}"
+        return f"Script: {script.command}  # {printable(script.contents)}"

@@ -31,6 +31,15 @@ def test_a_dump_takes_no_other_case(moeperf):
     assert (code, "has its own case" in err) == (2, True)
 
 
+def test_a_script_takes_a_dump_that_fails_in_a_library(moeperf, in_process, tmp_path):
+    assert moeperf("replay", "torch.int4", "--script")[0] == 2
+    save_dump_of("torch.int4")
+    assert moeperf("replay", ".", "--script")[0] == 0
+    code, _, err = moeperf("replay", ".", "--script", "--kernel=planted_bugs:unmixed")
+    assert (code, "No script: the kernel is the adapter's own code" in err) == (2, True)
+    assert not (tmp_path / "repro.py").exists()
+
+
 def save_dump_of(kernel):
     with safe_open(RELEASED, "pt") as file:
         metadata = file.metadata()

@@ -10,7 +10,7 @@ import pytest
 import torch
 import toy_adapters
 
-from pytest_moeperf import Case, Model
+from pytest_moeperf import Arithmetic, Case, Model
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.kernels.spec import KernelSpec
 from pytest_moeperf.measure import script
@@ -18,7 +18,9 @@ from pytest_moeperf.measure.checks import check
 from pytest_moeperf.measure.faults import read_faults
 from pytest_moeperf.measure.job import Job
 from pytest_moeperf.measure.pool import WorkerPool
+from pytest_moeperf.measure.script.comparison import comparison_of
 from pytest_moeperf.measure.settings import Settings
+from pytest_moeperf.ops import operation_of
 from pytest_moeperf.worker import host
 from pytest_moeperf.worker.process import InProcess
 from pytest_moeperf.worker.script_run import ScriptRun
@@ -114,6 +116,21 @@ def test_a_script_keeps_what_the_fault_may_need(write, untried, tmp_path, monkey
     write(fault, toy_adapters.Stages, **fields)
     assert complaint in ending(tmp_path, fault, monkeypatch)
     assert ending(tmp_path, "", monkeypatch) == "passed"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"op": "grouped_gemm", "capacity": 16}, {"op": "routed_gemm", "model": Model(2, 2, 64, 64, ep=3)}]
+)
+def test_rows_that_may_hold_anything_are_not_compared(fields):
+    case = replace(CASE, **{"model": Model(2, 2, 64, 64), **fields})
+    operation = operation_of(case)
+    (batch,) = operation.batches(case)
+    reference = operation.reference(case, operation.weights(case, str), [batch], str)
+    comparison = comparison_of(reference, Arithmetic(), None, ["got"])
+    out = torch.full(batch.out.shape, torch.nan, dtype=torch.float64)
+    assert comparison.rejects(out)
+    out.flatten(0, -2)[comparison.data["rows"]] = reference.first_exact()
+    assert (comparison.rejects(out), bool(out.isnan().any())) == (False, True)
 
 
 def test_shrinking_does_not_stray_into_another_known_fault(write, untried, tmp_path):

@@ -15,7 +15,8 @@ from ...core.files import replace_file
 from ...core.output_kinds import SCRIPT, SCRIPT_DATA, SCRIPT_MARK
 from ...core.outputs import Output, claim
 from ...core.text import WIDTH, printable
-from ...core.units import show_size
+from ...core.units import MIB, show_size
+from ...kernels.base import UNKNOWN
 from ...kernels.function import importable_spec
 from ...ops import operation_of
 from ...ops.base import USUAL_MAX_TOKENS
@@ -38,6 +39,8 @@ from .shrinking import FailingCall, Shrinker
 FILE, DATA_FILE = "repro.py", "repro.safetensors"
 TEMPLATE = Path(__file__).with_name("repro.py.j2")
 SHOWN_KINDS = (FailureKind.WRONG_RESULT, FailureKind.CRASH, FailureKind.EXCEPTION, FailureKind.BROKEN_RULE)
+# Recording holds several copies of the weights, for which no budget has room, and nobody could attach them anyway.
+MAX_WEIGHT_BYTES = 256 * MIB
 # Two runs of one kernel may add in another order, and then differ by a rounding of bf16.
 SAME_OUTPUT = 2**-7
 
@@ -52,8 +55,9 @@ class Script:
     case: str
     data_bytes: int
 
-    def __str__(self) -> str:
-        return f"{self.command}  # {self.case}, with {show_size(self.data_bytes)} of data"
+    @property
+    def contents(self) -> str:
+        return f"{self.case}, with {show_size(self.data_bytes)} of data"
 
 
 def write_script(failed: Check, settings: Settings, pool: WorkerPool, folder: Path) -> Script:
@@ -67,10 +71,10 @@ def write_script(failed: Check, settings: Settings, pool: WorkerPool, folder: Pa
             call = shrinker.alone(job, worst_batch(failed, pool))
             if call is None:
                 raise NoScript("the failure needs earlier calls, or comes by chance")
-            # Recording is cheap beside shrinking, which would be in vain for an adapter that cannot be recorded.
-            _record(call, pool)
             if may_shrink:
                 call = shrinker.shrunk(call, lambda smaller: _is_seen(smaller, pool))
+            if call.job.weight_bytes > MAX_WEIGHT_BYTES:
+                raise NoScript(f"the smallest case that fails has {show_size(call.job.weight_bytes)} of weights")
             recording = _record(call, pool)
             text, data = _render(call, recording, pool)
             _try_out(call, recording, text, data, pool)
@@ -154,10 +158,15 @@ def _header(call: FailingCall, pool: WorkerPool) -> list[str]:
     message = str(call.failure).splitlines()
     if call.failure.kind is FailureKind.EXCEPTION:
         message = message[:1]
+    release = [job.spec.adapter.requires]
+    if library.version != UNKNOWN:
+        release.append(library.version)
+    if library.build != UNKNOWN:
+        release.append(f"({library.build})")
     lines = [
         f"{job.spec.title} on {_label(call)}: {message[0]}",
         *message[1:2],
-        f"Seen with {job.spec.adapter.requires} {library.version} ({library.build}) and torch {library.torch_version}.",
+        f"Seen with {' '.join(release)} and torch {library.torch_version}.",
         f"Run it beside {DATA_FILE}. It exits with 0 once the fault is fixed.",
         f"{SCRIPT_MARK}, which it does not need.",
     ]

@@ -27,7 +27,7 @@ WIDEST_TILE = 256
 NARROWEST = 64
 # The fields of a case that are tried at their defaults, one by one.
 VARIATIONS = (
-    *("soak", "neighbour", "reloaded", "dirty", "fence", "layout", "trace", "source", "expert_map"),
+    *("soak", "neighbour", "reloaded", "dirty", "fence", "layout", "trace", "expert_map"),
     *("routing", "mixing", "activations", "weights", "ranks"),
 )
 
@@ -64,8 +64,10 @@ class Shrinker:
         return FailingCall(job, batch, checked) if _symptom(checked) == self._symptom else None
 
     def shrunk(self, call: FailingCall, accepts: Callable[[FailingCall], bool]) -> FailingCall:
-        """Each step is tried once, from its boldest candidate to its most modest, and the first that fails is kept."""
-        for step in (_one_thread, _own_shape, *map(_without, VARIATIONS), _tokens, _top_k, _experts, *_WIDTHS):
+        """Each step tries its smallest candidate first, and keeps the first that fails."""
+        # Small weights make the later trials quick. The experts come again, since there must be top_k of them.
+        weights = (_own_shape, _experts, _width("hidden"), _width("intermediate"))
+        for step in (*weights, _one_thread, *map(_without, VARIATIONS), _tokens, _top_k, _experts):
             calls = (self._trial(job) for job in _valid(step(call.job)) if job != call.job)
             call = next((smaller for smaller in calls if smaller and accepts(smaller)), call)
         # Values that matter may not come again in a smaller case, so the batch itself is cut too.
@@ -80,14 +82,14 @@ class Shrinker:
     def _trial(self, job: Job) -> FailingCall | None:
         if self._trials >= MAX_TRIALS or not self._is_allowed(job):
             return None
-        self._trials += 1
         # A few tokens may miss a fault by chance, so the case gets as many batches as the suite would give it.
         draws = operation_of(job.case).planned_draws(job.case, timed=False)
+        if draws == 1:
+            return self.alone(job, self._pool.inputs.batches(job.case)[0])
+        self._trials += 1
         checked = check(job.planned(draws=draws), self._pool)
         if _symptom(checked) != self._symptom:
             return None
-        if draws == 1:
-            return FailingCall(job, checked.batches[0], checked)
         return self.alone(job, worst_batch(checked, self._pool))
 
     def _is_allowed(self, job: Job) -> bool:
@@ -178,9 +180,6 @@ def _width(name: str) -> Callable[[Job], Iterator[Job]]:
                 yield from _reshaped(job, **{name: width})
 
     return step
-
-
-_WIDTHS = (_width("hidden"), _width("intermediate"))
 
 
 def _halves(call: FailingCall) -> Iterator[Any]:
