@@ -1,11 +1,10 @@
 """What `moeperf pick` prints, and its page."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from ..core.report import Report
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
-from ..core.units import GIB, show_size
+from ..core.units import GIB, show_estimate, show_size
 from ..runs.candidates import Candidate, Picked, Standing
 from .report import inline_svg, render_page
 from .tradeoff import TradeoffChart
@@ -25,6 +24,9 @@ def pick_text(report: Report[Picked]) -> str:
     if lines:
         paragraphs.append(text_table(lines, HEADINGS, text_columns=2))
     paragraphs += [_paragraph(_remarks(report)), _paragraph(list(_recommendation(report)))]
+    for introduction, commands in _servings(picked):
+        # A command that was wrapped could not be pasted.
+        paragraphs.append("\n".join([_paragraph([introduction]), *(f"  {printable(line)}" for line in commands)]))
     return "\n\n".join(paragraphs)
 
 
@@ -39,6 +41,7 @@ def pick_page(report: Report[Picked]) -> str:
         headings=HEADINGS,
         lines=_table_lines(picked),
         remarks=[*_remarks(report), *_recommendation(report)],
+        servings=_servings(picked),
     )
 
 
@@ -88,7 +91,9 @@ def _verdict(picked: Picked, row: Candidate) -> str:
 
 
 def _request(row: Candidate) -> str:
-    return f"{_number(row.request_seconds)} s ±{math.ceil(100 * row.margin)}%" if row.request_seconds else "-"
+    if not (row.request_seconds and row.request_interval):
+        return "-"
+    return show_estimate(row.request_seconds, row.request_interval[1], lambda seconds: f"{_number(seconds)} s")
 
 
 def _number(value: float | None) -> str:
@@ -140,6 +145,16 @@ def _recommendation(report: Report[Picked]) -> Iterator[str]:
     if missed:
         cause = "before the interruption" if report.interrupted else "for lack of --time, and may be better"
         yield f"{len(missed)} of the candidates were not measured {cause}: {_names(picked, missed, 4)}."
+
+
+def _servings(picked: Picked) -> list[tuple[str, Sequence[str]]]:
+    """For each choice whose adapter knows its server, the weights to get and the commands to run."""
+    choices = dict.fromkeys([picked.recommended, picked.near_lossless, picked.smallest])
+    return [
+        (f"To serve {_name(picked, choice)}: {choice.checkpoint}", choice.commands)
+        for choice in choices
+        if choice and choice.commands
+    ]
 
 
 def _described(picked: Picked, choice: Candidate) -> str:

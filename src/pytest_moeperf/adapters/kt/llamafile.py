@@ -2,12 +2,13 @@
 
 from typing import Any, ClassVar
 
-from pytest_moeperf import GGUF, Arithmetic, Case, LayerWeights, Memory
+from pytest_moeperf import GGUF, Arithmetic, Case, Deployment, LayerWeights, Memory, Serving
 
 from ..ggml import gguf_arithmetic
 from .library import extension
 from .moe import CLAMPS, KtLayer
 from .pool import why_unsafe
+from .serving import LLAMAFILE, serving_with
 
 BF16_TYPE_ID = 30
 
@@ -43,6 +44,10 @@ class Llamafile(KtLayer):
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         return gguf_arithmetic(case)
+
+    @classmethod
+    def serving(cls, deployment: Deployment) -> Serving:
+        return serving_with(LLAMAFILE, deployment)
 
     @classmethod
     def pool_width(cls, case: Case) -> int:
