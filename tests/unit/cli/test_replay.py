@@ -35,7 +35,7 @@ def test_a_script_takes_a_dump_that_fails_in_a_library(moeperf, in_process, tmp_
     assert moeperf("replay", "torch.int4", "--script")[0] == 2
     save_dump_of("torch.int4")
     assert moeperf("replay", ".", "--script")[0] == 0
-    code, _, err = moeperf("replay", ".", "--script", "--kernel=planted_bugs:unmixed")
+    code, _, err = moeperf("replay", ".", "--script", "--kernel=planted_bugs:sigmoid_for_silu")
     assert (code, "No script: the kernel is the adapter's own code" in err) == (2, True)
     assert not (tmp_path / "repro.py").exists()
 

@@ -50,6 +50,8 @@ class Fills(Returns):
 
 
 class Stages(Fills):
+    """The library writes to scratch, from which the adapter copies."""
+
     name = "toy.stages"
 
     def target(self, batch, scratch):

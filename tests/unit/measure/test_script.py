@@ -57,7 +57,7 @@ class Reporting(InProcess):
 @pytest.fixture
 def untried(monkeypatch):
     """Trying a script takes a new interpreter, so these tests run it themselves."""
-    monkeypatch.setattr(script, "_try_out", lambda *_: None)
+    monkeypatch.setattr(script, "why_not_alike", lambda *_: None)
 
 
 @pytest.fixture

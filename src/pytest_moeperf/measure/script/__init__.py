@@ -1,48 +1,36 @@
 """A script that reproduces a failure with only torch, safetensors and the kernel's library."""
 
 import shlex
-import signal
-import tempfile
-import textwrap
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jinja2
-from torch import Tensor
-
 from ...core.errors import FailureKind, KernelFailure, NotEmulated
 from ...core.files import replace_file
-from ...core.output_kinds import SCRIPT, SCRIPT_DATA, SCRIPT_MARK
+from ...core.output_kinds import SCRIPT, SCRIPT_DATA
 from ...core.outputs import Output, claim
-from ...core.text import WIDTH, printable
 from ...core.units import MIB, show_size
-from ...kernels.base import UNKNOWN
 from ...kernels.function import importable_spec
 from ...ops import operation_of
 from ...ops.base import USUAL_MAX_TOKENS
 from ...ops.rows import RowReference
 from ...worker.buffers import pack
-from ...worker.guard_pages import GuardPage
-from ...worker.guards import distance
 from ...worker.host import Host, KernelAddress
 from ...worker.recording import Recording
-from ...worker.script_run import ScriptRun
-from ..checks import Check, check, patience_with, reference_for
+from ..checks import Check, patience_with, reference_for
 from ..dump import worst_batch
 from ..job import Job
 from ..own_threads import own_threads
 from ..pool import IMPORT_SECONDS, WorkerPool
 from ..settings import Settings
-from .comparison import comparison_of, row_comparison
+from .comparison import row_comparison
 from .shrinking import FailingCall, Shrinker
+from .text import DATA_FILE, FILE, label_of, render
+from .trial import why_not_alike
 
-FILE, DATA_FILE = "repro.py", "repro.safetensors"
-TEMPLATE = Path(__file__).with_name("repro.py.j2")
 SHOWN_KINDS = (FailureKind.WRONG_RESULT, FailureKind.CRASH, FailureKind.EXCEPTION, FailureKind.BROKEN_RULE)
 # Recording holds several copies of the weights, for which no budget has room, and nobody could attach them anyway.
 MAX_WEIGHT_BYTES = 256 * MIB
-# Two runs of one kernel may add in another order, and then differ by a rounding of bf16.
-SAME_OUTPUT = 2**-7
 
 
 class NoScript(Exception):
@@ -70,19 +58,21 @@ def write_script(failed: Check, settings: Settings, pool: WorkerPool, folder: Pa
             shrinker = Shrinker(replace(failed, job=job), settings, pool)
             call = shrinker.alone(job, worst_batch(failed, pool))
             if call is None:
-                raise NoScript("the failure needs earlier calls, or comes by chance")
+                raise NoScript("alone in a new process, the call does not fail in that way")
             if may_shrink:
                 call = shrinker.shrunk(call, lambda smaller: _is_seen(smaller, pool))
             if call.job.weight_bytes > MAX_WEIGHT_BYTES:
                 raise NoScript(f"the smallest case that fails has {show_size(call.job.weight_bytes)} of weights")
             recording = _record(call, pool)
-            text, data = _render(call, recording, pool)
-            _try_out(call, recording, text, data, pool)
+            text, data = render(call, recording, pool)
+            reason = why_not_alike(call, recording, text, data, pool)
     except (KernelFailure, NotEmulated) as failure:
         raise NoScript(f"while it was being made, {str(failure).splitlines()[0]}") from failure
+    if reason:
+        raise NoScript(reason)
     replace_file(folder / DATA_FILE, data)
     replace_file(folder / FILE, text.encode())
-    return Script(_command(call.job, folder / FILE), _label(call), len(data))
+    return Script(_command(call.job, folder / FILE), label_of(call), len(data))
 
 
 def _job_in_worker(failed: Check) -> tuple[Job, bool]:
@@ -127,91 +117,6 @@ def _record(call: FailingCall, pool: WorkerPool) -> Recording:
     return recording
 
 
-def _render(call: FailingCall, recording: Recording, pool: WorkerPool) -> tuple[str, bytes]:
-    from safetensors.torch import save
-
-    job, adapter = call.job, call.job.spec.adapter
-    reference = reference_for(job, pool, [call.batch])
-    comparison = comparison_of(reference, pool.arithmetic(job), call.wrong_output, recording.outputs)
-    template = jinja2.Template(TEMPLATE.read_text(), trim_blocks=True, keep_trailing_newline=True)
-    text = template.render(
-        header=_header(call, pool),
-        recording=recording,
-        comparison=comparison.statements,
-        has_namespaces=any("SimpleNamespace(" in statement for statement in recording.calls),
-        threads=job.spec.process.threads.count,
-        guard_page=job.case.fence != "none" and GuardPage(job.case.fence, adapter.alignment, adapter.padding),
-        alignment=max(adapter.alignment, 8),
-    )
-    return text, save(recording.data | comparison.data, {"moeperf_script": "1"})
-
-
-def _label(call: FailingCall) -> str:
-    case = call.job.case
-    return str(replace(case, tokens=operation_of(case).token_count(case, call.batch)))
-
-
-def _header(call: FailingCall, pool: WorkerPool) -> list[str]:
-    """Names and messages may come from a stranger, so each line is a comment and holds no line break."""
-    job, library = call.job, pool.usable_library(call.job)
-    # An exception goes on with the adapter's frames.
-    message = str(call.failure).splitlines()
-    if call.failure.kind is FailureKind.EXCEPTION:
-        message = message[:1]
-    release = [job.spec.adapter.requires]
-    if library.version != UNKNOWN:
-        release.append(library.version)
-    if library.build != UNKNOWN:
-        release.append(f"({library.build})")
-    lines = [
-        f"{job.spec.title} on {_label(call)}: {message[0]}",
-        *message[1:2],
-        f"Seen with {' '.join(release)} and torch {library.torch_version}.",
-        f"Run it beside {DATA_FILE}. It exits with 0 once the fault is fixed.",
-        f"{SCRIPT_MARK}, which it does not need.",
-    ]
-    return [part for line in lines for part in textwrap.wrap(printable(line), WIDTH - 2, break_on_hyphens=False)]
-
-
-def _try_out(call: FailingCall, recording: Recording, text: str, data: bytes, pool: WorkerPool) -> None:
-    job = call.job
-    search_path = [str(job.spec.process.build)] if job.spec.process.build else []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, FILE).write_text(text, encoding="utf-8")
-        Path(folder, DATA_FILE).write_bytes(data)
-        patience = max(patience_with(job), IMPORT_SECONDS)
-        ran = pool.worker(job).call_within(patience, Host.run_script, Path(folder, FILE), search_path)
-    if ran.status == 0:
-        raise NoScript("the fault does not show in one call outside the suite")
-    if not _ends_alike(call, recording, ran):
-        raise NoScript(f"it failed in another way than the kernel did: {printable(ran.last_line)}")
-    if ran.output is not None and not _gives_alike(call, ran.output, pool):
-        raise NoScript("it gave another output than the kernel did, so it might go on failing after a fix")
-
-
-def _ends_alike(call: FailingCall, recording: Recording, ran: ScriptRun) -> bool:
-    if call.failure.kind is FailureKind.EXCEPTION:
-        return bool(ran.raised) and ran.raised == recording.raised
-    if call.failure.kind is FailureKind.CRASH:
-        return not ran.raised and not ran.finished
-    # The script's guard pages stop the kernel, where the suite's only tell on it.
-    return ran.finished or (ran.status == -signal.SIGSEGV and call.job.case.fence != "none")
-
-
-def _gives_alike(call: FailingCall, output: Tensor, pool: WorkerPool) -> bool:
-    """A race or stale memory gives another output each time, and so nothing to compare with."""
-    wrong = call.wrong_output
-    if wrong is None or _are_close(wrong, output):
-        return True
-    pool.restart(call.job)
-    again = check(call.job, pool, [call.batch]).outputs
-    return not (again and _are_close(wrong, again[0]))
-
-
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    return distance(first, second) <= SAME_OUTPUT * float(first.double().nan_to_num(0, 0, 0).norm())
-
-
 def _command(job: Job, script: Path) -> str:
     process = job.spec.process
     variables = dict(process.environment)
@@ -220,4 +125,5 @@ def _command(job: Job, script: Path) -> str:
     if process.build:
         variables["PYTHONPATH"] = str(process.build)
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    return " ".join([*settings, "python", shlex.quote(str(script))])
+    python = "python" if process.python == sys.executable else process.python
+    return " ".join([*settings, shlex.join([python, str(script)])])

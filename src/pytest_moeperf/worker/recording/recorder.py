@@ -149,6 +149,8 @@ class Recorder:
         return type(value) is Proxy or (isinstance(value, Tensor) and self._tensors.is_in_script(value))
 
     def _torch_code(self, name: str, arguments: Sequence[object], named: Named) -> str:
+        if not name:
+            raise NotRecordable("its adapter calls a function of torch that has no public name")
         member = name.removeprefix("torch.Tensor.")
         if member == name:
             prefix = "torch.ops." if name.startswith("aten.") else ""
