@@ -26,9 +26,15 @@ class ProgressLine:
         return self.deadline - running_time()
 
     def advance(self, steps: int) -> None:
-        self.done, now = min(self.done + steps, self.total), running_time()
-        if self.done:
-            self._estimate = now, (now - self._start) / self.done * (self.total - self.done)
+        """For steps that take about equally long."""
+        self.done = min(self.done + steps, self.total)
+        self.estimate(self.done, self.total)
+
+    def estimate(self, done: int, total: int) -> None:
+        """Set the time left from the count of those steps that take time."""
+        if done:
+            now = running_time()
+            self._estimate = now, (now - self._start) / done * (total - done)
 
     def __call__(self, doing: str) -> None:
         if (now := running_time()) - self._last < max(QUIET_SECONDS, min(self._last - self._start, MOST_QUIET_SECONDS)):

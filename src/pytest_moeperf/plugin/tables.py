@@ -37,7 +37,14 @@ class TableTimer:
             item: _table_of(item) for item in unskipped if not why_not_run(parameter_of(item), settings.budget)
         }
         self._ready: dict[pytest.Item, Result] = {}
-        pool.progress.total = len(self._waiting)
+        self._to_time = len(self._waiting)
+
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        """The progress line counts the tests that pytest's header does, with those that skip or are not timed."""
+        self._pool.progress.total = len(session.items)
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._pool.progress.done += 1
 
     def begin(self, item: pytest.Item) -> None:
         """A test that has begun is no longer a rival for a later one."""
@@ -49,7 +56,7 @@ class TableTimer:
             # All are interleaved with the first, so that is the baseline if there is one.
             items = sorted(jobs, key=lambda test: jobs[test].spec.adapter.baseline != jobs[test].case.format)
             self._ready |= zip(items, self._ranked([jobs[test] for test in items], _limits(item)), strict=True)
-            self._pool.progress.advance(len(items))
+            self._pool.progress.estimate(self._to_time - len(self._waiting), self._to_time)
         return self._ready.pop(item)
 
     def _ranked(self, jobs: list[Job], limits: Limits) -> list[Result]:
