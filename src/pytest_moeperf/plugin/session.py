@@ -58,6 +58,9 @@ class Session:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         empty = {item: item.name.partition("[")[0] for item in items if is_ours(item) and not parameter_of(item)}
         items[:] = sharing_weights([item for item in items if item not in empty])
+        if empty:
+            # pytest has counted the placeholders already, and its header would call them selected.
+            self.config.hook.pytest_deselected(items=list(empty))
         self._without_cases = list(dict.fromkeys(empty.values()))
         self._all_benchmarks = list(filter(is_timed, items))
         yield
@@ -80,6 +83,7 @@ class Session:
             self._saver = RunSaver(self.config, self._all_benchmarks, benchmarks)
             self.config.pluginmanager.register(self._saver)
             self._tables = TableTimer(benchmarks, self.settings, self.pool)
+            self.config.pluginmanager.register(self._tables)
             self.config.add_cleanup(interrupt_when_told_to_end())
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
