@@ -1,11 +1,14 @@
 """`moeperf compare`: two saved runs, case by case."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from ..core.outcome import Outcome
 from ..core.report import Report
+from ..core.text import printable
+from ..render.advice import for_a_pull_request, with_advice
 from ..render.comparison import FORMATS
 from ..runs.comparison import Comparison, compare_runs
 from ..runs.findings import judged, stopped_in
@@ -44,4 +47,9 @@ def deliver_comparison(report: Report[Comparison], options: Namespace) -> int:
     report = judged(report, comparison.cases, comparison.unmatched, comparison.threshold)
     if options.format == "json":
         return deliver(report, json.dumps(document_of(report), indent=2), options)
-    return deliver(report, FORMATS[options.format](replace(comparison, notes=report.remarks())), options)
+    shown = replace(comparison, notes=report.remarks())
+    if options.format == "markdown":
+        for line in with_advice(shown):
+            print(printable(line), file=sys.stderr)
+        shown = for_a_pull_request(shown)
+    return deliver(report, FORMATS[options.format](shown), options)
