@@ -12,18 +12,20 @@ from ..core.errors import BadInput, one_of
 from ..core.files import replace_file
 from ..core.machine import allowed_cpus
 from ..core.signals import end_with_parent
-from ..core.text import grouped
 from ..core.units import show_error, show_time
-from ..runs.comparison import WEAK_EVIDENCE
 from ..runs.saved import Run
-from ..runs.timeline import changes, points_of, series_of
+from ..runs.timeline import changes, points_of, series_of, steps_of
 from ..stats.intervals import THRESHOLD
 from .charts import CaseChart, Chart, render, workload_charts
+from .comparison import remark
+from .report_notes import notes_on_case, notes_on_runs, notes_on_steps, summary
 
 # Nobody reads further, and the page stays small.
 MOST_CHANGES = 200
 # Beyond this a picture is too tall for viewers to open.
 MOST_IN_A_PICTURE = 60
+# More lines than this under a chart would crowd it out.
+MOST_NOTES_IN_A_PICTURE = 12
 
 
 def kind_of(output: Path) -> str:
@@ -36,16 +38,25 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         raise BadInput("there are no saved runs; save one with --benchmark-autosave, or name the --storage")
     points = points_of(runs)
     series = series_of(points, keyword)
-    steps = changes(points, series, keyword, threshold)
+    by_series = steps_of(points, series, threshold)
+    steps = changes(points, by_series.values(), keyword)
     if not series and not (steps and kind.startswith("htm")):
         raise BadInput(f"no timed case's name contains {keyword!r}" if keyword else "these runs have no timed case")
     workloads = list(workload_charts(series))
-    by_series = grouped(steps, lambda step: step.series)
-    charts: list[Chart] = [*(CaseChart.of(case, by_series.get(case, [])) for case in series), *workloads]
+    case_notes = [notes_on_case(by_series[case], threshold) for case in series]
+    run_notes = notes_on_runs(points, keyword, threshold)
+    charts: list[Chart] = [*(CaseChart.of(case, by_series[case]) for case in series), *workloads]
     if kind in ("svg", "png"):
         if len(charts) > MOST_IN_A_PICTURE:
             raise BadInput(f"a picture holds {MOST_IN_A_PICTURE} charts, and there are {len(charts)}; choose with -k")
-        replace_file(output, render(charts, kind, titles=True))
+        notes = [
+            [*map(summary, (step for step in steps if step.series is case)), *own]
+            for case, own in zip(series, case_notes, strict=True)
+        ]
+        # What concerns no one chart goes below the last.
+        notes += [[] for _ in workloads]
+        notes[-1] = [*(summary(step) for step in steps if not step.series), *run_notes]
+        replace_file(output, render(charts, kind, [*map(_first_notes, notes)]))
         return
     try:
         pool = ProcessPoolExecutor(min(len(allowed_cpus()), 8), get_context("fork"), initializer=end_with_parent)
@@ -64,9 +75,16 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         more_steps=len(steps) - MOST_CHANGES,
         tally=Counter(word for step in steps for word in (step.compared.verdict, step.compared.accuracy)),
         machines=list(dict.fromkeys(case.machine for case in series)),
-        caveat="" if all(saved.row.paired for run in runs for saved in run.results) else WEAK_EVIDENCE.replace("`", ""),
+        notes=[*notes_on_steps(by_series.values(), threshold), *run_notes],
+        case_notes=case_notes,
+        remark=remark,
     )
     replace_file(output, page.encode())
+
+
+def _first_notes(notes: Sequence[str]) -> list[str]:
+    more = len(notes) - MOST_NOTES_IN_A_PICTURE
+    return [*notes[:MOST_NOTES_IN_A_PICTURE], f"The HTML report has {more} more."] if more > 0 else list(notes)
 
 
 def render_page(template: str, **values: object) -> str:

@@ -153,7 +153,7 @@ def is_our_result(benchmark: dict[str, Any]) -> bool:
 
 def name_of_test(benchmark: dict[str, Any]) -> str:
     """A result's `name` is its label in pytest-benchmark's histograms, once it has a `test_name`."""
-    name: str = benchmark.get("test_name", benchmark.get("name"))
+    name: str = benchmark.get("test_name") or benchmark.get("name", "")
     return name
 
 

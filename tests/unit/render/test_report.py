@@ -1,13 +1,16 @@
 """`moeperf report`, as a browser shows it."""
 
+import html
+import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
-from made_runs import RELEASED, make_run
+from made_runs import RELEASED, controls, make_run
 from matplotlib.figure import Figure
 
 from pytest_moeperf.render.charts import CaseChart
@@ -101,3 +104,77 @@ def test_a_full_dev_shm_is_named(tmp_path, moeperf, monkeypatch):
     monkeypatch.setattr("_multiprocessing.SemLock", Mock(side_effect=OSError(28, "No space left on device")))
     code, _, said = moeperf("report")
     assert (code, "/dev/shm" in said) == (2, True)
+
+
+STARVED = {"starved": 0.5, "other_load": 1.0, "cores_wanted": 1.0}
+WRONG = {"failed": [{"name": "other", "message": "wrong result"}]}
+
+
+@pytest.fixture
+def opening(tmp_path, moeperf, monkeypatch):
+    """Gives the text of the page down to its first case. The charts are not drawn."""
+    monkeypatch.setattr("pytest_moeperf.render.report.ProcessPoolExecutor", lambda *_, **__: ThreadPoolExecutor(1))
+    monkeypatch.setattr("pytest_moeperf.render.report.inline_svg", lambda _: "")
+
+    def text():
+        assert moeperf("report")[0] == 0
+        return html.unescape((tmp_path / "report.html").read_text()).partition('id="cases"')[0]
+
+    return text
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_blamed"),
+    [
+        ({}, {}, True),
+        (STARVED, {}, False),
+        ({}, STARVED, True),
+        ({}, {"isa": "sse2"}, False),
+        ({}, {"kernel_version": "99"}, False),
+        ({}, {"torch_version": "99"}, False),
+        ({}, {"environment": {"OMP_PROC_BIND": "close"}}, False),
+        (controls(2, 2), controls(), True),
+    ],
+    ids=str,
+)
+def test_it_says_what_compare_says_and_blames_a_commit_only_for_its_own(
+    tmp_path, moeperf, opening, before, after, is_blamed
+):
+    make_run(tmp_path, 1, {"case": 11e-3}, commit="1" * 40, **controls() | before)
+    make_run(tmp_path, 2, {"case": 315e-6}, commit="2" * 40, message="Edit the README", **controls() | after)
+    (case,) = json.loads(moeperf("compare", "1", "2", "--format=json")[1])["cases"]
+    page = opening()
+    assert "1 faster" in page
+    assert case["note"] in page
+    assert ("Edit the README" in page, "not attributed to a commit" in page) == (is_blamed, not is_blamed)
+
+
+def test_lost_and_fixed_cases_incomplete_runs_and_other_hardware_are_named(tmp_path, opening):
+    make_run(tmp_path, 1, {"kept": 1, "gone": 1}, commit="1" * 40, status=WRONG)
+    make_run(tmp_path, 2, {"kept": 1, "other": 1}, commit="2" * 40, status={"complete": False})
+    make_run(tmp_path, 3, {"kept": 1}, commit="3" * 40, cpu="Z80", status=WRONG)
+    page = opening()
+    assert "1111111 or earlier" in page
+    assert "lost, only in the baseline; the run ended before it: gone" in page
+    assert "fixed, it was wrong in the baseline: other" in page
+    assert "Run 0002 is incomplete." in page
+    assert "-> Z80" in page
+    assert "2222222 → 3333333, not attributed to a commit: the hardware changed" in page
+
+
+def test_a_library_that_was_upgraded_under_one_commit_gets_a_step_of_its_own(tmp_path, opening):
+    make_run(tmp_path, 1, {"case": 1, "other": 1}, kernel_version="1.0")
+    make_run(tmp_path, 2, {"case": 9}, kernel_version="2.0", status=WRONG)
+    step = "aaaaaaa/0001 → aaaaaaa/0002, not attributed to a commit: the library's version changed"
+    assert opening().count(step) == 2
+
+
+def test_a_picture_has_the_notes_and_round_ticks_on_a_labelled_axis(tmp_path, moeperf):
+    make_run(tmp_path, 1, {"case": 11e-3}, commit="1" * 40, **controls(), **STARVED)
+    make_run(tmp_path, 2, {"case": 315e-6}, commit="2" * 40, **controls())
+    assert moeperf("report", "-o", "charts.svg")[0] == 0
+    texts = [node.text for node in ElementTree.parse(tmp_path / "charts.svg").findall(".//{*}text")]
+    assert texts[: texts.index("latency (log scale)")] == ["300 us", "1 ms", "3 ms", "10 ms"]
+    assert any(text.startswith("1111111 → 2222222: other programs took cores from the baseline") for text in texts)
+    assert "! other programs took the cores" in texts
+    assert not any(text.endswith("%") for text in texts)
