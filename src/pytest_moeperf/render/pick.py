@@ -1,11 +1,10 @@
 """What `moeperf pick` prints, and its page."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from ..core.report import Report
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
-from ..core.units import GIB, show_size
+from ..core.units import GIB, show_estimate, show_size
 from ..runs.candidates import Candidate, Picked, Standing
 from .report import inline_svg, render_page
 from .tradeoff import TradeoffChart
@@ -88,7 +87,9 @@ def _verdict(picked: Picked, row: Candidate) -> str:
 
 
 def _request(row: Candidate) -> str:
-    return f"{_number(row.request_seconds)} s ±{math.ceil(100 * row.margin)}%" if row.request_seconds else "-"
+    if not row.request_seconds:
+        return "-"
+    return show_estimate(row.request_seconds, row.request_seconds * (1 + row.margin), lambda s: f"{_number(s)} s")
 
 
 def _number(value: float | None) -> str:
