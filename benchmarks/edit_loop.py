@@ -67,7 +67,9 @@ class Run:
     @property
     def margins(self):
         """Half the width of each speed-up's interval, in per cent, as the tables show it."""
-        return [int(margin) for margin in re.findall(r"x ±(\d+)%", self.output)]
+        ranges = re.findall(r"([\d.]+)x \([\d.]+x to ([\d.]+)x\)", self.output)
+        wide = [round(100 * (float(high) / float(speedup) - 1)) for speedup, high in ranges if float(speedup)]
+        return [int(margin) for margin in re.findall(r"x ±(\d+)%", self.output)] + wide
 
 
 def exported(ref, scratch):
