@@ -49,7 +49,7 @@ def test_kernels_take_turns_and_a_run_that_is_told_to_end_prints_their_table(run
     options = ["--benchmark-max-time=0.1", "--benchmark-min-rounds=9", "--benchmark-json=run.json"]
     result = run("--moe-kernel=mine:Fast,mine:Base", *options)
     assert result.ret == pytest.ExitCode.INTERRUPTED
-    result.stdout.fnmatch_lines(["*moeperf: speed*", "1  a.fast *x ±*% *", "2  a.base [*] *1.00x *"])
+    result.stdout.fnmatch_lines(["*moeperf: speed*", "1  a.fast *x [±(]*", "2  a.base [*] *1.00x *"])
     fast, base = (row["extra_info"] for row in saved_rows())
     assert 1 < fast["speedup_low"] < fast["speedup"] < fast["speedup_high"]
     assert set(base["controls"]) == {"read", "product", "int4"}

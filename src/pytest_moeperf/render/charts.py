@@ -290,7 +290,7 @@ def _time(seconds: float, _: object) -> str:
 
 
 def _mark_starved(axes: Axes, x: float, y: float) -> None:
-    axes.annotate(STARVED, (x, y), (5, 0), textcoords="offset points", weight="bold")
+    axes.annotate(STARVED, (x, y), (0, 5), textcoords="offset points", ha="center", weight="bold")
 
 
 def _legend(axes: Axes, handles: list[Any], labels: list[str], any_starved: bool) -> None:

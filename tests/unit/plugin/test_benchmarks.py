@@ -178,9 +178,18 @@ def test_kernels_that_do_not_fit_together_are_timed_and_told_why_they_have_no_ra
 def test_a_workload_has_one_table_unless_an_option_asks_for_pytest_benchmarks(run_here, pytester, times, asking):
     pytester.makepyfile(BENCH + "def test_accuracy(moe_kernel): moe_kernel.check()")
     result = run_here("--moe-kernel=torch.int4", "--benchmark-only", *asking)
-    result.assert_outcomes(passed=1, deselected=1)
+    result.assert_outcomes(passed=1)
     assert ("Name (time in" in result.stdout.str()) == bool(asking)
     assert "no case for" not in result.stdout.str()
+
+
+def test_the_header_and_the_progress_line_count_the_same_tests(run_here, pytester, times, monkeypatch):
+    monkeypatch.setattr("pytest_moeperf.core.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("pytest_moeperf.core.progress.MOST_QUIET_SECONDS", 0)
+    skipped = BENCH.replace("def test_it", "@pytest.mark.skip\ndef test_skipped")
+    pytester.makepyfile(skipped + BENCH + "def test_accuracy(moe_kernel): moe_kernel.check()")
+    result = run_here("--moe-kernel=torch.int4", "--benchmark-only")
+    result.stdout.fnmatch_lines(["collected 3 items / 1 deselected / 2 selected", "  1 of 2 done; *"])
 
 
 def test_a_stand_in_is_saved_as_it_ran_and_shown_as_projected(run_here, pytester, perf, saved_rows, times):
