@@ -83,8 +83,8 @@ class Session:
             self._saver = RunSaver(self.config, self._all_benchmarks, benchmarks)
             self.config.pluginmanager.register(self._saver)
             self._tables = TableTimer(benchmarks, self.settings, self.pool)
-            self.config.pluginmanager.register(self._tables)
             self.config.add_cleanup(interrupt_when_told_to_end())
+            self.config.pluginmanager.register(self._tables)
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         if self.config.option.collectonly or self.config.option.no_header:
