@@ -118,7 +118,7 @@ class CaseChart:
         first, median, third = self.quartiles
         for part in np.split(np.arange(len(median)), sorted(self.breaks)):
             axes.fill_between(part, first[part], third[part], color="#ddd", linewidth=3)
-            axes.plot(part, median[part], ".-", color="#555", linewidth=1, markersize=2)
+            axes.plot(part, median[part], "-" if len(part) > 1 else ".", color="#555", linewidth=1)
         for place in self.breaks:
             axes.axvline(place - 0.5, **BREAK)
         for place in self.starved:

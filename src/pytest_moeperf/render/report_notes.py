@@ -16,6 +16,8 @@ from .advice import without_advice
 from .comparison import cells, remark, verdict_text
 
 INCONCLUSIVE = "inconclusive, and a large slowdown is not ruled out"
+# Without calibration every step is inconclusive, and a line for each would bury the other notes.
+MOST_UNDECIDED = 3
 
 
 def summary(step: Step) -> str:
@@ -28,12 +30,16 @@ def summary(step: Step) -> str:
 
 
 def notes_on_case(steps: Sequence[Step], threshold: float) -> list[str]:
-    """The remarks, and then the steps that are too uncertain to pass. The latest of each come first."""
+    """The remarks, and then the steps that come nearest to a large slowdown without a verdict."""
     with_remark = grouped((step for step in reversed(steps) if remark(step.compared)), lambda s: remark(s.compared))
     notes = [f"{_spans([step.span for step in same], len(steps))}: {note}" for note, same in with_remark.items()]
-    for step in reversed(steps):
+    undecided = [step for step in steps if _is_undecided(step, threshold)]
+    undecided.sort(key=lambda step: -(step.compared.ratio or 1))
+    for step in undecided[:MOST_UNDECIDED]:
         doubts = objections([replace(step.compared, case="it")], threshold)
         notes += [f"{step.span}: {without_advice(doubt.message)}" for doubt in doubts]
+    if len(undecided) > MOST_UNDECIDED:
+        notes.append(f"{counted(len(undecided) - MOST_UNDECIDED, 'more step')}: {INCONCLUSIVE}")
     return [*map(printable, notes)]
 
 
@@ -44,7 +50,7 @@ def notes_on_steps(steps_by_case: Iterable[Sequence[Step]], threshold: float) ->
     said = []
     for span, cases in by_span.items():
         counts = Counter(note for step in cases for note in remark(step.compared).split("; ") if note)
-        counts[INCONCLUSIVE] = sum(is_inconclusive(s.compared.verdict, s.compared.high, threshold) for s in cases)
+        counts[INCONCLUSIVE] = sum(_is_undecided(step, threshold) for step in cases)
         said += [(f"{note} ({counted(count, 'case')})", span) for note, count in counts.items() if count]
     by_note = grouped(said, lambda pair: pair[0])
     return [printable(f"{_spans([span for _, span in same], len(by_span))}: {note}") for note, same in by_note.items()]
@@ -74,6 +80,10 @@ def _compared(base: Sequence[Run], new: Sequence[Run], span: str, keyword: str, 
     for reason, same in grouped(chosen, lambda pair: pair[1]).items():
         yield f"{span}: {reason}: {', '.join(case for case, _ in same)}"
     yield from comparison.notes
+
+
+def _is_undecided(step: Step, threshold: float) -> bool:
+    return is_inconclusive(step.compared.verdict, step.compared.high, threshold)
 
 
 def _spans(spans: Sequence[str], of: int) -> str:

@@ -14,8 +14,9 @@ from made_runs import RELEASED, controls, make_run
 from matplotlib.figure import Figure
 
 from pytest_moeperf.render.charts import CaseChart
+from pytest_moeperf.render.report_notes import notes_on_case
 from pytest_moeperf.runs.saved import read_run
-from pytest_moeperf.runs.timeline import points_of, series_of
+from pytest_moeperf.runs.timeline import points_of, series_of, steps_of
 
 HOSTILE = "<script>document.title='pwned'</script> $x^$ \x00"
 
@@ -167,6 +168,15 @@ def test_a_library_that_was_upgraded_under_one_commit_gets_a_step_of_its_own(tmp
     make_run(tmp_path, 2, {"case": 9}, kernel_version="2.0", status=WRONG)
     step = "aaaaaaa/0001 → aaaaaaa/0002, not attributed to a commit: the library's version changed"
     assert opening().count(step) == 2
+
+
+def test_of_many_inconclusive_steps_the_largest_are_named(tmp_path):
+    times = enumerate([1, 1.5, 1.5, 1.5, 1.5, 1.5], 1)
+    points = points_of([read_run(make_run(tmp_path, n, {"case": time}, commit=str(n) * 40)) for n, time in times])
+    (steps,) = steps_of(points, series_of(points, ""), 0.03).values()
+    _, largest, *_, rest = notes_on_case(steps, 0.03)
+    assert largest.startswith("1111111 → 2222222: it may take up to 2.8")
+    assert rest.startswith("2 more steps: inconclusive")
 
 
 def test_a_picture_has_the_notes_and_round_ticks_on_a_labelled_axis(tmp_path, moeperf):
