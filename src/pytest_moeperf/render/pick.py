@@ -24,6 +24,9 @@ def pick_text(report: Report[Picked]) -> str:
     if lines:
         paragraphs.append(text_table(lines, HEADINGS, text_columns=2))
     paragraphs += [_paragraph(_remarks(report)), _paragraph(list(_recommendation(report)))]
+    for introduction, commands in _servings(picked):
+        # A command that was wrapped could not be pasted.
+        paragraphs.append("\n".join([_paragraph([introduction]), *(f"  {printable(line)}" for line in commands)]))
     return "\n\n".join(paragraphs)
 
 
@@ -38,6 +41,7 @@ def pick_page(report: Report[Picked]) -> str:
         headings=HEADINGS,
         lines=_table_lines(picked),
         remarks=[*_remarks(report), *_recommendation(report)],
+        servings=_servings(picked),
     )
 
 
@@ -87,9 +91,9 @@ def _verdict(picked: Picked, row: Candidate) -> str:
 
 
 def _request(row: Candidate) -> str:
-    if not row.request_seconds:
+    if not (row.request_seconds and row.request_interval):
         return "-"
-    return show_estimate(row.request_seconds, row.request_seconds * (1 + row.margin), lambda s: f"{_number(s)} s")
+    return show_estimate(row.request_seconds, row.request_interval[1], lambda seconds: f"{_number(seconds)} s")
 
 
 def _number(value: float | None) -> str:
@@ -141,6 +145,16 @@ def _recommendation(report: Report[Picked]) -> Iterator[str]:
     if missed:
         cause = "before the interruption" if report.interrupted else "for lack of --time, and may be better"
         yield f"{len(missed)} of the candidates were not measured {cause}: {_names(picked, missed, 4)}."
+
+
+def _servings(picked: Picked) -> list[tuple[str, Sequence[str]]]:
+    """For each choice whose adapter knows its server, the weights to get and the commands to run."""
+    choices = dict.fromkeys([picked.recommended, picked.near_lossless, picked.smallest])
+    return [
+        (f"To serve {_name(picked, choice)}: {choice.checkpoint}", choice.commands)
+        for choice in choices
+        if choice and choice.commands
+    ]
 
 
 def _described(picked: Picked, choice: Candidate) -> str:
