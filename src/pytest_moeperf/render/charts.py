@@ -72,7 +72,7 @@ class CaseChart:
     def of(cls, series: Series, steps: Sequence[Step]) -> "CaseChart":
         points, plotted = list(series.results), _with_histograms(series)
         # A few very slow calls would squeeze all the rest into one bin. They are counted in the last.
-        ends = np.array([np.percentile(series.samples(point), [0, 99]) for point in plotted])
+        ends = np.array([np.percentile(series.samples(point), [0, 95]) for point in plotted])
         edges = np.geomspace(ends.min() / 1.02, ends.max() * 1.02, BINS + 1)
         shares = []
         for point in plotted:
@@ -117,7 +117,7 @@ class CaseChart:
     def _draw_trend(self, axes: Axes) -> None:
         first, median, third = self.quartiles
         for part in np.split(np.arange(len(median)), sorted(self.breaks)):
-            axes.fill_between(part, first[part], third[part], color="#ddd", linewidth=3)
+            axes.fill_between(part, first[part], third[part], color="#ddd", linewidth=0 if len(part) > 1 else 3)
             axes.plot(part, median[part], "-" if len(part) > 1 else ".", color="#555", linewidth=1)
         for place in self.breaks:
             axes.axvline(place - 0.5, **BREAK)
