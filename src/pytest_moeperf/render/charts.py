@@ -71,12 +71,12 @@ class CaseChart:
     @classmethod
     def of(cls, series: Series, steps: Sequence[Step]) -> "CaseChart":
         points, plotted = list(series.results), _with_histograms(series)
-        # A few very slow calls would squeeze all the rest into one bin. They are counted in the last.
+        # A few very slow calls would squeeze all the rest into one bin, so they are left out.
         ends = np.array([np.percentile(series.samples(point), [0, 95]) for point in plotted])
         edges = np.geomspace(ends.min() / 1.02, ends.max() * 1.02, BINS + 1)
         shares = []
         for point in plotted:
-            counts, _ = np.histogram(series.samples(point).clip(max=edges[-1]), edges)
+            counts, _ = np.histogram(series.samples(point), edges)
             mark = f" {STARVED}" if series.was_starved(point) else ""
             label = f"{point.label} {_cut(point.message, 22)} ({show_time(series.median(point))}{mark})"
             shares.append((points.index(point), label, 100 * counts / counts.sum()))
