@@ -13,6 +13,7 @@ from ...models.model import ACTIVATION_SETTINGS
 from ..forward import ACTIVATIONS, LayerDescription
 from .evidence import Suspect
 from .misreadings import OTHER_EXPERTS, Change, Misreading, lowest_code, misreadings, scale_indexings
+from .parts import KEPT_WEIGHTS
 from .plain import GEMM, Plain, in_matrices, listed
 
 TILES = [1 << power for power in range(13)]
@@ -55,11 +56,13 @@ def expert_suspects(correct: Plain, arithmetic: Arithmetic) -> Iterator[Suspect]
 
 def _misread(correct: Plain) -> Iterator[Suspect]:
     """In a mix of formats, a mistake in one format's code shows in all the matrices of that format."""
+    # A row's matrices are kept while each subset of them is tried.
+    kept = max(2 * KEPT_WEIGHTS * len(correct.names) // correct.expert_size, 1)
     by_format = {stack.stored.format: stack for stack in correct.stacks.values()}
     for weight_format, sample in by_format.items():
         own = {name for name, stack in correct.stacks.items() if stack.stored.format == weight_format}
         for cause, misread in misreadings(sample):
-            wrong = lru_cache(32)(partial(_misread_matrix, correct, misread))
+            wrong = lru_cache(kept)(partial(_misread_matrix, correct, misread))
             for names in filter(own.issuperset, correct.subsets):
                 yield Suspect(in_matrices(names, cause), correct.misreading(names, wrong))
 
