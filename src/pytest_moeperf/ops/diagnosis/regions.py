@@ -67,8 +67,10 @@ def _kinds(parts: Parts, used: Tensor, inside: Tensor) -> Iterator[tuple[str, Te
     yield f"multiplied by {_rounded(1, factor - 1):g}", factor * correct
     for what, dim in (("outputs", 0), ("inputs", 1)):
         yield _moved(what, correct, used, dim)
-    others = normalize(used - correct, dim=1) @ normalize(used, dim=1).T
-    yield "added to other outputs, as by an accumulator that is not cleared", correct + used[others.argmax(1)]
+    sources = (normalize(used - correct, dim=1) @ normalize(used, dim=1).T).fill_diagonal_(0).argmax(1)
+    # Beside weights that are far too large, the correct ones would fit as well as nothing.
+    if (used - correct - used[sources])[inside].norm() < 0.2 * correct[inside].norm():
+        yield "added to other outputs, as by an accumulator that is not cleared", correct + used[sources]
     if parts.scales is not None:
         yield from _quantized_kinds(parts, used, inside)
     yield "each output is off by a factor", _by_blocks(used, correct, (1, used.shape[1]))

@@ -16,6 +16,8 @@ from .evidence import Evidence
 from .routing import in_every_call
 
 TILES = (2, 4, 8, 16, 32, 48, 64, 128, 256)
+# With fewer columns than this for each slot, some factors would fit any row.
+COLUMNS_PER_SLOT = 4
 # Factors within this share of each other are the same.
 SAME = 0.02
 # A search among all pairs of a token and an expert goes over at most this many weights, for this many rows.
@@ -26,16 +28,19 @@ Chosen = Callable[[Call], Tensor]
 def slot_cause(evidence: Evidence, is_routed: bool) -> str | None:
     """For a kernel whose experts compute correctly."""
     wrong = evidence.wrong
+    if evidence.got.shape[1] < COLUMNS_PER_SLOT * evidence.rows.places.shape[1]:
+        return None
     terms = evidence.correct.terms(evidence.rows[wrong]).double()
     missing = evidence.got[wrong] - terms.sum(1)
     factors = 1 + torch.linalg.lstsq(terms.mT, missing[..., None], rcond=1e-5, driver="gelsd").solution[..., 0]
-    factors[~evidence.got[wrong].any(1)] = 0
+    is_empty = ~evidence.got[wrong].any(1, keepdim=True)
+    factors = factors.masked_fill(is_empty, 0)
     if not _reproduces(evidence, terms, factors):
         return _left_in(evidence) or _strangers(evidence)
     # A slot with a tiny routing weight is lost in the noise.
     is_visible = terms.norm(dim=2) > (4 * evidence.noise[wrong] * terms.sum(1).norm(dim=1))[:, None]
     is_off = is_visible & ((factors - 1).abs() > torch.maximum(evidence.noise[wrong, None], torch.tensor(SAME / 4)))
-    lost = is_visible & (factors.abs() < SAME)
+    lost = (is_visible | (is_empty & terms.any(2))) & (factors.abs() < SAME)
     if lost.any() and _reproduces(evidence, terms, torch.where(lost, 0, 1)):
         return _which(evidence, lost, 0, is_routed)
     gain = float((evidence.got[wrong] * terms.sum(1)).sum() / terms.sum(1).square().sum())
@@ -160,7 +165,8 @@ def _left_in(evidence: Evidence) -> str | None:
     got, surplus = evidence.got.nan_to_num(0), evidence.got[wrong] - expected
     gaps = torch.cdist(surplus, got, compute_mode="donot_use_mm_for_euclid_dist")
     sources = gaps.scatter(1, wrong[:, None], torch.inf).argmin(1)
-    if evidence.left_over(wrong, expected + got[sources]) > 1:
+    # Beside an output that is far too large, the correct one would fit as well as nothing.
+    if evidence.left_over(wrong, expected + got[sources]) > 1 or evidence.left_over(wrong, got[sources]) <= 1:
         return None
     row, source = (evidence.name_of(int(rows[-1])) for rows in (wrong, sources))
     return f"an accumulator is not cleared: {row} also holds the output of {source}"
