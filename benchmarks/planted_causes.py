@@ -1,8 +1,9 @@
 """What cause the suite prints for each planted bug in a module of adapters.
 
-Every adapter that FILE defines, with a `name` and a `bug` or a docstring of its own, goes through the accuracy suite in
-one pytest run. Each stops at its first cause, or after as many failures as the suite examines. The table has the stated
-bug beside the cause, for you to judge. Unknown arguments go to pytest, such as --moe-sweep=quick.
+Every adapter that FILE defines, with a `bug` or a docstring of its own, goes through the accuracy suite in one pytest
+run, unless its name begins with `_` or `Right`. Each stops at its first cause, or after as many failures as the suite
+examines. The table has the stated bug beside the cause, for you to judge.
+Unknown arguments go to pytest, such as --moe-sweep=quick.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def planted(module):
     """Each adapter's name in the module, with the adapter and its bug."""
     for name, adapter in vars(module).items():
         is_own = isinstance(adapter, type) and issubclass(adapter, Kernel) and adapter.__module__ == module.__name__
-        if is_own and (bug := vars(adapter).get("bug") or adapter.__doc__):
+        if is_own and not name.startswith(("_", "Right")) and (bug := vars(adapter).get("bug") or adapter.__doc__):
             yield name, adapter, " ".join(bug.split())
 
 

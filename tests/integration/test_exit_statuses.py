@@ -189,6 +189,7 @@ def test_the_sweep_is_real_pytest_and_passes_only_if_all_of_it_did(project, stat
         ("wrong at 2, wrong at 65", "wrong at 2", 0, {"t2": "broken_on_both", "t65": "fixed"}),
         ("wrong at 65", "wrong at 2", 1, {"t2": "wrong", "t65": "fixed"}),
         ("wrong at 65", "worse at 65", 1, {"t65": "less_accurate"}),
+        ("wrong at 65", "refuses 65", 0, {"t65": "refused"}),
         ("wrong at 3", "wrong at 3", 0, {"t3": "broken_on_both"}),
     ],
 )
@@ -209,6 +210,17 @@ def test_history_and_bisect_name_the_commit_that_broke_a_case_beside_an_old_faul
     assert "1 fixed, 1 newly broken, 3 still correct" in out
     assert moeperf("bisect", commits[0], "HEAD", "--json=found.json", "--", CHOICE)[0] == 1
     assert json_of(pytester, "found.json")["culprit"] == commits[1]
+
+
+def test_a_feature_that_the_candidate_no_longer_declares_is_lost(project, moeperf, own_sweep, monkeypatch):
+    own_sweep(SWEEP.format(last_line="moe_kernel.check()").replace("tokens=[2, 65]", "routing=['same', 'skipped']"))
+    # The checkout's adapter is the candidate's, and only the baseline's has the feature.
+    monkeypatch.setattr("scripted_kernel.Scripted.features", ())
+    declared = {"older": (("features", ("skipped_ids",)),), "right": (("features", ()),)}
+    monkeypatch.setattr("pytest_moeperf.worker.host.declarations_of", lambda _: declared[behaviour()])
+    project("older", "right")
+    code, out, _ = moeperf("ab", "HEAD~1", "HEAD", "--", CHOICE)
+    assert (code, "2 lost, 2 still correct" in out) == (1, True)
 
 
 OTHER_CASES = """

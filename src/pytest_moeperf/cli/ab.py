@@ -63,8 +63,7 @@ def run(options: Namespace) -> int:
     )
     findings, notes = findings_in(timed, bench.collection), notes_in(timed)
     for sweep in sweeps:
-        comparison.cases += sweep.changes()
-        comparison.unmatched += sweep.losses()
+        comparison.cases += [change for *_, change in sweep.steps()]
         comparison.sweeps.append(sweep.tally())
         findings += sweep.findings()
         notes += sweep.notes()

@@ -28,13 +28,14 @@ from ..measure.measurement import admitted, measure
 from ..measure.results import Result
 from ..render.comparison import verdict_text
 from ..render.sweep import tally_text
+from ..runner.accuracy import Key
 from ..runs.comparison import Compared, error_grew
 from ..runs.correctness import correctness_change
 from ..runs.findings import judged
 from ..stats.rules import Once, Steps
 from .across_builds.arguments import Workbench, add_build_arguments, workbench
 from .across_builds.findings import findings_in, lost_in, notes_in, unmatched_in
-from .across_builds.sweeps import KernelSweep, run_sweeps, sweep_build, swept_change
+from .across_builds.sweeps import KernelSweep, checked_among, run_sweeps, sweep_build, swept_change
 from .across_builds.timing import BuildsRun, run_benchmarks
 from .outputs import deliver
 
@@ -235,16 +236,15 @@ class _Bisector:
         assert good.timing is not None
         return error_grew(good.timing.row.rel_error, result.timing.row.rel_error) if result.timing else result.reason
 
-    def _fails_in_the_sweep(self, sweep: KernelSweep, key: str, verdict: Outcome, build: Build) -> bool | str:
+    def _fails_in_the_sweep(self, sweep: KernelSweep, key: Key, verdict: Outcome, build: Build) -> bool | str:
         """Only that one test is run, so other faults may come and go in the range."""
-        tests = sweep_build(sweep.job, build, sweep.scope, self.bench, only=key)
-        if key not in tests:
-            return "it does not take the case"
-        checked = tests[key].checked
-        change = swept_change(key, sweep.checked(key, sweep.builds[0]), checked, build)
+        checked = checked_among(sweep_build(sweep.job, build, sweep.scope, self.bench, only=key.test), key)
+        good = sweep.checked(key, sweep.builds[0])
+        change = swept_change(sweep.names[key], good, checked)
         if change is not None and change.verdict is verdict:
             return True
-        return False if checked.outcome in JUDGED else checked.reason
+        # A commit that refuses the case as the good end does is from before the feature came.
+        return False if checked.outcome in (*JUDGED, good.outcome) else checked.reason
 
     def _timed_alone(self, job: Job, build: Build) -> Result:
         """A kernel may be wrong only while it is timed."""

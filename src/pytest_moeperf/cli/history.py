@@ -86,11 +86,12 @@ def run(options: Namespace) -> int:
     files = [paths[0] for paths in timed.saved if paths]
     history = History(options.threshold, steps, drifts, unmatched_in(timed), [*map(str, files)])
     findings, notes = findings_in(timed, bench.collection) + unbuilt, notes_in(timed)
-    for sweep in sweeps:
+    changes = [step for sweep in sweeps for step in sweep.steps()]
+    for before, after, change in sorted(changes, key=lambda step: builds.index(step[1])):
         # A fault that a build only inherits is in the tally.
-        changes = (step for step in sweep.steps() if step[2].verdict not in (Outcome.BROKEN_ON_BOTH, Outcome.LOST))
-        history.steps.extend(_step(change, before, after) for before, after, change in changes)
-        history.unmatched.extend(sweep.losses())
+        if change.verdict is not Outcome.BROKEN_ON_BOTH:
+            history.steps.append(_step(change, before, after))
+    for sweep in sweeps:
         history.sweeps.append(sweep.tally())
         findings += sweep.findings()
         notes += sweep.notes()
@@ -185,11 +186,9 @@ def history_text(report: Report[History]) -> Iterator[str]:
         yield "\n".join(f"- {printable(remark)}" for remark in remarks)
     threshold = f"{100 * history.threshold:g}%"
     summary = f"Each build against the one before it, at a threshold of {threshold}: {_tally(timed_steps)}."
-    yield f"{summary}\nThe last against the first: {_tally(history.drifts)}." if history.drifts else summary
-    if history.sweeps:
-        yield "\n".join(
-            ["The last against the first:", *(f"- {printable(tally_text(tally))}" for tally in history.sweeps)]
-        )
+    tallies = [_tally(history.drifts) + "."] if history.drifts else []
+    tallies += [printable(tally_text(tally)) for tally in history.sweeps]
+    yield f"{summary}\nThe last against the first: " + "\n".join(tallies) if tallies else summary
     yield from map(printable, report.remarks())
 
 

@@ -1,6 +1,7 @@
 """The kinds of file that we write, and how each is known by its content. Every pytest run imports this."""
 
 import json
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,18 @@ def _is_report(path: Path) -> bool:
     return any(title in head and style in head for title, style in PAGE_HEADS)
 
 
+def with_checksum(script: bytes) -> bytes:
+    """People edit a script before they file it, and it is then theirs."""
+    return script + f"# An edited copy is never replaced. Checksum: {zlib.crc32(script):08x}\n".encode()
+
+
+def _is_unedited_script(path: Path) -> bool:
+    if SCRIPT_MARK.encode() not in _head(path):
+        return False
+    lines = path.read_bytes().splitlines(keepends=True)
+    return with_checksum(b"".join(lines[:-1])) == b"".join(lines)
+
+
 def _tensor_metadata(path: Path) -> dict[str, str]:
     from safetensors import SafetensorError, safe_open
 
@@ -81,6 +94,6 @@ RESULT = Kind("result of a moeperf command", _is_result, is_cleared=True)
 RUN = Kind("run of pytest-benchmark", lambda path: _json_keys(path) >= RUN_KEYS, is_cleared=True)
 REPORT = Kind("page or picture of moeperf's", _is_report)
 TRACE = Kind("trace", lambda path: "moeperf_trace" in _tensor_metadata(path))
-SCRIPT = Kind("script of moeperf's", lambda path: SCRIPT_MARK.encode() in _head(path), is_cleared=True)
+SCRIPT = Kind("unedited script of moeperf's", _is_unedited_script, is_cleared=True)
 SCRIPT_DATA = Kind("script's data", lambda path: "moeperf_script" in _tensor_metadata(path), is_cleared=True)
 DUMP = Kind("dump", lambda path: "moeperf_dump" in _tensor_metadata(path))

@@ -8,6 +8,10 @@ from .base import Kernel
 SHARING = ("expert_parallel", "skipped_ids")
 
 
+def declarations_of(adapter: type[Kernel]) -> tuple[tuple[str, object], ...]:
+    return tuple((name, tuple(getattr(adapter, name))) for name in ("formats", "mixed_formats", "groups", "features"))
+
+
 def why_not_claimed(adapter: type[Kernel], case: Case) -> str | None:
     """A kernel gets no test for such a case."""
     if adapter.operation != case.op or not adapter.takes_format(case.format):

@@ -1,5 +1,6 @@
 """One job on several builds, which are interleaved."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ..builds.prepare import Build
-from ..core.errors import Interrupted, KernelFailure, NotEmulated
+from ..core.errors import FailureKind, Interrupted, KernelFailure, NotEmulated
 from ..core.memory import PROCESSES, SERVER
 from ..core.outcome import Ground, Outcome
+from ..kernels.declared import declarations_of
 from ..kernels.registry import select
 from ..kernels.spec import KernelSpec
 from ..runs.comparison import Compared, compare_results
@@ -35,6 +37,7 @@ BUILD_LIMITS = replace(BRIEF, checking=5)
 NOT_CORRECT = (Outcome.WRONG, Outcome.KNOWN_FAULT)
 """A kernel with one of these is wrong, since a known fault is no excuse beside a rival."""
 JUDGED = (Outcome.CORRECT, Outcome.WRONG)
+FATAL = (FailureKind.CRASH, FailureKind.HANG)
 UNJUDGED = (Outcome.REFUSED, Outcome.UNCHECKED, Outcome.BROKEN, Outcome.STOPPED)
 """The kernel's result was never seen."""
 
@@ -61,6 +64,16 @@ def formats_on(job: Job, build: Build, pool: WorkerPool) -> tuple[str, ...]:
     with suppress(KernelFailure, NotEmulated):
         return pool.usable_library(job_on(job, build)).formats
     return ()
+
+
+def as_declared_by(build: Build, job: Job, pool: WorkerPool) -> KernelSpec:
+    """The kernel with the formats and features of that build's own adapter, so that it gets that build's tests."""
+    on_build = job_on(job, build)
+    with suppress(KernelFailure, NotEmulated):
+        declarations = pool.usable_library(on_build).declarations
+        if declarations != declarations_of(on_build.spec.adapter):
+            return on_build.spec.with_parameters(**dict(declarations))
+    return on_build.spec
 
 
 def start_workers(job: Job, builds: Sequence[Build], settings: Settings, pool: WorkerPool) -> None:
@@ -138,6 +151,8 @@ def checked_in(outcome: Outcome, reason: str, checks: Sequence[Check]) -> Checke
     against_reference = [made for made in checks if made.token_counts and made.arithmetic]
     verdicts = [verdict for made in against_reference for verdict in made.verdicts]
     errors = [verdict.rel_error for verdict in verdicts if outcome is Outcome.CORRECT or verdict.problems]
+    # A crash leaves no more of an output than a NaN does.
+    errors += [math.inf for made in checks if made.failure and made.failure.kind in FATAL]
     arithmetic = str(against_reference[0].arithmetic) if against_reference else None
     return Checked(outcome, reason, max(errors, default=None), arithmetic)
 

@@ -159,7 +159,7 @@ def _idle(records: list[Record]) -> Iterator[str]:
     if idle := [record for record in records if record.idle]:
         yield f"{len(idle)} x {kernels_of(idle)}: the test took moe_kernel and never called it, so it checked nothing"
     for kernel, group in grouped(records, lambda record: record.kernel).items():
-        if kernel and all(record.unsupported for record in group):
+        if kernel and all(record.outcome == "skipped" and record.unsupported for record in group):
             yield f"{kernel} skipped every case"
 
 

@@ -16,6 +16,8 @@ WORDS = {
     Outcome.LESS_ACCURATE: "less accurate",
     Outcome.LOST: "lost",
     Outcome.BROKEN_ON_BOTH: "broken on both",
+    Outcome.SAME: "now tolerated",
+    Outcome.REFUSED: "now refused",
     Outcome.CORRECT: "still correct",
 }
 ALWAYS_COUNTED = (Outcome.FIXED, Outcome.WRONG)
@@ -42,13 +44,11 @@ def sweep_table(cases: Sequence[Compared], escape: Callable[[str], str], style: 
 
 
 def sweep_remarks(cases: Sequence[Compared]) -> Iterator[str]:
-    """The first case of each verdict that fails is told in full, and so is each failure that has no error to show."""
-    for verdict, listed, _ in _listed(cases):
-        for place, case in enumerate(listed):
-            is_first_to_fail = place == 0 and verdict in (Outcome.WRONG, Outcome.LESS_ACCURATE)
-            failed_error = case.base_error if verdict is Outcome.FIXED else case.new_error
-            if is_first_to_fail or failed_error is None:
-                yield f"{case.case}: {case.note}"
+    """The first case of each verdict is told in full, unless its errors say enough."""
+    for verdict, (case, *_), _ in _listed(cases):
+        failed_error = case.base_error if verdict is Outcome.FIXED else case.new_error
+        if verdict not in (Outcome.FIXED, Outcome.BROKEN_ON_BOTH) or failed_error is None:
+            yield f"{case.case}: {case.note}"
 
 
 def tally_text(tally: SweepTally) -> str:

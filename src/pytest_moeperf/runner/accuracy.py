@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pytest
 
@@ -46,11 +47,18 @@ class Swept:
     """By name, the tests that apply and could not run, each with the reason."""
 
 
+class Key(NamedTuple):
+    """It is the same for every build, and for every setting of a kernel."""
+
+    test: str
+    case: str = ""
+    """It is empty for the test's own case."""
+
+
 @dataclass(frozen=True)
 class SweptTest:
     name: str
-    key: str
-    """It is the same for every build and every kernel."""
+    key: Key
     checked: Checked
 
 
@@ -64,7 +72,7 @@ def sweep(
     stop_at: Collection[Outcome] = NO_VERDICT,
     only: str = "",
 ) -> list[SweptTest]:
-    """All its tests, or the one that has the key `only` among its results."""
+    """All its tests, or the one that `only` names, as the first part of its key does."""
     folder = suite_folder("correctness")
     arguments = [*ISOLATED, *PLUGINS, "--tb=no", f"--rootdir={folder}", f"--ignore={folder / LEFT_OUT}", str(folder)]
     plugin = _Sweep(replace(settings, specs=[spec], dump=None, scope=scope), stop_at, only)
@@ -118,7 +126,7 @@ class _Sweep:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if is_ours(item) and parameter_of(item).spec is not NO_KERNEL]
         if self._only:
-            items[:] = [item for item in items if self._only.startswith(_key(item))]
+            items[:] = [item for item in items if _key(item).test == self._only]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
@@ -159,13 +167,13 @@ def _results(item: pytest.Item, outcome: Outcome, reason: str) -> list[SweptTest
         checked = checked_in(
             Outcome.WRONG if failure else Outcome.CORRECT, headline(failure) if failure else "", its_checks
         )
-        place = "" if case == parameter_of(item).case else f" on {case}"
-        results.append(SweptTest(f"{item.name}{place}", f"{_key(item)}{place}", checked))
+        other = "" if case == parameter_of(item).case else str(case)
+        results.append(SweptTest(f"{item.name} on {other}" if other else item.name, _key(item, other), checked))
     return results
 
 
-def _key(item: pytest.Item) -> str:
-    return item.nodeid.replace(f"-{parameter_of(item).spec.title}-", "-", 1)
+def _key(item: pytest.Item, case: str = "") -> Key:
+    return Key(item.nodeid.replace(f"-{parameter_of(item).spec.title}-", "-", 1), case)
 
 
 def _outcome(report: pytest.TestReport, record: Record) -> Outcome:

@@ -111,7 +111,7 @@ def _latest_build_for(job: Job, builds: Sequence[Build], settings: Settings, poo
 
 
 def _without_known_faults(settings: Settings) -> Settings:
-    """A known fault is the command's to judge, since it may be a fault of one build only."""
+    """A test that is an xfail would never say what it wants timed."""
     return replace(settings, faults=[])
 
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 from ..core.outcome import Outcome
-from ..core.units import show_error
 from .comparison import Compared, error_grew
 
 # An output of zeros has this error. Beyond it an output is garbage, whose size changes from run to run.
@@ -18,7 +17,7 @@ class Checked:
     outcome: Outcome
     reason: str = ""
     error: float | None = None
-    """The kernel error. A failure has none unless it is a wrong result."""
+    """The kernel error. It is infinite for a NaN, a crash or a hang, and None for an exception."""
     arithmetic: str | None = None
     """The declaration that it was judged by."""
     loads: bool = True
@@ -34,19 +33,21 @@ def correctness_change(case: str, baseline: Checked, candidate: Checked) -> Comp
     if is_wrong and (not was_wrong or (baseline.loads and not candidate.loads)):
         return replace(errors, verdict=Outcome.WRONG, note=f"the candidate is wrong: {candidate.reason}")
     if is_wrong and _errs_more(baseline, candidate):
-        before, after = (show_error(checked.error or 0) for checked in (baseline, candidate))
-        note = f"both are wrong, and the kernel error grew from {before} to {after}"
+        note = f"both are wrong, and the candidate is worse: {candidate.reason}"
         return replace(errors, verdict=Outcome.LESS_ACCURATE, note=note, less_accurate=True)
     if is_wrong:
         return replace(errors, verdict=Outcome.BROKEN_ON_BOTH, note=f"both are wrong: {candidate.reason}")
     if candidate.outcome is not Outcome.CORRECT:
         return None
+    # An unchanged declaration keeps the error within the same tolerance, so only a changed one is looked into.
+    if baseline.arithmetic != candidate.arithmetic and baseline.error is not None and candidate.error is not None:
+        note = f"its declared arithmetic changed: {baseline.arithmetic} -> {candidate.arithmetic}"
+        if _errs_more(baseline, candidate):
+            return replace(errors, verdict=Outcome.LESS_ACCURATE, note=note, less_accurate=True)
+        if was_wrong and not _errs_more(candidate, baseline):
+            return replace(errors, verdict=Outcome.SAME, note=f"it now passes only because {note}")
     if was_wrong:
         return replace(errors, verdict=Outcome.FIXED, note=f"the baseline is wrong: {baseline.reason}")
-    # An unchanged declaration keeps the error within the same tolerance, so only a changed one is looked into.
-    if baseline.arithmetic != candidate.arithmetic and _errs_more(baseline, candidate):
-        note = f"its declared arithmetic changed: {baseline.arithmetic} -> {candidate.arithmetic}"
-        return replace(errors, verdict=Outcome.LESS_ACCURATE, note=note, less_accurate=True)
     return None
 
 

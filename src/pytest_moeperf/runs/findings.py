@@ -1,6 +1,5 @@
 """What compared cases mean for the exit status. `ab`, `history`, `bisect`, `compare` and pytest all come here."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -26,7 +25,10 @@ def objections(cases: Sequence[Compared], threshold: float) -> list[Finding]:
             message = f"{case.case} may take up to {case.high:.2f} times as long; {remedy} would settle it."
             findings.append(Finding(Outcome.INCONCLUSIVE, message))
         if case.less_accurate and not case.swept:
-            before, after = show_error(case.base_error or 0), show_error(case.new_error or math.inf)
+            before, after = (
+                show_error(case.base_error or 0),
+                "a NaN or a crash" if case.new_error is None else show_error(case.new_error),
+            )
             message = f"The kernel error of {case.case} grew from {before} to {after}."
             findings.append(Finding(Outcome.LESS_ACCURATE, message))
     if worse := sum(case.less_accurate and case.swept for case in cases):
@@ -52,7 +54,9 @@ def judged(report: Report[T], cases: Sequence[Compared], unmatched: Iterable[Unm
     if set(timed) == {Outcome.BROKEN_ON_BOTH}:
         message = "No time was compared, since a kernel that is wrong is never timed. Choose a case that it gets right."
         findings.append(Finding(Outcome.BROKEN_ON_BOTH, message))
-    if lost := sum(case.lost for case in unmatched):
+    if lost := sum(case.lost for case in unmatched) + sum(
+        case.swept and case.verdict is Outcome.LOST for case in cases
+    ):
         findings.append(Finding(Outcome.LOST, f"The candidate lost {counted(lost, 'case')}."))
     report = replace(report, findings=findings)
     highs = [case.high or 0 for case in cases if case.verdict is Outcome.INCONCLUSIVE]

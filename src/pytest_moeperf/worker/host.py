@@ -23,7 +23,7 @@ from ..core.row import DeviceState
 from ..emulation import amx
 from ..emulation.ptx.kernel import orders
 from ..kernels.base import Call, Kernel
-from ..kernels.declared import why_lacking_a_feature, why_not_claimed
+from ..kernels.declared import declarations_of, why_lacking_a_feature, why_not_claimed
 from ..kernels.local_ids import with_local_ids
 from ..kernels.spec import KernelSpec, Threads
 from ..kernels.validation import checked_variables
@@ -83,6 +83,8 @@ class Library:
     formats: tuple[str, ...]
     commit: str = ""
     environment: tuple[tuple[str, str], ...] = ()
+    declarations: tuple[tuple[str, object], ...] = ()
+    """The members of this build's adapter that decide which tests it gets."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,16 @@ class Host:
             return f"{lacking}{remedy}"
         version, build, commit = (str(fact()) for fact in (kernel.version, kernel.build, kernel.commit))
         variables = checked_variables("the result of server_environment()", kernel.server_environment())
-        return Library(version, build, str(torch.__version__), gpu, tuple(adapter.formats), commit, variables)
+        return Library(
+            version,
+            build,
+            str(torch.__version__),
+            gpu,
+            tuple(adapter.formats),
+            commit,
+            variables,
+            declarations_of(adapter),
+        )
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
         """The cases come from the user's checkout, and this build's adapter may declare less."""

@@ -13,7 +13,7 @@ from pytest_moeperf.runs.comparison import Compared, Comparison, SweepTally
 from pytest_moeperf.runs.correctness import Checked, correctness_change
 from pytest_moeperf.runs.findings import judged
 
-CORRECT, CRASH = Checked(Outcome.CORRECT, "", 0.01, "bf16"), Checked(Outcome.WRONG, "SIGSEGV")
+CORRECT, CRASH = Checked(Outcome.CORRECT, "", 0.01, "bf16"), Checked(Outcome.WRONG, "SIGSEGV", math.inf)
 
 
 def wrong(error):
@@ -31,7 +31,12 @@ def wrong(error):
         (CRASH, CORRECT, "fixed"),
         (wrong(0.3), Checked(Outcome.REFUSED), None),
         (wrong(0.3), wrong(0.33), "broken_on_both"),
-        (wrong(0.3), CRASH, "broken_on_both"),
+        (wrong(0.3), CRASH, "less_accurate"),
+        (wrong(1.4), CRASH, "broken_on_both"),
+        (CRASH, CRASH, "broken_on_both"),
+        (wrong(0.3), Checked(Outcome.WRONG, "ValueError"), "broken_on_both"),
+        (wrong(0.03), Checked(Outcome.CORRECT, "", 0.03, "fp8"), "same"),
+        (wrong(0.3), Checked(Outcome.CORRECT, "", 0.03, "fp8"), "fixed"),
         (wrong(3), wrong(math.inf), "broken_on_both"),
         (wrong(0.3), wrong(0.6), "less_accurate"),
         (wrong(0.3), wrong(math.inf), "less_accurate"),

@@ -19,7 +19,7 @@ from pytest_moeperf.cli.bisect import Bisection
 from pytest_moeperf.cli.history import History
 from pytest_moeperf.cli.outputs import document_of
 from pytest_moeperf.cli.replay import Replayed
-from pytest_moeperf.core.output_kinds import DUMP, REPORT, RESULT, RUN, TRACE
+from pytest_moeperf.core.output_kinds import DUMP, REPORT, RESULT, RUN, SCRIPT, SCRIPT_MARK, TRACE, with_checksum
 from pytest_moeperf.core.report import Report
 from pytest_moeperf.render.pick import pick_page
 from pytest_moeperf.runs.candidates import Picked
@@ -238,3 +238,11 @@ def test_a_dump_replaces_only_the_dump_of_its_own_seed(run_here, pytester):
     first.write_text("mine")
     fail(0).stdout.fnmatch_lines(["The case could not be dumped: *is not an earlier dump*"])
     assert first.read_text() == "mine"
+
+
+def test_a_script_is_ours_only_until_it_is_edited(tmp_path):
+    script = tmp_path / "repro.py"
+    script.write_bytes(with_checksum(f"# {SCRIPT_MARK}\nthreads = 1\n".encode()))
+    assert SCRIPT.recognizes(script)
+    script.write_text(script.read_text().replace("threads = 1", "threads = 2"))
+    assert not SCRIPT.recognizes(script)

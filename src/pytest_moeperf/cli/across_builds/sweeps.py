@@ -4,45 +4,44 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ...builds.prepare import Build
 from ...core.outcome import Ground, Outcome
 from ...core.report import Finding, could_not_run
-from ...measure.across_builds import JUDGED, spec_on, with_baselines
+from ...measure.across_builds import JUDGED, as_declared_by, spec_on, with_baselines
 from ...measure.job import Job
 from ...measure.results import Result
 from ...measure.sweeps import Scope
-from ...runner.accuracy import SweptTest, few_experts, sweep
+from ...runner.accuracy import Key, SweptTest, few_experts, sweep
 from ...runs.comparison import Compared, SweepTally
 from ...runs.correctness import Checked, correctness_change
-from ...runs.losses import Unmatched
 from .arguments import Workbench
 from .timing import BuildsRun
 
 NOT_RUN = Checked(Outcome.UNMEASURED)
+UNDECLARED = Checked(Outcome.REFUSED, "its adapter does not declare the format or a feature of the case")
 
 
 @dataclass(frozen=True)
 class KernelSweep:
-    """One kernel's sweep. It has the tests of the last build."""
+    """One kernel's sweep. Each build gets the tests of all that its own adapter declares."""
 
     job: Job
     scope: Scope
-    tests: Mapping[Build, Mapping[str, SweptTest]]
+    tests: Mapping[Build, Mapping[Key, SweptTest]]
     """For each build that has the kernel, its tests by their keys."""
     builds: Sequence[Build]
 
-    @property
-    def names(self) -> dict[str, str]:
-        """By key, each test's name."""
-        return {key: test.name for key, test in self.tests[self.builds[-1]].items()}
+    @cached_property
+    def names(self) -> dict[Key, str]:
+        return {key: test.name for tests in self.tests.values() for key, test in tests.items()}
 
-    def checked(self, key: str, build: Build) -> Checked:
-        test = self.tests.get(build, {}).get(key)
-        return test.checked if test else NOT_RUN
+    def change(self, key: Key, baseline: Build, candidate: Build) -> Compared | None:
+        return swept_change(self.names[key], self.checked(key, baseline), self.checked(key, candidate))
 
-    def change(self, key: str, baseline: Build, candidate: Build) -> Compared | None:
-        return swept_change(self.names[key], self.checked(key, baseline), self.checked(key, candidate), candidate)
+    def checked(self, key: Key, build: Build) -> Checked:
+        return checked_among(self.tests[build], key) if build in self.tests else NOT_RUN
 
     def steps(self) -> Iterator[tuple[Build, Build, Compared]]:
         """Each change from one build to the next."""
@@ -51,13 +50,6 @@ class KernelSweep:
             for baseline, candidate in with_baselines(outcomes):
                 if change := self.change(key, baseline, candidate):
                     yield baseline, candidate, change
-
-    def changes(self) -> list[Compared]:
-        return [change for *_, change in self.steps() if change.verdict is not Outcome.LOST]
-
-    def losses(self) -> list[Unmatched]:
-        lost = ((build, change) for _, build, change in self.steps() if change.verdict is Outcome.LOST)
-        return [Unmatched(change.case, f"on {build.name}: {change.note}", lost=True) for build, change in lost]
 
     def tally(self) -> SweepTally:
         """The last build against the first."""
@@ -94,14 +86,24 @@ class KernelSweep:
         return [f"The accuracy sweep checked nothing of {name} at its own shapes, so it ran at the timed widths."]
 
 
-def swept_change(name: str, baseline: Checked, candidate: Checked, build: Build) -> Compared | None:
-    """Two kernels are not expected to take the same cases, or to be equally accurate."""
+def checked_among(tests: Mapping[Key, SweptTest], key: Key) -> Checked:
+    """A test that ended without a verdict has one result for all its cases."""
+    if key in tests:
+        return tests[key].checked
+    whole = tests.get(Key(key.test))
+    if whole and whole.checked.outcome is not Outcome.REFUSED:
+        return NOT_RUN
+    has_other_cases = not key.case and any(other.test == key.test for other in tests)
+    return NOT_RUN if has_other_cases else UNDECLARED
+
+
+def swept_change(name: str, baseline: Checked, candidate: Checked) -> Compared | None:
+    """To refuse a case that was wrong is a fair answer to a bug. To refuse one that was correct loses it."""
+    if baseline.outcome in JUDGED and candidate.outcome is Outcome.REFUSED:
+        verdict = Outcome.LOST if baseline.outcome is Outcome.CORRECT else Outcome.REFUSED
+        return Compared(name, verdict, note=candidate.reason, swept=True)
     change = correctness_change(name, baseline, candidate)
-    if baseline.outcome is Outcome.CORRECT and candidate.outcome is Outcome.REFUSED:
-        change = Compared(name, Outcome.LOST, note=candidate.reason)
-    if change is None or (build.kernel and baseline.outcome is Outcome.CORRECT and change.verdict is not Outcome.WRONG):
-        return None
-    return replace(change, swept=True)
+    return replace(change, swept=True) if change else None
 
 
 def run_sweeps(options: Namespace, timed: BuildsRun, bench: Workbench) -> tuple[list[KernelSweep], bool]:
@@ -115,8 +117,8 @@ def run_sweeps(options: Namespace, timed: BuildsRun, bench: Workbench) -> tuple[
     return sweeps, timed.interrupted
 
 
-def sweep_build(job: Job, build: Build, scope: Scope, bench: Workbench, only: str = "") -> dict[str, SweptTest]:
-    spec = spec_on(job.spec, build)
+def sweep_build(job: Job, build: Build, scope: Scope, bench: Workbench, only: str = "") -> dict[Key, SweptTest]:
+    spec = as_declared_by(build, job, bench.pool)
     bench.pool.progress.subject = f"the accuracy sweep of {spec.title} on {build.name}"
     return {test.key: test for test in sweep(spec, scope, bench.settings, bench.runner, bench.pool, only=only)}
 
@@ -146,7 +148,11 @@ def _sweep_builds(job: Job, results: Mapping[Build, Result], bench: Workbench) -
     if _takes_none(list(latest.values())):
         scope = replace(scope, models=(few_experts(job.case.model),))
         latest = sweep_build(job, last, scope, bench)
-    tests = {build: sweep_build(job, build, scope, bench) for build in earlier if _has_the_kernel(results[build])}
+    # A rival's bugs excuse nothing, so only builds and settings of this very kernel are its baselines.
+    baselines = [
+        build for build in earlier if _has_the_kernel(results[build]) and spec_on(job.spec, build).name == job.spec.name
+    ]
+    tests = {build: sweep_build(job, build, scope, bench) for build in baselines}
     return KernelSweep(job, scope, {**tests, last: latest}, list(results))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...core.errors import FailureKind, KernelFailure, NotEmulated
 from ...core.files import replace_file
-from ...core.output_kinds import SCRIPT, SCRIPT_DATA
+from ...core.output_kinds import SCRIPT, SCRIPT_DATA, with_checksum
 from ...core.outputs import Output, claim
 from ...core.units import MIB, show_size
 from ...kernels.function import importable_spec
@@ -26,7 +26,7 @@ from ..settings import Settings
 from .comparison import row_comparison
 from .shrinking import FailingCall, Shrinker
 from .text import DATA_FILE, FILE, label_of, render
-from .trial import why_not_alike
+from .trial import library_folder, why_not_alike
 
 SHOWN_KINDS = (FailureKind.WRONG_RESULT, FailureKind.CRASH, FailureKind.EXCEPTION, FailureKind.BROKEN_RULE)
 # Recording holds several copies of the weights, for which no budget has room, and nobody could attach them anyway.
@@ -71,7 +71,7 @@ def write_script(failed: Check, settings: Settings, pool: WorkerPool, folder: Pa
     if reason:
         raise NoScript(reason)
     replace_file(folder / DATA_FILE, data)
-    replace_file(folder / FILE, text.encode())
+    replace_file(folder / FILE, with_checksum(text.encode()))
     return Script(_command(call.job, folder / FILE), label_of(call), len(data))
 
 
@@ -122,8 +122,8 @@ def _command(job: Job, script: Path) -> str:
     variables = dict(process.environment)
     if not process.emulated:
         variables |= dict(process.library_environment)
-    if process.build:
-        variables["PYTHONPATH"] = str(process.build)
+    if folder := library_folder(job):
+        variables["PYTHONPATH"] = folder
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     python = "python" if process.python == sys.executable else process.python
     return " ".join([*settings, shlex.join([python, str(script)])])

@@ -1,7 +1,10 @@
 """Running a script once, to see that it fails as the kernel did."""
 
 import signal
+import site
+import sys
 import tempfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from torch import Tensor
@@ -13,6 +16,7 @@ from ...worker.host import Host
 from ...worker.recording import Recording
 from ...worker.script_run import ScriptRun
 from ..checks import check, patience_with
+from ..job import Job
 from ..pool import IMPORT_SECONDS, WorkerPool
 from .shrinking import FailingCall
 from .text import DATA_FILE, FILE
@@ -21,9 +25,20 @@ from .text import DATA_FILE, FILE
 SAME_OUTPUT = 2**-7
 
 
+def library_folder(job: Job) -> str | None:
+    """The folder that a script needs on PYTHONPATH, for a library that is not installed."""
+    if job.spec.process.build:
+        return str(job.spec.process.build)
+    module = job.spec.adapter.requires.partition(".")[0]
+    if not module or job.spec.process.python != sys.executable:
+        return None
+    folder = next((str(Path(folder).absolute()) for folder in sys.path if PathFinder.find_spec(module, [folder])), None)
+    return None if folder in (*site.getsitepackages(), site.getusersitepackages()) else folder
+
+
 def why_not_alike(call: FailingCall, recording: Recording, text: str, data: bytes, pool: WorkerPool) -> str | None:
     job = call.job
-    search_path = [str(job.spec.process.build)] if job.spec.process.build else []
+    search_path = list(filter(None, [library_folder(job)]))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, FILE).write_text(text, encoding="utf-8")
         Path(folder, DATA_FILE).write_bytes(data)
