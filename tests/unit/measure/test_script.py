@@ -12,6 +12,7 @@ import toy_adapters
 
 from pytest_moeperf import Arithmetic, Case, Model
 from pytest_moeperf.core.errors import BadInput
+from pytest_moeperf.core.output_kinds import with_checksum
 from pytest_moeperf.kernels.spec import KernelSpec
 from pytest_moeperf.measure import script
 from pytest_moeperf.measure.checks import check
@@ -153,7 +154,7 @@ def test_a_result_that_passes_through_numpy_gets_no_script(write, untried):
     ],
 )
 def test_a_script_that_does_not_fail_alike_is_not_handed_out(write, tmp_path, monkeypatch, ran, reason):
-    (tmp_path / "repro.py").write_text("# Written by pytest-moeperf, for an earlier failure")
+    (tmp_path / "repro.py").write_bytes(with_checksum(b"# Written by pytest-moeperf, for an earlier failure\n"))
     monkeypatch.setattr(host, "run_script", lambda *_: ran)
     with pytest.raises(script.NoScript, match=reason):
         write("tail")
@@ -162,7 +163,7 @@ def test_a_script_that_does_not_fail_alike_is_not_handed_out(write, tmp_path, mo
 
 def test_a_script_of_the_users_is_not_replaced(write, tmp_path):
     (tmp_path / "repro.py").write_text("mine")
-    with pytest.raises(BadInput, match="not an earlier script"):
+    with pytest.raises(BadInput, match="not an earlier unedited script"):
         write("tail")
     assert (tmp_path / "repro.py").read_text() == "mine"
 
