@@ -41,7 +41,9 @@ def test_ab_of_a_commit_and_the_working_tree(command, pytester, commit, run_here
     work = kernel(0.1, "__import__('untracked').gain(output)", f"{coarse}\n    {picky}")
     pytester.makepyfile(mine=work, untracked="def gain(output): return 2 if len(output) == 65 else 1")
     code, document = command("ab", "HEAD", ".", "--time=6", "--", CHOICE)
-    timed, swept = document["cases"]
+    timed, swept = (case for case in document["cases"] if case["verdict"] != "refused")
+    # The baseline claims int8 and cannot load it, and the candidate drops that claim.
+    assert {case["case"].split("-")[2] for case in document["cases"] if case["verdict"] == "refused"} == {"int8"}
     assert (code, timed["coarser"], timed["paired"]) == (1, True, True)
     assert timed["ratio"] > 2
     assert (swept["verdict"], swept["case"]) == ("wrong", "test_token_counts[layer-mine.kernel-int4-e9k3h384i256-t65]")

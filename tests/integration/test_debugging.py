@@ -66,7 +66,8 @@ def test_the_dump_of_a_crash_gets_a_script_that_crashes_until_the_fix(run, pytes
     monkeypatch.setenv("TOY_FAULT", "crashes")
     result = run("--moe-kernel=toy_adapters:Returns", "--moe-dump=dumps", "--tb=no", "--junitxml=report.xml")
     result.assert_outcomes(failed=1)
-    assert re.search(r"Script: python .*repro.py  # layer-bf16-e1k1h64i64-t1,", Path("report.xml").read_text())
+    command = r"Script: PYTHONPATH=\S*helpers python .*repro.py  # layer-bf16-e1k1h64i64-t1,"
+    assert re.search(command, Path("report.xml").read_text())
     (script,) = Path("dumps").glob("*/repro.py")
     monkeypatch.setenv("TOY_FAULT", "")
     assert pytester.runpython(script).outlines == ["passed"]
