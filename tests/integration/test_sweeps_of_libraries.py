@@ -26,7 +26,7 @@ def test_the_avx2_build_runs_its_classes_and_skips_the_rest(run, correctness, mo
     # The class that this build lacks was named, and so had to run.
     assert (result.ret, result.parseoutcomes().get("failed")) == (2, None)
     result.stdout.fnmatch_lines(
-        ["layer * kt.AVX2RawInt4 * avx2 *", "*the avx2 build of kt-kernel * has no AMXInt8_MOE"]
+        ["layer * kt.AVX2RawInt4 * avx2 *", "*this avx2 build of kt-kernel has no moe.AMXInt8_MOE*"]
     )
 
 
@@ -39,7 +39,8 @@ def test_slices_that_are_quantized_again_are_judged_as_tightly_as_a_whole(pytest
     kernels = "--moe-kernel=kt.AMXInt4,kt.AMXInt4_1,kt.AMXInt8"
     result = run_inline(pytester, correctness / "test_quantization.py", kernels, *pools(2))
     result.assert_outcomes(passed=3)
-    result.stdout.re_match_lines([rf"layer +kt\.AMXInt{kind} .* slices:2 +[2-6]\d%" for kind in ("4", "4_1", "8")])
+    result.stdout.re_match_lines([rf"layer +kt\.AMXInt{kind} .* [2-6]\d%$" for kind in ("4", "4_1", "8")])
+    result.stdout.fnmatch_lines(["- kt.AMXInt4, kt.AMXInt8: *down in 2 slices", "- kt.AMXInt4_1: *down in 2 slices"])
 
 
 def test_four_sub_pools_skip_no_kernel(pytester, correctness, real_kt):
