@@ -49,6 +49,9 @@ class Settings:
         """The emulators that are both asked for and needed."""
         return sorted({name for marker, name in EMULATORS.items() if name in self.emulate and why_unusable(marker)})
 
+    def without_known_faults(self) -> "Settings":
+        return replace(self, faults=[])
+
     def configured(self, spec: KernelSpec) -> KernelSpec:
         """The kernel as the options say that it is to be run."""
 

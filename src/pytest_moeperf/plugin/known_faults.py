@@ -1,7 +1,6 @@
 """Known faults in a pytest run: what --runxfail does to them, and what the summary says of them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pytest
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 def as_heeded(settings: "Settings", config: pytest.Config) -> "Settings":
     """Under --runxfail no case is avoided for a known fault, and one that passes its check is timed."""
-    return replace(settings, faults=()) if config.option.runxfail else settings
+    return settings.without_known_faults() if config.option.runxfail else settings
 
 
 def listed_faults(faults: Iterable["KnownFault"]) -> list[ListedFault]:

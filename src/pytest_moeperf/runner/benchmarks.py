@@ -102,17 +102,12 @@ def _latest_build_for(job: Job, builds: Sequence[Build], settings: Settings, poo
     """If none can run it, a build to which the case applies keeps it from being taken for one that does not."""
     applies_to = builds[-1]
     for build in reversed(builds if job.spec is not NO_KERNEL else []):
-        outcome = admit(job_on(job, build), _without_known_faults(settings), pool).outcome
+        outcome = admit(job_on(job, build), settings.without_known_faults(), pool).outcome
         if outcome is Outcome.UNMEASURED:
             return build
         if outcome is Outcome.UNCHECKED:
             applies_to = build
     return applies_to
-
-
-def _without_known_faults(settings: Settings) -> Settings:
-    """A test that is an xfail would never say what it wants timed."""
-    return replace(settings, faults=[])
 
 
 class _Observer(SearchPlugin):
@@ -127,7 +122,8 @@ class _Observer(SearchPlugin):
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         save_nothing(config)
-        settings = _without_known_faults(validate(config))
+        # A test that is an xfail would never say what it wants timed.
+        settings = validate(config).without_known_faults()
         config.stash[SETTINGS] = replace(settings, specs=[spec_on(spec, self._build) for spec in settings.specs])
 
     @pytest.hookimpl(wrapper=True)

@@ -71,5 +71,5 @@ def workbench(options: Namespace, specs: Sequence[str], known_faults: bool = Fal
 
         collection = collect_benchmarks(options.command, [*storage, *options.pytest_arguments], runner, pool)
         if not known_faults:
-            collection = replace(collection, settings=replace(collection.settings, faults=[]))
+            collection = replace(collection, settings=collection.settings.without_known_faults())
         yield Workbench(collection, runner, pool, prepare)
