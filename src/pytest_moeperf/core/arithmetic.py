@@ -6,9 +6,22 @@ from dataclasses import dataclass
 from .errors import BadInput, one_of, whole_number
 
 FLOATS = ("bf16", "fp16", "fp32")
-QUANTIZED = ("int8", "fp8")
+# These types have a group and a kind of scale of their own.
+BLOCK_SCALED = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
+QUANTIZED = ("int8", "fp8", *BLOCK_SCALED)
+POWER_OF_TWO = "e8m0"
 # The significant bits of each type. A value that is not rounded at all has more than any of them.
-BITS = {"fp8": 4, "int8": 7, "bf16": 8, "fp16": 11, "fp32": 24, None: 24}
+BITS: dict[str | None, int] = {
+    "mxfp4": 2,
+    "nvfp4": 2,
+    "mxfp8": 4,
+    "fp8": 4,
+    "int8": 7,
+    "bf16": 8,
+    "fp16": 11,
+    "fp32": 24,
+}
+BITS |= {POWER_OF_TWO: 1, None: 24}
 # No library splits K further, and each part makes the reference slower and the tolerance wider.
 MAX_PARTIAL_SUMS = 256
 PLAIN = "the batch's dtype throughout"
@@ -26,7 +39,11 @@ class Arithmetic:
     group: int | None = None
     """Channels that share a scale when activations are quantized. None is the whole row."""
     activation_scales: str | None = None
-    """The dtype in which the scales of quantized activations are kept, if that is not fp32."""
+    """The dtype in which the scales of quantized activations are kept, if that is not fp32. e8m0 is a power of two."""
+    static_scales: bool = False
+    """Activations are quantized with the `input_scales` of the weights. For nvfp4 those are the global ones."""
+    quantized_input: bool = False
+    """The layer's input comes quantized, so only that of `down` is quantized by the kernel."""
     intermediates: str | None = None
     """The dtype of results between the steps."""
     weights: str | None = None
@@ -45,26 +62,36 @@ class Arithmetic:
     def __post_init__(self) -> None:
         if self.activations is not None:
             one_of("activation type", self.activations, FLOATS + QUANTIZED)
-        for dtype in (self.activation_scales, self.intermediates, self.weights, self.routing_weights):
+        if self.activation_scales is not None:
+            one_of("type of activation scales", self.activation_scales, (*FLOATS, POWER_OF_TWO))
+        for dtype in (self.intermediates, self.weights, self.routing_weights):
             if dtype is not None:
                 one_of("float type", dtype, FLOATS)
         whole_number("partial_sums", self.partial_sums, 1, MAX_PARTIAL_SUMS)
         whole_number("down_slices", self.down_slices, 1, 64)
         if self.group is not None:
             whole_number("an activation group", self.group, 1, 1 << 20)
-        for name in ("group", "activation_scales"):
+        for name in ("group", "activation_scales", "static_scales"):
             if getattr(self, name) and not self.quantizes:
-                raise BadInput(f"Arithmetic({name}=...) needs quantized activations: {' or '.join(QUANTIZED)}")
+                raise BadInput(f"Arithmetic({name}=...) needs quantized activations: {', '.join(QUANTIZED)}")
 
     @property
     def quantizes(self) -> bool:
         return self.activations in QUANTIZED
 
+    @property
+    def group_size(self) -> int | None:
+        """The channels that share a scale, also where the type says how many."""
+        return self.group or BLOCK_SCALED.get(self.activations or "")
+
     def __str__(self) -> str:
-        per = f" per {self.group or 'row'}" if self.quantizes else ""
+        has_groups = self.activations in ("int8", "fp8") and not self.static_scales
+        per = f" per {self.group or 'row'}" if has_groups else ""
         parts = [
             self.activations and f"{self.activations} activations{per}",
             self.activation_scales and f"{self.activation_scales} activation scales",
+            self.static_scales and "static activation scales",
+            self.quantized_input and "an input that comes quantized",
             self.intermediates and f"{self.intermediates} intermediates",
             self.weights and f"weights decoded to {self.weights}",
             self.partial_sums > 1 and f"{self.partial_sums} partial sums",

@@ -8,7 +8,7 @@ from .at_load import Int4Absmax, Int4Minmax, Int4MinmaxGrouped, Int8Absmax
 from .base import Format
 from .floats import Bf16, Fp16, Fp32
 from .fp4 import Mxfp4, Nvfp4
-from .fp8 import Fp8Block, Fp8Channel, Mxfp8
+from .fp8 import Fp8Block, Fp8Channel, Fp8Tensor, Mxfp8
 from .gguf import GGUF, RARER_GGUF
 from .int4 import Gptq, Int4, Int4Fp16
 from .int8 import Int8, Int8Grouped, Int8GroupedFp16
@@ -24,6 +24,7 @@ FORMATS: dict[str, Format] = {
         Int8GroupedFp16(128),
         Fp8Block(128),
         Fp8Channel(),
+        Fp8Tensor(),
         Mxfp4(32),
         Nvfp4(16),
         Mxfp8(32),

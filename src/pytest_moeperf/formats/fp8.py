@@ -48,6 +48,10 @@ class Fp8Channel(ScaledFormat):
         return EncodedRows(_without_nan(codes), self.store_scales(draw_scales(shape, style, rng) * rms / middle))
 
 
+class Fp8Tensor(Fp8Channel):
+    name = "fp8_tensor"
+
+
 class Fp8Block(Fp8Channel):
     """A tensor-parallel slice may end within a block, whose codes are then those of a whole one, cut short."""
 

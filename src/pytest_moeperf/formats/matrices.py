@@ -24,6 +24,8 @@ class Matrices:
     """[experts, rows], in the dtype of the activations."""
     global_scales: Tensor | None = field(default=None, repr=False)
     """float32 [experts], by which NVFP4's matrices are multiplied. A grouped GEMM has them in its alpha instead."""
+    input_scales: Tensor | None = field(default=None, repr=False)
+    """float32 [experts]: the static scale of the matmul's input, by which that is divided before it is quantized."""
 
     @classmethod
     def allocate(cls, weight_format: Format, experts: int, rows: int, columns: int) -> "Matrices":

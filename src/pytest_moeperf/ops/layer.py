@@ -97,7 +97,7 @@ class LayerReference(RowReference):
             squares.index_add_(0, routed.tokens, down.square().mean(1))
         return Expected(
             exact=exact,
-            emulated=emulated.to(self._x.dtype),
+            emulated=emulated.to(emulation.dtype),
             size=torch.maximum(squares, exact.square().mean(1)).sqrt(),
             floor=emulation.rounding_noise(ROUNDINGS, _depth(self.case)),
             experts=self._ids,
@@ -119,7 +119,7 @@ class LayerReference(RowReference):
     def _exact_and_emulated(self, emulation: Emulation, loads: dict[int, int], name: str, values: Versions) -> Versions:
         slices = emulation.arithmetic.down_slices if name == "down" else 1
         matrices = getattr(self.weights, name)
-        exact, emulated = emulation.grouped_products(values[0], values[1], matrices, loads, slices)
+        exact, emulated = emulation.of_matmul(name).grouped_products(values[0], values[1], matrices, loads, slices)
         if matrices.bias is None:
             return exact, emulated
         bias = matrices.bias[list(loads)].repeat_interleave(torch.tensor(list(loads.values())), 0)
@@ -172,7 +172,7 @@ class Layer(Operation[LayerWeights, LayerBatch]):
         return [LayerBatch(x, ids, routing_weights, x.new_empty(x.shape)) for x, ids, routing_weights in inputs]
 
     def explain(self, case: Case, weights: LayerWeights, wrong: Wrong) -> str | None:
-        emulation = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype)
+        emulation = Emulation(wrong.arithmetic, wrong.batches[0].out.dtype)
         subject = Subject(
             matrices={"gate": weights.gate, "up": weights.up, "down": weights.down},
             expert_map=weights.expert_map,

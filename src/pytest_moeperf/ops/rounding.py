@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, reduce
 from itertools import accumulate
 
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..formats.matrices import Matrices
+from .quantizing import quantized
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Root mean square of the relative error of one rounding, in units of the dtype's epsilon.
 _ROUNDING_RMS = 0.21
 # Relative error of quantizing normal activations once.
-_QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027}
+_QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027, "mxfp8": 0.027, "nvfp4": 0.095, "mxfp4": 0.115}
 # A sweep has dozens of cases on each small layer, and decoding is half of the work. This many weights are kept decoded.
 _KEPT_WEIGHTS = 8 << 20
 _Held = list[tuple[Tensor, Tensor | None]]
@@ -30,6 +32,15 @@ class Emulation:
 
     def round(self, values: Tensor) -> Tensor:
         return values.to(self.intermediates).float()
+
+    def of_matmul(self, name: str) -> "Emulation":
+        """For one of a layer's matrices."""
+        if name == "down" or not self.arithmetic.quantized_input:
+            return self
+        exact_input = replace(
+            self.arithmetic, activations=None, group=None, activation_scales=None, static_scales=False
+        )
+        return Emulation(exact_input, self.dtype)
 
     def mix(self, routing_weights: Tensor) -> Tensor:
         return routing_weights.to(DTYPES[self.arithmetic.routing_weights or "fp32"]).float()
@@ -54,7 +65,7 @@ class Emulation:
         With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
         """
         inputs = emulated.chunk(slices, 1)
-        operands = [self._operand(values) for values in inputs]
+        operands = [self.operand(values, self._static_scales(matrices, loads)) for values in inputs]
         exact_output = exact.new_empty(len(exact), matrices.rows)
         by_slice = [emulated.new_empty(len(exact), matrices.rows) for _ in inputs]
         for (expert, load), end in zip(loads.items(), accumulate(loads.values()), strict=True):
@@ -94,19 +105,17 @@ class Emulation:
         partial_sums: list[Tensor] = [left @ right.T for left, right in parts]
         return reduce(lambda total, part: self.round(total) + self.round(part), partial_sums)
 
-    def _operand(self, values: Tensor) -> Tensor:
-        kind = self.arithmetic.activations
-        if not self.arithmetic.quantizes:
-            return values.to(DTYPES[kind]).float() if kind else values
-        width = values.shape[1]
-        group = min(self.arithmetic.group or width, width)
-        groups = torch.nn.functional.pad(values, (0, -width % group)).unflatten(1, (-1, group))
-        top = 127 if kind == "int8" else 448
-        scales = groups.abs().amax(2, keepdim=True) / top
-        units = (groups * torch.where(scales > 0, 1 / scales, 0)).clamp(-top, top)
-        codes = units.round() if kind == "int8" else units.to(torch.float8_e4m3fn).float()
-        scales = scales.to(DTYPES[self.arithmetic.activation_scales or "fp32"])
-        return torch.flatten(codes * scales, 1)[:, :width]
+    def operand(self, values: Tensor, static_scales: Tensor | None = None) -> Tensor:
+        """What a matmul makes of its input."""
+        if self.arithmetic.quantizes:
+            return quantized(values, self.arithmetic, static_scales)
+        return values.to(DTYPES[self.arithmetic.activations]).float() if self.arithmetic.activations else values
+
+    def _static_scales(self, matrices: Matrices, loads: Mapping[int, int]) -> Tensor | None:
+        """One for each row, as a column."""
+        if not self.arithmetic.static_scales or matrices.input_scales is None:
+            return None
+        return matrices.input_scales[list(loads)].repeat_interleave(torch.tensor(list(loads.values())))[:, None]
 
 
 def _decoded(matrices: Matrices, expert: int, slices: int) -> Iterable[_Held]:

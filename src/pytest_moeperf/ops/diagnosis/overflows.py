@@ -23,7 +23,7 @@ def overflow_cause(evidence: Evidence, arithmetic: Arithmetic) -> str | None:
         return None
 
     def has_zero_group(place: int, x: Tensor) -> Tensor:
-        groups = x.split(arithmetic.group or 32, 1)
+        groups = x.split(arithmetic.group_size or 32, 1)
         return torch.stack([~group.any(1) for group in groups], 1) * 2.0
 
     def is_zero(place: int, x: Tensor) -> Tensor:

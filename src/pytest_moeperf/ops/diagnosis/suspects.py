@@ -155,7 +155,7 @@ def _quantizing(correct: Plain, arithmetic: Arithmetic) -> Iterator[Suspect]:
         return groups.clamp(-top, top)
 
     def matmul(mistake: Change, name: str, place: int, x: Tensor) -> Tensor:
-        group = arithmetic.group or x.shape[1]
+        group = arithmetic.group_size or x.shape[1]
         groups = pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
         return correct.matmul(name, place, mistake(groups).flatten(1)[:, : x.shape[1]])
 

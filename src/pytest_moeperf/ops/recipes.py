@@ -1,0 +1,33 @@
+"""The arithmetics that serving kernels have, and the one that goes with each weight format."""
+
+import torch
+
+from ..core.arithmetic import POWER_OF_TWO, Arithmetic
+from ..formats.base import Format
+from .rounding import DTYPE_NAMES
+
+RECIPES = (
+    *(Arithmetic(activations=kind, group=group) for kind in ("fp8", "int8") for group in (None, 128, 64, 32)),
+    Arithmetic(activations="fp8", group=128, activation_scales=POWER_OF_TWO),
+    *(Arithmetic(activations=kind) for kind in ("mxfp8", "nvfp4", "mxfp4", "bf16", "fp16")),
+    *(Arithmetic(activations=kind, static_scales=True) for kind in ("fp8", "int8", "nvfp4")),
+)
+"""Those that a failure is tried against."""
+
+
+def usual_arithmetic(weight_format: Format, dtype: torch.dtype, static_scales: bool = False) -> Arithmetic:
+    """As in vLLM and SGLang. `dtype` is the layer's, and `static_scales` says whether the kernel is given those."""
+    match weight_format.name:
+        case "fp8_block":
+            return Arithmetic(activations="fp8", group=weight_format.group)
+        case "fp8_channel" | "fp8_tensor":
+            return Arithmetic(activations="fp8", static_scales=static_scales)
+        case "int8":
+            return Arithmetic(activations="int8", static_scales=static_scales)
+        case "mxfp8":
+            return Arithmetic(activations="mxfp8")
+        case "nvfp4" if static_scales:
+            return Arithmetic(activations="nvfp4", static_scales=True)
+        case "bf16" | "fp16" | "fp32":
+            return Arithmetic()
+    return Arithmetic(weights=DTYPE_NAMES[dtype])
