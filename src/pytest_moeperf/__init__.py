@@ -15,6 +15,7 @@ _NAMES = {
     "formats.gguf": ("GGUF", "RARER_GGUF"),
     "formats.matrices": ("Matrices",),
     "kernels.base": ("Call", "Kernel", "UNKNOWN"),
+    "kernels.function": ("as_kernel",),
     "kernels.serving": ("Deployment", "Serving"),
     "kernels.stacking": ("gate_and_up",),
     "kernels.staging": ("bind_dense",),

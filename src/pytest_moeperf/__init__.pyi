@@ -15,6 +15,7 @@ from .formats.matrices import Matrices as Matrices
 from .kernels.base import UNKNOWN as UNKNOWN
 from .kernels.base import Call as Call
 from .kernels.base import Kernel as Kernel
+from .kernels.function import as_kernel as as_kernel
 from .kernels.serving import Deployment as Deployment
 from .kernels.serving import Serving as Serving
 from .kernels.stacking import gate_and_up as gate_and_up

@@ -31,7 +31,7 @@ USUAL_TOKENS = ("1", "64")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("kernel", help="a name or module:Class")
+    parser.add_argument("kernel", help="a name, module:Class, or module:NAME for a result of as_kernel")
     add_option(parser, PARAM, "the values to try, such as block=16,64; repeatable (default: all that it declares)")
     add_option(parser, TOKENS, f"token counts (default: {','.join(USUAL_TOKENS)})")
     add_option(parser, MODEL, f"{A_MODEL} (default: {EXAMPLE})")

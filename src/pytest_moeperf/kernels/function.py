@@ -1,124 +1,193 @@
-"""An adapter around a test's own function, which runs inside pytest."""
+"""A plain function as an adapter."""
 
+import inspect
 import re
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from functools import reduce
-from importlib import import_module
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable
+from difflib import get_close_matches
+from functools import partial
+from typing import Any, ClassVar, overload
 
-import torch
 from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
-from ..core.memory import Memory
-from ..ops import Case
-from .base import FEATURES, Call, Kernel
-from .spec import KernelSpec
-from .torch_base import TorchKernel
+from ..core.errors import BadInput
+from ..formats import get_format
+from ..ops.base import format_of, formats_of
+from ..ops.case import DEFAULT_OPERATION, Case
+from ..ops.layer import LayerBatch
+from ..ops.recipes import usual_arithmetic
+from ..ops.weights import LayerWeights
+from .base import UNKNOWN, Call, Kernel
+from .layer_call import LayerCall
+from .layer_values import WITH_STATIC_SCALES, layer_values, needed_for
+from .locations import Location
+from .signature import Signature
+from .stacking import why_not_joined
+from .validation import MEMBERS, validate
+
+Function = Callable[..., object]
+NEEDED_FOR_FEATURES = {
+    "biases": ("w13_bias", "w2_bias"),
+    "expert_map": ("expert_map",),
+    "expert_parallel": ("expert_map",),
+}
+# The suite sets the first five, and the function takes the place of the others.
+NOT_GIVEN = ("threads", "numa_nodes", "max_tokens", "device", "on_emulator", "load", "bind")
 
 
-@dataclass(frozen=True)
-class Part:
-    """An argument that is the case's weights or batch, or lies within them."""
-
-    path: tuple[str, ...]
-    """Such as ("weights", "gate", "data")."""
-
-
-@dataclass(frozen=True, eq=False)
-class FunctionCall:
-    """A call of a test's function, in the terms in which another process can make it."""
-
-    module: str
-    name: str
-    """Empty if the function cannot be imported, as a lambda cannot."""
-    arguments: tuple[object, ...]
-
-    @classmethod
-    def of(cls, function: object, arguments: Sequence[object], weights: object, batch: object) -> Self:
-        module, name = str(getattr(function, "__module__", "")), str(getattr(function, "__name__", ""))
-        is_importable = getattr(sys.modules.get(module), name, None) is function
-        parts = dict([*_parts(weights, ("weights",)), *_parts(batch, ("batch",))])
-        return cls(module, name if is_importable else "", tuple(parts.get(id(value), value) for value in arguments))
-
-    @property
-    def fits_any_case(self) -> bool:
-        """Any other tensor or number may have been derived from this very case."""
-        return all(isinstance(value, Part | str | bool | torch.dtype | None) for value in self.arguments)
-
-
-def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[int, Part]]:
-    if isinstance(value, Tensor) or is_dataclass(value):
-        yield id(value), Part(path)
-    for field in fields(value) if is_dataclass(value) else ():
-        yield from _parts(getattr(value, field.name), (*path, field.name))
-
-
-class Function(TorchKernel):
-    function: Callable[[], object]
-    call: FunctionCall
-    requires = ""
+class FunctionKernel(Kernel):
+    formats: ClassVar[tuple[str, ...]] = ("bf16",)
+    function: ClassVar[Function]
+    home: ClassVar[Location | None] = None
+    """Where the function is imported from. A dump's script must import it too."""
+    imports_suite: ClassVar[bool] = False
+    """That module calls `as_kernel`, so a script cannot do without this package."""
+    signature: ClassVar[Signature]
+    interleaved: ClassVar[bool | None] = None
+    given: ClassVar[frozenset[str]] = frozenset()
+    """The members that the user gave."""
 
     @classmethod
-    def memory(cls, case: Case, weight_bytes: int) -> Memory:
-        return Memory()
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        if cls.arithmetic is not Kernel.arithmetic:
+            return cls.arithmetic
+        weight_format = format_of(case)
+        is_static = isinstance(weight_format, WITH_STATIC_SCALES) and cls.signature.names("a1_scale")
+        return usual_arithmetic(weight_format, weight_format.activation_dtype, is_static)
 
-    def isa(self, case: Case, call: Call) -> str:
-        """The function may use other libraries too, so this says whose instruction set it is."""
-        return f"{super().isa(case, call)} (torch)"
+    def version(self) -> str:
+        modules = (self.requires, self.requires.partition(".")[0])
+        versions = [getattr(sys.modules.get(module), "__version__", None) for module in modules]
+        return str(versions[0] or versions[1] or UNKNOWN)
 
-    def load(self, weights: object) -> None:
-        pass
+    def unsupported(self, case: Case) -> str | None:
+        if not case.description.gated:
+            return None
+        gate, up, _ = formats_of(case)
+        return why_not_joined(gate, up, case.intermediate, self._interleaves(case.description.activation))
 
-    def bind(self, batch: object) -> Call:
-        return self.function
+    def load(self, weights: LayerWeights) -> None:
+        arithmetic = self.arithmetic_for(Case(format=weights.up.format.name))
+        values = layer_values(weights, arithmetic, self._interleaves(weights.layer.activation), self.device)
+        self._values = values | {name: getattr(self, name) for name in self.tunables}
 
+    def bind(self, batch: LayerBatch) -> Call:
+        # While a script is recorded, only an import gives the function in a form whose calls are seen.
+        function = self.home.load() if self.home else type(self).function
+        values = self._values | {"topk_weights": batch.routing_weights, "topk_ids": batch.ids, "out": batch.out}
 
-class ImportedFunction(Kernel):
-    """The same function as an ordinary adapter, whose library is the function's module."""
+        def call_on(x: Tensor) -> Call:
+            positional, keywords = self.signature.arguments(values | {"x": x})
+            return lambda: function(*positional, **keywords)
 
-    call: FunctionCall
-    features = FEATURES
+        return LayerCall(call_on, batch, self.signature.names("out"))
 
-    def load(self, weights: object) -> None:
-        self.weights = weights
-
-    def bind(self, batch: object) -> Call:
-        function = getattr(import_module(self.requires), self.call.name)
-        roots = {"weights": self.weights, "batch": batch}
-        arguments = [
-            reduce(getattr, value.path[1:], roots[value.path[0]]) if isinstance(value, Part) else value
-            for value in self.call.arguments
-        ]
-        return lambda: function(*arguments)
-
-
-def importable_spec(spec: KernelSpec) -> tuple[KernelSpec, bool] | str:
-    """For a `function_spec`, one that a worker can run, and whether it takes other cases. Or why there is none."""
-    parameters: dict[str, Any] = {name: value for name, value in spec.parameters if name != "function"}
-    call: FunctionCall = parameters["call"]
-    file = getattr(sys.modules.get(call.module), "__file__", None)
-    if not (call.name and file):
-        return "a script can import only a function that is defined at the top of a module"
-    if not all(isinstance(value, Part | Tensor | int | float | str | torch.dtype | None) for value in call.arguments):
-        return "a script can pass only tensors, numbers, strings, and the case's weights and batch"
-    root = Path(file).absolute().parents[call.module.count(".") + (Path(file).name == "__init__.py")]
-    is_installed = str(root) in sysconfig.get_paths().values()
-    imported = KernelSpec(ImportedFunction, process=spec.process).with_parameters(**parameters, requires=call.module)
-    return imported.with_process(build=None if is_installed else root), call.fits_any_case
+    def _interleaves(self, activation: str) -> bool:
+        """gpt-oss's rows are interleaved in its checkpoint, and stay so in transformers, vLLM and SGLang."""
+        return activation == "swiglu_oai" if self.interleaved is None else self.interleaved
 
 
-def function_spec(function: Call, call: FunctionCall, title: str, case: Case, arithmetic: Arithmetic) -> KernelSpec:
-    """`function` returns its output, or fills the `out` of the test's batch and returns None."""
-    return KernelSpec(Function).with_parameters(
-        name=f"function.{re.sub(r'[^A-Za-z0-9_]', '', title)}",
-        operation=case.op,
-        formats=(case.format,),
-        arithmetic=arithmetic,
-        function=staticmethod(function),
-        call=call,
-    )
+@overload
+def as_kernel(function: Function, /, **members: Any) -> type[Kernel]: ...
+@overload
+def as_kernel(**members: Any) -> Callable[[Function], type[Kernel]]: ...
+def as_kernel(function: Function | None = None, /, **members: Any) -> object:
+    """Make an adapter of a function that computes a MoE layer.
+
+    It takes `function(x, w13, w2, topk_weights, topk_ids) -> output`, and any of an adapter's members as keywords. The
+    default is bf16 weights on the CPU. It returns a subclass of `Kernel`, or without a function a decorator.
+
+    `w13` is [experts, 2 * intermediate, hidden] with gate first, and `w2` is [experts, hidden, intermediate]. Arguments
+    go by the parameters' names, so a function that names `w13_scale`, `w2_bias`, `activation` or `out` gets those too.
+    Gate is in the even rows for swiglu_oai, unless `interleaved` says otherwise.
+
+    Example, in my_moe.py:
+
+        def fused_moe(x, w13, w2, topk_weights, topk_ids, w13_scale, w2_scale): ...
+
+        Mine = as_kernel(fused_moe, formats=("fp8_block",), hardware=Needs("cuda"))
+
+        $ pytest --pyargs pytest_moeperf.suite --moe-kernel=my_moe:Mine
+    """
+    if function is None:
+        return partial(as_kernel, **members)
+    if isinstance(function, type) or not callable(function):
+        raise BadInput(f"as_kernel takes a function or another callable object, not {function!r}")
+    _check_names(members)
+    tunables = members.get("tunables", {})
+    signature, home = Signature.of(function, tunables), Location.of(function)
+    defaults = {name: signature.default_of(name) for name in tunables}
+    attributes = {
+        **{name: value for name, value in defaults.items() if value is not inspect.Parameter.empty},
+        **_named_after(home or Location("function", "unnamed")),
+        "requires": home.module if home else "",
+        **{name: _as_member(name, value) for name, value in members.items()},
+        **{"function": staticmethod(function), "home": home, "signature": signature, "given": frozenset(members)},
+    }
+    adapter: type[FunctionKernel] = type(getattr(function, "__name__", "Function"), (FunctionKernel,), attributes)
+    validate(adapter)
+    _check_parameters(adapter)
+    return adapter
+
+
+def found_at(location: Location, value: Function | type[FunctionKernel]) -> type[Kernel]:
+    """The adapter for a function, or for a result of `as_kernel`, that a module has under this name."""
+    adapter: Any = value if isinstance(value, type) else as_kernel(value)
+    inner = Location(location.module, f"{location.name}.function") if adapter is value else location
+    # A decorated function's name has come to mean its adapter, and a lambda has none.
+    home = Location.of(adapter.function) or inner
+    derived = {**_named_after(location), "requires": home.module}
+    attributes: dict[str, object] = {
+        name: attribute for name, attribute in derived.items() if name not in adapter.given
+    }
+    attributes |= {"home": home, "imports_suite": adapter is value and home.module == location.module}
+    return type(location.name, (adapter,), {**attributes, "_location": location})
+
+
+def _named_after(location: Location) -> dict[str, str]:
+    return {"name": re.sub(r"[^\w.]", "_", f"{location.module}.{location.name}", flags=re.ASCII)}
+
+
+def _check_names(members: dict[str, Any]) -> None:
+    if members.get("operation", DEFAULT_OPERATION) != DEFAULT_OPERATION or {"load", "bind"} & members.keys():
+        raise BadInput("as_kernel is for a whole layer; for another operation, `load` or `bind`, extend Kernel")
+    tunables = members.get("tunables", {})
+    if not isinstance(tunables, dict):
+        raise BadInput('tunables must be a dict of tuples, such as {"block": (16, 64, 256)}')
+    known = sorted({*MEMBERS, "interleaved", *map(str, tunables)}.difference(NOT_GIVEN))
+    for name in members:
+        if name not in known:
+            close = get_close_matches(name, known, 1)
+            cure = f"did you mean {close[0]}?" if close else "give a function's own arguments with functools.partial"
+            raise BadInput(f"as_kernel takes an adapter's members, and {name} is none that it can set; {cure}")
+
+
+def _as_member(name: str, value: Any) -> object:
+    """A method may be given as a function without `self` or `cls`."""
+    usual = getattr(FunctionKernel, name, None)
+    if not inspect.isroutine(usual) or isinstance(value, classmethod):
+        return value
+    if not callable(value):
+        raise BadInput(f"{name} is a method, so give a function, such as {name}=lambda ...: {value!r}")
+    takes_self = next(iter(inspect.signature(value).parameters), "") in ("self", "cls")
+
+    def method(self: object, *arguments: object) -> object:
+        result = value(self, *arguments) if takes_self else value(*arguments)
+        # What no function can be given stays unsupported.
+        return (result or FunctionKernel.unsupported(self, *arguments)) if name == "unsupported" else result  # type: ignore[arg-type]
+
+    return classmethod(method) if inspect.ismethod(usual) else method
+
+
+def _check_parameters(adapter: type[FunctionKernel]) -> None:
+    """What is declared must be able to reach the function, or every case would fail as a wrong result."""
+    needs = {f"the feature {name}": NEEDED_FOR_FEATURES.get(name, ()) for name in adapter.features}
+    needs |= {f"the tunable {name}": (name,) for name in adapter.tunables}
+    for name in (*adapter.formats, *adapter.mixed_formats):
+        is_static = adapter.arithmetic_for(Case(format=name)).static_scales
+        needs[f"the format {name}"] = (*needed_for(get_format(name)), *(("a1_scale", "a2_scale") if is_static else ()))
+    for what, values in needs.items():
+        missing = [value for value in values if not adapter.signature.takes(value)]
+        if missing:
+            raise BadInput(f"for {what}, the function must also take {' and '.join(missing)}")

@@ -9,6 +9,8 @@ from pathlib import PurePath
 
 from ..core.errors import BadInput
 from .base import Kernel
+from .locations import Location
+from .lookup import adapter_at
 from .spec import KernelSpec
 from .tunables import parse_choices, with_settings
 from .validation import validate
@@ -38,7 +40,7 @@ def installed() -> tuple[list[KernelSpec], list[str]]:
 
 
 def select(choices: Sequence[str]) -> list[KernelSpec]:
-    """The kernels that names, globs and `module:Class` paths stand for. With no choices, all that are registered."""
+    """The kernels that names, globs and `module:name` paths stand for. With no choices, all that are registered."""
     known, broken = registered(), installed()[1]
     if broken and not choices:
         raise BadInput(f"{broken[0]}; mend it, or choose other kernels with --moe-kernel")
@@ -51,7 +53,8 @@ def select(choices: Sequence[str]) -> list[KernelSpec]:
             matches = [spec for spec in known if fnmatchcase(spec.name, text)]
         if not matches:
             names = ", ".join(dict.fromkeys(spec.name for spec in known))
-            raise BadInput("; ".join([f"no kernel matches {text!r}", *broken, f"give module:Class, or one of {names}"]))
+            cure = f"give module:function, module:Class, or one of {names}"
+            raise BadInput("; ".join([f"no kernel matches {text!r}", *broken, cure]))
         for spec in with_settings(matches, parse_choices(setting)):
             if (other := chosen.setdefault((spec.title, spec.adapter.operation), spec)) != spec:
                 classes = f"{other.base.__qualname__} and {spec.base.__qualname__}"
@@ -63,23 +66,26 @@ def names_by_choice(choices: Sequence[str]) -> dict[str, list[str]]:
     return {choice: [spec.name for spec in select([choice])] for choice in choices}
 
 
-def import_adapter(spec: str) -> type[Kernel]:
-    module_name, _, class_name = spec.partition(":")
-    if "/" in module_name or module_name.endswith(".py"):
-        raise BadInput(
-            f"{spec} names a file; give its module, as in {PurePath(module_name).stem}:{class_name}, from its folder"
-        )
+def import_adapter(text: str) -> type[Kernel]:
+    """It takes `module:Class` or `module:function`."""
+    location = Location.parse(text)
+    module, name = location
+    if "/" in module or module.endswith(".py"):
+        raise BadInput(f"{text} names a file; give its module, as in {PurePath(module).stem}:{name}, from its folder")
     try:
-        module = import_module(module_name)
+        import_module(module)
+    except BadInput as error:
+        # A mistake in a call of `as_kernel` shows as its module is imported.
+        raise BadInput(f"{text}: {error}") from error
     except Exception as error:
-        raise BadInput(f"cannot import {module_name!r}: {type(error).__name__}: {error}") from error
-    adapter = getattr(module, class_name, None)
-    if adapter is None:
-        raise BadInput(f"module {module_name} has no class {class_name!r}")
-    if not (isinstance(adapter, type) and issubclass(adapter, Kernel)):
-        raise BadInput(f"{spec} must be a subclass of pytest_moeperf.Kernel")
+        raise BadInput(f"cannot import {module!r}: {type(error).__name__}: {error}") from error
     try:
+        location.load()
+    except AttributeError:
+        raise BadInput(f"module {module} has no class or function {name!r}") from None
+    try:
+        adapter = adapter_at(location)
         validate(adapter)
     except BadInput as error:
-        raise BadInput(f"{spec}: {error}") from error
+        raise BadInput(f"{text}: {error}") from error
     return adapter

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ..core.hardware import EMULATORS, Needs, why_unusable
 from .base import Kernel
+from .locations import Location
+from .lookup import adapter_at, location_of
 
 # Under these, the threads of OpenMP sleep while they wait. Each runtime reads them once, as it is loaded.
 NO_SPINNING = (("OMP_WAIT_POLICY", "passive"), ("GOMP_SPINCOUNT", "0"), ("KMP_BLOCKTIME", "0"))
@@ -71,7 +72,7 @@ class KernelSpec:
 
     def __reduce__(self) -> tuple[object, ...]:
         """As for a worker, the class goes by its name. pytest may have imported its conftest.py a second time."""
-        return _found_again, (self.base.__module__, self.base.__name__, self.parameters, self.process, self.setting)
+        return _found_again, (location_of(self.base), self.parameters, self.process, self.setting)
 
     @cached_property
     def adapter(self) -> type[Kernel]:
@@ -127,5 +128,5 @@ class KernelSpec:
         return replace(self, process=replace(self.process, **changes))
 
 
-def _found_again(module: str, name: str, *fields: Any) -> KernelSpec:
-    return KernelSpec(getattr(import_module(module), name), *fields)
+def _found_again(location: Location, *fields: Any) -> KernelSpec:
+    return KernelSpec(adapter_at(location), *fields)

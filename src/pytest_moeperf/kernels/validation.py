@@ -16,7 +16,7 @@ from ..formats import FORMATS
 from ..ops.case import OPERATIONS, Case
 from .base import FEATURES, SKIPPED_IDS, Kernel
 
-_MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
+MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
 _TUPLES = ("formats", "mixed_formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries")
 # The type of each member, or of what a method returns, and how to write one.
 _TYPES: dict[str, tuple[Any, str]] = {
@@ -46,7 +46,7 @@ def validate(adapter: type[Kernel]) -> None:
     if not isinstance(adapter.requires, str) or not re.fullmatch(r"(\w+(\.\w+)*)?", adapter.requires):
         raise BadInput(f"requires must be the name of one module, as `import` takes it, not {adapter.requires!r}")
     # A misspelt declaration would be ignored in silence. Helpers and private names are the author's affair.
-    own = [n for n, value in vars(adapter).items() if n not in _MEMBERS and n[0] != "_" and not callable(value)]
+    own = [n for n, value in vars(adapter).items() if n not in MEMBERS and n[0] != "_" and not callable(value)]
     unset = {"arithmetic", "hardware", "operation", "features", "requires", "input_dtypes"} - set(vars(adapter))
     if misspelt := [(n, close[0]) for n in own if (close := get_close_matches(n, unset, 1, _LIKENESS))]:
         raise BadInput("rename {} to {}, or else to something less like it".format(*misspelt[0]))
@@ -78,7 +78,7 @@ def _validate_values(adapter: type[Kernel]) -> None:
     for name, values in adapter.tunables.items():
         if not (isinstance(values, tuple | list) and values):
             raise BadInput(f"tunables must be {_TYPES['tunables'][1]}")
-        if name in _MEMBERS or not hasattr(adapter, str(name)):
+        if name in MEMBERS or not hasattr(adapter, str(name)):
             raise BadInput(f"the tunable {name} needs a class attribute of its own, with its usual value")
         if not all(isinstance(value, int | float | str) for value in values):
             raise BadInput(f"the values of the tunable {name} must be numbers or strings, such as (16, 64, 256)")

@@ -67,7 +67,7 @@ def settings_from(values: Values, *, in_process: bool = False) -> Settings:
 
 
 def select_from_here(choices: Sequence[str]) -> list[KernelSpec]:
-    """The module of a `module:Class` may lie in the working folder."""
+    """The module of a `module:name` may lie in the working folder."""
     if any(":" in choice.partition("@")[0] for choice in choices):
         sys.path.append(str(Path.cwd()))
     return select(choices)

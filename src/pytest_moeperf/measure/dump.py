@@ -13,7 +13,8 @@ from ..core.errors import BadInput
 from ..core.files import replace_file
 from ..core.output_kinds import DUMP
 from ..core.outputs import Output, claim
-from ..kernels.function import Function
+from ..kernels.benchmarked_call import Function
+from ..kernels.lookup import location_of
 from ..kernels.registry import registered
 from ..kernels.spec import KernelSpec
 from ..models.model import ACTIVATION_SETTINGS, Model
@@ -78,7 +79,7 @@ def kernel_name(spec: KernelSpec) -> str:
     if spec.base is Function:
         return spec.name
     is_registered = any((other.name, other.base) == (spec.name, spec.base) for other in registered())
-    name = spec.name if is_registered else f"{spec.base.__module__}:{spec.base.__name__}"
+    name = spec.name if is_registered else str(location_of(spec.base))
     return name + "".join(f"@{key}={value}" for key, value in spec.tunable_values.items())
 
 

@@ -11,11 +11,13 @@ from ..core.errors import BadInput, CouldNotRun, KernelFailure
 from ..core.outcome import Ground, Outcome
 from ..kernels.registry import registered
 from ..ops import Case, operation_of
+from ..ops.base import Reference
 from ..ops.verdict import judge_agreement
 from .admission import Refusal, why_not_run
 from .checks import Check, check, reference_for, run
 from .dump import worst_call
 from .job import Job
+from .own_inputs import OwnInputs, copy_of, same_inputs
 from .own_threads import own_threads
 from .pool import WorkerPool
 from .results import admit
@@ -25,9 +27,12 @@ from .settings import Settings
 class KernelHandle:
     """A kernel on a case, as `moe_kernel` gives it. A check that fails raises `KernelFailure`."""
 
-    def __init__(self, job: Job, settings: Settings, pool: WorkerPool, checks: list[Check]) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, pool: WorkerPool, checks: list[Check], own: OwnInputs | None = None
+    ) -> None:
         """Each check is added to `checks`, from which the test's result is made."""
         self._job, self._settings, self._pool, self._checks = job, settings, pool, checks
+        self._own = own
 
     @property
     def name(self) -> str:
@@ -40,17 +45,24 @@ class KernelHandle:
         return self._pool.arithmetic(self._job)
 
     def check(self, *batches: Any) -> float:
-        """Run and judge these batches in order, or else all of the case's. Returns the relative error."""
+        """Run and judge the batches that it is given, in order, and return the relative error.
+
+        With none it takes all of the case's, or `moe_batch` if the test has overridden or changed that.
+        """
+        self._use_own_weights()
+        if self._own and not batches and self._own.differ:
+            batches = (self._own.batch,)
         return self._enforced(check(self._job, self._pool, batches)).verdicts[-1].rel_error
 
     def run(self, batch: Any) -> Any:
-        """The output for one batch, unjudged. Fails if the call crashes, or writes outside `batch.out`."""
+        """Takes a batch, and returns its output unjudged. Fails if the call crashes, or writes outside `batch.out`."""
+        self._use_own_weights()
         outputs, result = run(self._job, self._pool, [batch])
         self._enforced(result)
         return outputs[0]
 
     def check_agreement(self, first: Tensor, second: Tensor, batch: Any = None) -> None:
-        """Fail unless two outputs are equal but for the noise of the kernel's arithmetic.
+        """Takes two outputs, and fails unless they are equal but for the noise of the kernel's arithmetic.
 
         If they answer `batch`, or its tokens over and over, each token has its own limit. Otherwise all have that of
         the case's noisiest token.
@@ -58,6 +70,7 @@ class KernelHandle:
         if first.shape != second.shape:
             shapes = f"{[*first.shape]} and {[*second.shape]}"
             raise BadInput(f"check_agreement() takes two outputs of one shape, not {shapes}")
+        self._use_own_weights()
         with own_threads(self._job.case):
             noise = reference_for(self._job, self._pool, [] if batch is None else [batch]).noise(self.arithmetic)
             limits = noise.max().expand(len(first)) if batch is None else noise[torch.arange(len(first)) % len(noise)]
@@ -70,7 +83,7 @@ class KernelHandle:
         self._enforced(result)
 
     def on(self, case: Case) -> "KernelHandle | None":
-        """The same kernel on another case. Returns None if that case does not apply, or has a known fault.
+        """Takes another case, and returns this kernel on it, or None if it does not apply or has a known fault.
 
         If it applies and cannot run, as for want of memory, the test ends as one that could not run.
         """
@@ -85,6 +98,10 @@ class KernelHandle:
         if result.outcome is not Outcome.UNMEASURED or result.faults:
             return None
         return KernelHandle(result.job, self._settings, self._pool, self._checks)
+
+    def _use_own_weights(self) -> None:
+        if self._own and self._own.has_other_weights:
+            self._pool.override_inputs(self._job.case, self._own.weights)
 
     def _enforced(self, result: Check) -> Check:
         self._checks.append(result)
@@ -111,29 +128,45 @@ def twin_of(job: Job, settings: Settings, pool: WorkerPool) -> Job | Refusal:
 
 
 class ReferenceHandle:
-    """The expected output for `moe_batch`, as `moe_reference` gives it."""
+    """The expected output for `moe_weights` and `moe_batch` as they now are, as `moe_reference` gives it."""
 
-    def __init__(self, job: Job, pool: WorkerPool) -> None:
-        self._batch, self._reference = pool.inputs.batches(job.case)[0], pool.inputs.reference(job.case)
+    def __init__(self, job: Job, pool: WorkerPool, own: OwnInputs) -> None:
+        self._case, self._progress, self._own = job.case, pool.progress, own
         self._operation, self._arithmetic = operation_of(job.case), pool.arithmetic(job)
+        self._first_batch = copy_of(own.batch)
+        self._latest: Reference | None = None
 
     @property
     def exact(self) -> Any:
         """The output for `moe_batch`, computed in float64 from the decoded weights. For export, it is the buffers."""
-        return self._reference.first_exact()
+        return self._reference().first_exact()
 
     def check(self, output: Any, arithmetic: Arithmetic | None = None) -> float:
-        """Judge an output for `moe_batch`, by default under `moe_kernel`'s arithmetic. Returns the relative error."""
-        out, advice = self._batch.out, "moe_reference.check() takes an output like moe_batch.out"
+        """Judge an output for `moe_batch`, and return its relative error. A wrong one raises `KernelFailure`.
+
+        It takes a tensor like `moe_batch.out`, and the arithmetic that made it. The default is `moe_kernel`'s.
+        """
+        out, advice = self._own.batch.out, "moe_reference.check() takes an output like moe_batch.out"
         if not isinstance(output, type(out)):
             raise BadInput(f"{advice}, not a {type(output).__name__}")
+        reference = self._reference(output)
         if isinstance(output, Tensor):
             # What `moe_kernel.run` gives has only the judged part already.
             if output.dtype != out.dtype or output.shape not in (out.shape, self._judged(out).shape):
                 raise BadInput(f"{advice}, {out.dtype} {[*out.shape]}, not {output.dtype} {[*output.shape]}")
             output = (self._judged(output) if output.shape == out.shape else output).detach().cpu()
         arithmetic = arithmetic or self._arithmetic
-        return self._reference.judge([output], arithmetic).enforce(arithmetic).rel_error
+        return reference.judge([output], arithmetic).enforce(arithmetic).rel_error
+
+    def _reference(self, output: object = None) -> Reference:
+        batch, operand = copy_of(self._own.batch), self._operation.operand
+        x = getattr(self._own.batch, operand, None)
+        # A function that works in place has put its output where its input was.
+        if isinstance(output, Tensor) and x is not None and output.data_ptr() == x.data_ptr():
+            batch = replace(batch, **{operand: getattr(self._first_batch, operand)})
+        if self._latest is None or not same_inputs(batch, self._latest.batches[0]):
+            self._latest = self._operation.reference(self._case, self._own.weights, [batch], self._progress)
+        return self._latest
 
     def _judged(self, output: Tensor) -> Any:
-        return self._operation.judged_part(self._batch, output)
+        return self._operation.judged_part(self._own.batch, output)

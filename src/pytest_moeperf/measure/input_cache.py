@@ -46,6 +46,8 @@ class InputCache:
         self._progress = progress
         self._entries: dict[object, _Entry] = {}
         self._pinned: set[object] = set()
+        self._own: dict[object, _Entry] = {}
+        """A test's own inputs. They hide those of its case, and no other test sees them."""
         self._ahead: dict[object, Future[_Entry]] = {}
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
 
@@ -73,8 +75,21 @@ class InputCache:
         finally:
             self._pinned = set()
 
+    def override(self, case: Case, weights: Any, batch: Any = None) -> None:
+        """Until `restore`, the case has these weights, and this batch alone if one is given."""
+        entry = self._own.setdefault(case.weights_key, _Entry(weights, 0))
+        if batch is not None:
+            entry.made[case] = _Made([batch], 0)
+
+    def restore(self) -> None:
+        self._own.clear()
+
     def weights(self, case: Case) -> Any:
         return self._entry(case).weights
+
+    def case_weights(self, case: Case) -> Any:
+        """Those that its seed gives, whatever has replaced them."""
+        return self._seeded_entry(case).weights
 
     def batches(self, case: Case) -> list[Any]:
         return self._made(case).batches
@@ -117,6 +132,9 @@ class InputCache:
         return made[case]
 
     def _entry(self, case: Case) -> _Entry:
+        return self._own.get(case.weights_key) or self._seeded_entry(case)
+
+    def _seeded_entry(self, case: Case) -> _Entry:
         entry = self._entries.pop(case.weights_key, None)
         ahead = self._ahead.pop(case.weights_key, None)
         # What went wrong in the thread happens again here, in the test that it belongs to.

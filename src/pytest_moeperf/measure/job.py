@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.hardware import Needs, gpu_is_exclusive
@@ -37,7 +37,9 @@ class Job:
     replica: int = field(default=0, compare=False)
     """Interleaved jobs need workers of their own, even if they have the same library."""
     own_batch: Any = field(default=None, compare=False)
-    """For a test's function, the batch that it reads. It is the case's first."""
+    """For a test's function, the batch that it reads."""
+    has_other_inputs: bool = field(default=False, compare=False)
+    """Its test has replaced the case's weights or batch."""
 
     @property
     def label(self) -> str:
@@ -61,7 +63,7 @@ class Job:
         return "-".join(filter(None, parts))
 
     def planned(self, **changes: int) -> "Job":
-        return Job(self.case.planned(**changes), self.spec, self.replica, self.own_batch)
+        return replace(self, case=self.case.planned(**changes))
 
     @property
     def needs(self) -> Needs | None:

@@ -151,7 +151,7 @@ def _sweep(text: str) -> str:
     return one_of("sweep", text, SWEEPS)
 
 
-KERNEL = Repeatable("moe_kernel", "NAME", "a kernel's name, a glob, or module:Class", str, default_text="all")
+KERNEL = Repeatable("moe_kernel", "NAME", "a name, a glob, module:function or module:Class", str, default_text="all")
 MODEL = Repeatable(
     "moe_model",
     "SPEC",

@@ -71,6 +71,7 @@ class WorkerPool:
         self._sees_tiles: dict[Process, bool] = {}
         self._loaded: dict[Worker, _Loaded] = {}
         self._together: list[Worker] = []
+        self._has_own_weights = False
 
     def worker(self, job: Job) -> Worker:
         worker = self._worker(job.spec.process, _library_of(job), job.replica, job.spec.adapter.preloads)
@@ -237,6 +238,23 @@ class WorkerPool:
         for worker in self._loaded.keys() - self._together:
             if self._loaded[worker].weights_key != case.weights_key:
                 self._unload(worker)
+
+    def override_inputs(self, case: Case, weights: object, batch: object = None) -> None:
+        """Until `restore_inputs`, the case has a test's own weights, and its batch if one is given."""
+        if weights is not self.inputs.weights(case):
+            self._unload_all()
+            self._has_own_weights = True
+        self.inputs.override(case, weights, batch)
+
+    def restore_inputs(self) -> None:
+        if self._has_own_weights:
+            self._unload_all()
+        self._has_own_weights = False
+        self.inputs.restore()
+
+    def _unload_all(self) -> None:
+        for worker in list(self._loaded):
+            self._unload(worker)
 
     def restart(self, job: Job) -> None:
         self._stop(worker := self.worker(job))

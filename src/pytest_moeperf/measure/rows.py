@@ -48,7 +48,7 @@ def make_row(
         experts=case.experts,
         hidden=case.hidden,
         intermediate=case.intermediate,
-        variations=case.variations,
+        variations=[*case.variations, "own_inputs"] if job.has_other_inputs else case.variations,
         source=case.source.fingerprint if case.source else None,
         stands_for=[case.model.experts, case.model.top_k] if case.plan.stand_in else None,
         draws=case.plan.draws,

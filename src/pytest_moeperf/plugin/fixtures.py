@@ -9,6 +9,7 @@ from .items import RUNNING
 
 if TYPE_CHECKING:
     from ..measure.handles import KernelHandle, ReferenceHandle
+    from ..measure.own_inputs import OwnInputs
     from ..ops import Case
     from .benchmark_handle import BenchmarkHandle
     from .running_test import RunningTest
@@ -17,6 +18,19 @@ if TYPE_CHECKING:
 def _test(request: pytest.FixtureRequest) -> "RunningTest":
     test: RunningTest = request.node.stash[RUNNING]
     return test
+
+
+def _own_inputs(request: pytest.FixtureRequest) -> "OwnInputs":
+    from ..measure.own_inputs import OwnInputs
+
+    def value_of(name: str) -> Any:
+        # To make a batch that nobody has asked for would slow every test of the suite.
+        is_overridden = len(request._fixturemanager.getfixturedefs(name, request.node) or ()) > 1
+        return request.getfixturevalue(name) if is_overridden or name in request.fixturenames else None
+
+    test = _test(request)
+    request.addfinalizer(test.pool.restore_inputs)
+    return OwnInputs(test.job.case, test.pool, value_of)
 
 
 @pytest.fixture
@@ -29,7 +43,7 @@ def moe_case(request: pytest.FixtureRequest) -> "Case":
 @pytest.fixture
 def moe_weights(request: pytest.FixtureRequest, moe_case: "Case") -> Any:
     """The case's seeded weights. They are shared between tests, so do not write to them."""
-    return _test(request).pool.inputs.weights(moe_case)
+    return _test(request).pool.inputs.case_weights(moe_case)
 
 
 @pytest.fixture
@@ -43,21 +57,21 @@ def moe_batch(moe_case: "Case") -> Any:
 @pytest.fixture
 def moe_kernel(request: pytest.FixtureRequest, moe_case: "Case") -> "KernelHandle":
     """Each chosen kernel in turn, in its worker: `check()` it, or `run(batch)` it."""
-    return _test(request).kernel()
+    return _test(request).kernel(_own_inputs(request))
 
 
 @pytest.fixture
 def moe_twin(request: pytest.FixtureRequest, moe_kernel: "KernelHandle") -> "KernelHandle":
     """The other build of `moe_kernel`, on the same case. Only kernels that name a twin get such a test."""
-    return _test(request).twin()
+    return _test(request).twin(_own_inputs(request))
 
 
 @pytest.fixture
 def moe_reference(request: pytest.FixtureRequest, moe_case: "Case") -> "ReferenceHandle":
-    """The expected output for `moe_batch`: `check(output)` against it, or read it as `exact`."""
+    """The expected output for `moe_weights` and `moe_batch`: `check(output)` against it, or read it as `exact`."""
     from ..measure.handles import ReferenceHandle
 
-    return ReferenceHandle(_test(request).job, _test(request).pool)
+    return ReferenceHandle(_test(request).job, _test(request).pool, _own_inputs(request))
 
 
 @pytest.fixture
@@ -66,5 +80,5 @@ def moe_benchmark(request: pytest.FixtureRequest, moe_case: "Case", benchmark: A
     from .benchmark_handle import BenchmarkHandle
     from .bridge import allow_unused
 
-    yield BenchmarkHandle(_test(request), request)
+    yield BenchmarkHandle(_test(request), request, _own_inputs(request))
     allow_unused(benchmark)

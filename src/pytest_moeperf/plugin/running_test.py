@@ -11,6 +11,7 @@ from ..measure.admission import Refusal
 from ..measure.checks import Check, whole_test
 from ..measure.handles import KernelHandle, twin_of
 from ..measure.job import NO_KERNEL, Job
+from ..measure.own_inputs import OwnInputs
 from ..measure.pool import WorkerPool
 from ..measure.results import Result, Timing, admit, classify
 from ..measure.settings import Settings
@@ -56,17 +57,17 @@ class RunningTest:
         self.expected = expected
         self.pool.release_for(self.job.case)
 
-    def kernel(self) -> KernelHandle:
+    def kernel(self, own: OwnInputs) -> KernelHandle:
         if self.job.spec is NO_KERNEL:
             name = self.item.name
             raise BadInput(f"{name} must name moe_kernel among its arguments, so that it is run for each kernel")
-        return KernelHandle(self.job, self._kernel_settings, self.pool, self.checks)
+        return KernelHandle(self.job, self._kernel_settings, self.pool, self.checks, own)
 
-    def twin(self) -> KernelHandle:
+    def twin(self, own: OwnInputs) -> KernelHandle:
         twin = twin_of(self.job, self.settings, self.pool)
         if isinstance(twin, Refusal):
             self.skip(classify(self.job, twin, self.settings, self.pool).refusal or twin)
-        return KernelHandle(twin, self.settings, self.pool, [])
+        return KernelHandle(twin, self.settings, self.pool, [], own)
 
     def check(self, job: Job) -> None:
         KernelHandle(job, self.settings, self.pool, self.checks).check()

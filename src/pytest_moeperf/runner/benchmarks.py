@@ -168,7 +168,7 @@ class _Observer(SearchPlugin):
         if hasattr(report, "wasxfail") or (report.failed and not error):
             return untimed("it is marked as expected to fail", Outcome.REFUSED)
         if job and job.own_batch:
-            reason = "it times a function inside pytest, which has no other build; write an adapter"
+            reason = "it times a function inside pytest, which has no other build; use moe_kernel, with module:function"
             return untimed(reason, Outcome.REFUSED)
         if record.failure is Outcome.STOPPED:
             return untimed(str(error), Outcome.STOPPED)

@@ -25,6 +25,8 @@ from ..emulation.ptx.kernel import orders
 from ..kernels.base import Call, Kernel
 from ..kernels.declared import declarations_of, why_lacking_a_feature, why_not_claimed
 from ..kernels.local_ids import with_local_ids
+from ..kernels.locations import Location
+from ..kernels.lookup import adapter_at, location_of
 from ..kernels.spec import KernelSpec, Threads
 from ..kernels.validation import checked_variables
 from ..ops import Case, operation_of
@@ -54,8 +56,7 @@ PR_SET_PTRACER, PR_SET_PTRACER_ANY = 0x59616D61, -1
 class KernelAddress:
     """What a worker needs to find an adapter in its own interpreter, which may hold another build of it."""
 
-    module: str
-    name: str
+    location: Location
     root: str
     """The folder that the module is imported from, for an interpreter that does not have it installed."""
     parameters: tuple[tuple[str, object], ...]
@@ -63,15 +64,13 @@ class KernelAddress:
 
     @classmethod
     def of(cls, spec: KernelSpec, device: type[Device]) -> "KernelAddress":
-        module = spec.base.__module__
-        file = Path(sys.modules[module].__file__ or "")
-        root = file.absolute().parents[module.count(".") + (file.name == "__init__.py")]
-        return cls(module, spec.base.__name__, str(root), spec.parameters, device.name)
+        location = location_of(spec.base)
+        return cls(location, str(location.root), spec.parameters, device.name)
 
     def resolve(self) -> type[Kernel]:
-        if (top := self.module.partition(".")[0]) not in sys.modules and find_spec(top) is None:
+        if (top := self.location.module.partition(".")[0]) not in sys.modules and find_spec(top) is None:
             sys.path.append(self.root)
-        return KernelSpec(getattr(import_module(self.module), self.name), self.parameters).adapter
+        return KernelSpec(adapter_at(self.location), self.parameters).adapter
 
 
 @dataclass(frozen=True)
@@ -241,8 +240,8 @@ class Host:
         held.poison_outputs()
         return record(kernel, weights, held.batch, dry)
 
-    def run_script(self, script: Path, search_path: list[str]) -> ScriptRun:
-        return run_script(script, search_path)
+    def run_script(self, script: Path, search_path: list[str], with_suite: bool) -> ScriptRun:
+        return run_script(script, search_path, with_suite)
 
     def soak(self, calls: int) -> Stage:
         return self._soak.stage(calls)

@@ -13,8 +13,8 @@ from torch import Tensor
 # An entry of None makes the import fail. The exit status is 1 for an exception too, so the ending goes to a file.
 RUNNER = """
 import sys, torch
-script, report = sys.argv[1:]
-sys.modules["pytest_moeperf"] = None
+script, report, *blocked = sys.argv[1:]
+sys.modules.update(dict.fromkeys(blocked))
 variables = {"__name__": "__main__", "__file__": script}
 try:
     exec(compile(open(script, "rb").read(), script, "exec"), variables)
@@ -37,12 +37,13 @@ class ScriptRun:
     output: Tensor | None = None
 
 
-def run_script(script: Path, search_path: list[str]) -> ScriptRun:
+def run_script(script: Path, search_path: list[str], with_suite: bool = False) -> ScriptRun:
+    blocked = [] if with_suite else ["pytest_moeperf"]
     folders = [*search_path, *filter(None, [os.environ.get("PYTHONPATH")])]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "ending")
         process = subprocess.run(
-            [sys.executable, "-P", "-c", RUNNER, str(script), str(report)],
+            [sys.executable, "-P", "-c", RUNNER, str(script), str(report), *blocked],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)},
             stdin=subprocess.DEVNULL,
             capture_output=True,

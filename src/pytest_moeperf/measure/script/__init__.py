@@ -10,7 +10,7 @@ from ...core.files import replace_file
 from ...core.output_kinds import SCRIPT, SCRIPT_DATA, with_checksum
 from ...core.outputs import Output, claim
 from ...core.units import MIB, show_size
-from ...kernels.function import importable_spec
+from ...kernels.benchmarked_call import importable_spec
 from ...ops import operation_of
 from ...ops.base import USUAL_MAX_TOKENS
 from ...ops.rows import RowReference

@@ -10,10 +10,12 @@ from ...core.errors import FailureKind
 from ...core.output_kinds import SCRIPT_MARK
 from ...core.text import WIDTH, printable
 from ...kernels.base import UNKNOWN
+from ...kernels.function import FunctionKernel
 from ...ops import operation_of
 from ...worker.guard_pages import GuardPage
 from ...worker.recording import Recording
 from ..checks import reference_for
+from ..job import Job
 from ..pool import WorkerPool
 from .comparison import comparison_of
 from .shrinking import FailingCall
@@ -41,6 +43,10 @@ def render(call: FailingCall, recording: Recording, pool: WorkerPool) -> tuple[s
     return text, save(recording.data | comparison.data, {"moeperf_script": "1"})
 
 
+def needs_suite(job: Job) -> bool:
+    return issubclass(job.spec.adapter, FunctionKernel) and job.spec.adapter.imports_suite
+
+
 def label_of(call: FailingCall) -> str:
     case = call.job.case
     return str(replace(case, tokens=operation_of(case).token_count(case, call.batch)))
@@ -58,11 +64,12 @@ def _header(call: FailingCall, pool: WorkerPool) -> list[str]:
         release.append(library.version)
     if library.build != UNKNOWN:
         release.append(f"({library.build})")
+    need = f"{job.spec.adapter.requires} imports" if needs_suite(job) else "it does not need"
     lines = [
         f"{job.spec.title} on {label_of(call)}: {message[0]}",
         *message[1:2],
         f"Seen with {' '.join(release)} and torch {library.torch_version}.",
         f"Run it beside {DATA_FILE}. It exits with 0 once the fault is fixed.",
-        f"{SCRIPT_MARK}, which it does not need.",
+        f"{SCRIPT_MARK}, which {need}.",
     ]
     return [part for line in lines for part in textwrap.wrap(printable(line), WIDTH - 2, break_on_hyphens=False)]

@@ -19,7 +19,7 @@ from ..checks import check, patience_with
 from ..job import Job
 from ..pool import IMPORT_SECONDS, WorkerPool
 from .shrinking import FailingCall
-from .text import DATA_FILE, FILE
+from .text import DATA_FILE, FILE, needs_suite
 
 # Two runs of one kernel may add in another order, and then differ by a rounding of bf16.
 SAME_OUTPUT = 2**-7
@@ -43,7 +43,7 @@ def why_not_alike(call: FailingCall, recording: Recording, text: str, data: byte
         Path(folder, FILE).write_text(text, encoding="utf-8")
         Path(folder, DATA_FILE).write_bytes(data)
         patience = max(patience_with(job), IMPORT_SECONDS)
-        ran = pool.worker(job).call_within(patience, Host.run_script, Path(folder, FILE), search_path)
+        ran = pool.worker(job).call_within(patience, Host.run_script, Path(folder, FILE), search_path, needs_suite(job))
     if ran.status == 0:
         return "the fault does not show in one call outside the suite"
     if not _ends_alike(call, recording, ran):
