@@ -7,6 +7,8 @@ from importlib import import_module
 
 # Loaded on first use: every pytest run imports this package, and most of them have no use for torch.
 _NAMES = {
+    "assertions.grouped_gemm": ("assert_grouped_gemm_close",),
+    "assertions.layer": ("assert_moe_close",),
     "core.arithmetic": ("Arithmetic", "MAX_PARTIAL_SUMS"),
     "core.errors": ("KernelFailure",),
     "core.hardware": ("Needs", "cpu_flags", "why_unusable"),

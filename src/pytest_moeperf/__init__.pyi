@@ -1,4 +1,6 @@
 from . import ptx as ptx
+from .assertions.grouped_gemm import assert_grouped_gemm_close as assert_grouped_gemm_close
+from .assertions.layer import assert_moe_close as assert_moe_close
 from .core.arithmetic import MAX_PARTIAL_SUMS as MAX_PARTIAL_SUMS
 from .core.arithmetic import Arithmetic as Arithmetic
 from .core.errors import KernelFailure as KernelFailure

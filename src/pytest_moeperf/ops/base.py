@@ -41,12 +41,15 @@ class Cost:
 
 @dataclass(frozen=True, eq=False)
 class Wrong:
-    """Calls that gave a wrong result, and the means to make more."""
+    """Calls that gave a wrong result, and the means to make more, if there are any."""
 
     batches: Sequence[Any]
     outputs: Sequence[Any]
     arithmetic: Arithmetic
-    run: Callable[[Sequence[Any]], list[Any]]
+    run: Callable[[Sequence[Any]], list[Any]] | None = None
+    """It is None where there is only the output, and no kernel to call."""
+    reference: "Reference | None" = None
+    """That of these batches, if it is at hand."""
 
 
 @dataclass(eq=False)

@@ -178,7 +178,9 @@ class Layer(Operation[LayerWeights, LayerBatch]):
             expert_map=weights.expert_map,
             call=lambda batch: Call.of(batch.x, batch.ids, batch.routing_weights, weights.expert_map, sums=True),
             probe=routed_probe,
-            noise=emulation.typical_error(ROUNDINGS, self.products, _depth(case)),
+            noise=emulation.typical_error(
+                ROUNDINGS, 1 if wrong.arithmetic.quantized_input else self.products, _depth(case)
+            ),
             layer=weights.layer,
         )
         return explain(case, weights, subject, wrong)

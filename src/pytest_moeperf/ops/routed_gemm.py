@@ -68,7 +68,7 @@ class RoutedReference(RowReference):
         served = torch.cat([batch.served for batch in self.batches]).nonzero()[:, 0]
         ids, mix = ids[served], mix[served]
         exact = torch.zeros(len(ids), matrices.rows, dtype=torch.float64)
-        emulated = torch.zeros_like(exact, dtype=x.dtype)
+        emulated = torch.zeros_like(exact, dtype=emulation.dtype)
         for expert in ids.unique().tolist():
             self.progress(f"computing the reference, expert {expert + 1}")
             slots = (ids == expert).nonzero()[:, 0]
@@ -76,7 +76,7 @@ class RoutedReference(RowReference):
             place = expert - self.case.first_expert
             output, kernel_output = emulation.products(rows.double(), rows.float(), matrices, place)
             exact[slots] = output * mix[slots, None]
-            emulated[slots] = (kernel_output * emulation.round(emulation.mix(mix[slots, None]))).to(x.dtype)
+            emulated[slots] = (kernel_output * emulation.round(emulation.mix(mix[slots, None]))).to(emulated.dtype)
         return Expected(
             exact=exact,
             emulated=emulated,
@@ -132,7 +132,7 @@ class RoutedGemm(Operation[GemmWeights, RoutedBatch]):
             mix = batch.routing_weights if batch.multiply else torch.ones(batch.ids.shape)
             return Call.of(batch.x, batch.ids, mix, expert_map, sums=False)
 
-        noise = Emulation(wrong.arithmetic, wrong.batches[0].x.dtype).typical_error(3, self.products, case.hidden)
+        noise = Emulation(wrong.arithmetic, wrong.batches[0].out.dtype).typical_error(3, self.products, case.hidden)
         mistakes = {"routing weights are applied although multiply is off": lambda batch: replace(batch, multiply=True)}
         subject = Subject({GEMM: weights.matrices}, expert_map, call, routed_probe, noise, mistakes=mistakes)
         return explain(case, weights, subject, wrong)

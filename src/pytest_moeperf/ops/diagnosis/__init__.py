@@ -18,12 +18,15 @@ from .fitting import fitted_cause, tokens_to_fit
 from .overflows import overflow_cause
 from .plain import Plain
 from .probing import Prober
+from .recipes import likeliest_recipe
 from .routing import routing_suspects
 from .slots import slot_cause
-from .suspects import expert_suspects
+from .suspects import expert_suspects, layer_suspects
 
 # Hundreds of suspects are each run on a row with up to this many weights, which must take seconds.
-MOST_WEIGHTS = 1 << 24
+MOST_WEIGHTS = 1 << 26
+# A row with more gets only the quick suspects. Its matrices are held in float32, which limits it to this many.
+LARGEST_ROW = 3 << 27
 # With this many tokens, an expert has a few whole tiles of rows and a partial one.
 TELLING_TOKENS = 203
 
@@ -31,22 +34,26 @@ TELLING_TOKENS = 203
 def explain(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str | None:
     # An empty call has nothing to tell.
     made = [(batch, output) for batch, output in zip(wrong.batches, wrong.outputs, strict=False) if len(output)]
-    if not made or _row_size(subject, made[0][0]) > MOST_WEIGHTS:
+    if not made or _row_size(subject, made[0][0]) > LARGEST_ROW:
         return None
     wrong = replace(wrong, batches=[batch for batch, _ in made], outputs=[output for _, output in made])
-    evidence = _evidence(case, weights, subject, wrong)
+    reference = _reference(case, weights, wrong)
+    evidence = _evidence(reference, subject, wrong)
     if len(evidence.wrong) and _is_correct_again(wrong, evidence):
         return "the same calls are correct when made again, so the fault needs an earlier call, or is a race"
     if not evidence.got.any():
         return _cause_of_no_output(case, weights, subject, wrong)
+    recipe = likeliest_recipe(evidence, wrong.arithmetic, wrong.batches[0].out.dtype)
+    if recipe and not reference.judge(wrong.outputs, recipe).problems:
+        return f"the kernel has {recipe}, and is correct for that. If it is meant to, its arithmetic is {recipe!r}"
     if len(evidence.wrong):
         return _other_layer(case, evidence) or _cause(subject, wrong, evidence)
     if evidence.got.isfinite().all():
         return None
-    if subject.is_routed and evidence.got.isfinite().all(1).float().mean() < 0.25:
+    if wrong.run and subject.is_routed and evidence.got.isfinite().all(1).float().mean() < 0.25:
         # Only rows that stay finite can show where the limit is.
         wrong = _again(wrong, _fading(wrong.batches))
-        evidence = _evidence(case, weights, subject, wrong)
+        evidence = _evidence(_reference(case, weights, wrong), subject, wrong)
     return overflow_cause(evidence, wrong.arithmetic)
 
 
@@ -56,11 +63,16 @@ def _row_size(subject: Subject, batch: object) -> int:
     return slots * sum(stored.rows * stored.columns for stored in subject.matrices.values())
 
 
-def _evidence(case: Case, weights: object, subject: Subject, wrong: Wrong) -> Evidence:
-    reference = operation_of(case).reference(case, weights, wrong.batches, lambda _: None)
+def _reference(case: Case, weights: object, wrong: Wrong) -> RowReference:
+    reference = wrong.reference or operation_of(case).reference(case, weights, wrong.batches, lambda _: None)
     assert isinstance(reference, RowReference)
+    return reference
+
+
+def _evidence(reference: RowReference, subject: Subject, wrong: Wrong) -> Evidence:
+    slots = Rows.of([subject.call(wrong.batches[0])]).places.shape[1]
     return Evidence(
-        Plain.of(subject.matrices, subject.layer),
+        Plain.of(subject.matrices, subject.layer, slots),
         calls=[subject.call(batch) for batch in wrong.batches],
         got=without_unwritten(torch.cat([*wrong.outputs])),
         expected=reference.expected(wrong.arithmetic).exact,
@@ -69,11 +81,14 @@ def _evidence(case: Case, weights: object, subject: Subject, wrong: Wrong) -> Ev
 
 
 def _again(wrong: Wrong, batches: list[Any]) -> Wrong:
-    return replace(wrong, batches=batches, outputs=wrong.run(batches))
+    assert wrong.run is not None
+    return replace(wrong, batches=batches, outputs=wrong.run(batches), reference=None)
 
 
 def _is_correct_again(wrong: Wrong, evidence: Evidence) -> bool:
     """Stale data may happen to look like any other mistake."""
+    if wrong.run is None:
+        return False
     with suppress(KernelFailure, NotEmulated):
         again = replace(evidence, got=without_unwritten(torch.cat(wrong.run(wrong.batches))))
         return bool((again.errors <= again.noise * WRONG_MULTIPLE)[evidence.wrong].all())
@@ -99,10 +114,12 @@ def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wr
     """A small call may lie wholly in a dropped tail, and only a larger one shows where that begins."""
     larger = replace(case, tokens=max(case.tokens, TELLING_TOKENS), routing="uniform", rows=()).planned(draws=1)
     operation = operation_of(larger)
+    if wrong.run is None:
+        return "the output is all zeros"
     if operation.why_unsupported(larger):
         return None
     wrong = _again(wrong, operation.batches(larger))
-    evidence = _evidence(larger, weights, subject, wrong)
+    evidence = _evidence(_reference(larger, weights, wrong), subject, wrong)
     if evidence.got.any():
         cause = _cause(subject, wrong, evidence) if len(evidence.wrong) else None
         return cause and f"as a call with {larger.tokens} tokens shows, {cause}"
@@ -111,14 +128,16 @@ def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wr
 
 def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
     """The cheap and exact ways come first, and those that need more calls of the kernel last."""
-    suspects = chain(
-        routing_suspects(evidence, subject, wrong.batches), expert_suspects(evidence.correct, wrong.arithmetic)
-    )
+    correct, is_large = evidence.correct, evidence.row_size > MOST_WEIGHTS
+    in_experts = layer_suspects(correct) if is_large else expert_suspects(correct, wrong.arithmetic)
+    suspects = chain(routing_suspects(evidence, subject, wrong.batches), in_experts)
     throughout, in_places = evidence.verified(suspects)
     if cause := throughout or slot_cause(evidence, subject.is_routed):
         return cause
     if in_places:
         return f"{evidence.scope() or 'in some rows only, '}{in_places}"
+    if wrong.run is None or is_large:
+        return None
     # A routing weight of zero on the input would not hide an expert that has biases.
     if subject.layer.weights_on_input and subject.layer.biases:
         return None

@@ -80,11 +80,12 @@ class Parts:
 class Stack:
     """One matrix of every expert, by its place in the weights."""
 
-    def __init__(self, stored: Matrices) -> None:
+    def __init__(self, stored: Matrices, slots: int = 1) -> None:
+        """The decoded matrices of a row with so many slots are kept, however large they are."""
         self.stored, self.experts = stored, len(stored.data)
-        keep = lru_cache(max(KEPT_WEIGHTS // (stored.rows * stored.columns), 2))
-        self.parts = keep(lambda place: _parts(stored, place))
-        self.matrix = keep(stored.decode)
+        kept = max(KEPT_WEIGHTS // (stored.rows * stored.columns), 2)
+        self.parts = lru_cache(kept)(lambda place: _parts(stored, place))
+        self.matrix = lru_cache(max(kept, slots))(stored.decode)
 
 
 def nibble_distance(weight_format: Format) -> int:

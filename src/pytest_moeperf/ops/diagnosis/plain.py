@@ -28,8 +28,8 @@ class Plain:
     """The routing weight multiplies down's bias too."""
 
     @classmethod
-    def of(cls, matrices: Mapping[str, Matrices], layer: LayerDescription) -> "Plain":
-        stacks = {name: Stack(stored) for name, stored in matrices.items() if stored.rows}
+    def of(cls, matrices: Mapping[str, Matrices], layer: LayerDescription, slots: int = 1) -> "Plain":
+        stacks = {name: Stack(stored, slots) for name, stored in matrices.items() if stored.rows}
 
         def bias(name: str, place: int) -> Tensor | float:
             biases = matrices[name].bias

@@ -19,6 +19,7 @@ class Prober:
     """Its calls have the size of a failing one, since a kernel chooses its method by that."""
 
     def __init__(self, subject: Subject, wrong: Wrong, evidence: Evidence) -> None:
+        assert wrong.run is not None
         self._subject, self._run, self._evidence = subject, wrong.run, evidence
         number, self._row = evidence.call_of(int(evidence.wrong[0]))
         self._like, self._call = wrong.batches[number], evidence.calls[number]

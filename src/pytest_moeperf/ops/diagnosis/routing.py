@@ -72,10 +72,12 @@ def _experts(expert_map: Tensor, experts: int) -> Iterator[tuple[str, Mistake]]:
         return placing(lambda call: torch.where(call.places < 0, -1, places[call.places]))
 
     own = expert_map[expert_map >= 0]
-    yield "the expert map is not followed", served_as(own.argsort())
-    yield "the expert map is applied backwards", served_as(own.argsort()[own.argsort()])
-    yield "the expert map is applied twice", served_as(own)
-    if len(expert_map) > experts:
+    # A user's map may leave out an expert, or name one twice.
+    if own.sort().values.equal(torch.arange(experts)):
+        yield "the expert map is not followed", served_as(own.argsort())
+        yield "the expert map is applied backwards", served_as(own.argsort()[own.argsort()])
+        yield "the expert map is applied twice", served_as(own)
+    if len(expert_map) > experts and len(own):
         yield "ids are taken for local ones, without the rank's offset", mapped_by(own)
     yield "ids to skip are clamped to the nearest expert", skipped_as(lambda ids: ids.clamp(0, experts - 1))
     yield "ids to skip run as expert 0", skipped_as(torch.zeros_like)

@@ -46,6 +46,13 @@ def expert_suspects(correct: Plain, arithmetic: Arithmetic) -> Iterator[Suspect]
     yield from _lowest_codes(correct)
     if arithmetic.quantizes:
         yield from _quantizing(correct, arithmetic)
+    yield from layer_suspects(correct)
+    if "gate" in correct.names:
+        yield from _mixed_up_scales(correct)
+
+
+def layer_suspects(correct: Plain) -> Iterator[Suspect]:
+    """The few that take the matrices as they are decoded, and so are quick on a large layer too."""
     if GEMM not in correct.names:
         yield from (Suspect(cause, replace(correct, activate=wrong)) for cause, wrong in _activations(correct.layer))
     if correct.layer.biases:
@@ -241,7 +248,7 @@ def _biases(correct: Plain) -> Iterator[Suspect]:
 
 
 def _mixed_up(correct: Plain) -> Iterator[Suspect]:
-    gate, up = correct.stacks["gate"], correct.stacks["up"]
+    up = correct.stacks["up"]
 
     def taken_for_interleaved(run: int, gates: Tensor, ups: Tensor) -> Tensor:
         runs = torch.cat([gates, ups], 1).unflatten(1, (-1, 2, run))
@@ -250,10 +257,6 @@ def _mixed_up(correct: Plain) -> Iterator[Suspect]:
     def taken_for_halves(run: int, gates: Tensor, ups: Tensor) -> Tensor:
         both = torch.stack([gates.unflatten(1, (-1, run)), ups.unflatten(1, (-1, run))], 2)
         return correct.activate(*both.flatten(1).chunk(2, 1))
-
-    def with_field_of_other(field: str, name: str, place: int) -> Tensor:
-        own, other = (gate, up) if name == "gate" else (up, gate)
-        return replace(own.parts(place), **{field: getattr(other.parts(place), field)}).matrix()
 
     activations: dict[str, Activate] = {
         "gate and up are swapped": lambda gates, ups: correct.activate(ups, gates),
@@ -265,6 +268,15 @@ def _mixed_up(correct: Plain) -> Iterator[Suspect]:
         activations[f"gate and up are read as if interleaved{in_runs}"] = partial(taken_for_interleaved, run)
         activations[f"gate and up are read without de-interleaving{in_runs}"] = partial(taken_for_halves, run)
     yield from (Suspect(cause, replace(correct, activate=wrong)) for cause, wrong in activations.items())
+
+
+def _mixed_up_scales(correct: Plain) -> Iterator[Suspect]:
+    gate, up = correct.stacks["gate"], correct.stacks["up"]
+
+    def with_field_of_other(field: str, name: str, place: int) -> Tensor:
+        own, other = (gate, up) if name == "gate" else (up, gate)
+        return replace(own.parts(place), **{field: getattr(other.parts(place), field)}).matrix()
+
     if gate.stored.format != up.stored.format or gate.parts(0).scales is None:
         return
     for field in ("scales", "global_scale") if gate.stored.global_scales is not None else ("scales",):

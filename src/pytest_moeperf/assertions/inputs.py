@@ -1,0 +1,66 @@
+"""An input that may come quantized, and the arithmetic that follows from what a user gave."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import BLOCK_SCALED, Arithmetic
+from ..core.errors import BadInput
+from ..formats.base import Format
+from ..ops.recipes import usual_arithmetic
+from .arguments import FLOATS, described, factors_of
+from .matrices import Given, Reading, read_together
+
+
+def layer_dtype(x: Tensor, output: Tensor) -> torch.dtype:
+    """The coarser of the two, since a test may have converted either."""
+    return max((tensor.dtype for tensor in (output, x) if tensor.dtype in FLOATS), key=lambda own: torch.finfo(own).eps)
+
+
+def read_input(x: Tensor, x_scale: object, swizzled: bool, columns: int) -> Reading:
+    """`x` is [groups, rows, K], with its scales alike."""
+    given = Given.of("x", x, x_scale, None, swizzled)
+    if x.shape[2] not in (widths := given.widths(columns, None)):
+        raise BadInput(f"x has rows of {x.shape[2]}, and the weights need {' or '.join(map(str, widths))}")
+    return read_together([given], [columns], [None])[0]
+
+
+def read_rows(x: Tensor, x_scale: object, swizzled: bool, columns: int) -> Reading:
+    """`x` is [rows, K]."""
+    if isinstance(x_scale, Tensor):
+        x_scale = x_scale.flatten(0, -2)[None] if x_scale.dim() > 2 else x_scale[None]
+    return read_input(x[None], x_scale, swizzled, columns)
+
+
+def static_scales(name: str, value: object, experts: int, parts: int = 1) -> Tensor | None:
+    """Where gate and up each have one, libraries take the larger."""
+    if value is None:
+        return None
+    scales = factors_of(name, value, experts, parts).amax(1)
+    if not (scales.isfinite() & (scales > 0)).all():
+        raise BadInput(f"{name} must be positive and finite, and is {described(scales)} from {float(scales.min()):g}")
+    return scales
+
+
+def arithmetic_of(
+    declared: object, weights: Format, dtype: torch.dtype, has_static_scales: bool, quantized_x: Format | None
+) -> Arithmetic:
+    if declared is None:
+        arithmetic = usual_arithmetic(weights, dtype, has_static_scales)
+        if quantized_x and not arithmetic.quantizes and weights.data_dtype not in FLOATS:
+            arithmetic = _like(quantized_x)
+    elif isinstance(declared, Arithmetic):
+        arithmetic = declared
+    else:
+        raise BadInput(f"arithmetic must be an Arithmetic, such as Arithmetic(activations='fp8'), not {declared!r}")
+    if has_static_scales and arithmetic.activations in ("fp8", "int8", "nvfp4") and not arithmetic.group:
+        arithmetic = replace(arithmetic, static_scales=True)
+    return replace(arithmetic, quantized_input=True) if quantized_x and arithmetic.quantizes else arithmetic
+
+
+def _like(quantized_x: Format) -> Arithmetic:
+    """A kernel quantizes the input of down as its own input came."""
+    if quantized_x.name in BLOCK_SCALED:
+        return Arithmetic(activations=quantized_x.name)
+    return Arithmetic(activations="fp8" if "fp8" in quantized_x.name else "int8", group=quantized_x.group or None)

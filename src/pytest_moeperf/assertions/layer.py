@@ -1,0 +1,236 @@
+"""The check of a whole layer's output."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.arithmetic import Arithmetic
+from ..core.errors import BadInput, one_of
+from ..formats import mix_of, parts_of
+from ..formats.base import Format
+from ..formats.matrices import Matrices
+from ..models.model import ACTIVATION_SETTINGS, Model
+from ..ops import Case
+from ..ops.forward import ACTIVATIONS
+from ..ops.layer import LayerBatch
+from ..ops.weights import LayerWeights
+from .arguments import FLOATS, described, expert_ids, factors_of, output_of, require_shape, tensor_of, with_shape
+from .inputs import arithmetic_of, layer_dtype, read_rows, static_scales
+from .judging import assertion, kernel_error
+from .matrices import Given, Reading, read_together
+from .scale_layouts import PACKINGS
+
+# These are the names in vLLM and transformers.
+OTHER_NAMES = {"swigluoai": "swiglu_oai", "relu2_no_mul": "relu2", "gelu_no_mul": "ungated_gelu"}
+OTHER_NAMES |= {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu", "swiglu": "silu"}
+GPT_OSS_LIMIT = 7.0
+W13_ORDERS = ("gate_up", "up_gate", "interleaved")
+
+
+@assertion
+def assert_moe_close(
+    output: Tensor,
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    format: str | None = None,
+    w13_scale: Tensor | float | None = None,
+    w2_scale: Tensor | float | None = None,
+    arithmetic: Arithmetic | None = None,
+    w13_zp: Tensor | None = None,
+    w2_zp: Tensor | None = None,
+    w13_global_scale: Tensor | float | None = None,
+    w2_global_scale: Tensor | float | None = None,
+    swizzled: bool = False,
+    a1_scale: Tensor | float | None = None,
+    a2_scale: Tensor | float | None = None,
+    x_scale: Tensor | float | None = None,
+    x_swizzled: bool = False,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    up_limit: float | None = None,
+    alpha: float | None = None,
+    w13_order: str | None = None,
+    expert_map: Tensor | None = None,
+    apply_router_weight_on_input: bool = False,
+) -> float:
+    """Assert that `output` is an MoE layer's, but for the rounding that its arithmetic explains.
+
+        output = fused_experts(x, w13, w2, topk_weights, topk_ids)
+        assert_moe_close(output, x, w13, w2, topk_weights, topk_ids)
+
+    The tensors may be on any device. With E experts, T tokens, a hidden size H and an intermediate size I:
+
+    Args:
+        output: [T, H], as the kernel gave it.
+        x: [T, H], the layer's input. It may be the quantized one, with `x_scale`.
+        w13, w2: [E, 2I, H] and [E, H, I], or both transposed. Codes of four bits are packed along H and I, with the
+            lowest first. Give them as they are before a kernel's own repacking.
+        topk_weights, topk_ids: [T, top_k]. An id of -1 or E is skipped.
+        format: the weights' format, such as "int4". It is inferred from the dtypes and shapes.
+        w13_scale, w2_scale: what the codes are multiplied by, for each expert, row, group or block.
+        arithmetic: how the kernel rounds. The default is the format's usual one.
+        w13_zp, w2_zp: the zero points of integer codes, in the shape of the scales or packed along the rows.
+        w13_global_scale, w2_global_scale: [E], or [E, 2] for gate and up. They multiply the weights.
+        swizzled: the weights' scales are in tiles of 128 x 4, as Blackwell's matmul takes them.
+        a1_scale, a2_scale: the static scales of the inputs of `w13` and `w2`, as one number or [E]. They multiply the
+            codes. For NVFP4 they are the activations' global scales.
+        x_scale, x_swizzled: the scales of a quantized `x`, and whether they are swizzled.
+        w13_bias, w2_bias: [E, 2I] and [E, H].
+        activation, limit, up_limit, alpha: the activation's name, here or in vLLM, and its settings. Without a gate,
+            `w13` is [E, I, H].
+        w13_order: "gate_up", "up_gate" or "interleaved". The default is the first, but the last for "swiglu_oai".
+        expert_map: for each id, the expert's place in the weights, or -1 if another rank has it.
+        apply_router_weight_on_input: the routing weights multiply an expert's input, and not its output.
+
+    Returns:
+        The kernel error: the relative L2 error against a float64 reference on the same quantized weights.
+
+    Raises:
+        AssertionError: the output is wrong. The message says by how much and where, and why if that is found.
+        ValueError: the arguments do not fit together, or nothing can be judged from them.
+    """
+    x = tensor_of("x", x, PACKINGS)
+    output = output_of(output, x)
+    name = _activation_name(activation)
+    inward = Given.of("w13", w13, w13_scale, w13_zp, swizzled)
+    inward = replace(inward, parts=2 if ACTIVATIONS[name].gated else 1)
+    hidden = _hidden_size(x, output)
+    readings = _read_weights(inward, Given.of("w2", w2, w2_scale, w2_zp, swizzled), hidden, format)
+    order = one_of("w13_order", w13_order or ("interleaved" if name == "swiglu_oai" else "gate_up"), W13_ORDERS)
+    has_biases = w13_bias is not None or w2_bias is not None
+    gate, up = _split(readings[0], order, w13_global_scale, w13_bias, has_biases, ("a1_scale", a1_scale))
+    _, down = _split(readings[1], order, w2_global_scale, w2_bias, has_biases, ("a2_scale", a2_scale))
+
+    places = _places(expert_map, len(up.data))
+    ids, routing_weights = _routing(topk_ids, topk_weights, x, len(places), expert_map is not None)
+    require_shape(output, [(*x.shape[:-1], hidden), (len(ids), hidden)])
+    if not len(ids):
+        return 0.0
+    values, quantized_x = _input_values(x, x_scale, x_swizzled, hidden, up.input_scales)
+    dtype = layer_dtype(x, output)
+    batch = LayerBatch(values, ids, routing_weights, torch.empty(values.shape, dtype=dtype))
+
+    model = Model(
+        *(len(up.data), min(ids.shape[1], len(up.data)), hidden, up.rows),
+        activation=name,
+        biases=has_biases,
+        weights_on_input=bool(apply_router_weight_on_input),
+        **_activation_settings(name, limit=limit, up_limit=up_limit, alpha=alpha),
+    )
+    case = Case(model=model, format=mix_of([up.format.name, up.format.name, down.format.name]))
+    weights = LayerWeights(gate, up, down, ids.shape[1], places, case.description)
+    is_static = a1_scale is not None or a2_scale is not None
+    declared = arithmetic_of(arithmetic, up.format, dtype, is_static, quantized_x)
+    return kernel_error(case, weights, batch, output.reshape(values.shape).cpu(), declared, "token", readings[0])
+
+
+def _activation_name(activation: object) -> str:
+    """vLLM's activations are an enum."""
+    name = str(getattr(activation, "value", activation))
+    return one_of("activation", OTHER_NAMES.get(name, name), ACTIVATIONS)
+
+
+def _activation_settings(name: str, **settings: float | None) -> dict[str, Any]:
+    given = {setting: float(value) for setting, value in settings.items() if value is not None}
+    for setting in given.keys() - ACTIVATION_SETTINGS[name]:
+        others = [other for other, own in ACTIVATION_SETTINGS.items() if setting in own]
+        raise BadInput(f"the activation {name} has no {setting}; those with one are {', '.join(others)}")
+    return {"limit": GPT_OSS_LIMIT, **given} if name == "swiglu_oai" else given
+
+
+def _hidden_size(x: Tensor, output: Tensor) -> int:
+    """Only the output tells whether a quantized input has two codes in a byte."""
+    if x.dim() < 2:
+        raise BadInput(f"x is {[*x.shape]}, and must be [tokens, hidden]")
+    is_packed = 2 in PACKINGS[x.dtype] and output.shape[-1:] != x.shape[-1:]
+    return 2 * x.shape[-1] if is_packed else x.shape[-1]
+
+
+def _read_weights(inward: Given, down: Given, hidden: int, format: str | None) -> list[Reading]:
+    formats = [None, None] if format is None else [*parts_of(format)[1:]]
+
+    def shapes(w13: Given, w2: Given) -> list[list[list[int]]]:
+        """Those that each may have, if the rows of `w13` are right."""
+        experts, width = len(w13.data), w13.data.shape[1] // w13.parts
+        return [
+            [[experts, w13.parts * width, columns] for columns in w13.widths(hidden, formats[0])],
+            [[experts, hidden, columns] for columns in w2.widths(width, formats[1])],
+        ]
+
+    for pair in ((inward, down), (inward.transposed, down.transposed)):
+        if all([*given.data.shape] in fitting for given, fitting in zip(pair, shapes(*pair), strict=True)):
+            return read_together(pair, [hidden, pair[0].data.shape[1] // inward.parts], formats)
+    first, second = (" or ".join(map(str, fitting)) or "of another width" for fitting in shapes(inward, down))
+    rows = "2I" if inward.parts > 1 else "I"
+    raise BadInput(
+        f"w13 is {described(inward.data)} and w2 is {described(down.data)}, which do not fit a hidden size of {hidden}."
+        f" They are [E, {rows}, H] and [E, H, I], so w13 would be {first}, and w2 {second}."
+        + ("" if inward.data.dtype in FLOATS else " Give the codes as they are before a kernel's own repacking.")
+    )
+
+
+def _split(
+    reading: Reading, order: str, global_scale: object, bias: object, has_biases: bool, static: tuple[str, object]
+) -> tuple[Matrices, Matrices]:
+    """Gate and up. A single matrix comes second, after one without rows."""
+    name, parts, (experts, rows, _) = reading.given.name, reading.given.parts, reading.given.data.shape
+    halves = (
+        [slice(0, None, 2), slice(1, None, 2)] if order == "interleaved" else [slice(rows // 2), slice(rows // 2, None)]
+    )
+    factors = None if global_scale is None else factors_of(f"{name}_global_scale", global_scale, experts, parts)
+    biases = torch.zeros(experts, rows) if bias is None else tensor_of(f"{name}_bias", bias, FLOATS).cpu()
+    with_shape(f"{name}_bias", biases, (experts, rows), "one for each row of each expert")
+    first, second = (
+        replace(
+            reading.matrices(own),
+            bias=biases[:, own] if has_biases else None,
+            global_scales=None if factors is None else factors[:, min(part, parts - 1)],
+            input_scales=static_scales(*static, experts, parts),
+        )
+        for part, own in enumerate(halves if parts > 1 else [slice(0), slice(None)])
+    )
+    return (second, first) if order == "up_gate" and parts > 1 else (first, second)
+
+
+def _places(expert_map: object, experts: int) -> Tensor:
+    if expert_map is None:
+        return torch.arange(experts)
+    places = expert_ids("expert_map", expert_map, experts, " in the weights")
+    if places.dim() != 1 or not len(places):
+        raise BadInput(f"expert_map is {[*places.shape]}, and must have one entry for each expert of all the ranks")
+    return places.masked_fill(places == experts, -1)
+
+
+def _routing(topk_ids: object, topk_weights: object, x: Tensor, experts: int, is_mapped: bool) -> tuple[Tensor, Tensor]:
+    if isinstance(topk_ids, Tensor) and topk_ids.is_floating_point():
+        raise BadInput(f"topk_ids is {described(topk_ids)}; the order of the arguments is topk_weights, then topk_ids")
+    ids = expert_ids("topk_ids", topk_ids, experts, " in expert_map" if is_mapped else "; is expert_map missing?")
+    tokens, top_k = math.prod(x.shape[:-1]), ids.shape[-1] if ids.dim() > 1 else 1
+    if ids.numel() != tokens * top_k or not top_k:
+        raise BadInput(f"topk_ids is {[*ids.shape]}, and for x in {[*x.shape]} must be [{tokens}, top_k]")
+    routing_weights = tensor_of("topk_weights", topk_weights, (*FLOATS, torch.float64))
+    with_shape("topk_weights", routing_weights, ids.shape, "one for each id")
+    return ids.reshape(tokens, top_k), routing_weights.cpu().float().reshape(tokens, top_k)
+
+
+def _input_values(
+    x: Tensor, x_scale: object, swizzled: bool, hidden: int, static: Tensor | None
+) -> tuple[Tensor, Format | None]:
+    """With how it was quantized, if it was."""
+    if x.dtype in FLOATS and x_scale is None:
+        return x.reshape(-1, hidden).cpu(), None
+    if static is not None and len(static.unique()) > 1:
+        raise BadInput("a quantized x has one a1_scale for all the experts, and these differ")
+    factor = None if static is None else float(static[0])
+    reading = read_rows(x.flatten(0, -2), factor if x_scale is None else x_scale, swizzled, hidden)
+    values = reading.matrices().decode(0)
+    return values * factor if factor and reading.format.name == "nvfp4" else values, reading.format
