@@ -11,10 +11,11 @@ from typing import Any, ClassVar, overload
 from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import BadInput
+from ..core.errors import BadInput, one_of
 from ..formats import get_format
 from ..ops.base import format_of, formats_of
 from ..ops.case import DEFAULT_OPERATION, Case
+from ..ops.forward import LayerDescription
 from ..ops.layer import LayerBatch
 from ..ops.recipes import usual_arithmetic
 from ..ops.weights import LayerWeights
@@ -23,7 +24,7 @@ from .layer_call import LayerCall
 from .layer_values import WITH_STATIC_SCALES, layer_values, needed_for
 from .locations import Location
 from .signature import Signature
-from .stacking import why_not_joined
+from .stacking import W13_ORDERS, why_not_joined
 from .validation import MEMBERS, validate
 
 Function = Callable[..., object]
@@ -44,7 +45,7 @@ class FunctionKernel(Kernel):
     imports_suite: ClassVar[bool] = False
     """That module calls `as_kernel`, so a script cannot do without this package."""
     signature: ClassVar[Signature]
-    interleaved: ClassVar[bool | None] = None
+    w13_order: ClassVar[str | None] = None
     given: ClassVar[frozenset[str]] = frozenset()
     """The members that the user gave."""
 
@@ -65,11 +66,11 @@ class FunctionKernel(Kernel):
         if not case.description.gated:
             return None
         gate, up, _ = formats_of(case)
-        return why_not_joined(gate, up, case.intermediate, self._interleaves(case.description.activation))
+        return why_not_joined(gate, up, case.intermediate, self._order_for(case.description) == "interleaved")
 
     def load(self, weights: LayerWeights) -> None:
         arithmetic = self.arithmetic_for(Case(format=weights.up.format.name))
-        values = layer_values(weights, arithmetic, self._interleaves(weights.layer.activation), self.device)
+        values = layer_values(weights, arithmetic, self._order_for(weights.layer), self.device)
         self._values = values | {name: getattr(self, name) for name in self.tunables}
 
     def bind(self, batch: LayerBatch) -> Call:
@@ -83,9 +84,9 @@ class FunctionKernel(Kernel):
 
         return LayerCall(call_on, batch, self.signature.names("out"))
 
-    def _interleaves(self, activation: str) -> bool:
+    def _order_for(self, layer: LayerDescription) -> str:
         """gpt-oss's rows are interleaved in its checkpoint, and stay so in transformers, vLLM and SGLang."""
-        return activation == "swiglu_oai" if self.interleaved is None else self.interleaved
+        return self.w13_order or ("interleaved" if layer.activation == "swiglu_oai" else "gate_up")
 
 
 @overload
@@ -100,7 +101,7 @@ def as_kernel(function: Function | None = None, /, **members: Any) -> object:
 
     `w13` is [experts, 2 * intermediate, hidden] with gate first, and `w2` is [experts, hidden, intermediate]. Arguments
     go by the parameters' names, so a function that names `w13_scale`, `w2_bias`, `activation` or `out` gets those too.
-    Gate is in the even rows for swiglu_oai, unless `interleaved` says otherwise.
+    They have the names and layouts of `assert_moe_close`, and `w13_order` is a keyword here as it is there.
 
     Example, in my_moe.py:
 
@@ -152,10 +153,11 @@ def _named_after(location: Location) -> dict[str, str]:
 def _check_names(members: dict[str, Any]) -> None:
     if members.get("operation", DEFAULT_OPERATION) != DEFAULT_OPERATION or {"load", "bind"} & members.keys():
         raise BadInput("as_kernel is for a whole layer; for another operation, `load` or `bind`, extend Kernel")
+    one_of("w13_order", members.get("w13_order") or W13_ORDERS[0], W13_ORDERS)
     tunables = members.get("tunables", {})
     if not isinstance(tunables, dict):
         raise BadInput('tunables must be a dict of tuples, such as {"block": (16, 64, 256)}')
-    known = sorted({*MEMBERS, "interleaved", *map(str, tunables)}.difference(NOT_GIVEN))
+    known = sorted({*MEMBERS, "w13_order", *map(str, tunables)}.difference(NOT_GIVEN))
     for name in members:
         if name not in known:
             close = get_close_matches(name, known, 1)

@@ -1,6 +1,7 @@
 """A layer's weights as the keywords of a function, in the layouts that vLLM and SGLang hold."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,9 +19,11 @@ WITH_STATIC_SCALES = (Fp8Tensor, Nvfp4)
 """The formats whose cases have `input_scales`."""
 
 
-def layer_values(weights: LayerWeights, arithmetic: Arithmetic, interleaved: bool, device: str) -> dict[str, object]:
+def layer_values(weights: LayerWeights, arithmetic: Arithmetic, order: str, device: str) -> dict[str, object]:
     """By the names of `signature.OTHER_NAMES`. What the layer does not have is None."""
-    w13, w2, layer = gate_and_up(weights, interleaved), weights.down, weights.layer
+    w2, layer, interleaved = weights.down, weights.layer, order == "interleaved"
+    is_swapped = order == "up_gate" and layer.gated
+    w13 = gate_and_up(replace(weights, gate=weights.up, up=weights.gate) if is_swapped else weights, interleaved)
     is_mapped = not torch.equal(weights.expert_map, torch.arange(weights.experts))
     values = {
         **_matrix_values("w13", w13),
@@ -33,6 +36,7 @@ def layer_values(weights: LayerWeights, arithmetic: Arithmetic, interleaved: boo
         "up_limit": layer.up_limit or None,
         "alpha": layer.alpha if layer.activation == "swiglu_oai" else None,
         "is_gated": layer.gated,
+        "w13_order": order,
         "gate_up_interleaved": interleaved,
         "apply_router_weight_on_input": layer.weights_on_input,
         # A server on one rank gives no map.

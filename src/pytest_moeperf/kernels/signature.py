@@ -44,6 +44,7 @@ OTHER_NAMES = {
     "global_num_experts": "num_experts len_experts",
     "top_k": "topk",
     "is_gated": "",
+    "w13_order": "",
     "gate_up_interleaved": "",
     "inplace": "",
     "use_fp8_w8a8": "",

@@ -88,7 +88,7 @@ def test_what_counts_against_a_requirement():
         ("--moe-format=int3", "unknown format 'int3'"),
         ("--moe-kernel=kt.Int3", "no kernel matches 'kt.Int3'"),
         ("--moe-kernel=nowhere:Kernel", "cannot import 'nowhere'"),
-        ("--moe-kernel=json:JSONDecoder", "must be a subclass of pytest_moeperf.Kernel"),
+        ("--moe-kernel=json:JSONDecoder", "must be a function, or a subclass of pytest_moeperf.Kernel"),
         ("--moe-require=tpu", "'tpu' matches none of amx, cuda, sm100"),
         ("--moe-python=/no/python", "is not an executable"),
         ("--moe-threshold=3", "such as 3%"),
