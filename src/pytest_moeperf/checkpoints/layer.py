@@ -13,6 +13,7 @@ from ..core.errors import BadInput
 from ..formats import MATRICES, get_format, mix_of
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Nvfp4
+from ..formats.fp8 import Fp8Tensor
 from ..formats.gguf import GGUF, RARER_GGUF
 from ..formats.matrices import Matrices
 from ..models.config import read_config, read_shape
@@ -23,7 +24,7 @@ from .gguf import GgufReader
 from .layout import SafetensorsReader
 from .reader import Reader, matrix_shape
 from .router import RealRouter
-from .stored import Floats, Rescaled, Stored
+from .stored import Floats, Rescaled, Scaled, Stored
 
 # What a config's activation means in a layer whose experts have no gate.
 UNGATED = {"relu2": "relu2", "gelu": "ungated_gelu", "ungated_gelu": "ungated_gelu"}
@@ -39,6 +40,7 @@ class RealLayer:
         reader: Reader = GgufReader(Path(files.location), layer) if is_gguf(config) else SafetensorsReader(files, layer)
         self._reader, self.layer, self.layers = reader, reader.layer, reader.layers
         self._global_scales: dict[tuple[str, int], float] = {}
+        self._tensor_scales: dict[tuple[str, int], float] = {}
         model = read_config(config, self.layer)
         if not reader.has("gate") and model.activation not in UNGATED:
             raise BadInput(
@@ -95,7 +97,10 @@ class RealLayer:
         """In the format of `matrices`. The stored codes go in unchanged wherever it can hold them."""
         wanted = matrices.format
         for stored, values in self._parts(name, matrices, expert):
-            if stored.fits(wanted):
+            if isinstance(wanted, Fp8Tensor):
+                # Under the stored scale, this gives the stored codes.
+                yield wanted.quantize_with(values, self._shared_scale(name, expert))
+            elif stored.fits(wanted):
                 yield stored.codes(wanted, matrices.columns)
             else:
                 unit = self.global_scale(name, expert) if isinstance(wanted, Nvfp4) else 1
@@ -112,6 +117,21 @@ class RealLayer:
             self._global_scales[name, expert] = scale
         return self._global_scales[name, expert]
 
+    def _shared_scale(self, name: str, expert: int) -> float:
+        """For fp8_tensor. Gate and up get the larger of their scales, as when vLLM or SGLang loads them."""
+        sharing = [other for other in self._names if (other == "down") == (name == "down")]
+        return max(self._tensor_scale(other, expert) for other in sharing) or 1
+
+    def _tensor_scale(self, name: str, expert: int) -> float:
+        if (name, expert) not in self._tensor_scales:
+            stored = self._reader.stored(name, expert, self.model)
+            if isinstance(stored, Scaled) and stored.fits(Fp8Tensor()):
+                scale = stored.scales[0, 0]
+            else:
+                scale = stored.decode().abs_().max() / Fp8Tensor.largest
+            self._tensor_scales[name, expert] = float(scale)
+        return self._tensor_scales[name, expert]
+
     @cached_property
     def stored_format(self) -> str:
         """The GGUF format, or the mix of them, that holds all the matrices as they are. Otherwise it is empty."""
@@ -124,7 +144,8 @@ class RealLayer:
 
         def of(name: str) -> str:
             stored, wanted = self._reader.stored(name, 0, self.model), formats[MATRICES.index(name) % len(formats)]
-            if stored.fits(wanted):
+            is_rescaled = isinstance(wanted, Fp8Tensor) and self._tensor_scale(name, 0) != self._shared_scale(name, 0)
+            if stored.fits(wanted) and not is_rescaled:
                 return "as stored"
             if wanted.data_dtype in (torch.bfloat16, torch.float16, torch.float32):
                 return "cast" if isinstance(stored, Floats) else "decoded"

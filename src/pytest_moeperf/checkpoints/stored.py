@@ -11,6 +11,7 @@ from torch import Tensor
 from ..formats import nibbles
 from ..formats.base import EncodedRows, Format
 from ..formats.fp4 import Mxfp4, Nvfp4
+from ..formats.fp8 import Fp8Tensor
 from ..formats.gguf import Gguf, decode_blocks
 from ..formats.int4 import Int4
 
@@ -80,6 +81,8 @@ class Scaled(Stored):
         return values * self.scales.float().repeat_interleave(self.group, 1)[:, : values.shape[1]]
 
     def fits(self, wanted: Format) -> bool:
+        if isinstance(wanted, Fp8Tensor):
+            return wanted.data_dtype == self.data.dtype and bool((self.scales == self.scales[0, 0].abs()).all())
         exact_scales = wanted.scale_dtype == torch.float32 and self.row_group % wanted.row_group == 0
         return wanted.data_dtype == self.data.dtype and exact_scales and self._has_groups_of(wanted)
 

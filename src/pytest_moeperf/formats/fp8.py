@@ -1,4 +1,4 @@
-"""e4m3fn weights, with a scale per block, per row, or a power of two per 32 columns (MXFP8)."""
+"""e4m3fn weights, with a scale per block, per row, per matrix, or a power of two per 32 columns (MXFP8)."""
 
 from functools import cache
 from typing import ClassVar
@@ -49,7 +49,31 @@ class Fp8Channel(ScaledFormat):
 
 
 class Fp8Tensor(Fp8Channel):
+    """One scale for each matrix. In a layer gate has that of up, since kernels multiply by both at once."""
+
     name = "fp8_tensor"
+    # No matrix has more rows.
+    row_group = 1 << 30
+    styles = ("drawn", "extreme_codes", "subnormal_codes")
+    largest = 448
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return min(rows, 1), 1
+
+    def why_unsupported(self, rows: int, columns: int) -> str | None:
+        return None
+
+    def grouped(self, values: Tensor) -> Tensor:
+        return values[None, :, None]
+
+    def draw(self, rows: int, columns: int, rms: float, style: str, rng: np.random.Generator) -> EncodedRows:
+        """The scale follows from `rms` alone, so that all the rows of a matrix agree on it."""
+        typical_code = {"extreme_codes": self.top, "subnormal_codes": 2**-7}.get(style, self.code_rms)
+        return EncodedRows(super().draw(rows, columns, rms, style, rng).data, torch.full((1, 1), rms / typical_code))
+
+    def quantize_with(self, values: Tensor, scale: float) -> EncodedRows:
+        """Some rows of a matrix whose scale is settled."""
+        return EncodedRows(self.encode(values / scale), torch.full((1, 1), scale))
 
 
 class Fp8Block(Fp8Channel):

@@ -84,7 +84,8 @@ def _exact_formats(method: str, config: Mapping[str, object]) -> tuple[str, ...]
         case "float", 8, 32:
             return ("mxfp8",)
         case "float", 8, None if not block:
-            return ("fp8_channel",)
+            is_per_tensor = weights.get("strategy", "tensor" if method == "fp8" else None) == "tensor"
+            return ("fp8_tensor", "fp8_channel") if is_per_tensor else ("fp8_channel",)
         case "float", 8, None if block == [128, 128]:
             return ("fp8_block",)
         case "int" | "gptq", 4, _ if is_plain and isinstance(group, int):

@@ -2,14 +2,20 @@
 
 import torch
 
-from ..core.arithmetic import POWER_OF_TWO, Arithmetic
+from ..core.arithmetic import POWER_OF_TWO, POWERS_OF_TWO, TF32, Arithmetic
 from ..formats.base import Format
 from .rounding import DTYPE_NAMES
 
 RECIPES = (
     *(Arithmetic(activations=kind, group=group) for kind in ("fp8", "int8") for group in (None, 128, 64, 32)),
     Arithmetic(activations="fp8", group=128, activation_scales=POWER_OF_TWO),
-    *(Arithmetic(activations=kind) for kind in ("mxfp8", "nvfp4", "mxfp4", "bf16", "fp16")),
+    *(Arithmetic(activations=kind) for kind in ("mxfp8", "nvfp4", "mxfp4", "bf16", "fp16", TF32)),
+    *(
+        Arithmetic(activations=kind, activation_scales=rule)
+        for kind in ("mxfp8", "mxfp4")
+        for rule in POWERS_OF_TWO[1:]
+    ),
+    *(Arithmetic(activations=kind, per_tensor=True) for kind in ("fp8", "int8", "nvfp4")),
     *(Arithmetic(activations=kind, static_scales=True) for kind in ("fp8", "int8", "nvfp4")),
 )
 """Those that a failure is tried against."""
@@ -20,6 +26,8 @@ def usual_arithmetic(weight_format: Format, dtype: torch.dtype, static_scales: b
     match weight_format.name:
         case "fp8_block":
             return Arithmetic(activations="fp8", group=weight_format.group)
+        case "fp8_tensor" if not static_scales:
+            return Arithmetic(activations="fp8", per_tensor=True)
         case "fp8_channel" | "fp8_tensor":
             return Arithmetic(activations="fp8", static_scales=static_scales)
         case "int8":

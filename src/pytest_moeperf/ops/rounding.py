@@ -9,9 +9,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import Arithmetic
+from ..core.arithmetic import TF32, Arithmetic
 from ..formats.matrices import Matrices
-from .quantizing import quantized
+from .quantizing import as_tf32, quantized
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -19,6 +19,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ROUNDING_RMS = 0.21
 # Relative error of quantizing normal activations once.
 _QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027, "mxfp8": 0.027, "nvfp4": 0.095, "mxfp4": 0.115}
+# The same for cutting both operands of a matmul to tf32.
+_QUANTIZING_RMS[TF32] = 0.0008
 # A sweep has dozens of cases on each small layer, and decoding is half of the work. This many weights are kept decoded.
 _KEPT_WEIGHTS = 8 << 20
 _Held = list[tuple[Tensor, Tensor | None]]
@@ -38,7 +40,7 @@ class Emulation:
         if name == "down" or not self.arithmetic.quantized_input:
             return self
         exact_input = replace(
-            self.arithmetic, activations=None, group=None, activation_scales=None, static_scales=False
+            self.arithmetic, activations=None, group=None, activation_scales=None, static_scales=False, per_tensor=False
         )
         return Emulation(exact_input, self.dtype)
 
@@ -53,19 +55,30 @@ class Emulation:
         for own_places, own_rows in zip(places.split(list(loads)), self.round(rows).split(list(loads)), strict=True):
             total[own_places] = self.round(total.index_add_(0, own_places, own_rows)[own_places])
 
-    def products(self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int) -> tuple[Tensor, Tensor]:
-        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both."""
-        return self.grouped_products(exact, emulated, matrices, {expert: len(exact)})
+    def products(
+        self, exact: Tensor, emulated: Tensor, matrices: Matrices, expert: int, peaks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`exact @ W.T` in float64 and `emulated @ W.T` as the kernel would, decoding W once for both.
+
+        A scale per tensor needs `peaks`: the largest magnitude in each row's call, as a column.
+        """
+        return self.grouped_products(exact, emulated, matrices, {expert: len(exact)}, peaks=peaks)
 
     def grouped_products(
-        self, exact: Tensor, emulated: Tensor, matrices: Matrices, loads: Mapping[int, int], slices: int = 1
+        self,
+        exact: Tensor,
+        emulated: Tensor,
+        matrices: Matrices,
+        loads: Mapping[int, int],
+        slices: int = 1,
+        peaks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The same for the rows of several experts, one after another. `loads` has each expert's number of rows.
 
         With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
         """
         inputs = emulated.chunk(slices, 1)
-        operands = [self.operand(values, self._static_scales(matrices, loads)) for values in inputs]
+        operands = [self.operand(values, self._static_scales(matrices, loads), peaks) for values in inputs]
         exact_output = exact.new_empty(len(exact), matrices.rows)
         by_slice = [emulated.new_empty(len(exact), matrices.rows) for _ in inputs]
         for (expert, load), end in zip(loads.items(), accumulate(loads.values()), strict=True):
@@ -80,6 +93,8 @@ class Emulation:
     def _matmul(self, values: Tensor, operand: Tensor, decoded: Tensor, offsets: Tensor | None) -> Tensor:
         if self.arithmetic.weights:
             decoded = decoded.to(DTYPES[self.arithmetic.weights]).float()
+        if self.arithmetic.activations == TF32:
+            decoded = as_tf32(decoded)
         output = self._sum_in_parts(operand, decoded)
         if self.arithmetic.offset_on_exact_input and offsets is not None:
             output += (values - operand).unflatten(1, (offsets.shape[1], -1)).sum(2) @ offsets.T
@@ -94,6 +109,9 @@ class Emulation:
         """The relative error of this arithmetic on normal inputs, known without a reference."""
         further = self.arithmetic.partial_sums / 2 + bool(self.arithmetic.weights) * quantizings
         once = _QUANTIZING_RMS.get(self.arithmetic.activations or "", 0)
+        if self.arithmetic.quantized_input:
+            # Of a layer's matmuls that leaves `down`, and of a single one none.
+            quantizings = min(quantizings - 1, 1)
         # Codes without their offset are twice as large as the weights.
         quantizing = once * math.sqrt(quantizings) * (2 if self.arithmetic.offset_on_exact_input else 1)
         return math.hypot(self.rounding_noise(roundings + int(further), depth), quantizing)
@@ -105,16 +123,20 @@ class Emulation:
         partial_sums: list[Tensor] = [left @ right.T for left, right in parts]
         return reduce(lambda total, part: self.round(total) + self.round(part), partial_sums)
 
-    def operand(self, values: Tensor, static_scales: Tensor | None = None) -> Tensor:
+    def operand(self, values: Tensor, static_scales: Tensor | None = None, peaks: Tensor | None = None) -> Tensor:
         """What a matmul makes of its input."""
         if self.arithmetic.quantizes:
-            return quantized(values, self.arithmetic, static_scales)
+            return quantized(values, self.arithmetic, static_scales, peaks)
+        if self.arithmetic.activations == TF32:
+            return as_tf32(values)
         return values.to(DTYPES[self.arithmetic.activations]).float() if self.arithmetic.activations else values
 
     def _static_scales(self, matrices: Matrices, loads: Mapping[int, int]) -> Tensor | None:
         """One for each row, as a column."""
         if not self.arithmetic.static_scales or matrices.input_scales is None:
             return None
+        if self.arithmetic.per_tensor:
+            return matrices.input_scales.max().expand(sum(loads.values()), 1)
         return matrices.input_scales[list(loads)].repeat_interleave(torch.tensor(list(loads.values())))[:, None]
 
 

@@ -14,8 +14,10 @@ from ..formats import MATRICES
 from ..formats.base import EncodedRows
 from ..formats.floats import normal
 from ..formats.fp4 import Nvfp4
+from ..formats.fp8 import Fp8Tensor
 from ..formats.matrices import Matrices
 from .base import Progress, format_of, generator
+from .calibration import with_input_scales
 from .case import PATTERNS, Case
 from .expert_threads import for_experts
 from .forward import LayerDescription
@@ -90,6 +92,7 @@ def layer_shapes(case: Case) -> dict[str, tuple[int, int]]:
 
 def layer_weights(case: Case, progress: Progress) -> LayerWeights:
     gate, up, down = (make_matrices(case, name, shape, progress) for name, shape in layer_shapes(case).items())
+    gate, up, down = with_input_scales(case, gate, up, down)
     expert_map = torch.arange(case.experts)
     if case.expert_map:
         # One cycle through all experts: none stays in place, and the map is not its own inverse.
@@ -158,13 +161,33 @@ def _encoded(case: Case, name: str, matrices: Matrices, expert: int, gain: float
     if case.source:
         yield from real_layer(case.source).encoded(name, matrices, expert)
         return
+    if isinstance(matrices.format, Fp8Tensor):
+        yield from _with_one_scale(case, name, matrices, expert, gain)
+        return
     if case.weights in PATTERNS:
         yield from (
             matrices.format.quantize(values.mul_(gain)) for values in unquantized_rows(case, name, matrices, expert)
         )
         return
+    yield from _drawn(case, name, matrices, expert, _random_rms(case, name, matrices.columns, expert) * gain)
+
+
+def _with_one_scale(case: Case, name: str, matrices: Matrices, expert: int, gain: float) -> Iterator[EncodedRows]:
+    """Experts differ enough for another's scale to show, and gate has that of up."""
+    owner = "up" if name == "gate" else name
+    spread = generator(case, "tensor scale", owner, expert).uniform(1, 4)
+    if case.weights not in PATTERNS:
+        return _drawn(
+            case, name, matrices, expert, _random_rms(case, owner, matrices.columns, expert) * gain * spread / 2.5
+        )
+    scale = gain * spread * PATTERN_PEAK / Fp8Tensor.largest
+    return (
+        Fp8Tensor().quantize_with(rows.mul_(gain), scale) for rows in unquantized_rows(case, name, matrices, expert)
+    )
+
+
+def _drawn(case: Case, name: str, matrices: Matrices, expert: int, rms: float) -> Iterator[EncodedRows]:
     rng = generator(case, name, (matrices.rows, matrices.columns), expert)
-    rms = _random_rms(case, name, matrices.columns, expert) * gain
     for rows in matrices.row_ranges():
         yield matrices.format.draw(rows.stop - rows.start, matrices.columns, rms, case.weights, rng)
 
