@@ -113,6 +113,11 @@ class Arithmetic:
         return self.activation_scales
 
     @property
+    def needs_peaks(self) -> bool:
+        """A token's scale depends on the largest value in its whole call."""
+        return self.per_tensor and not self.static_scales
+
+    @property
     def keeps_nan(self) -> bool:
         """FP4 has no NaN. A cast that saturates drops one too, and only a token's own scale could bring it back."""
         return not (self.activations in ("nvfp4", "mxfp4") or self.static_scales or self.per_tensor)

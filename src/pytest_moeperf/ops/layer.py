@@ -17,6 +17,7 @@ from .diagnosis.calls import Call, Subject, routed_probe
 from .expert_threads import for_experts, is_small
 from .forward import Versions, expert_output
 from .inputs import draws_to_cover, routed_inputs, routing_details
+from .quantizing import call_peaks, row_peaks
 from .rounding import Emulation
 from .rows import RowReference
 from .verdict import ELEMENTS_AT_ONCE, Expected, Verdict
@@ -83,9 +84,10 @@ class LayerReference(RowReference):
         exact = torch.zeros(self._x.shape, dtype=torch.float64)
         emulated = torch.zeros(self._x.shape)
         squares = torch.zeros(len(exact), dtype=torch.float64)
+        peaks = self._peaks() if emulation.arithmetic.needs_peaks else {}
 
         def outputs(routed: _Routed) -> tuple[_Routed, Versions]:
-            x, project = self._x[routed.tokens], partial(self._exact_and_emulated, emulation, routed.loads)
+            x, project = self._x[routed.tokens], partial(self._exact_and_emulated, emulation, routed, peaks)
             versions, mixes = (x.double(), x.float()), (routed.mix, emulation.mix(routed.mix))
             return routed, expert_output(self._layer, versions, mixes, project, (_as_is, emulation.round))
 
@@ -102,8 +104,29 @@ class LayerReference(RowReference):
             floor=emulation.rounding_noise(ROUNDINGS, _depth(self.case)),
             experts=self._ids,
             calls=self._tokens,
-            keeps_nan=not self._layer.clamps,
+            keeps_nan=emulation.arithmetic.keeps_nan and not self._layer.clamps,
         )
+
+    def _peaks(self) -> dict[str, Tensor]:
+        """By matrix and token, the largest magnitude that the matmul's input has in that token's call."""
+        activated = torch.zeros(len(self._x))
+
+        def project(routed: _Routed, name: str, values: Versions) -> Versions:
+            if name == "down":
+                activated.scatter_reduce_(0, routed.tokens, row_peaks(values[0]), "amax")
+                return values
+            (expert,), matrices = routed.loads, getattr(self.weights, name)
+            output = values[0] @ matrices.decode(expert).T
+            return (output if matrices.bias is None else output + matrices.bias[expert],)
+
+        for routed in self._by_experts(rows_at_once=1):
+            x = self._x[routed.tokens].float()
+            expert_output(self._layer, (x,), (routed.mix,), partial(project, routed), (_as_is,))
+        inputs = row_peaks(self._x)
+        if self._layer.weights_on_input:
+            inputs *= row_peaks(self._routing_weights)
+        inward = call_peaks(inputs, self._tokens)
+        return {"gate": inward, "up": inward, "down": call_peaks(activated, self._tokens)}
 
     @cached_property
     def _unquantized(self) -> Tensor:
@@ -116,10 +139,14 @@ class LayerReference(RowReference):
             total.index_add_(0, routed.tokens, down)
         return total
 
-    def _exact_and_emulated(self, emulation: Emulation, loads: dict[int, int], name: str, values: Versions) -> Versions:
+    def _exact_and_emulated(
+        self, emulation: Emulation, routed: _Routed, peaks: dict[str, Tensor], name: str, values: Versions
+    ) -> Versions:
         slices = emulation.arithmetic.down_slices if name == "down" else 1
-        matrices = getattr(self.weights, name)
-        exact, emulated = emulation.of_matmul(name).grouped_products(values[0], values[1], matrices, loads, slices)
+        matrices, loads = getattr(self.weights, name), routed.loads
+        exact, emulated = emulation.of_matmul(name).grouped_products(
+            values[0], values[1], matrices, loads, slices, peaks[name][routed.tokens] if peaks else None
+        )
         if matrices.bias is None:
             return exact, emulated
         bias = matrices.bias[list(loads)].repeat_interleave(torch.tensor(list(loads.values())), 0)

@@ -17,6 +17,7 @@ from .diagnosis import explain
 from .diagnosis.calls import Call, Subject, routed_probe
 from .diagnosis.plain import GEMM
 from .inputs import draws_to_cover, routed_inputs, routing_details
+from .quantizing import call_peaks, row_peaks
 from .rounding import Emulation
 from .rows import RowReference
 from .verdict import Expected
@@ -69,12 +70,14 @@ class RoutedReference(RowReference):
         ids, mix = ids[served], mix[served]
         exact = torch.zeros(len(ids), matrices.rows, dtype=torch.float64)
         emulated = torch.zeros_like(exact, dtype=x.dtype)
+        peaks = call_peaks(row_peaks(x), [len(batch.x) for batch in self.batches])
         for expert in ids.unique().tolist():
             self.progress(f"computing the reference, expert {expert + 1}")
             slots = (ids == expert).nonzero()[:, 0]
-            rows = x[served[slots] // top_k]
+            tokens = served[slots] // top_k
+            rows = x[tokens]
             place = expert - self.case.first_expert
-            output, kernel_output = emulation.products(rows.double(), rows.float(), matrices, place)
+            output, kernel_output = emulation.products(rows.double(), rows.float(), matrices, place, peaks[tokens])
             exact[slots] = output * mix[slots, None]
             emulated[slots] = (kernel_output * emulation.round(emulation.mix(mix[slots, None]))).to(x.dtype)
         return Expected(
@@ -86,6 +89,7 @@ class RoutedReference(RowReference):
             experts=ids[:, None],
             calls=[int(batch.served.sum()) for batch in self.batches],
             unit="slot",
+            keeps_nan=emulation.arithmetic.keeps_nan,
         )
 
 

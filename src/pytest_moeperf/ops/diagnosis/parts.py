@@ -104,7 +104,7 @@ def _parts(stored: Matrices, place: int) -> Parts:
         weight_format.values(encoded.data),
         weight_format.read_scales(encoded.scales).contiguous(),
         encoded.offsets,
-        (weight_format.row_group, weight_format.group or stored.columns),
+        (min(weight_format.row_group, stored.rows), weight_format.group or stored.columns),
     )
     return parts if stored.global_scales is None else replace(parts, global_scale=float(stored.global_scales[place]))
 
