@@ -47,6 +47,9 @@ class Dump:
         """Random weights or a random batch, with the saved contents. A tensor of the same shape keeps its place."""
 
         def saved(path: str, generated: Tensor) -> Tensor:
+            # Earlier releases had no static scales, so the kernel of such a dump did not read them.
+            if path.endswith(".input_scales") and path not in self.tensors:
+                return generated
             if (tensor := self.tensors.get(path)) is None or (root == "weights" and tensor.shape != generated.shape):
                 raise BadInput(f"the dump lacks {path}, or has it in another shape than its case")
             return generated.copy_(tensor) if tensor.shape == generated.shape else tensor

@@ -29,7 +29,8 @@ def measure_peaks(job: Job, pool: WorkerPool) -> Peaks:
     # Any kernel is free to widen its operands to float32.
     kinds = {"fp32", DTYPE_NAMES[format_of(job.case).activation_dtype]}
     if (arithmetic := pool.arithmetic(job)).quantizes:
-        kinds.add(str(arithmetic.activations))
+        # torch has no plain matmul for the block-scaled types. That of fp8 is the nearest.
+        kinds.add("int8" if arithmetic.activations == "int8" else "fp8")
     return Peaks(pool.peak(job, "read"), max(pool.peak(job, cast(Peak, kind)) for kind in sorted(kinds)))
 
 
