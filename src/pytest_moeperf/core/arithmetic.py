@@ -11,8 +11,9 @@ BLOCK_SCALED = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 QUANTIZED = ("int8", "fp8", *BLOCK_SCALED)
 TF32 = "tf32"
 POWER_OF_TWO = "e8m0"
-# The first rounds a scale up, so nothing clips. The second is the rule of OCP's specification, and the third Quark's.
-POWERS_OF_TWO = (POWER_OF_TWO, "e8m0_floor", "e8m0_even")
+# That type rounds a scale up, so that nothing clips. OCP's specification takes the floor of the exponent instead.
+FLOOR = "e8m0_floor"
+POWERS_OF_TWO = (POWER_OF_TWO, FLOOR)
 # The significant bits of each type. A value that is not rounded at all has more than any of them.
 BITS: dict[str | None, int] = {"mxfp4": 2, "nvfp4": 2, "mxfp8": 4, "fp8": 4, "int8": 7, "bf16": 8, "fp16": 11, TF32: 11}
 BITS |= {"fp32": 24, None: 24, "e4m3": 4} | dict.fromkeys(POWERS_OF_TWO, 1)
@@ -87,12 +88,12 @@ class Arithmetic:
             if self.group not in (None, 32):
                 return f"{kind} has groups of 32"
             if scales not in (None, *POWERS_OF_TWO):
-                return f"the scales of {kind} are one of {', '.join(POWERS_OF_TWO)}"
+                return f"the scales of {kind} are {POWER_OF_TWO} or {FLOOR}"
         if self.group_size and (self.static_scales or self.per_tensor):
             return "a static scale, or one for the tensor, leaves none for each group"
         if self.static_scales and scales:
             return "static scales are used as they are given"
-        if kind == "int8" and scales in POWERS_OF_TWO[1:]:
+        if kind == "int8" and scales == FLOOR:
             return f"{scales} is a rule for floating-point codes"
         return None
 
@@ -193,7 +194,7 @@ class Arithmetic:
             min(BITS[self.weights], BITS[TF32 if self.activations == TF32 else None]),
             BITS[self.routing_weights],
         )
-        may_clip = self.static_scales or self.scale_type in POWERS_OF_TWO[1:]
+        may_clip = self.static_scales or self.scale_type == FLOOR
         quantizes_input = self.quantizes and not self.quantized_input
         habits = (may_clip, self.per_tensor, quantizes_input, self.offset_on_exact_input, self.rounded_total)
         return [*(-count for count in bits), group, sums, *habits]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..core.arithmetic import BITS, POWER_OF_TWO, POWERS_OF_TWO, Arithmetic
+from ..core.arithmetic import POWER_OF_TWO, POWERS_OF_TWO, Arithmetic
 from ..formats.fp4 import Nvfp4
 
 LARGEST_CODES = {"int8": 127, "fp8": 448, "mxfp8": 448, "nvfp4": 6, "mxfp4": 6}
@@ -69,8 +69,6 @@ def _dynamic_scales(largest: Tensor, kind: str, scale_type: str | None) -> Tenso
     # The scale puts the largest value among the codes of the top exponent, where it may clip, or else one lower.
     if scale_type == POWER_OF_TWO:
         exponents = exponents + (fractions > top_fraction)
-    elif scale_type == "e8m0_even":
-        exponents = exponents + (fractions >= 1 - 2 ** -(BITS[kind] + 1))
     return (exponents - top_exponent).clamp(min=-127).float().exp2()
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..core.arithmetic import POWER_OF_TWO, POWERS_OF_TWO, TF32, Arithmetic
+from ..core.arithmetic import FLOOR, POWER_OF_TWO, TF32, Arithmetic
 from ..formats.base import Format
 from .rounding import DTYPE_NAMES
 
@@ -10,15 +10,13 @@ RECIPES = (
     *(Arithmetic(activations=kind, group=group) for kind in ("fp8", "int8") for group in (None, 128, 64, 32)),
     Arithmetic(activations="fp8", group=128, activation_scales=POWER_OF_TWO),
     *(Arithmetic(activations=kind) for kind in ("mxfp8", "nvfp4", "mxfp4", "bf16", "fp16", TF32)),
-    *(
-        Arithmetic(activations=kind, activation_scales=rule)
-        for kind in ("mxfp8", "mxfp4")
-        for rule in POWERS_OF_TWO[1:]
-    ),
+    *(Arithmetic(activations=kind, activation_scales=FLOOR) for kind in ("mxfp8", "mxfp4")),
     *(Arithmetic(activations=kind, per_tensor=True) for kind in ("fp8", "int8", "nvfp4")),
     *(Arithmetic(activations=kind, static_scales=True) for kind in ("fp8", "int8", "nvfp4")),
 )
 """Those that a failure is tried against."""
+# SGLang's Marlin and vLLM's int4 kernel for decode add parts of K in the layer's dtype. This many leave room for 56.
+USUAL_PARTIAL_SUMS = 8
 
 
 def usual_arithmetic(weight_format: Format, dtype: torch.dtype, static_scales: bool = False) -> Arithmetic:
@@ -38,4 +36,6 @@ def usual_arithmetic(weight_format: Format, dtype: torch.dtype, static_scales: b
             return Arithmetic(activations="nvfp4", static_scales=True)
         case "bf16" | "fp16" | "fp32":
             return Arithmetic()
+        case "int4" | "int4_fp16" | "gptq" | "int8_k" | "int8_k_fp16" | "nvfp4":
+            return Arithmetic(weights=DTYPE_NAMES[dtype], partial_sums=USUAL_PARTIAL_SUMS)
     return Arithmetic(weights=DTYPE_NAMES[dtype])

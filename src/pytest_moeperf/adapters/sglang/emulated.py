@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pytest_moeperf import ptx
 
-from ..shared.emulated import emulate_triton
+from ..shared.emulated import emulate_triton, scaled_fp8_quant
 from ..shared.marlin_layout import align_with_skipped
 from .imports import module_if_there, provide_sgl_kernel
 
@@ -41,6 +41,8 @@ def replace_cuda_steps(module: Any, configs: Any) -> None:
     # Off a GPU it would borrow the CUDA kernels of a vLLM that lies beside it, instead of using torch and Triton.
     module._has_vllm_ops = False
     module.moe_align_block_size = lambda ids, block, experts: align_with_skipped(ids, experts, block)
+    kernels: Any = import_module(module.invoke_fused_moe_kernel.__module__)
+    kernels.scaled_fp8_quant = scaled_fp8_quant
     # At top 1 the output is written directly. Only its branch for no GPU then sums an unwritten buffer over it.
     add_up = module.moe_sum_reduce_triton
     module.moe_sum_reduce_triton = lambda slots, *rest: add_up(slots, *rest) if slots.shape[1] > 1 else None

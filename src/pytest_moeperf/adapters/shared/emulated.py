@@ -6,6 +6,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pytest_moeperf import ptx
@@ -26,6 +27,15 @@ def emulate_triton(gpu: ptx.Card) -> None:
     answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
     driver.set_active(SimpleNamespace(**{name: lambda *_, answer=answer: answer for name, answer in answers.items()}))
     CompiledKernel._init_handles = load
+
+
+def scaled_fp8_quant(x: Tensor, scale: Tensor | None, *, use_per_token_if_dynamic: bool) -> tuple[Tensor, Tensor]:
+    """Both libraries have this as a compiled CUDA kernel. The adapters ask it only for a scale per tensor."""
+    top = torch.finfo(torch.float8_e4m3fn).max
+    if scale is None:
+        # Like CUDA's fmaxf, it passes over a NaN.
+        scale = (x.float().abs().nan_to_num(0).max() / top).clamp(min=torch.finfo(torch.float32).tiny)[None]
+    return (x.float() / scale).clamp(-top, top).to(torch.float8_e4m3fn), scale
 
 
 class _Launcher:

@@ -66,7 +66,7 @@ class Stacked:
 
 
 class Triton(Kernel):
-    formats: ClassVar[tuple[str, ...]] = ("fp16", "bf16", "fp8_block", "int4")
+    formats: ClassVar[tuple[str, ...]] = ("fp16", "bf16", "fp8_block", "fp8_tensor", "int4")
     groups = (64, 128)
     input_dtypes: ClassVar = {"ids": torch.int32}
     skipped_id = "negative"
@@ -93,6 +93,8 @@ class Triton(Kernel):
     def arithmetic_for(cls, case: Case) -> Arithmetic:
         if case.format == "fp8_block":
             return Arithmetic(activations="fp8", group=format_of(case).group)
+        if case.format == "fp8_tensor":
+            return Arithmetic(activations="fp8", per_tensor=True, static_scales=case.op == "layer")
         return Arithmetic(weights="bf16" if case.format == "int4" else None)
 
     @classmethod
@@ -124,15 +126,17 @@ class Triton(Kernel):
     def unsupported(self, case: Case) -> str | None:
         if not case.tokens:
             return "its callers leave out an empty batch"
-        if case.format == "fp8_block" and self.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        if case.format.startswith("fp8") and self.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             return "Triton has e4m3 only from SM89 on"
         return None
 
     def placed(self, matrices: Matrices) -> Stacked:
         codes = matrices.data.view(torch.uint8) if matrices.data.dtype == torch.int32 else matrices.data
+        scales = matrices.scales
+        if scales is not None and matrices.format.name == "fp8_tensor":
+            scales = scales[:, 0, 0].contiguous()
         scales, bias = (
-            tensor if tensor is None else tensor.to(self.device, copy=True)
-            for tensor in (matrices.scales, matrices.bias)
+            tensor if tensor is None else tensor.to(self.device, copy=True) for tensor in (scales, matrices.bias)
         )
         return Stacked(codes.to(self.device, copy=True), scales, bias, matrices.format.group)
 
@@ -200,6 +204,10 @@ class TritonLayer(Triton):
             "w2_scale": self.down.scales,
             "apply_router_weight_on_input": weights.layer.weights_on_input,
         }
+        for name, matrices in (("a1_scale", weights.up), ("a2_scale", weights.down)):
+            if matrices.input_scales is not None:
+                # Both libraries take the largest of a checkpoint's static scales for all the experts.
+                self.arguments[name] = matrices.input_scales.max().to(self.device)
 
     def bind(self, batch: LayerBatch) -> Call:
         layer, matrices = self.library().fused_experts_impl, (self.inward.codes, self.down.codes)

@@ -1,6 +1,7 @@
 """The steps around vLLM's Triton GEMMs are compiled CUDA kernels, so on the emulator torch replaces them."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from pytest_moeperf import LayerDescription, ptx
 
+from ..shared.emulated import scaled_fp8_quant
 from ..shared.marlin_layout import align_blocks
 
 
@@ -30,4 +32,6 @@ def replace_cuda_steps(module: Any, activations: Mapping[str, str]) -> None:
 
     module.get_device_name_as_file_name = lambda: ptx.L40S.name.replace(" ", "_")
     module.moe_align_block_size, module.apply_moe_activation = _aligned, activate
+    operators: Any = import_module("vllm._custom_ops")
+    operators.scaled_fp8_quant = scaled_fp8_quant
     module.ops = SimpleNamespace(moe_sum=lambda slots, out: torch.sum(slots, 1, out=out))
