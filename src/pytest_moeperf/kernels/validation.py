@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,7 +14,8 @@ from ..core.errors import BadInput, one_of, whole_number
 from ..core.hardware import Needs
 from ..core.memory import Memory
 from ..formats import FORMATS
-from ..ops.case import OPERATIONS, Case
+from ..ops.calibration import CALIBRATED
+from ..ops.case import DEFAULT_OPERATION, OPERATIONS, Case
 from .base import FEATURES, SKIPPED_IDS, Kernel
 
 _MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
@@ -103,6 +105,13 @@ def _validate_methods(adapter: type[Kernel]) -> None:
     for member in ("arithmetic", "hardware"):
         if not isinstance(getattr(adapter, f"{member}_for")(case), _TYPES[member][0]):
             raise BadInput(f"{member}_for() must return {_TYPES[member][1]}")
+    for weight_format in adapter.formats:
+        has_scales = adapter.operation == DEFAULT_OPERATION and weight_format in CALIBRATED
+        if not has_scales and adapter.arithmetic_for(replace(case, format=weight_format)).static_scales:
+            raise BadInput(
+                f"its arithmetic has static_scales, but a {adapter.operation} in {weight_format} has no input_scales; "
+                f"only layers in {' and '.join(CALIBRATED)} do"
+            )
 
 
 def _check_call(function: Any, count: int, advice: str) -> None:

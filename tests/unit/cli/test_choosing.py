@@ -345,7 +345,11 @@ MIXED = {
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "config_groups": MIXED}, ("nvfp4",)),
         ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["model.layers.*.mlp*"]}, ()),
         ({"quant_method": "fp8", "ignored_layers": ["re:.*mlp\\.experts.*"]}, ()),
-        ({"quant_method": "fp8", "ignored_layers": ["re:.*mlp.gate$", "re:.*shared_experts.*"]}, ("fp8_channel",)),
+        (
+            {"quant_method": "fp8", "ignored_layers": ["re:.*mlp.gate$", "re:.*shared_experts.*"]},
+            ("fp8_tensor", "fp8_channel"),
+        ),
+        (tensors_of(type="float", num_bits=8, strategy="tensor"), ("fp8_tensor", "fp8_channel")),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8_block",)),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, ("int4", "gptq")),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}, ()),

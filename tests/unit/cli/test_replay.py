@@ -9,12 +9,25 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from pytest_moeperf import Case, Model
+from pytest_moeperf.measure.dump import Dump
+from pytest_moeperf.ops import operation_of
+from pytest_moeperf.worker.trees import named_tensors
+
 RELEASED = str(Path(__file__).parents[1] / "released/dump-1.safetensors")
 
 
 def test_the_first_version_of_a_dump_opens(moeperf):
     code, out, _ = moeperf("replay", RELEASED, "--kernel=torch.int4")
     assert (code, out.split()[:3]) == (0, ["torch.int4", "is", "correct"])
+
+
+def test_a_dump_from_before_static_scales_opens():
+    case = Case(model=Model(2, 1, 32, 32), format="nvfp4")
+    weights = operation_of(case).weights(case, lambda _: None)
+    saved = {path: tensor for path, tensor in named_tensors(weights, "weights").items() if "input_scales" not in path}
+    restored = Dump("torch.nvfp4", 1, (0,), case, saved, Path()).restored(weights, "weights")
+    assert restored.down.input_scales.equal(weights.down.input_scales)
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "holds 0 dumped cases"), (b"{}", "cannot read .* as a dump")])

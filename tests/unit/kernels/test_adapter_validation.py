@@ -8,7 +8,7 @@ import torch
 from faulty_kernels import SoundBf16
 
 import pytest_moeperf
-from pytest_moeperf import Kernel
+from pytest_moeperf import Arithmetic, Kernel
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.kernels.registry import import_adapter
 
@@ -21,6 +21,7 @@ from pytest_moeperf.kernels.registry import import_adapter
         ({"formats": ("int3",)}, "unknown format 'int3'"),
         ({"operation": "moe"}, "unknown operation 'moe'"),
         ({"arithmetic": 0.01}, "arithmetic must be an Arithmetic"),
+        ({"arithmetic": Arithmetic(activations="fp8", static_scales=True)}, "a layer in int4 has no input_scales"),
         ({"hardware": "cuda"}, "hardware must be a Needs"),
         ({"requires": "kt-kernel"}, "requires must be the name of one module"),
         ({"requires": ("torch", "numpy")}, "requires must be the name of one module"),
