@@ -5,9 +5,11 @@ import torch
 from safetensors.torch import load_file
 from tiny_checkpoints import tiny_model, weights_of
 
+from pytest_moeperf import Arithmetic
 from pytest_moeperf.checkpoints.layer import RealLayer
 from pytest_moeperf.formats import get_format
 from pytest_moeperf.models.files import ModelFiles
+from pytest_moeperf.ops.quantizing import quantized
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,7 +36,7 @@ def exported(folder, recipe):
         ("W4A8_NVFP4_FP8", "nvfp4", 0.11),
         ("MXFP4_DEFAULT", "mxfp4", 0.12),
         ("MXFP8_DEFAULT", "mxfp8", 0.03),
-        ("FP8_DEFAULT", "fp8_channel", 0.03),
+        ("FP8_DEFAULT", "fp8_tensor", 0.03),
         ("FP8_PER_CHANNEL_PER_TOKEN", "fp8_channel", 0.03),
         ("FP8_2D_BLOCKWISE_WEIGHT_ONLY", "fp8_block", 0.03),
         ("INT4_BLOCKWISE_WEIGHT_ONLY", "gptq", 0.125),
@@ -65,3 +67,24 @@ def test_nvfp4_is_decoded_as_modelopt_decodes_it(tmp_path):
             scale=stored[f"{stem}_scale"], double_scale=stored[f"{stem}_scale_2"], block_sizes={-1: 16}
         )
         torch.testing.assert_close(getattr(weights, name).decode(2), theirs, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "arguments"),
+    [
+        ("NVFP4", {"activations": "nvfp4", "per_tensor": True}, {"block_size": 16}),
+        ("NVFP4", {"activations": "nvfp4", "per_tensor": True, "group": 32}, {"block_size": 32}),
+        ("MXFP4", {"activations": "mxfp4"}, {"block_size": 32}),
+        ("MXFP8", {"activations": "mxfp8"}, {}),
+        ("FP8", {"activations": "fp8", "per_tensor": True}, {}),
+    ],
+)
+def test_activations_are_quantized_as_modelopt_does(kind, fields, arguments):
+    from modelopt.torch.quantization import qtensor
+
+    x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 1, 64)[:, None]
+    codes, *scales = getattr(qtensor, f"{kind}QTensor").quantize(x.clone(), **arguments)
+    named_scales = dict(zip(("scale", "double_scale"), scales, strict=False))
+    theirs = codes.dequantize(**named_scales, **({"block_sizes": {-1: arguments["block_size"]}} if arguments else {}))
+    # A neighbouring code would differ by a sixteenth at least.
+    torch.testing.assert_close(quantized(x, Arithmetic(**fields)), theirs, rtol=1e-6, atol=0)

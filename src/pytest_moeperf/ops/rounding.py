@@ -19,8 +19,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ROUNDING_RMS = 0.21
 # Relative error of quantizing normal activations once.
 _QUANTIZING_RMS = {"int8": 0.009, "fp8": 0.027, "mxfp8": 0.027, "nvfp4": 0.095, "mxfp4": 0.115}
-# The same for cutting both operands of a matmul to tf32.
-_QUANTIZING_RMS[TF32] = 0.0008
+# This one is for both operands. It always errs downwards, so it adds up faster than the others.
+_QUANTIZING_RMS[TF32] = 0.0013
 # A sweep has dozens of cases on each small layer, and decoding is half of the work. This many weights are kept decoded.
 _KEPT_WEIGHTS = 8 << 20
 _Held = list[tuple[Tensor, Tensor | None]]

@@ -62,6 +62,28 @@ def test_fp8(tmp_path, weight_format, tp):
     assert RealLayer(ModelFiles(tmp_path), None).treatment(get_format("int4")) == "requantized"
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+def test_fp8_with_one_scale_for_each_matrix(tmp_path, tp):
+    def make(matrix):
+        codes, scale = (matrix * 500).to(torch.float8_e4m3fn), torch.tensor(0.003 * len(matrix))
+        return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+    assert_decodes(tmp_path, written(tmp_path, make), "fp8_tensor", "as stored", tp)
+
+
+def test_gate_and_up_get_the_larger_of_their_scales(tmp_path):
+    def make(matrix):
+        codes, scale = (matrix * 500).to(torch.float8_e4m3fn), scales().float()
+        return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+    made = written(tmp_path, make)
+    weights = weights_of(tmp_path, "fp8_tensor")
+    assert RealLayer(ModelFiles(tmp_path), None).treatment(get_format("fp8_tensor")) == "partly requantized"
+    for name in ("gate", "up"):
+        assert getattr(weights, name).scales[1] == max(made[own, 1][0]["weight_scale"] for own in ("gate", "up"))
+        torch.testing.assert_close(getattr(weights, name).decode(1), made[name, 1][1], rtol=2**-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("weight_format", ["mxfp4", "gguf_mxfp4", "fp32"])
 def test_the_mxfp4_of_gpt_oss(tmp_path, weight_format):
     tensors, values = {}, {}

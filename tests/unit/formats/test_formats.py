@@ -23,7 +23,7 @@ every_format = pytest.mark.parametrize("name", SELF_CONTAINED)
 WORST_ERROR = {"int4": 0.51 / 7, "gptq": 0.51 / 7, "int8": 0.51 / 127, "mxfp4": 1 / 3, "fp16": 2**-11, "fp32": 0}
 WORST_ERROR |= {"int4_fp16": 0.51 / 7, "int8_k": 0.51 / 127, "int8_k_fp16": 0.55 / 127}
 WORST_ERROR |= {"bf16": 2**-8, "int8_absmax": 1.01 / 127, "int4_absmax": 0.53 / 7}
-WORST_ERROR |= dict.fromkeys(["fp8_block", "fp8_channel", "mxfp8"], 2**-4) | dict.fromkeys(
+WORST_ERROR |= dict.fromkeys(["fp8_block", "fp8_channel", "fp8_tensor", "mxfp8"], 2**-4) | dict.fromkeys(
     ["int4_minmax", "int4_minmax_k"], 1.06 / 15
 )
 # A signed scale gives one sign a step less than the other.
@@ -114,7 +114,8 @@ def test_gptq_packs_along_k_and_keeps_k_outermost():
 
 
 @pytest.mark.parametrize(
-    ("name", "block_shape"), [("fp8_block", (128, 128)), ("fp8_channel", (1, 256)), ("mxfp8", (1, 32))]
+    ("name", "block_shape"),
+    [("fp8_block", (128, 128)), ("fp8_channel", (1, 256)), ("fp8_tensor", (256, 256)), ("mxfp8", (1, 32))],
 )
 def test_fp8_decodes_as_ml_dtypes_does(name, block_shape):
     block = drawn(name, rows=256)

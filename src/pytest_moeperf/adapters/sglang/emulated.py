@@ -38,6 +38,7 @@ def emulate_sglang(gpu: ptx.Card) -> None:
 def replace_cuda_steps(module: Any, configs: Any) -> None:
     """For the modules of the Triton layer and of its configs."""
     configs.get_device_name = lambda: ptx.L40S.name
+    configs._get_cuda_shared_memory_per_block_optin = lambda: ptx.L40S.shared_bytes
     # Off a GPU it would borrow the CUDA kernels of a vLLM that lies beside it, instead of using torch and Triton.
     module._has_vllm_ops = False
     module.moe_align_block_size = lambda ids, block, experts: align_with_skipped(ids, experts, block)
