@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, ClassVar, overload
@@ -14,6 +15,7 @@ from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput, one_of
 from ..formats import get_format
 from ..ops.base import format_of, formats_of
+from ..ops.calibration import CALIBRATED
 from ..ops.case import DEFAULT_OPERATION, Case
 from ..ops.forward import LayerDescription
 from ..ops.layer import LayerBatch
@@ -21,7 +23,7 @@ from ..ops.recipes import usual_arithmetic
 from ..ops.weights import LayerWeights
 from .base import UNKNOWN, Call, Kernel
 from .layer_call import LayerCall
-from .layer_values import WITH_STATIC_SCALES, layer_values, needed_for
+from .layer_values import layer_values, needed_for
 from .locations import Location
 from .signature import Signature
 from .stacking import W13_ORDERS, why_not_joined
@@ -54,8 +56,11 @@ class FunctionKernel(Kernel):
         if cls.arithmetic is not Kernel.arithmetic:
             return cls.arithmetic
         weight_format = format_of(case)
-        is_static = isinstance(weight_format, WITH_STATIC_SCALES) and cls.signature.names("a1_scale")
-        return usual_arithmetic(weight_format, weight_format.activation_dtype, is_static)
+        is_static = weight_format.name in CALIBRATED and cls.signature.names("a1_scale")
+        usual = usual_arithmetic(weight_format, weight_format.activation_dtype, is_static)
+        # The functions of vLLM and SGLang, which have this flag, take one static scale for all the experts.
+        takes_one_scale = is_static and usual.activations == "fp8" and cls.signature.names("use_fp8_w8a8")
+        return replace(usual, per_tensor=True) if takes_one_scale else usual
 
     def version(self) -> str:
         modules = (self.requires, self.requires.partition(".")[0])

@@ -15,9 +15,6 @@ from ..formats.matrices import Matrices
 from ..ops.weights import LayerWeights
 from .stacking import gate_and_up
 
-WITH_STATIC_SCALES = (Fp8Tensor, Nvfp4)
-"""The formats whose cases have `input_scales`."""
-
 
 def layer_values(weights: LayerWeights, arithmetic: Arithmetic, order: str, device: str) -> dict[str, object]:
     """By the names of `signature.OTHER_NAMES`. What the layer does not have is None."""
@@ -29,8 +26,8 @@ def layer_values(weights: LayerWeights, arithmetic: Arithmetic, order: str, devi
         **_matrix_values("w13", w13),
         **_matrix_values("w2", w2),
         **_format_values(w2.format, arithmetic),
-        "a1_scale": w13.input_scales if arithmetic.static_scales else None,
-        "a2_scale": w2.input_scales if arithmetic.static_scales else None,
+        "a1_scale": _static_scales(w13, arithmetic),
+        "a2_scale": _static_scales(w2, arithmetic),
         "activation": layer.activation,
         "limit": layer.limit or None,
         "up_limit": layer.up_limit or None,
@@ -71,6 +68,12 @@ def _matrix_values(name: str, matrices: Matrices) -> dict[str, object]:
         f"{name}_global_scale": matrices.global_scales,
         f"{name}_bias": matrices.bias,
     }
+
+
+def _static_scales(matrices: Matrices, arithmetic: Arithmetic) -> Tensor | None:
+    if matrices.input_scales is None or not arithmetic.static_scales:
+        return None
+    return matrices.input_scales.max() if arithmetic.per_tensor else matrices.input_scales
 
 
 def _format_values(weight_format: Format, arithmetic: Arithmetic) -> dict[str, object]:

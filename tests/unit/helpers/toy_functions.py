@@ -31,7 +31,9 @@ def returns_x(x, *others):
 
 
 def spoils_x(x, *others):
-    return -fused_moe(x.neg_().neg(), *others).neg()
+    output = fused_moe(x, *others)
+    x[0, 0] = 9
+    return output
 
 
 def forgets_to_return(*arguments):

@@ -111,7 +111,7 @@ def test_defaults_that_mean_something_else_are_left_alone():
 
 def test_a_compiled_extension_has_its_signature_in_its_docstring():
     class Extension:
-        """moe(x: Tensor, ids: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, tile: tuple[int, int] = (1, 2)) -> Tensor"""
+        """moe(x: T, ids: T, weights: T, w1: T, w2: T, tile: tuple[int, int] = (1, 2)) -> T"""
 
         __signature__ = "none"
 
@@ -167,6 +167,8 @@ def test_static_scales_go_to_a_function_that_names_them():
     case = replace(CASE, format="nvfp4")
     five, keywords, _ = given_to_a_function(case, arithmetic=Arithmetic(activations="nvfp4", static_scales=True))
     assert keywords["a1_scale"].shape == keywords["a2_scale"].shape == (len(five[1]),)
+    one_scale = Arithmetic(activations="fp8", static_scales=True, per_tensor=True)
+    assert given_to_a_function(replace(case, format="fp8_tensor"), arithmetic=one_scale)[1]["a2_scale"].shape == ()
     assert "a1_scale" not in given_to_a_function(case)[1]
     adapter = as_kernel(lambda *five, a1_scale, **others: 0, formats=("nvfp4", "fp8_block"))
     assert adapter.arithmetic_for(case).static_scales
