@@ -1,12 +1,15 @@
 """The rules that keep a new operation to one file. import-linter holds those about imports."""
 
 import ast
+import inspect
 from pathlib import Path
 
 import pytest
 
 import pytest_moeperf
+from pytest_moeperf.measure.handles import KernelHandle, ReferenceHandle
 from pytest_moeperf.ops.case import OPERATIONS
+from pytest_moeperf.plugin.benchmark_handle import BenchmarkHandle
 
 PACKAGE = Path(pytest_moeperf.__file__).parent
 MODULES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -98,3 +101,15 @@ def test_no_untyped_dictionary_is_part_of_an_interface_but_at_the_json_edge():
         for node in loose_types(tree)
     ]
     assert found == []
+
+
+def test_every_public_function_has_a_docstring():
+    values = [getattr(pytest_moeperf, name) for name in pytest_moeperf.__all__]
+    for module in filter(inspect.ismodule, list(values)):
+        values += [value for name, value in vars(module).items() if not name.startswith("_")]
+    for handle in (KernelHandle, ReferenceHandle, BenchmarkHandle):
+        members = [value for name, value in vars(handle).items() if name == "__call__" or not name.startswith("_")]
+        values += [getattr(member, "fget", member) for member in members]
+    ours = [value for value in values if callable(value) and value.__module__.startswith("pytest_moeperf")]
+    assert len(ours) > 40
+    assert [value.__qualname__ for value in ours if not value.__doc__] == []

@@ -49,6 +49,7 @@ class Needs:
 
 
 def why_unusable(marker: str) -> str | None:
+    """Takes `amx`, `cuda` or `sm100`, and returns why this machine lacks that hardware, or None if it has it."""
     if marker == "amx":
         return _amx_obstacle()
     if isinstance(device := gpu(), str):
@@ -75,7 +76,7 @@ def cpu_name() -> str:
 
 @cache
 def cpu_flags() -> frozenset[str]:
-    """Linux's names, and py-cpuinfo's for the same. That library is not asked, since a worker may lack it."""
+    """Returns this CPU's flags, by Linux's names and by py-cpuinfo's, which is not asked since a worker may lack it."""
     text = CPUINFO.read_text() if CPUINFO.exists() else ""
     flags = {flag for line in re.findall(r"^(?:flags|Features)\s*:(.*)", text, re.MULTILINE) for flag in line.split()}
     return frozenset(flags | {OTHER_SPELLINGS.get(flag, flag.replace("_", "")) for flag in flags})

@@ -64,7 +64,7 @@ def allowed_cpus() -> list[int]:
 
 
 def cores_of(node: int | None = None) -> list[int]:
-    """An allowed CPU of each physical core, in one NUMA node or in all."""
+    """Takes a NUMA node, or None for all, and returns the number of an allowed CPU of each physical core there."""
     cpus = [cpu for cpu in allowed_cpus() if node in (None, _node_of(cpu))]
     return sorted({_core_of(cpu): cpu for cpu in reversed(cpus)}.values())
 

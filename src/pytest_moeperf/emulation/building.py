@@ -20,9 +20,10 @@ from ..core.row import digest
 
 
 def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
-    """The file for this key. If there is none yet, `make` writes it, in a folder that is then thrown away.
+    """Takes a file's name and a key, and returns the path of that file in the cache.
 
-    The C compiler and the variables that compilers read are part of every key.
+    If there is none yet, `make` writes it, in a folder that is then thrown away. The C compiler and the variables that
+    compilers read are part of every key.
     """
     stem, dot, suffix = name.partition(".")
     path = cache_folder() / "emulation" / f"{stem}-{digest(key, compiler_key(_c_command())):016x}{dot}{suffix}"
@@ -44,10 +45,12 @@ def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
 
 @cache
 def content_of(file: str) -> str:
+    """Takes a file's path, and returns a hash of its content for a key of `cached`. It is empty if there is no file."""
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if Path(file).is_file() else ""
 
 
 def output_of(*command: object) -> str:
+    """Takes the words of a command, runs it, and returns what it printed. If it fails, so does the kernel."""
     if not shutil.which(str(command[0])):
         raise NotEmulated(f"it takes {command[0]}, which was not found")
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
@@ -63,6 +66,7 @@ def _c_command() -> str:
 
 
 def c_compiler() -> list[str]:
+    """Returns the words of the C compiler's command, which CC may name. Without one it raises `NotEmulated`."""
     compiler = shlex.split(_c_command())
     if not shutil.which(compiler[0]):
         raise NotEmulated(f"it takes a C compiler, and {compiler[0]} was not found; install gcc, or name one in CC")

@@ -15,7 +15,10 @@ LLAMA_CPP = Path("build/bin")
 
 
 def places() -> list[Path]:
-    """A relative path starts at the worker's folder, so each commit of a comparison finds its own build."""
+    """Returns the folders that are searched for ggml.
+
+    A relative path starts at the worker's folder, so each commit of a comparison finds its own build.
+    """
     given = os.environ.get("MOEPERF_BUILD") or os.environ.get(FOLDER_VARIABLE)
     if given:
         return [Path(given).expanduser() / folder for folder in ("", "bin")]
@@ -23,13 +26,17 @@ def places() -> list[Path]:
 
 
 def folder() -> Path:
+    """Returns the first of the `places` that has ggml's libraries, or else the first of all."""
     searched = places()
     return next((place for place in searched if (place / BASE).exists()), searched[0]).absolute()
 
 
 @cache
 def quantizer() -> Callable[..., int] | None:
-    """It takes the type, the values, the result, a first value, the rows, the columns and each column's importance."""
+    """Returns `ggml_quantize_chunk`, or None if there is no build.
+
+    That takes the type, the values, the result, a first value, the rows, the columns and each column's importance.
+    """
     if not (file := folder() / BASE).exists():
         return None
     signature = ctypes.CFUNCTYPE(c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)

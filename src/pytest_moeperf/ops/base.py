@@ -208,11 +208,12 @@ def operation_of(case: Case) -> Operation[Any, Any]:
 
 
 def format_of(case: Case, matrix: str = "up") -> Format:
+    """Takes a case and `gate`, `up` or `down`, and returns that matrix's format, with its `name` and `group`."""
     return get_format(case.format, case.group, matrix)
 
 
 def formats_of(case: Case) -> list[Format]:
-    """Those of gate, up and down."""
+    """Takes a case, and returns the formats of gate, up and down."""
     return [format_of(case, matrix) for matrix in MATRICES]
 
 

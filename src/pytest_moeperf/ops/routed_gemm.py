@@ -53,7 +53,7 @@ class RoutedBatch:
 
 
 def production_block(tokens: int, top_k: int, experts: int) -> int:
-    """SGLang's rule: the first size that an average expert does not fill."""
+    """Takes a call's sizes, and returns SGLang's block size: the first that an average expert does not fill."""
     return next((block for block in BLOCKS if tokens * top_k / experts / block < 0.9), BLOCKS[-1])
 
 

@@ -47,6 +47,8 @@ def _own_source() -> list[str]:
 
 
 class PtxKernel:
+    """A kernel that runs on the CPU. It takes PTX, the GPU to emulate, and an entry's name, or else the first."""
+
     def __init__(self, ptx: str, card: Card, name: str | None = None) -> None:
         def make(file: Path) -> None:
             file.write_bytes(pickle.dumps(translate(read_entry(ptx, name))))

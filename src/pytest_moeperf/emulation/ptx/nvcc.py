@@ -21,7 +21,7 @@ RUNTIME = Path(__file__).with_name("runtime.cc")
 
 @cache
 def nvcc() -> Path:
-    """The machine's own, or else that of NVIDIA's wheels."""
+    """Returns the path of the machine's own nvcc, or else of that in NVIDIA's wheels."""
     wheels = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/bin"), reverse=True)
     folders = [
         Path(os.environ.get("CUDA_HOME", os.devnull), "bin"),
@@ -43,10 +43,13 @@ def _compilers() -> object:
 
 @dataclass(frozen=True)
 class Compiler:
+    """nvcc for a GPU, with some flags. What it builds is cached."""
+
     card: Card
     flags: Sequence[str] = ()
 
     def ptx(self, source: str) -> str:
+        """Takes CUDA source, and returns its PTX."""
         return self._built("kernel.ptx", source, partial(self._compile, "-ptx")).read_text()
 
     def registers(self, ptx: str, kernel: str) -> int:

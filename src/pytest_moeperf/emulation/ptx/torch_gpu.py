@@ -15,7 +15,7 @@ from .syntax import MOST_THREADS
 
 @cache
 def pretend(card: Card) -> None:
-    """This lasts for the life of the process."""
+    """Takes a GPU, and makes `torch.cuda` report it for the life of the process. It returns nothing."""
     properties = SimpleNamespace(
         name=card.name,
         major=card.capability[0],
@@ -48,6 +48,6 @@ def pretend(card: Card) -> None:
 
 
 def callers_tensors() -> dict[str, Tensor]:
-    """The tensors of the function that called ours, by its names for them, which a failure can then show."""
+    """Returns the tensors of the function that called ours, by its names for them, which a failure can then show."""
     variables = inspect.currentframe().f_back.f_back.f_locals  # type: ignore[union-attr]
     return {name: value for name, value in variables.items() if isinstance(value, Tensor)}
