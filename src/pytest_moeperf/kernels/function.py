@@ -22,7 +22,7 @@ from ..ops.layer import LayerBatch
 from ..ops.recipes import usual_arithmetic
 from ..ops.weights import LayerWeights
 from .base import UNKNOWN, Call, Kernel
-from .layer_call import LayerCall
+from .layer_call import Habits, LayerCall
 from .layer_values import layer_values, needed_for
 from .locations import Location
 from .signature import Signature
@@ -47,6 +47,8 @@ class FunctionKernel(Kernel):
     imports_suite: ClassVar[bool] = False
     """That module calls `as_kernel`, so a script cannot do without this package."""
     signature: ClassVar[Signature]
+    habits: ClassVar[dict[object, Habits]]
+    """For each format and setting."""
     w13_order: ClassVar[str | None] = None
     given: ClassVar[frozenset[str]] = frozenset()
     """The members that the user gave."""
@@ -76,7 +78,10 @@ class FunctionKernel(Kernel):
     def load(self, weights: LayerWeights) -> None:
         arithmetic = self.arithmetic_for(Case(format=weights.up.format.name))
         values = layer_values(weights, arithmetic, self._order_for(weights.layer), self.device)
-        self._values = values | {name: getattr(self, name) for name in self.tunables}
+        setting = {name: getattr(self, name) for name in self.tunables}
+        self._values = values | setting
+        habits = Habits(works_in_place=False if self.signature.names("out") else None)
+        self._habits = self.habits.setdefault((weights.up.format, *setting.values()), habits)
 
     def bind(self, batch: LayerBatch) -> Call:
         # While a script is recorded, only an import gives the function in a form whose calls are seen.
@@ -87,7 +92,7 @@ class FunctionKernel(Kernel):
             positional, keywords = self.signature.arguments(values | {"x": x})
             return lambda: function(*positional, **keywords)
 
-        return LayerCall(call_on, batch, self.signature.names("out"))
+        return LayerCall(call_on, batch, self._habits)
 
     def _order_for(self, layer: LayerDescription) -> str:
         """gpt-oss's rows are interleaved in its checkpoint, and stay so in transformers, vLLM and SGLang."""
@@ -129,7 +134,11 @@ def as_kernel(function: Function | None = None, /, **members: Any) -> object:
         **_named_after(home or Location("function", "unnamed")),
         "requires": home.module if home else "",
         **{name: _as_member(name, value) for name, value in members.items()},
-        **{"function": staticmethod(function), "home": home, "signature": signature, "given": frozenset(members)},
+        "function": staticmethod(function),
+        "home": home,
+        "signature": signature,
+        "habits": {},
+        "given": frozenset(members),
     }
     adapter: type[FunctionKernel] = type(getattr(function, "__name__", "Function"), (FunctionKernel,), attributes)
     validate(adapter)

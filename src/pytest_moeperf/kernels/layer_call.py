@@ -1,6 +1,7 @@
 """Calling a layer's function, however it hands back its output."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,43 +11,52 @@ from ..ops.layer import LayerBatch
 from .base import Call
 
 
+@dataclass
+class Habits:
+    """What a function has been seen to do. Its calls share this, so that the timed ones have nothing to find out."""
+
+    works_in_place: bool | None = None
+
+
 class LayerCall:
     """The first call shows whether the function leaves its output in x. If so, it then gets a copy of x each time."""
 
-    def __init__(self, call_on: Callable[[Tensor], Call], batch: LayerBatch, fills_out: bool) -> None:
+    def __init__(self, call_on: Callable[[Tensor], Call], batch: LayerBatch, habits: Habits) -> None:
         """`call_on` takes the tensor that is to be the function's x."""
-        self._call_on, self._x, self._out, self._fills_out = call_on, batch.x, batch.out, fills_out
-        self._call: Call | None = None
+        self._x, self._dtype, self._habits = batch.x, batch.out.dtype, habits
+        # `out` has guards around it.
+        self._copy = batch.out if batch.out.dtype == batch.x.dtype else torch.empty_like(batch.x)
+        self._call, self._call_on_copy = call_on(batch.x), call_on(self._copy)
 
     def __call__(self) -> object:
-        output = _output_in(self._call()) if self._call else self._first_call()
-        if isinstance(output, Tensor) and output.dtype != self._out.dtype and output.dtype.is_floating_point:
-            return output.to(self._out.dtype)
+        if self._habits.works_in_place is None:
+            output = self._first_call()
+        else:
+            output = self._in_place() if self._habits.works_in_place else _output_in(self._call())
+        if isinstance(output, Tensor) and output.dtype != self._dtype and output.dtype.is_floating_point:
+            return output.to(self._dtype)
         return output
 
     def _first_call(self) -> object:
-        x, original, call = self._x, self._x.clone(), self._call_on(self._x)
-        output = _output_in(call())
+        x, original = self._x, self._x.clone()
+        output = _output_in(self._call())
         has_changed = not torch.equal(x, original)
-        gave_nothing = output is None and not self._fills_out
-        if gave_nothing and not has_changed and x.any():
+        if not (has_changed or x.any()):
+            # An empty or zero input is its own output, and shows nothing.
+            return x if output is None else output
+        if output is None and not has_changed:
             raise KernelFailure("the function returned None, and has no parameter `out`; return the output")
-        gave_x = has_changed and isinstance(output, Tensor) and output.data_ptr() == x.data_ptr()
-        if not (gave_nothing or gave_x):
-            self._call = call
+        is_x = output is None or (has_changed and isinstance(output, Tensor) and output.data_ptr() == x.data_ptr())
+        self._habits.works_in_place = is_x
+        if not is_x:
             return output
         x.copy_(original)
-        # `out` has guards around it.
-        copy = self._out if self._out.dtype == x.dtype and not self._fills_out else torch.empty_like(x)
-        call_on_copy = self._call_on(copy)
+        return self._in_place()
 
-        def in_place() -> Tensor:
-            copy.copy_(x)
-            call_on_copy()
-            return copy
-
-        self._call = in_place
-        return in_place()
+    def _in_place(self) -> object:
+        self._copy.copy_(self._x)
+        output = _output_in(self._call_on_copy())
+        return self._copy if output is None else output
 
 
 def _output_in(result: object) -> object:

@@ -11,7 +11,10 @@ from .base import Call
 
 
 def bind_dense(batch: Any, bind: Callable[[Any], Call]) -> Call:
-    """Bind to dense tensors. Any others are copied within the call, as a caller of the library would have to."""
+    """Takes a batch and an adapter's own `bind`, and returns a call for which that `bind` got only dense tensors.
+
+    Any others are copied within the call, as a caller of the library would have to.
+    """
     tensors = {f.name: value for f in fields(batch) if isinstance(value := getattr(batch, f.name), Tensor)}
     dense = {
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -65,7 +65,7 @@ class KernelHandle:
         """Takes two outputs, and fails unless they are equal but for the noise of the kernel's arithmetic.
 
         If they answer `batch`, or its tokens over and over, each token has its own limit. Otherwise all have that of
-        the case's noisiest token.
+        the case's noisiest token. It returns nothing.
         """
         if first.shape != second.shape:
             shapes = f"{[*first.shape]} and {[*second.shape]}"

@@ -9,6 +9,7 @@ from ..core.errors import BadInput
 from ..formats.matrices import Matrices
 from ..ops import Case
 from ..ops.changes import same_bits
+from ..ops.forward import LayerDescription
 from ..worker.trees import map_tensors
 from .pool import WorkerPool
 
@@ -80,5 +81,6 @@ def _check_kind(name: str, own: object, usual: object) -> None:
 
 
 def _outline(weights: Any) -> list[object]:
-    matrices = [value for value in vars(weights).values() if isinstance(value, Matrices)]
-    return [getattr(weights, "layer", None), *((m.format, m.data.shape, m.data.dtype, m.data.device) for m in matrices)]
+    parts = vars(weights).values()
+    matrices = [(m.format, m.data.shape, m.data.dtype, m.data.device) for m in parts if isinstance(m, Matrices)]
+    return [*matrices, *(part for part in parts if isinstance(part, LayerDescription))]

@@ -3,7 +3,9 @@
 import torch
 from toy_library import fused_moe
 
-from pytest_moeperf import Kernel, bind_dense, gate_and_up
+from pytest_moeperf import Kernel, as_kernel, bind_dense, gate_and_up
+
+Function = as_kernel(fused_moe, input_dtypes={"ids": torch.int32})
 
 
 class Returns(Kernel):

@@ -179,3 +179,7 @@ def test_blocks_of_scales_are_not_joined_where_they_would_mix():
     case = replace(CASE, format="fp8_block")
     with pytest.raises(BadInput, match="would mix their blocks"):
         gate_and_up(operation_of(case).weights(case, str), interleaved=True)
+
+
+def test_a_function_runs_in_a_worker():
+    assert checked(job_for("toy_adapters:Function", CASE))

@@ -13,6 +13,7 @@ import toy_adapters
 from pytest_moeperf import Arithmetic, Case, Model
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.core.output_kinds import with_checksum
+from pytest_moeperf.kernels.registry import import_adapter
 from pytest_moeperf.kernels.spec import KernelSpec
 from pytest_moeperf.measure import script
 from pytest_moeperf.measure.checks import check
@@ -132,6 +133,13 @@ def test_rows_that_may_hold_anything_are_not_compared(fields):
     assert comparison.rejects(out)
     out.flatten(0, -2)[comparison.data["rows"]] = reference.first_exact()
     assert (comparison.rejects(out), bool(out.isnan().any())) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["toy_library:fused_moe", "toy_adapters:Function"])
+def test_a_function_as_a_kernel_gets_a_script(write, untried, tmp_path, monkeypatch, name):
+    write("tail", import_adapter(name))
+    assert "row 0 has a relative error" in ending(tmp_path, "tail", monkeypatch)
+    assert ending(tmp_path, "", monkeypatch) == "passed"
 
 
 def test_shrinking_does_not_stray_into_another_known_fault(write, untried, tmp_path):
