@@ -176,12 +176,12 @@ def _check_names(members: dict[str, Any]) -> None:
         if name not in known:
             close = get_close_matches(name, known, 1)
             cure = f"did you mean {close[0]}?" if close else "give a function's own arguments with functools.partial"
-            raise BadInput(f"as_kernel takes an adapter's members, and {name} is none that it can set; {cure}")
+            raise BadInput(f"as_kernel has no keyword {name}; {cure}")
 
 
 def _as_member(name: str, value: Any) -> object:
     """A method may be given as a function without `self` or `cls`."""
-    usual = getattr(FunctionKernel, name, None)
+    usual: Any = getattr(FunctionKernel, name, None)
     if not inspect.isroutine(usual) or isinstance(value, classmethod):
         return value
     if not callable(value):
@@ -190,8 +190,10 @@ def _as_member(name: str, value: Any) -> object:
 
     def method(self: object, *arguments: object) -> object:
         result = value(self, *arguments) if takes_self else value(*arguments)
-        # What no function can be given stays unsupported.
-        return (result or FunctionKernel.unsupported(self, *arguments)) if name == "unsupported" else result  # type: ignore[arg-type]
+        if name == "unsupported":
+            # What no function can be given stays unsupported.
+            return result or usual(self, *arguments)
+        return result
 
     return classmethod(method) if inspect.ismethod(usual) else method
 

@@ -81,8 +81,6 @@ class Signature:
         """Raises BadInput if the function needs something that a layer does not have."""
         declared = _declared_parameters(function)
         parameters = _without_variadics(declared)
-        fixed = function.keywords if isinstance(function, partial) else {}
-        parameters = [parameter for parameter in parameters if parameter.name not in fixed]
         meanings: dict[str, str] = {}
         for parameter in parameters:
             meaning = parameter.name if parameter.name in tunables else _MEANINGS.get(parameter.name)
@@ -135,6 +133,8 @@ def _declared_parameters(function: Any) -> list[Parameter]:
     if isinstance(function, torch.nn.Module):
         # torch.compile wraps a module in another.
         return _declared_parameters(getattr(function, "_orig_mod", function).forward)
+    if isinstance(function, partial):
+        return _left_by(function)
     owner = getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply":
         parameters = _declared_parameters(owner.forward)
@@ -148,6 +148,22 @@ def _declared_parameters(function: Any) -> list[Parameter]:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return _from_docstring(function)
+
+
+def _left_by(function: partial[object]) -> list[Parameter]:
+    """The parameters that it has not filled. Those that follow one of its keywords can only be keywords too."""
+    parameters, to_drop, follows_a_keyword = [], len(function.args), False
+    for parameter in _declared_parameters(function.func):
+        is_positional = parameter.kind in _POSITIONAL
+        if is_positional and to_drop:
+            to_drop -= 1
+        elif parameter.name in function.keywords:
+            follows_a_keyword |= is_positional
+        elif is_positional and follows_a_keyword:
+            parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+        else:
+            parameters.append(parameter)
+    return parameters
 
 
 def _from_schema(argument: Any) -> Parameter:
@@ -182,7 +198,7 @@ def _without_variadics(declared: list[Parameter]) -> list[Parameter]:
 
 def _guessed(parameters: list[Parameter], meanings: Mapping[str, str]) -> dict[str, str]:
     """Unknown names among the first five get the usual values in the usual order, unless one sounds like the ids."""
-    leading = [p for p in parameters if p.kind in _POSITIONAL and meanings.get(p.name, "x") in CORE][: len(CORE)]
+    leading = [p for p in parameters if meanings.get(p.name, "x") in CORE][: len(CORE)]
     unknown = [p.name for p in leading if p.name not in meanings and _is_required(p)]
     missing = [value for value in CORE if value not in meanings.values()]
     words = {name: set(name.lower().split("_")) for name in unknown}

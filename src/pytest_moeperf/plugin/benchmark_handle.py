@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput
+from ..kernels.base import Kernel
 from ..kernels.benchmarked_call import FunctionCall, function_spec
 from ..measure.handles import KernelHandle
 from ..measure.job import Job
@@ -54,6 +55,9 @@ class BenchmarkHandle:
     def _function_job(self, function: object, arguments: tuple[object, ...], arithmetic: Arithmetic) -> Job:
         if not callable(function):
             raise BadInput(f"moe_benchmark takes the moe_kernel fixture or a function, not a {type(function).__name__}")
+        if isinstance(function, type) and issubclass(function, Kernel):
+            raise BadInput("moe_benchmark takes no adapter; give it moe_kernel, and name the adapter with --moe-kernel")
+        # Unless the fixture is in use, `OwnInputs` gives the batch that tests share, and a function writes to its own.
         self._request.getfixturevalue("moe_batch")
         weights, batch = self._own.weights, self._own.batch
         if not isinstance(batch.out, Tensor):

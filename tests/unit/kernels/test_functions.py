@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 from checking import checked, job_for, refusal_of
-from toy_functions import fused_moe
+from toy_functions import fused_moe, module
 
 from pytest_moeperf import Arithmetic, Case, KernelFailure, Model, as_kernel, assert_moe_close, gate_and_up
 from pytest_moeperf.core.errors import BadInput
@@ -24,7 +24,8 @@ CASE = Case(model=SMALL, format="bf16", tokens=4, draws=1, layers=1)
 GPT_OSS = replace(SMALL, activation="swiglu_oai", limit=7, biases=True)
 
 bound_lambda = lambda a, b, c, d, e: fused_moe(a, b, c, d, e)  # noqa: E731
-bound_partial = partial(lambda *five, gain: fused_moe(*five) * gain, gain=1)
+bound_partial = partial(lambda zero, x, w1, w2, gain, ids, mix: fused_moe(x, w1, w2, mix, ids) * gain, 0, gain=1)
+partial_module = partial(module)
 Half = as_kernel(fused_moe, formats=("fp16",), unsupported=lambda case: "too many" if case.tokens > 4 else None)
 
 
@@ -42,7 +43,7 @@ def verdicts(kernel, case=CASE):
     [
         *(f"toy_functions:{name}" for name in ("fused_moe", "ids_first", "own_names", "fills", "in_place")),
         *(f"toy_functions:{name}" for name in ("returns_x", "module", "module.forward", "Autograd.apply", "operator")),
-        *(f"{__name__}:{name}" for name in ("bound_lambda", "bound_partial", "decorated")),
+        *(f"{__name__}:{name}" for name in ("bound_lambda", "bound_partial", "partial_module", "decorated")),
     ],
 )
 def test_a_function_needs_no_glue(kernel):
