@@ -27,6 +27,8 @@ from .suspects import expert_suspects, layer_suspects
 MOST_WEIGHTS = 1 << 26
 # A row with more gets only the quick suspects. Its matrices are held in float32, which limits it to this many.
 LARGEST_ROW = 3 << 27
+# A fit takes hundreds of steps on hundreds of rows.
+MOST_PROBED = 1 << 24
 # With this many tokens, an expert has a few whole tiles of rows and a partial one.
 TELLING_TOKENS = 203
 
@@ -136,7 +138,7 @@ def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
         return cause
     if in_places:
         return f"{evidence.scope() or 'in some rows only, '}{in_places}"
-    if wrong.run is None or is_large:
+    if wrong.run is None or evidence.row_size > MOST_PROBED:
         return None
     # A routing weight of zero on the input would not hide an expert that has biases.
     if subject.layer.weights_on_input and subject.layer.biases:

@@ -81,11 +81,11 @@ class Stack:
     """One matrix of every expert, by its place in the weights."""
 
     def __init__(self, stored: Matrices, slots: int = 1) -> None:
-        """The decoded matrices of a row with so many slots are kept, however large they are."""
+        """The matrices of a row with so many slots are kept, however large they are."""
         self.stored, self.experts = stored, len(stored.data)
-        kept = max(KEPT_WEIGHTS // (stored.rows * stored.columns), 2)
-        self.parts = lru_cache(kept)(lambda place: _parts(stored, place))
-        self.matrix = lru_cache(max(kept, slots))(stored.decode)
+        self.kept = max(KEPT_WEIGHTS // (stored.rows * stored.columns), slots, 2)
+        self.parts = lru_cache(self.kept)(lambda place: _parts(stored, place))
+        self.matrix = lru_cache(self.kept)(stored.decode)
 
 
 def nibble_distance(weight_format: Format) -> int:

@@ -13,7 +13,6 @@ from ...models.model import ACTIVATION_SETTINGS
 from ..forward import ACTIVATIONS, LayerDescription
 from .evidence import Suspect
 from .misreadings import OTHER_EXPERTS, Change, Misreading, lowest_code, misreadings, scale_indexings
-from .parts import KEPT_WEIGHTS
 from .plain import GEMM, Plain, in_matrices, listed
 
 TILES = [1 << power for power in range(13)]
@@ -64,7 +63,7 @@ def layer_suspects(correct: Plain) -> Iterator[Suspect]:
 def _misread(correct: Plain) -> Iterator[Suspect]:
     """In a mix of formats, a mistake in one format's code shows in all the matrices of that format."""
     # A row's matrices are kept while each subset of them is tried.
-    kept = max(2 * KEPT_WEIGHTS * len(correct.names) // correct.expert_size, 1)
+    kept = sum(stack.kept for stack in correct.stacks.values())
     by_format = {stack.stored.format: stack for stack in correct.stacks.values()}
     for weight_format, sample in by_format.items():
         own = {name for name, stack in correct.stacks.items() if stack.stored.format == weight_format}
