@@ -1,7 +1,7 @@
 """The time and memory of `assert_moe_close` on a production layer, beside a plain torch loop in fp32.
 
 The loop is the reference that a test would otherwise have: it dequantizes one expert at a time, and multiplies. The two
-run interleaved, and their medians are compared. The memory is the growth of the process's peak resident size in the call.
+run interleaved, and their medians are compared. The memory is what the call adds to the peak resident size.
 The weights are random codes. In bf16 they would take 21 GiB, so there each expert overlaps the next in memory.
 """
 

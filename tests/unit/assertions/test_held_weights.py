@@ -1,5 +1,7 @@
 """Weights as libraries hold them. Each is judged under plain arithmetic, whose tolerance shows any misreading."""
 
+from typing import ClassVar
+
 import pytest
 import torch
 from gguf import GGMLQuantizationType, dequantize, quantize
@@ -162,12 +164,13 @@ def nvfp4_with_a_global_scale_each_for_gate_and_up(w):
     return with_scales(fp4(w, 16, factors.repeat_interleave(w.shape[1] // parts, 1)[..., None]), global_scale=factors)
 
 
-def check(hold, hidden=256, width=256, change=lambda output: output, **more):
+def check(hold, hidden=256, width=256, move=lambda tensor: tensor, **more):
     x, w13, w2, mix, ids = random_layer(experts=3, hidden=hidden, width=width)
     (w13, of_w13, inward), (w2, of_w2, down) = hold(w13), hold(w2)
     keywords = {f"{name}_{key}": value for name, own in (("w13", of_w13), ("w2", of_w2)) for key, value in own.items()}
-    output = change(fused_moe(x, inward, down, mix, ids))
-    return assert_moe_close(output, x, w13, w2, mix, ids, **{"arithmetic": Arithmetic(), **keywords, **more})
+    keywords = {name: move(value) if torch.is_tensor(value) else value for name, value in keywords.items()}
+    tensors = map(move, (fused_moe(x, inward, down, mix, ids), x, w13, w2, mix, ids))
+    return assert_moe_close(*tensors, **{"arithmetic": Arithmetic(), **keywords, **more})
 
 
 @pytest.mark.parametrize("hold", HELD.values(), ids=HELD)
@@ -243,3 +246,32 @@ def test_a_misreading_of_held_weights_gets_its_cause():
 
     with pytest.raises(AssertionError, match="Cause: gate, up and down: the codes are 1 too high"):
         check(hold, 128, 128)
+
+
+class Elsewhere(torch.Tensor):
+    """As on a GPU, its values cannot be mixed with the CPU's. It notes the size of each copy."""
+
+    ALLOWED = "__get__ __getitem__ __len__ data_ptr detach dim expand flatten is_floating_point numel reshape view"
+    copies: ClassVar = []
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.cpu:
+            cls.copies.append(arguments[0].numel())
+            return arguments[0].as_subclass(torch.Tensor).clone()
+        assert function.__name__ in cls.ALLOWED.split()
+        return super().__torch_function__(function, types, arguments, keywords)
+
+
+@pytest.mark.parametrize("hold", HELD.values(), ids=HELD)
+def test_weights_leave_their_device_one_expert_at_a_time(hold):
+    Elsewhere.copies.clear()
+    assert check(hold, move=lambda tensor: tensor.as_subclass(Elsewhere)) == check(hold)
+    assert 0 < max(Elsewhere.copies) <= 256 * 256
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="this torch has no GPU")
+@pytest.mark.parametrize("hold", HELD.values(), ids=HELD)
+def test_tensors_on_a_gpu(hold):
+    assert check(hold, move=torch.Tensor.cuda) == check(hold)
