@@ -18,9 +18,9 @@ def layer_dtype(x: Tensor, output: Tensor) -> torch.dtype:
     return max((tensor.dtype for tensor in (output, x) if tensor.dtype in FLOATS), key=lambda own: torch.finfo(own).eps)
 
 
-def read_input(x: Tensor, x_scale: object, swizzled: bool, columns: int) -> Reading:
+def read_input(x: Tensor, x_scale: object, swizzled: bool, columns: int, is_single: bool = False) -> Reading:
     """`x` is [groups, rows, K], with its scales alike."""
-    given = Given.of("x", x, x_scale, None, swizzled)
+    given = replace(Given.of("x", x, x_scale, None, swizzled), is_single=is_single)
     if x.shape[2] not in (widths := given.widths(columns, None)):
         raise BadInput(f"x has rows of {x.shape[2]}, and the weights need {' or '.join(map(str, widths))}")
     return read_together([given], [columns], [None])[0]
@@ -30,7 +30,7 @@ def read_rows(x: Tensor, x_scale: object, swizzled: bool, columns: int) -> Readi
     """`x` is [rows, K]."""
     if isinstance(x_scale, Tensor):
         x_scale = x_scale.flatten(0, -2)[None] if x_scale.dim() > 2 else x_scale[None]
-    return read_input(x[None], x_scale, swizzled, columns)
+    return read_input(x[None], x_scale, swizzled, columns, is_single=True)
 
 
 def static_scales(name: str, value: object, experts: int, parts: int = 1) -> Tensor | None:

@@ -59,15 +59,24 @@ def kernel_error(
     expected = replace(reference.expected(arithmetic), unit=unit)
     if len(expected.exact) and not expected.size.isfinite().any():
         raise BadInput(f"nothing can be judged: with these inputs, weights and scales, every {unit} is NaN or infinite")
+    verdict = judge(output, expected)
+    if not verdict.telling and expected.exact.nan_to_num(0).any():
+        problem = (
+            f"nothing can be judged: with {arithmetic}, these inputs lose so much that an output of zeros would pass"
+        )
+        raise BadInput("\n".join([problem, *_advice(reading, arithmetic)]))
     try:
-        verdict = judge(output, expected).enforce(arithmetic)
+        return verdict.enforce(arithmetic).rel_error
     except KernelFailure as failure:
         cause = operation.explain(case, weights, Wrong([batch], [output], arithmetic, reference=reference))
-        lines = [str(failure), f"Weights: {reading}", *([f"Cause: {cause}"] if cause else [])]
-        raise KernelFailure("\n".join(lines), failure.kind) from None
-    if not verdict.telling and expected.exact.nan_to_num(0).any():
-        raise BadInput(
-            f"nothing can be judged: with {arithmetic}, these inputs lose so much that an output of zeros would pass."
-            + (" A static scale multiplies the codes; is its inverse given?" if arithmetic.static_scales else "")
-        )
-    return verdict.rel_error
+        ending = [f"Cause: {cause}"] if cause else _advice(reading, arithmetic)
+        raise KernelFailure("\n".join([str(failure), f"Weights: {reading}", *ending]), failure.kind) from None
+
+
+def _advice(reading: Reading, arithmetic: Arithmetic) -> Iterator[str]:
+    """For what a user most often describes wrongly."""
+    is_nvfp4 = reading.format.name == "nvfp4"
+    if is_nvfp4 and not arithmetic.quantizes and reading.given.name == "w13":
+        yield "It is judged as W4A16. If the kernel quantizes its activations, give a1_scale and a2_scale."
+    if is_nvfp4 or arithmetic.static_scales:
+        yield "Global and static scales multiply codes. For a quantizer's factor g, as in 448 * 6 / amax, give 1 / g."

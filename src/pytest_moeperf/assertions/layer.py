@@ -73,16 +73,18 @@ def assert_moe_close(
         output: [T, H], as the kernel gave it.
         x: [T, H], the layer's input. It may be the quantized one, with `x_scale`.
         w13, w2: [E, 2I, H] and [E, H, I], or both transposed. Codes of four bits are packed along H and I, with the
-            lowest first. Give them as they are before a kernel's own repacking.
+            lowest first. Integer codes are signed in int8, and offset by 8 or 128 in other dtypes. Give them as they
+            are before a kernel's own repacking.
         topk_weights, topk_ids: [T, top_k]. An id of -1 or E is skipped.
         format: the weights' format, such as "int4". It is inferred from the dtypes and shapes.
         w13_scale, w2_scale: what the codes are multiplied by, for each expert, row, group or block.
         arithmetic: how the kernel rounds. The default is the format's usual one.
         w13_zp, w2_zp: the zero points of integer codes, in the shape of the scales or packed along the rows.
-        w13_global_scale, w2_global_scale: [E], or [E, 2] for gate and up. They multiply the weights.
+        w13_global_scale, w2_global_scale: [E], or [E, 2] for gate and up. They multiply the weights, as
+            ModelOpt's `weight_scale_2` does. In vLLM's terms that is `g1_alphas * a1_gscale`.
         swizzled: the weights' scales are in tiles of 128 x 4, as Blackwell's matmul takes them.
         a1_scale, a2_scale: the static scales of the inputs of `w13` and `w2`, as one number or [E]. They multiply the
-            codes. For NVFP4 they are the activations' global scales.
+            codes. For NVFP4 they are the activations' global scales, such as `input_scale` or `1 / a1_gscale`.
         x_scale, x_swizzled: the scales of a quantized `x`, and whether they are swizzled.
         w13_bias, w2_bias: [E, 2I] and [E, H].
         activation, limit, up_limit, alpha: the activation's name, here or in vLLM, and its settings. Without a gate,

@@ -7,11 +7,13 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from ..core.arithmetic import BLOCK_SCALED
 from ..core.errors import BadInput, one_of
 from ..formats import FORMATS, nibbles
 from ..formats.base import EncodedRows, Format
 from ..formats.fp8 import Fp8Block, Mxfp8
 from ..formats.gguf import Gguf
+from ..formats.int4 import Int4
 from ..formats.matrices import Matrices
 from ..ops.expert_threads import MOST_AT_ONCE
 from ..ops.rounding import DTYPE_NAMES
@@ -41,6 +43,9 @@ class GivenMatrices(Matrices):
         if self.format.data_dtype == torch.int8 and data.dtype != torch.int8:
             # Unsigned codes have a zero point of 128.
             data = (data.view(torch.uint8) ^ 0x80).view(torch.int8)
+        elif isinstance(self.format, Int4) and data.dtype == torch.int8:
+            # Signed bytes hold signed nibbles, and the format's have a zero point of 8.
+            data = data.view(torch.uint8) ^ 0x88
         elif self.format.values_per_element > 1:
             data = data.view(torch.uint8)
         own = slice(rows.start // step, -(-rows.stop // step))
@@ -59,6 +64,8 @@ class Given:
     parts: int = 1
     """The matrices that lie in its rows, which are two for gate and up."""
     is_transposed: bool = False
+    is_single: bool = False
+    """The user gave one matrix, and we put a dimension of 1 before it."""
 
     @classmethod
     def of(cls, name: str, data: object, scales: object, zero_points: object, swizzled: bool) -> "Given":
@@ -70,8 +77,7 @@ class Given:
         if isinstance(scales, int | float):
             scales = torch.tensor(float(scales))
         factors = None if scales is None else tensor_of(f"{name}_scale", scales)
-        if factors is not None and factors.numel() == 1:
-            factors = factors.reshape(1).expand(len(codes))
+        factors = None if factors is None else _by_expert(factors, len(codes))
         zeros = None if zero_points is None else tensor_of(f"{name}_zp", zero_points, INTEGERS)
         return cls(name, codes, factors, zeros, swizzled)
 
@@ -83,6 +89,14 @@ class Given:
         scales, zero_points = flipped(self.scales), flipped(self.zero_points)
         return replace(self, data=self.data.mT, scales=scales, zero_points=zero_points, is_transposed=True)
 
+    def shown(self, shape: Sequence[int]) -> list[int]:
+        """As the user knows it."""
+        return [*shape[self.is_single :]]
+
+    @property
+    def described(self) -> str:
+        return f"{self.name} in {dtype_name(self.data.dtype)} {self.shown(self.data.shape)}"
+
     def widths(self, columns: int, format: str | None) -> list[int]:
         """The sizes that its last dimension may have, for rows of so many weights."""
         if isinstance(named := FORMATS.get(format or ""), Gguf):
@@ -91,6 +105,17 @@ class Given:
 
     def bits(self, columns: int) -> int:
         return 8 * self.data.shape[2] * self.data.itemsize // columns
+
+
+def _by_expert(scales: Tensor, experts: int) -> Tensor:
+    if scales.dtype == torch.int32 and scales.dim():
+        # Kernels take bytes of scales four at a time.
+        scales = scales.contiguous().view(torch.uint8)
+    if scales.numel() == 1:
+        return scales.reshape(1).expand(experts)
+    # A quantizer that is given all the experts at once may return their scales one below the other.
+    is_joined = scales.dim() <= 2 and len(scales) > 2 * experts and len(scales) % experts == 0
+    return scales.unflatten(0, (experts, -1)) if is_joined else scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +129,8 @@ class Reading:
 
     def __str__(self) -> str:
         scales = f", with scales {self.layout.meaning}" if self.layout else ""
+        if self.format.name.startswith("int") and self.given.zero_points is None:
+            scales += " and no zero points"
         return f"{self.format.name}{scales}{', held transposed' if self.given.is_transposed else ''}"
 
     def matrices(self, rows: slice = slice(None)) -> Matrices:
@@ -121,7 +148,7 @@ class Reading:
         given, count = self.given, self.given.data.shape[1]
         assert given.scales is not None
         stored = given.scales[expert].cpu()
-        if stored.dtype == torch.uint8:
+        if stored.itemsize == 1:
             stored = stored.view(E4M3 if layout.format == "nvfp4" else E8M0)
         scales = layout.by_row(layout.unswizzled(stored.float()) if given.swizzled else stored.float(), count)
         if given.zero_points is not None:
@@ -146,7 +173,6 @@ def read_together(givens: Sequence[Given], columns: Sequence[int], formats: Sequ
     for first in options[0]:
         alike = [next((own for own in readings if _is_alike(own, first)), None) for readings in options]
         if all(alike):
-            _refuse_ambiguous(first)
             return [reading for reading in alike if reading]
     kinds = " and ".join(f"{own[0].given.name} is {own[0].format.name}" for own in options)
     raise BadInput(f"by their dtypes and scales, {kinds}; they must be in one format")
@@ -156,12 +182,14 @@ def _is_alike(reading: Reading, other: Reading) -> bool:
     return reading.format.name == other.format.name
 
 
-def _refuse_ambiguous(reading: Reading) -> None:
-    given = reading.given
-    if given.scales is None or (reading.format.name, reading.format.group, given.data.itemsize) != ("int4", 32, 1):
+def _refuse_ambiguous(given: Given, scales: Tensor, layouts: Sequence[ScaleLayout]) -> None:
+    """Other layouts that fit one shape give the same weights."""
+    names = [layout.format for layout in layouts]
+    if "mxfp4" not in names or len(set(names)) == 1 or given.name == "x":
         return
-    if (given.scales[0].cpu().float().frexp().mantissa == 0.5).all():
-        raise BadInput(f"{given.name}_scale has only powers of two, so say whether format is 'int4' or 'mxfp4'")
+    # Any scale that is no power of two rules MXFP4 out.
+    if scales.dtype == E4M3 or (given.data.itemsize == 1 and (scales[0].cpu().float().frexp().mantissa == 0.5).all()):
+        raise BadInput(f"{given.described} may be {' or '.join(map(repr, names))}; say which with format=")
 
 
 def _readings(given: Given, columns: int, format: str | None) -> list[Reading]:
@@ -177,21 +205,22 @@ def _readings(given: Given, columns: int, format: str | None) -> list[Reading]:
             raise BadInput(f"{name} is {described(data)}, which is not {format}")
         return [Reading(given, columns, FORMATS[own])]
     if given.scales is None:
-        raise BadInput(f"{name} is {described(data)}, so it needs {name}_scale")
+        raise BadInput(f"{given.described} needs {name}_scale")
+    tensors = f"{given.described} with {name}_scale in {dtype_name(given.scales.dtype)}"
     sizes = (data.shape[1], columns, given.parts)
     layouts = list(scale_layouts(data.dtype, given.bits(columns), given.scales.dtype, *sizes))
     if not layouts:
-        raise BadInput(f"no format has {name} in {described(data)} with {name}_scale in {described(given.scales)}")
+        raise BadInput(f"no format has {tensors}")
     if format is not None:
         possible = ", ".join(dict.fromkeys(layout.format for layout in layouts))
         layouts = [layout for layout in layouts if layout.format == SAME_AS.get(format, format)]
         if not layouts:
-            tensors = f"{name} in {described(data)} with {name}_scale in {described(given.scales)}"
             raise BadInput(f"{tensors} is not {format}; by the dtypes it can be {possible}")
     has_experts = given.scales.shape[:1] == data.shape[:1]
     fitting = [layout for layout in layouts if has_experts and layout.fits(given.scales, given.swizzled)]
     if not fitting:
         raise BadInput(_shapes_that_fit(given, given.scales, layouts))
+    _refuse_ambiguous(given, given.scales, fitting)
     _check_zero_points(given, fitting[0], given.bits(columns))
     return [Reading(given, columns, _format_of(layout, given.scales), layout) for layout in fitting]
 
@@ -202,16 +231,17 @@ def _format_of(layout: ScaleLayout, scales: Tensor) -> Format:
 
 
 def _shapes_that_fit(given: Given, scales: Tensor, layouts: Sequence[ScaleLayout]) -> str:
-    lines: dict[tuple[int, ...], str] = {}
-    for layout in layouts:
-        is_tiled = given.swizzled and layout.group and layout.rows == 1
-        shape = (len(given.data), *(layout.padded_shape if is_tiled else layout.shape))
-        if is_tiled or not given.swizzled:
-            lines.setdefault(shape, f"  {[*shape]}: {layout.format}, {layout.meaning}")
-    if not given.swizzled and any(layout.format in ("nvfp4", "mxfp4", "mxfp8") for layout in layouts):
-        lines[()] = "Scales that are padded to tiles of 128 x 4 need swizzled=True."
-    start = f"{given.name}_scale is {[*scales.shape]}. For {given.name} in {described(given.data)}, these would fit:"
-    return "\n".join([start, *lines.values()])
+    name, meanings = given.name, {}
+    for layout in reversed([layout for layout in layouts if layout.has_groups or not given.swizzled]):
+        shape = given.shown((len(given.data), *(layout.padded_shape if given.swizzled else layout.shape)))
+        meanings[str(shape)] = f"{layout.format}, {layout.meaning}"
+    lines = [f"{name}_scale is {given.shown(scales.shape)}. For {given.described}, these would fit:"]
+    lines += [f"  {shape}: {meaning}" for shape, meaning in reversed(meanings.items())]
+    if scales.dim() == 3 and str(given.shown(scales.mT.shape)) in meanings:
+        lines.append(f"If the scales are held transposed, give {name}_scale.mT.")
+    if not given.swizzled and any(layout.format in BLOCK_SCALED for layout in layouts):
+        lines.append(f"Scales that are padded to tiles of 128 x 4 need {'x_' if name == 'x' else ''}swizzled=True.")
+    return "\n".join(lines)
 
 
 def _check_zero_points(given: Given, layout: ScaleLayout, bits: int) -> None:

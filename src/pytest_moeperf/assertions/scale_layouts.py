@@ -12,7 +12,7 @@ from .arguments import FLOATS
 E4M3, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 # For each dtype of weights, the numbers of them that an element may hold.
 PACKINGS = {**dict.fromkeys((*FLOATS, E4M3), (1,)), torch.int8: (1, 2), torch.uint8: (1, 2), torch.int32: (8, 4)}
-PACKINGS |= {E2M1: (2,)}
+PACKINGS |= {E2M1: (2,), torch.int64: (16,)}
 BLOCKS = ((128, 128), (64, 64), (64, 128), (128, 64), (32, 32))
 GROUPS = (128, 64, 32, 16, 256, 512)
 # Blackwell's matmul takes scales in tiles of this many rows and groups.
@@ -36,9 +36,15 @@ class ScaleLayout:
 
     def fits(self, scales: Tensor, swizzled: bool) -> bool:
         if swizzled:
-            return bool(self.group) and self.rows == 1 and scales[0].numel() == math.prod(self.padded_shape)
+            return self.has_groups and scales[0].numel() == math.prod(self.padded_shape)
         # Dimensions of 1 at the end say nothing.
-        return (*scales.shape[1:], 1, 1)[:2] == (*self.shape, 1, 1)[:2] and scales[0].numel() == math.prod(self.shape)
+        shape, size = (*scales.shape[1:], 1, 1)[:2], math.prod(self.shape)
+        is_flat = self.has_groups and shape == (size, 1)
+        return scales[0].numel() == size and (is_flat or shape == (*self.shape, 1, 1)[:2])
+
+    @property
+    def has_groups(self) -> bool:
+        return self.group > 0 and self.rows == 1
 
     @property
     def padded_shape(self) -> tuple[int, int]:
@@ -72,13 +78,16 @@ def scale_layouts(
                 yield ScaleLayout(name, shape, f"per block of {down} x {across}", down, across, count)
 
     def whole(for_tensor: str, for_rows: str) -> Iterator[ScaleLayout]:
-        yield ScaleLayout(for_tensor, (), "per expert", rows)
+        yield ScaleLayout(for_tensor, (), "per tensor", rows)
         if parts > 1:
-            yield ScaleLayout(for_tensor, (parts,), "per expert, for gate and for up", rows // parts, parts=parts)
+            yield ScaleLayout(for_tensor, (parts,), "per tensor, for gate and for up", rows // parts, parts=parts)
         yield ScaleLayout(for_rows, (rows, 1), "per row")
 
-    are_powers, are_floats = scale_dtype in (torch.uint8, E8M0), scale_dtype in FLOATS
-    if dtype == E4M3 and (are_powers or are_floats):
+    # FlashInfer views E8M0 bytes as e4m3.
+    are_powers, are_floats = scale_dtype in (torch.uint8, E8M0, E4M3), scale_dtype in FLOATS
+    if dtype == scale_dtype == E4M3:
+        yield from in_groups("mxfp8", 32)
+    elif dtype == E4M3 and (are_powers or are_floats):
         yield from in_groups("mxfp8", 32) if are_powers else ()
         yield from in_blocks("fp8_block", BLOCKS[0])
         yield from whole("fp8_tensor", "fp8_channel")
@@ -93,7 +102,7 @@ def scale_layouts(
         yield from in_groups("mxfp4", 32) if are_powers else ()
         yield from in_groups("nvfp4", 16) if scale_dtype == torch.uint8 else ()
         yield from in_groups("nvfp4", 16, 32) if scale_dtype == E4M3 else ()
-        if are_floats and dtype in (torch.uint8, torch.int32):
+        if are_floats and dtype != E2M1:
             yield from in_groups("int4", *GROUPS)
             yield ScaleLayout("int4", (rows, 1), "per row")
         yield from in_groups("mxfp4", 32) if are_floats else ()

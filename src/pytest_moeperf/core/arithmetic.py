@@ -102,6 +102,11 @@ class Arithmetic:
         return self.activations in QUANTIZED
 
     @property
+    def is_coarse(self) -> bool:
+        """Its steps are so large that other rounding seldom changes a code."""
+        return BITS[self.activations] <= BITS["fp8"]
+
+    @property
     def group_size(self) -> int | None:
         """The channels that share a scale, also where the type says how many."""
         return self.group or BLOCK_SCALED.get(self.activations or "")

@@ -78,7 +78,7 @@ class Emulation:
         With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
         """
         inputs = emulated.chunk(slices, 1)
-        operands = [self.operand(values, self._static_scales(matrices, loads), peaks) for values in inputs]
+        operands = [self.operand(values, self.static_scales(matrices, loads), peaks) for values in inputs]
         exact_output = exact.new_empty(len(exact), matrices.rows)
         by_slice = [emulated.new_empty(len(exact), matrices.rows) for _ in inputs]
         for (expert, load), end in zip(loads.items(), accumulate(loads.values()), strict=True):
@@ -131,7 +131,7 @@ class Emulation:
             return as_tf32(values)
         return values.to(DTYPES[self.arithmetic.activations]).float() if self.arithmetic.activations else values
 
-    def _static_scales(self, matrices: Matrices, loads: Mapping[int, int]) -> Tensor | None:
+    def static_scales(self, matrices: Matrices, loads: Mapping[int, int]) -> Tensor | None:
         """One for each row, as a column."""
         if not self.arithmetic.static_scales or matrices.input_scales is None:
             return None

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ class RowReference(Reference):
 
     def expected(self, arithmetic: Arithmetic) -> Expected:
         if arithmetic not in self._expected:
-            self._expected[arithmetic] = self.compute(Emulation(arithmetic, self.batches[0].out.dtype))
+            expected = self.compute(Emulation(arithmetic, self.batches[0].out.dtype))
+            self._expected[arithmetic] = replace(expected, is_coarse=arithmetic.is_coarse)
         return self._expected[arithmetic]
 
     def prepare(self, arithmetic: Arithmetic) -> Expected:

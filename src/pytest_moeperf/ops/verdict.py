@@ -19,6 +19,11 @@ UNWRITTEN = (0xD5, 0x7F)
 # elements or columns strays further than a mean does. These reject every faulty kernel of the tests, and no real one.
 TOKEN_MULTIPLE = ELEMENT_MULTIPLE = COLUMN_MULTIPLE = 3.0
 OVERALL_MULTIPLE = SYSTEMATIC_MULTIPLE = 2.0
+# FP8 and FP4 round so coarsely that a kernel with the same recipe makes mostly the emulation's very errors. Where at
+# least this share of those is found in the output, and they are this far above the floor, their size is known well.
+REPEATED, ABOVE_THE_FLOOR = 0.5, 5
+# The limit over all tokens is then the first multiple, plus the second over the root of their number.
+REPEATED_MULTIPLE, REPEATED_CHANCE = 1.05, 1.2
 # The largest of a row's errors is about this many times their root mean square.
 PEAK = 4.0
 # With fewer tokens than this, a column's mean error says no more than its elements do.
@@ -46,6 +51,8 @@ class Expected:
     """What a row is called."""
     keeps_nan: bool = True
     """A NaN in a row's input must reach its output."""
+    is_coarse: bool = False
+    """The activations are quantized to FP8 or FP4."""
 
     def from_call(self, first: int) -> "Expected":
         rows = slice(sum(self.calls[:first]), None)
@@ -227,8 +234,11 @@ def _measures(
     where = _name_row(int(rows[worst]), expected)
     yield _Measure(f"worst {expected.unit}, {where}", float(tokens[worst]), TOKEN_MULTIPLE * float(noise[worst]))
 
-    if count >= COLUMN_TOKENS:
-        yield _Measure(f"all {expected.unit}s", float(_rms(tokens / noise, 0)) * typical, OVERALL_MULTIPLE * typical)
+    multiple = OVERALL_MULTIPLE if count >= COLUMN_TOKENS else math.inf
+    if _repeats(error, emulated, noise, expected):
+        multiple = REPEATED_MULTIPLE + REPEATED_CHANCE / math.sqrt(count)
+    if multiple < math.inf:
+        yield _Measure(f"all {expected.unit}s", float(_rms(tokens / noise, 0)) * typical, multiple * typical)
 
     allowed = _element_noise(emulated, reference, noise, expected.floor)
     row, column = divmod(int((error.abs() / allowed).argmax()), width)
@@ -247,6 +257,14 @@ def _measures(
         seen, natural = float((error * direction).mean()), float((emulated * direction).mean())
         limit = SYSTEMATIC_MULTIPLE * (abs(natural) + _chance(count)) * typical
         yield _Measure(f"systematic {what}, {'up' if seen > 0 else 'down'}wards", abs(seen) * typical, limit)
+
+
+def _repeats(error: Tensor, emulated: Tensor, noise: Tensor, expected: Expected) -> bool:
+    """Whether the kernel makes the emulation's rounding errors, whatever else it does."""
+    if not expected.is_coarse or noise.median() < ABOVE_THE_FLOOR * expected.floor:
+        return False
+    weighted = emulated / noise[:, None] ** 2
+    return bool((error * weighted).sum() > REPEATED * (emulated * weighted).sum())
 
 
 def _element_noise(emulated: Tensor, reference: Tensor, noise: Tensor, floor: float) -> Tensor:

@@ -73,13 +73,13 @@ def test_block_fp8_has_fp8_activations_by_default():
     assert "Weights: fp8_block, with scales per block of 128 x 128" in message
 
 
-def nvfp4_layer():
+def nvfp4_layer(activate=silu_and_mul):
     x, w13, w2, mix, ids = random_layer(tokens=24)
     (w13, w13_scale, inward), (w2, w2_scale, down) = fp4(w13, 16, 0.001), fp4(w2, 16, 0.001)
     keywords = {"w13_scale": w13_scale, "w2_scale": w2_scale, "w13_global_scale": 0.001, "w2_global_scale": 0.001}
     keywords |= {"a1_scale": 0.002, "a2_scale": torch.full((5,), 0.01)}
     first, second = (lambda rows: fp4(rows, 16, 0.002)[2]), (lambda rows: fp4(rows, 16, 0.01)[2])
-    return fused_moe(x, inward, down, mix, ids, first=first, second=second), x, (w13, w2, mix, ids), keywords
+    return fused_moe(x, inward, down, mix, ids, activate, first, second), x, (w13, w2, mix, ids), keywords
 
 
 @pytest.mark.parametrize("swizzled", [False, True])
@@ -89,7 +89,7 @@ def test_a_quantized_input_takes_its_noise_out_of_the_tolerance(swizzled):
     given = {"x_scale": swizzle(scales[None])[0] if swizzled else scales, "x_swizzled": swizzled}
     assert assert_moe_close(output, codes, *rest, **keywords, **given) < 0.1
     assert assert_moe_close(output, x, *rest, **keywords) > 0.15
-    noisy = output + 0.22 * output.roll(1, 1)
+    noisy = output + 0.12 * output.roll(1, 1)
     assert_moe_close(noisy, x, *rest, **keywords)
     assert "all tokens" in failure(noisy, codes, *rest, **keywords, **given)
 
@@ -111,8 +111,36 @@ def test_inputs_are_read_as_they_are_quantized(kind):
 
 def test_a_static_scale_that_leaves_nothing_to_judge_does_not_pass():
     output, x, rest, keywords = nvfp4_layer()
-    with pytest.raises(ValueError, match=r"nothing can be judged.*is its inverse given"):
+    with pytest.raises(ValueError, match=r"(?s)nothing can be judged.*give 1 / g"):
         assert_moe_close(output, x, *rest, **keywords | {"a1_scale": 500.0})
+
+
+def test_w4a4_without_its_scales_is_told_to_give_them():
+    output, x, rest, keywords = nvfp4_layer()
+    assert "give a1_scale and a2_scale" in failure(output, x, *rest, **keywords | {"a1_scale": None, "a2_scale": None})
+
+
+@pytest.mark.parametrize("tokens", [8, 64])
+def test_a_kernel_that_rounds_as_declared_may_add_little_to_that(tokens):
+    layer, recipe = random_layer(tokens=tokens), Arithmetic(activations="fp8", group=128)
+    in_powers_of_two = lambda rows: fp8(rows, (1, 128), powers=True)[2]  # noqa: E731
+    for first, second in ((in_powers_of_two, in_powers_of_two), (in_fp8, in_powers_of_two), (in_fp8, in_fp8)):
+        output = fused_moe(*layer, first=first, second=second)
+        error = assert_moe_close(output, *layer, arithmetic=recipe)
+    assert "all tokens" in failure(output + 1.4 * error * output.roll(1, 1), *layer, arithmetic=recipe)
+
+
+def test_a_mistake_as_small_as_the_noise_of_fp4_gets_its_cause():
+    output, x, rest, keywords = nvfp4_layer(lambda both: F.gelu(both[:, :128]) * both[:, 128:])
+    assert "Cause: the activation is gelu" in failure(output, x, *rest, **keywords)
+
+
+def test_a_scale_per_tensor_is_named():
+    layer = random_layer(experts=1, top_k=1)
+    whole = lambda rows: fp8(rows, rows.shape)[2]  # noqa: E731
+    assert "Cause: the kernel has fp8 activations per tensor" in failure(
+        fused_moe(*layer, first=whole, second=whole), *layer
+    )
 
 
 def test_weights_of_nan_do_not_pass():
@@ -198,7 +226,8 @@ def test_the_settings_of_a_users_torch_change_nothing_and_are_kept():
         (lambda a: {"w13": a["w13"][0]}, r"must have a matrix for each expert"),
         (lambda a: {"w13": a["w13"].to(torch.float8_e5m2)}, "must be one of bfloat16"),
         (lambda a: {"x": a["x"].float().numpy()}, "x must be a torch tensor, not a ndarray"),
-        (lambda a: {"x": a["x"].to(E4M3)}, "so it needs x_scale"),
+        (lambda a: {"x": a["x"].to(E4M3)}, r"x in float8_e4m3fn \[12, 256\] needs x_scale"),
+        (lambda a: {"x": a["x"].to(E4M3), "x_scale": torch.ones(2, 12)}, r"(?s)\[2, 12\].*\[12, 2\].*x_scale.mT"),
         (lambda a: {"x": a["output"]}, "the kernel has overwritten its input"),
         (lambda a: {"topk_ids": a["topk_weights"], "topk_weights": a["topk_ids"]}, "topk_weights, then topk_ids"),
         (lambda a: {"topk_ids": a["topk_ids"][1:]}, r"must be \[12, top_k\]"),

@@ -5,7 +5,7 @@ from typing import ClassVar
 import pytest
 import torch
 from gguf import GGMLQuantizationType, dequantize, quantize
-from user_layers import exponents, fp4, fp8, fused_moe, integers, nibbles, random_layer, swizzle
+from user_layers import E4M3, exponents, fp4, fp8, fused_moe, integers, nibbles, random_layer, swizzle
 
 from pytest_moeperf import Arithmetic, assert_moe_close
 
@@ -132,6 +132,11 @@ def int4_with_signed_zero_points(w):
 
 
 @held
+def signed_int4(w):
+    return with_scales(integers(w, (1, 32), 7, torch.bfloat16), data=lambda codes: nibbles(codes & 15).view(torch.int8))
+
+
+@held
 def gptq(w):
     zeros = random_zero_points(w, 32)
     quantized = integers(w, (1, 32), 7, zero_points=zeros)
@@ -141,6 +146,17 @@ def gptq(w):
 @held
 def mxfp4_in_blocks(w):
     return with_scales(fp4(w, 32), lambda codes: codes.unflatten(2, (-1, 16)), exponents)
+
+
+@held
+def mxfp4_with_flat_scales(w):
+    return with_scales(fp4(w, 32), scales=lambda scales: exponents(scales).view(-1, 1))
+
+
+@held
+def nvfp4_in_long_words(w):
+    quantized = fp4(w, 16, 0.001)
+    return with_scales(quantized, lambda c: c.view(torch.int64), lambda s: s.view(torch.int32), global_scale=0.001)
 
 
 @held
@@ -205,11 +221,15 @@ def test_gguf_is_taken_by_name():
     assert check(hold, format="q4_0") < 0.005
 
 
-def test_a_format_is_not_guessed_where_two_fit():
+@pytest.mark.parametrize(
+    ("store", "names"),
+    [(torch.Tensor.bfloat16, "'int4' or 'mxfp4'"), (lambda s: exponents(s).view(E4M3), "'mxfp4' or 'nvfp4'")],
+)
+def test_a_format_is_not_guessed_where_two_fit(store, names):
     def hold(w):
-        return with_scales(fp4(w, 32), scales=torch.Tensor.bfloat16)
+        return with_scales(fp4(w, 32), scales=store)
 
-    with pytest.raises(ValueError, match="whether format is 'int4' or 'mxfp4'"):
+    with pytest.raises(ValueError, match=f"may be {names}; say which"):
         check(hold)
     assert check(hold, format="mxfp4") < 0.005
 
@@ -223,7 +243,7 @@ def test_a_format_is_not_guessed_where_two_fit():
             r"(?s)w13_scale is \[3, 2, 4\].*\[3, 4, 2\]: fp8_block, per block",
         ),
         (fp8_blocks, {"w2_scale": torch.ones(4, 2, 2)}, r"(?s)w2_scale is \[4, 2, 2\].*\[3\]: fp8_tensor"),
-        (fp8_blocks, {"w2_scale": None}, r"w2 is float8_e4m3fn \[3, 256, 256\], so it needs w2_scale"),
+        (fp8_blocks, {"w2_scale": None}, r"w2 in float8_e4m3fn \[3, 256, 256\] needs w2_scale"),
         (fp8_blocks, {"w2_scale": torch.ones(3)}, "w13 is fp8_block and w2 is fp8_tensor"),
         (fp8_blocks, {"format": "int4"}, "is not int4; by the dtypes it can be fp8_block"),
         (fp8_blocks, {"format": "fp9"}, "unknown format 'fp9'"),
@@ -251,7 +271,10 @@ def test_a_misreading_of_held_weights_gets_its_cause():
 class Elsewhere(torch.Tensor):
     """As on a GPU, its values cannot be mixed with the CPU's. It notes the size of each copy."""
 
-    ALLOWED = "__get__ __getitem__ __len__ data_ptr detach dim expand flatten is_floating_point numel reshape view"
+    ALLOWED = (
+        "__get__ __getitem__ __len__ contiguous data_ptr detach dim expand flatten is_floating_point numel reshape view"
+    )
+    ALLOWED += " unflatten"
     copies: ClassVar = []
 
     @classmethod

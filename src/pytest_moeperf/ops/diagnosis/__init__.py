@@ -14,11 +14,11 @@ from ..case import Case
 from ..rows import RowReference
 from .calls import Rows, Subject
 from .evidence import WRONG_MULTIPLE, Evidence, Suspect, without_unwritten
-from .fitting import fitted_cause, tokens_to_fit
+from .fitting import SLIGHT, fitted_cause, tokens_to_fit
 from .overflows import overflow_cause
 from .plain import Plain
 from .probing import Prober
-from .recipes import likeliest_recipe
+from .recipes import as_quantized, likeliest_recipe
 from .routing import routing_suspects
 from .slots import slot_cause
 from .suspects import expert_suspects, layer_suspects
@@ -45,13 +45,13 @@ def explain(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str 
         return "the same calls are correct when made again, so the fault needs an earlier call, or is a race"
     if not evidence.got.any():
         return _cause_of_no_output(case, weights, subject, wrong)
-    recipe = likeliest_recipe(evidence, wrong.arithmetic, wrong.batches[0].out.dtype)
+    recipe = likeliest_recipe(evidence, reference, wrong.arithmetic)
     if recipe and not reference.judge(wrong.outputs, recipe).problems:
         return f"the kernel has {recipe}, and is correct for that. If it is meant to, its arithmetic is {recipe!r}"
-    if len(evidence.wrong):
-        return _other_layer(case, evidence) or _cause(subject, wrong, evidence)
-    if evidence.got.isfinite().all():
-        return None
+    if len(evidence.wrong) and (cause := _other_layer(case, evidence) or _cause(subject, wrong, evidence)):
+        return cause
+    if len(evidence.wrong) or evidence.got.isfinite().all():
+        return _cause_within_the_noise(reference, subject, wrong, evidence)
     if wrong.run and subject.is_routed and evidence.got.isfinite().all(1).float().mean() < 0.25:
         # Only rows that stay finite can show where the limit is.
         wrong = _again(wrong, _fading(wrong.batches))
@@ -126,6 +126,16 @@ def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wr
         cause = _cause(subject, wrong, evidence) if len(evidence.wrong) else None
         return cause and f"as a call with {larger.tokens} tokens shows, {cause}"
     return "the kernel adds to the output without clearing it, or never writes it" if wrong.outputs[0].any() else None
+
+
+def _cause_within_the_noise(reference: RowReference, subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
+    if not wrong.arithmetic.is_coarse or wrong.arithmetic.needs_peaks:
+        return None
+    finer = as_quantized(evidence, reference, wrong.arithmetic)
+    # An error far above the noise has had its search.
+    if not len(finer.wrong) or finer.errors[finer.wrong].median() > SLIGHT * evidence.noise.median():
+        return None
+    return _cause(subject, replace(wrong, run=None), finer)
 
 
 def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:

@@ -26,6 +26,8 @@ class Plain:
     activate: Callable[[Tensor, Tensor], Tensor]
     mixes_bias: bool = True
     """The routing weight multiplies down's bias too."""
+    operand: Matmul = lambda name, place, x: x
+    """What a matmul's input becomes first."""
 
     @classmethod
     def of(cls, matrices: Mapping[str, Matrices], layer: LayerDescription, slots: int = 1) -> "Plain":
@@ -75,12 +77,15 @@ class Plain:
 
     def expert(self, place: int, x: Tensor, mix: Tensor | float = 1) -> Tensor:
         before, after = (mix, 1) if self.layer.weights_on_input else (1, mix)
-        output = self.matmul(self.names[-1], place, self.last_input(place, x * before))
+        output = self._projected(self.names[-1], place, self.last_input(place, x * before))
         return output * after + self.bias(self.names[-1], place) * (after if self.mixes_bias else 1)
 
     def last_input(self, place: int, x: Tensor) -> Tensor:
-        projections = [self.matmul(name, place, x) + self.bias(name, place) for name in self.names[:-1]]
+        projections = [self._projected(name, place, x) + self.bias(name, place) for name in self.names[:-1]]
         return self.activate(projections[0], projections[-1]) if projections else x
+
+    def _projected(self, name: str, place: int, x: Tensor) -> Tensor:
+        return self.matmul(name, place, self.operand(name, place, x))
 
 
 def listed(names: Sequence[str]) -> str:
