@@ -69,8 +69,9 @@ def kernel_error(
         return verdict.enforce(arithmetic).rel_error
     except KernelFailure as failure:
         cause = operation.explain(case, weights, Wrong([batch], [output], arithmetic, reference=reference))
+        inferred = [f"Weights: {reading}"] if reading.layout or reading.given.is_transposed else []
         ending = [f"Cause: {cause}"] if cause else _advice(reading, arithmetic)
-        raise KernelFailure("\n".join([str(failure), f"Weights: {reading}", *ending]), failure.kind) from None
+        raise KernelFailure("\n".join([str(failure), *inferred, *ending]), failure.kind) from None
 
 
 def _advice(reading: Reading, arithmetic: Arithmetic) -> Iterator[str]:

@@ -62,7 +62,7 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """An operation, a shape, a weight format and the kinds of input. docs/own-tests.md lists the values.
+    """An operation, a shape, a weight format and the kinds of input. docs/api.md lists the values.
 
     A marker may name several operations, so another operation's parameter is accepted too. It shows in the id, but the
     case does not keep it, and the attribute gives its default.
