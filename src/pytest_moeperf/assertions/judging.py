@@ -64,6 +64,8 @@ def kernel_error(
         problem = (
             f"nothing can be judged: with {arithmetic}, these inputs lose so much that an output of zeros would pass"
         )
+        if arithmetic.static_scales:
+            problem += ": they are far too small or too large for their static scales"
         raise BadInput("\n".join([problem, *_advice(reading, arithmetic)]))
     try:
         return verdict.enforce(arithmetic).rel_error

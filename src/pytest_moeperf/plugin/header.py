@@ -70,7 +70,7 @@ def _library(pool: WorkerPool, job: Job) -> str:
     if isinstance(library, str):
         return f"{name} cannot run here"
     if library.version == library.build == UNKNOWN:
-        return f"{name}, whose adapter gives no version"
+        return f"{name}, which gives no version"
     named = name if library.version == UNKNOWN else f"{name} {library.version}"
     build = hardware.shown_isa(library.build, pool.emulated(job))
     return named if build == UNKNOWN else f"{named} on {build}"

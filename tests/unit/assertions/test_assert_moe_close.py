@@ -192,6 +192,7 @@ def test_routing_weights_on_the_input():
     output = fused_moe((x * mix).bfloat16(), w13, w2, torch.ones_like(mix), ids)
     assert_moe_close(output, *layer, apply_router_weight_on_input=True)
     assert failure(output, *layer).endswith("routing weights are applied to the input")
+    assert failure((output * mix).bfloat16(), *layer).endswith("routing weights are applied in both GEMMs")
 
 
 def test_batches_of_sequences_parameters_and_empty_batches():

@@ -26,6 +26,8 @@ class Plain:
     activate: Callable[[Tensor, Tensor], Tensor]
     mixes_bias: bool = True
     """The routing weight multiplies down's bias too."""
+    mixes_twice: bool = False
+    """It multiplies both the input and the output."""
     operand: Matmul = lambda name, place, x: x
     """What a matmul's input becomes first."""
 
@@ -77,6 +79,8 @@ class Plain:
 
     def expert(self, place: int, x: Tensor, mix: Tensor | float = 1) -> Tensor:
         before, after = (mix, 1) if self.layer.weights_on_input else (1, mix)
+        if self.mixes_twice:
+            before = after = mix
         output = self._projected(self.names[-1], place, self.last_input(place, x * before))
         return output * after + self.bias(self.names[-1], place) * (after if self.mixes_bias else 1)
 

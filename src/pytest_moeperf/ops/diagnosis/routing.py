@@ -52,6 +52,7 @@ def routing_suspects(evidence: Evidence, subject: Subject, batches: Sequence[obj
         is_on_input = correct.layer.weights_on_input
         other_end = replace(correct, layer=replace(correct.layer, weights_on_input=not is_on_input))
         yield Suspect(f"routing weights are applied to the {'output' if is_on_input else 'input'}", other_end)
+        yield Suspect("routing weights are applied in both GEMMs", replace(correct, mixes_twice=True))
 
 
 def in_every_call(evidence: Evidence, cause: str, mistake: Mistake) -> Suspect:
