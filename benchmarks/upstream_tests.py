@@ -215,7 +215,7 @@ TESTS = [
         "vllm-nvfp4",
         "vLLM 04f87a2, tests/kernels/moe/test_nvfp4_moe.py, test_cutlass_fp4_moe_no_graph",
         "nvfp4",
-        [Shape(2, 1024, 1024, 40, 1), Shape(2, 1024, 1024, 40, 6)],
+        [Shape(2, 1024, 1024, 40, 1), Shape(2, 1024, 1024, 40, 6), Shape(64, 1024, 1024, 40, 6)],
         partial(nvfp4_weights, deviation=1 / 15),
         vllm_nvfp4_trial,
         partial(reference_close, tolerance={"atol": 0.1, "rtol": 0.1}),
