@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,10 +14,11 @@ from ..core.errors import BadInput, one_of, whole_number
 from ..core.hardware import Needs
 from ..core.memory import Memory
 from ..formats import FORMATS
-from ..ops.case import OPERATIONS, Case
+from ..ops.calibration import CALIBRATED
+from ..ops.case import DEFAULT_OPERATION, OPERATIONS, Case
 from .base import FEATURES, SKIPPED_IDS, Kernel
 
-_MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
+MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
 _TUPLES = ("formats", "mixed_formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries")
 # The type of each member, or of what a method returns, and how to write one.
 _TYPES: dict[str, tuple[Any, str]] = {
@@ -46,7 +48,7 @@ def validate(adapter: type[Kernel]) -> None:
     if not isinstance(adapter.requires, str) or not re.fullmatch(r"(\w+(\.\w+)*)?", adapter.requires):
         raise BadInput(f"requires must be the name of one module, as `import` takes it, not {adapter.requires!r}")
     # A misspelt declaration would be ignored in silence. Helpers and private names are the author's affair.
-    own = [n for n, value in vars(adapter).items() if n not in _MEMBERS and n[0] != "_" and not callable(value)]
+    own = [n for n, value in vars(adapter).items() if n not in MEMBERS and n[0] != "_" and not callable(value)]
     unset = {"arithmetic", "hardware", "operation", "features", "requires", "input_dtypes"} - set(vars(adapter))
     if misspelt := [(n, close[0]) for n in own if (close := get_close_matches(n, unset, 1, _LIKENESS))]:
         raise BadInput("rename {} to {}, or else to something less like it".format(*misspelt[0]))
@@ -78,7 +80,7 @@ def _validate_values(adapter: type[Kernel]) -> None:
     for name, values in adapter.tunables.items():
         if not (isinstance(values, tuple | list) and values):
             raise BadInput(f"tunables must be {_TYPES['tunables'][1]}")
-        if name in _MEMBERS or not hasattr(adapter, str(name)):
+        if name in MEMBERS or not hasattr(adapter, str(name)):
             raise BadInput(f"the tunable {name} needs a class attribute of its own, with its usual value")
         if not all(isinstance(value, int | float | str) for value in values):
             raise BadInput(f"the values of the tunable {name} must be numbers or strings, such as (16, 64, 256)")
@@ -103,6 +105,13 @@ def _validate_methods(adapter: type[Kernel]) -> None:
     for member in ("arithmetic", "hardware"):
         if not isinstance(getattr(adapter, f"{member}_for")(case), _TYPES[member][0]):
             raise BadInput(f"{member}_for() must return {_TYPES[member][1]}")
+    for weight_format in adapter.formats:
+        has_scales = adapter.operation == DEFAULT_OPERATION and weight_format in CALIBRATED
+        if not has_scales and adapter.arithmetic_for(replace(case, format=weight_format)).static_scales:
+            raise BadInput(
+                f"its arithmetic has static_scales, but a {adapter.operation} in {weight_format} has no input_scales; "
+                f"only layers in {' and '.join(CALIBRATED)} do"
+            )
 
 
 def _check_call(function: Any, count: int, advice: str) -> None:
