@@ -46,3 +46,12 @@ def test_flashinfers_nvfp4(our_nvfp4):
     in_range = X.abs().amax(1) < 448 * 6 * STATIC_SCALE
     theirs = scaled(get_format("nvfp4").values(packed), scales) * STATIC_SCALE
     assert torch.equal(our_nvfp4[in_range], theirs[in_range])
+
+
+def test_the_mxfp8_of_vllm_and_of_flashinfer():
+    from flashinfer.trace.templates.quantize import _quantize_mxfp8_round_up_scale
+    from vllm.model_executor.layers.quantization.utils.mxfp8_utils import _mxfp8_e4m3_quantize_torch
+
+    ours = quantized(X, Arithmetic(activations="mxfp8"))
+    for codes, exponents in (_mxfp8_e4m3_quantize_torch(X), _quantize_mxfp8_round_up_scale(X)):
+        assert torch.equal(ours, scaled(codes, exponents.view(torch.float8_e8m0fnu)))

@@ -1,7 +1,7 @@
 """How a kernel rounds. The suite derives the tolerance from this."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from .errors import BadInput, one_of, whole_number
 
@@ -133,6 +133,12 @@ class Arithmetic:
         if self.per_tensor:
             return "tensor"
         return "expert" if self.static_scales else self.group or "row"
+
+    def with_exact_input(self) -> "Arithmetic":
+        """For a matmul that takes its input as it comes."""
+        return replace(
+            self, activations=None, group=None, activation_scales=None, static_scales=False, per_tensor=False
+        )
 
     def __repr__(self) -> str:
         """Only what differs from the default, so that it can be pasted."""

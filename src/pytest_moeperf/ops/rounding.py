@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, reduce
 from itertools import accumulate
 
@@ -39,10 +38,7 @@ class Emulation:
         """For one of a layer's matrices."""
         if name == "down" or not self.arithmetic.quantized_input:
             return self
-        exact_input = replace(
-            self.arithmetic, activations=None, group=None, activation_scales=None, static_scales=False, per_tensor=False
-        )
-        return Emulation(exact_input, self.dtype)
+        return Emulation(self.arithmetic.with_exact_input(), self.dtype)
 
     def mix(self, routing_weights: Tensor) -> Tensor:
         return routing_weights.to(DTYPES[self.arithmetic.routing_weights or "fp32"]).float()
@@ -109,9 +105,6 @@ class Emulation:
         """The relative error of this arithmetic on normal inputs, known without a reference."""
         further = self.arithmetic.partial_sums / 2 + bool(self.arithmetic.weights) * quantizings
         once = _QUANTIZING_RMS.get(self.arithmetic.activations or "", 0)
-        if self.arithmetic.quantized_input:
-            # Of a layer's matmuls that leaves `down`, and of a single one none.
-            quantizings = min(quantizings - 1, 1)
         # Codes without their offset are twice as large as the weights.
         quantizing = once * math.sqrt(quantizings) * (2 if self.arithmetic.offset_on_exact_input else 1)
         return math.hypot(self.rounding_noise(roundings + int(further), depth), quantizing)

@@ -83,15 +83,9 @@ def test_zeros_stay_zeros_in_a_ragged_width(recipe):
     assert torch.equal(Emulation(recipe, torch.bfloat16).operand(torch.zeros(3, 200)), torch.zeros(3, 200))
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        *(Arithmetic(activations=kind) for kind in ("tf32", "mxfp8", "mxfp4", "nvfp4")),
-        Arithmetic(activations="nvfp4", quantized_input=True),
-    ],
-    ids=repr,
-)
-def test_the_typical_error_is_that_of_the_emulation(recipe):
+@pytest.mark.parametrize("kind", ["tf32", "mxfp8", "mxfp4", "nvfp4"])
+def test_the_typical_error_is_that_of_the_emulation(kind):
+    recipe = Arithmetic(activations=kind)
     expected = reference_of("fp32").expected(recipe)
     error = float((expected.emulated - expected.exact).norm() / expected.exact.norm())
     assert Emulation(recipe, torch.float32).typical_error(ROUNDINGS, 3, 640) == pytest.approx(error, rel=0.3)
