@@ -15,12 +15,18 @@ RECIPES = (
     *(Arithmetic(activations=kind, static_scales=True) for kind in ("fp8", "int8", "nvfp4")),
 )
 """Those that a failure is tried against."""
-# SGLang's Marlin and vLLM's int4 kernel for decode add parts of K in the layer's dtype. This many leave room for 56.
-USUAL_PARTIAL_SUMS = 8
+# SGLang's Marlin and vLLM's int4 kernel for decode add parts of K in the layer's dtype, of 64 columns at the least.
+# A tolerance has room for four times the parts that it is derived from, and Marlin on K = 7168 fits that for 16.
+COLUMNS_IN_A_SUM, MOST_SUMS = 256, 16
 
 
-def usual_arithmetic(weight_format: Format, dtype: torch.dtype, static_scales: bool = False) -> Arithmetic:
-    """As in vLLM and SGLang. `dtype` is the layer's, and `static_scales` says whether the kernel is given those."""
+def usual_arithmetic(
+    weight_format: Format, dtype: torch.dtype, static_scales: bool = False, depth: int | None = None
+) -> Arithmetic:
+    """As in vLLM and SGLang. `dtype` is the layer's, and `static_scales` says whether the kernel is given those.
+
+    `depth` is the longest K of its matmuls. Without it, any K is allowed for.
+    """
     match weight_format.name:
         case "fp8_block":
             return Arithmetic(activations="fp8", group=weight_format.group)
@@ -37,5 +43,6 @@ def usual_arithmetic(weight_format: Format, dtype: torch.dtype, static_scales: b
         case "bf16" | "fp16" | "fp32":
             return Arithmetic()
         case "int4" | "int4_fp16" | "gptq" | "int8_k" | "int8_k_fp16" | "nvfp4":
-            return Arithmetic(weights=DTYPE_NAMES[dtype], partial_sums=USUAL_PARTIAL_SUMS)
+            sums = min(-(-depth // COLUMNS_IN_A_SUM), MOST_SUMS) if depth else MOST_SUMS
+            return Arithmetic(weights=DTYPE_NAMES[dtype], partial_sums=sums)
     return Arithmetic(weights=DTYPE_NAMES[dtype])

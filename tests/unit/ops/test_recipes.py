@@ -174,13 +174,15 @@ def test_static_scales_leave_normal_activations_some_room(weight_format, largest
             assert 0.05 < values.abs().max() / (matrices.input_scales[expert] * largest) < 1
 
 
-@pytest.mark.parametrize(
-    ("weight_format", "kernel"),
-    [
-        ("bf16", Arithmetic(rounded_total=True, routing_weights="bf16")),
-        ("int4", Arithmetic(weights="bf16", partial_sums=32, routing_weights="bf16")),
-    ],
-)
-def test_the_usual_arithmetic_covers_eager_loops_and_atomic_adds(weight_format, kernel):
-    reference, usual = reference_of(weight_format, Model(8, 8, 256, 128)), get_format(weight_format)
-    assert not reference.judge([reference.expected(kernel).emulated], usual_arithmetic(usual, torch.bfloat16)).problems
+def test_the_usual_arithmetic_covers_an_eager_loop():
+    reference = reference_of("bf16", Model(8, 8, 256, 128))
+    output = reference.expected(Arithmetic(rounded_total=True, routing_weights="bf16")).emulated
+    assert not reference.judge([output], usual_arithmetic(get_format("bf16"), torch.bfloat16)).problems
+
+
+@pytest.mark.parametrize("depth", [256, 1024, 7168])
+def test_the_usual_arithmetic_covers_atomic_adds_and_little_more(depth):
+    reference = reference_of("int4", Model(2, 2, depth, 128), tokens=8)
+    output = reference.expected(Arithmetic(weights="bf16", partial_sums=depth // 64, routing_weights="bf16")).emulated
+    usual = usual_arithmetic(get_format("int4"), torch.bfloat16, depth=depth)
+    assert 0.6 < reference.judge([output], usual).share_of_limit < 1
