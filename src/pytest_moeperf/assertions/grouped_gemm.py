@@ -110,10 +110,11 @@ def assert_grouped_gemm_close(
     mix, out = _mix(topk_weights, topk_ids, ids), torch.empty(got.shape, dtype=dtype)
     batch = RoutedBatch(values, ids, mix, out, 0, topk_weights is not None, "plain", range(experts))
     case = Case(op=RoutedGemm.name, model=Model(experts, 1, depth, width), format=matrices.format.name)
-    declared = arithmetic_of(arithmetic, matrices.format, dtype, a_scale is not None, None)
-    if x.dtype not in FLOATS:
+    quantized_x = None if x.dtype in FLOATS else reading.format
+    declared = arithmetic_of(arithmetic, matrices.format, dtype, a_scale is not None, quantized_x, depth)
+    if quantized_x:
         # The only input that the kernel could quantize is that already.
-        declared = replace(declared, activations=None, group=None, activation_scales=None, static_scales=False)
+        declared = replace(declared.with_exact_input(), quantized_input=False)
     unit = "row" if masked_m is None and batch.served.all() else "valid row"
     return kernel_error(case, GemmWeights(matrices), batch, got[batch.served], declared, unit, weights)
 

@@ -44,10 +44,15 @@ def static_scales(name: str, value: object, experts: int, parts: int = 1) -> Ten
 
 
 def arithmetic_of(
-    declared: object, weights: Format, dtype: torch.dtype, has_static_scales: bool, quantized_x: Format | None
+    declared: object,
+    weights: Format,
+    dtype: torch.dtype,
+    has_static_scales: bool,
+    quantized_x: Format | None,
+    depth: int,
 ) -> Arithmetic:
     if declared is None:
-        arithmetic = usual_arithmetic(weights, dtype, has_static_scales)
+        arithmetic = usual_arithmetic(weights, dtype, has_static_scales, depth)
         if quantized_x and not arithmetic.quantizes and weights.data_dtype not in FLOATS:
             arithmetic = _like(quantized_x)
     elif isinstance(declared, Arithmetic):

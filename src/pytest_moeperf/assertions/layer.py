@@ -129,7 +129,7 @@ def assert_moe_close(
     case = Case(model=model, format=mix_of([up.format.name, up.format.name, down.format.name]))
     weights = LayerWeights(gate, up, down, ids.shape[1], places, case.description)
     is_static = a1_scale is not None or a2_scale is not None
-    declared = arithmetic_of(arithmetic, up.format, dtype, is_static, quantized_x)
+    declared = arithmetic_of(arithmetic, up.format, dtype, is_static, quantized_x, max(up.columns, down.columns))
     return kernel_error(case, weights, batch, output.reshape(values.shape).cpu(), declared, "token", readings[0])
 
 

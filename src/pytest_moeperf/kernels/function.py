@@ -54,7 +54,9 @@ class FunctionKernel(Kernel):
             return cls.arithmetic
         weight_format = format_of(case)
         is_static = isinstance(weight_format, WITH_STATIC_SCALES) and cls.signature.names("a1_scale")
-        return usual_arithmetic(weight_format, weight_format.activation_dtype, is_static)
+        return usual_arithmetic(
+            weight_format, weight_format.activation_dtype, is_static, max(case.hidden, case.intermediate)
+        )
 
     def version(self) -> str:
         modules = (self.requires, self.requires.partition(".")[0])
