@@ -180,9 +180,10 @@ def test_the_usual_arithmetic_covers_an_eager_loop():
     assert not reference.judge([output], usual_arithmetic(get_format("bf16"), torch.bfloat16)).problems
 
 
-@pytest.mark.parametrize("depth", [256, 1024, 7168])
-def test_the_usual_arithmetic_covers_atomic_adds_and_little_more(depth):
+# Marlin has parts of 64 columns at the least, and vLLM of 128. The emulation cuts the short K of down as often.
+@pytest.mark.parametrize(("depth", "parts"), [(256, 4), (1024, 16), (7168, 56)])
+def test_the_usual_arithmetic_covers_atomic_adds_and_little_more(depth, parts):
     reference = reference_of("int4", Model(2, 2, depth, 128), tokens=8)
-    output = reference.expected(Arithmetic(weights="bf16", partial_sums=depth // 64, routing_weights="bf16")).emulated
+    output = reference.expected(Arithmetic(weights="bf16", partial_sums=parts, routing_weights="bf16")).emulated
     usual = usual_arithmetic(get_format("int4"), torch.bfloat16, depth=depth)
     assert 0.6 < reference.judge([output], usual).share_of_limit < 1
