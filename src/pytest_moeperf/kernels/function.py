@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, ClassVar, overload
@@ -11,19 +12,21 @@ from typing import Any, ClassVar, overload
 from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import BadInput
+from ..core.errors import BadInput, one_of
 from ..formats import get_format
 from ..ops.base import format_of, formats_of
+from ..ops.calibration import CALIBRATED
 from ..ops.case import DEFAULT_OPERATION, Case
+from ..ops.forward import LayerDescription
 from ..ops.layer import LayerBatch
 from ..ops.recipes import usual_arithmetic
 from ..ops.weights import LayerWeights
 from .base import UNKNOWN, Call, Kernel
-from .layer_call import LayerCall
-from .layer_values import WITH_STATIC_SCALES, layer_values, needed_for
+from .layer_call import Habits, LayerCall
+from .layer_values import layer_values, needed_for
 from .locations import Location
 from .signature import Signature
-from .stacking import why_not_joined
+from .stacking import W13_ORDERS, why_not_joined
 from .validation import MEMBERS, validate
 
 Function = Callable[..., object]
@@ -44,7 +47,9 @@ class FunctionKernel(Kernel):
     imports_suite: ClassVar[bool] = False
     """That module calls `as_kernel`, so a script cannot do without this package."""
     signature: ClassVar[Signature]
-    interleaved: ClassVar[bool | None] = None
+    habits: ClassVar[dict[object, Habits]]
+    """For each format and setting."""
+    w13_order: ClassVar[str | None] = None
     given: ClassVar[frozenset[str]] = frozenset()
     """The members that the user gave."""
 
@@ -53,10 +58,12 @@ class FunctionKernel(Kernel):
         if cls.arithmetic is not Kernel.arithmetic:
             return cls.arithmetic
         weight_format = format_of(case)
-        is_static = isinstance(weight_format, WITH_STATIC_SCALES) and cls.signature.names("a1_scale")
-        return usual_arithmetic(
-            weight_format, weight_format.activation_dtype, is_static, max(case.hidden, case.intermediate)
-        )
+        is_static = weight_format.name in CALIBRATED and cls.signature.names("a1_scale")
+        depth = max(case.hidden, case.intermediate)
+        usual = usual_arithmetic(weight_format, weight_format.activation_dtype, is_static, depth)
+        # The functions of vLLM and SGLang, which have this flag, take one static scale for all the experts.
+        takes_one_scale = is_static and usual.activations == "fp8" and cls.signature.names("use_fp8_w8a8")
+        return replace(usual, per_tensor=True) if takes_one_scale else usual
 
     def version(self) -> str:
         modules = (self.requires, self.requires.partition(".")[0])
@@ -67,12 +74,15 @@ class FunctionKernel(Kernel):
         if not case.description.gated:
             return None
         gate, up, _ = formats_of(case)
-        return why_not_joined(gate, up, case.intermediate, self._interleaves(case.description.activation))
+        return why_not_joined(gate, up, case.intermediate, self._order_for(case.description) == "interleaved")
 
     def load(self, weights: LayerWeights) -> None:
         arithmetic = self.arithmetic_for(Case(format=weights.up.format.name))
-        values = layer_values(weights, arithmetic, self._interleaves(weights.layer.activation), self.device)
-        self._values = values | {name: getattr(self, name) for name in self.tunables}
+        values = layer_values(weights, arithmetic, self._order_for(weights.layer), self.device)
+        setting = {name: getattr(self, name) for name in self.tunables}
+        self._values = values | setting
+        habits = Habits(works_in_place=False if self.signature.names("out") else None)
+        self._habits = self.habits.setdefault((weights.up.format, *setting.values()), habits)
 
     def bind(self, batch: LayerBatch) -> Call:
         # While a script is recorded, only an import gives the function in a form whose calls are seen.
@@ -83,11 +93,11 @@ class FunctionKernel(Kernel):
             positional, keywords = self.signature.arguments(values | {"x": x})
             return lambda: function(*positional, **keywords)
 
-        return LayerCall(call_on, batch, self.signature.names("out"))
+        return LayerCall(call_on, batch, self._habits)
 
-    def _interleaves(self, activation: str) -> bool:
+    def _order_for(self, layer: LayerDescription) -> str:
         """gpt-oss's rows are interleaved in its checkpoint, and stay so in transformers, vLLM and SGLang."""
-        return activation == "swiglu_oai" if self.interleaved is None else self.interleaved
+        return self.w13_order or ("interleaved" if layer.activation == "swiglu_oai" else "gate_up")
 
 
 @overload
@@ -102,7 +112,7 @@ def as_kernel(function: Function | None = None, /, **members: Any) -> object:
 
     `w13` is [experts, 2 * intermediate, hidden] with gate first, and `w2` is [experts, hidden, intermediate]. Arguments
     go by the parameters' names, so a function that names `w13_scale`, `w2_bias`, `activation` or `out` gets those too.
-    Gate is in the even rows for swiglu_oai, unless `interleaved` says otherwise.
+    They have the names and layouts of `assert_moe_close`, and `w13_order` is a keyword here as it is there.
 
     Example, in my_moe.py:
 
@@ -125,7 +135,11 @@ def as_kernel(function: Function | None = None, /, **members: Any) -> object:
         **_named_after(home or Location("function", "unnamed")),
         "requires": home.module if home else "",
         **{name: _as_member(name, value) for name, value in members.items()},
-        **{"function": staticmethod(function), "home": home, "signature": signature, "given": frozenset(members)},
+        "function": staticmethod(function),
+        "home": home,
+        "signature": signature,
+        "habits": {},
+        "given": frozenset(members),
     }
     adapter: type[FunctionKernel] = type(getattr(function, "__name__", "Function"), (FunctionKernel,), attributes)
     validate(adapter)
@@ -154,20 +168,21 @@ def _named_after(location: Location) -> dict[str, str]:
 def _check_names(members: dict[str, Any]) -> None:
     if members.get("operation", DEFAULT_OPERATION) != DEFAULT_OPERATION or {"load", "bind"} & members.keys():
         raise BadInput("as_kernel is for a whole layer; for another operation, `load` or `bind`, extend Kernel")
+    one_of("w13_order", members.get("w13_order") or W13_ORDERS[0], W13_ORDERS)
     tunables = members.get("tunables", {})
     if not isinstance(tunables, dict):
         raise BadInput('tunables must be a dict of tuples, such as {"block": (16, 64, 256)}')
-    known = sorted({*MEMBERS, "interleaved", *map(str, tunables)}.difference(NOT_GIVEN))
+    known = sorted({*MEMBERS, "w13_order", *map(str, tunables)}.difference(NOT_GIVEN))
     for name in members:
         if name not in known:
             close = get_close_matches(name, known, 1)
             cure = f"did you mean {close[0]}?" if close else "give a function's own arguments with functools.partial"
-            raise BadInput(f"as_kernel takes an adapter's members, and {name} is none that it can set; {cure}")
+            raise BadInput(f"as_kernel has no keyword {name}; {cure}")
 
 
 def _as_member(name: str, value: Any) -> object:
     """A method may be given as a function without `self` or `cls`."""
-    usual = getattr(FunctionKernel, name, None)
+    usual: Any = getattr(FunctionKernel, name, None)
     if not inspect.isroutine(usual) or isinstance(value, classmethod):
         return value
     if not callable(value):
@@ -176,8 +191,10 @@ def _as_member(name: str, value: Any) -> object:
 
     def method(self: object, *arguments: object) -> object:
         result = value(self, *arguments) if takes_self else value(*arguments)
-        # What no function can be given stays unsupported.
-        return (result or FunctionKernel.unsupported(self, *arguments)) if name == "unsupported" else result  # type: ignore[arg-type]
+        if name == "unsupported":
+            # What no function can be given stays unsupported.
+            return result or usual(self, *arguments)
+        return result
 
     return classmethod(method) if inspect.ismethod(usual) else method
 

@@ -1,6 +1,7 @@
 """A layer's weights as the keywords of a function, in the layouts that vLLM and SGLang hold."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,25 +15,25 @@ from ..formats.matrices import Matrices
 from ..ops.weights import LayerWeights
 from .stacking import gate_and_up
 
-WITH_STATIC_SCALES = (Fp8Tensor, Nvfp4)
-"""The formats whose cases have `input_scales`."""
 
-
-def layer_values(weights: LayerWeights, arithmetic: Arithmetic, interleaved: bool, device: str) -> dict[str, object]:
+def layer_values(weights: LayerWeights, arithmetic: Arithmetic, order: str, device: str) -> dict[str, object]:
     """By the names of `signature.OTHER_NAMES`. What the layer does not have is None."""
-    w13, w2, layer = gate_and_up(weights, interleaved), weights.down, weights.layer
+    w2, layer, interleaved = weights.down, weights.layer, order == "interleaved"
+    is_swapped = order == "up_gate" and layer.gated
+    w13 = gate_and_up(replace(weights, gate=weights.up, up=weights.gate) if is_swapped else weights, interleaved)
     is_mapped = not torch.equal(weights.expert_map, torch.arange(weights.experts))
     values = {
         **_matrix_values("w13", w13),
         **_matrix_values("w2", w2),
         **_format_values(w2.format, arithmetic),
-        "a1_scale": w13.input_scales if arithmetic.static_scales else None,
-        "a2_scale": w2.input_scales if arithmetic.static_scales else None,
+        "a1_scale": _static_scales(w13, arithmetic),
+        "a2_scale": _static_scales(w2, arithmetic),
         "activation": layer.activation,
         "limit": layer.limit or None,
         "up_limit": layer.up_limit or None,
         "alpha": layer.alpha if layer.activation == "swiglu_oai" else None,
         "is_gated": layer.gated,
+        "w13_order": order,
         "gate_up_interleaved": interleaved,
         "apply_router_weight_on_input": layer.weights_on_input,
         # A server on one rank gives no map.
@@ -67,6 +68,12 @@ def _matrix_values(name: str, matrices: Matrices) -> dict[str, object]:
         f"{name}_global_scale": matrices.global_scales,
         f"{name}_bias": matrices.bias,
     }
+
+
+def _static_scales(matrices: Matrices, arithmetic: Arithmetic) -> Tensor | None:
+    if matrices.input_scales is None or not arithmetic.static_scales:
+        return None
+    return matrices.input_scales.max() if arithmetic.per_tensor else matrices.input_scales
 
 
 def _format_values(weight_format: Format, arithmetic: Arithmetic) -> dict[str, object]:
