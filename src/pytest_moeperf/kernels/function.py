@@ -59,7 +59,8 @@ class FunctionKernel(Kernel):
             return cls.arithmetic
         weight_format = format_of(case)
         is_static = weight_format.name in CALIBRATED and cls.signature.names("a1_scale")
-        usual = usual_arithmetic(weight_format, weight_format.activation_dtype, is_static)
+        depth = max(case.hidden, case.intermediate)
+        usual = usual_arithmetic(weight_format, weight_format.activation_dtype, is_static, depth)
         # The functions of vLLM and SGLang, which have this flag, take one static scale for all the experts.
         takes_one_scale = is_static and usual.activations == "fp8" and cls.signature.names("use_fp8_w8a8")
         return replace(usual, per_tensor=True) if takes_one_scale else usual

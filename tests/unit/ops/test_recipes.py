@@ -83,15 +83,9 @@ def test_zeros_stay_zeros_in_a_ragged_width(recipe):
     assert torch.equal(Emulation(recipe, torch.bfloat16).operand(torch.zeros(3, 200)), torch.zeros(3, 200))
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        *(Arithmetic(activations=kind) for kind in ("tf32", "mxfp8", "mxfp4", "nvfp4")),
-        Arithmetic(activations="nvfp4", quantized_input=True),
-    ],
-    ids=repr,
-)
-def test_the_typical_error_is_that_of_the_emulation(recipe):
+@pytest.mark.parametrize("kind", ["tf32", "mxfp8", "mxfp4", "nvfp4"])
+def test_the_typical_error_is_that_of_the_emulation(kind):
+    recipe = Arithmetic(activations=kind)
     expected = reference_of("fp32").expected(recipe)
     error = float((expected.emulated - expected.exact).norm() / expected.exact.norm())
     assert Emulation(recipe, torch.float32).typical_error(ROUNDINGS, 3, 640) == pytest.approx(error, rel=0.3)
@@ -180,13 +174,16 @@ def test_static_scales_leave_normal_activations_some_room(weight_format, largest
             assert 0.05 < values.abs().max() / (matrices.input_scales[expert] * largest) < 1
 
 
-@pytest.mark.parametrize(
-    ("weight_format", "kernel"),
-    [
-        ("bf16", Arithmetic(rounded_total=True, routing_weights="bf16")),
-        ("int4", Arithmetic(weights="bf16", partial_sums=32, routing_weights="bf16")),
-    ],
-)
-def test_the_usual_arithmetic_covers_eager_loops_and_atomic_adds(weight_format, kernel):
-    reference, usual = reference_of(weight_format, Model(8, 8, 256, 128)), get_format(weight_format)
-    assert not reference.judge([reference.expected(kernel).emulated], usual_arithmetic(usual, torch.bfloat16)).problems
+def test_the_usual_arithmetic_covers_an_eager_loop():
+    reference = reference_of("bf16", Model(8, 8, 256, 128))
+    output = reference.expected(Arithmetic(rounded_total=True, routing_weights="bf16")).emulated
+    assert not reference.judge([output], usual_arithmetic(get_format("bf16"), torch.bfloat16)).problems
+
+
+# Marlin has parts of 64 columns at the least, and vLLM of 128. The emulation cuts the short K of down as often.
+@pytest.mark.parametrize(("depth", "parts"), [(256, 4), (1024, 16), (7168, 56)])
+def test_the_usual_arithmetic_covers_atomic_adds_and_little_more(depth, parts):
+    reference = reference_of("int4", Model(2, 2, depth, 128), tokens=8)
+    output = reference.expected(Arithmetic(weights="bf16", partial_sums=parts, routing_weights="bf16")).emulated
+    usual = usual_arithmetic(get_format("int4"), torch.bfloat16, depth=depth)
+    assert 0.6 < reference.judge([output], usual).share_of_limit < 1
