@@ -9,6 +9,7 @@ from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput
 from ..models.model import Model
 from ..ops import Case
+from ..ops.base import among
 from ..ops.routed_gemm import RoutedBatch, RoutedGemm
 from ..ops.weights import GemmWeights
 from .arguments import (
@@ -23,7 +24,7 @@ from .arguments import (
     with_shape,
 )
 from .inputs import arithmetic_of, layer_dtype, read_input, read_rows, static_scales
-from .judging import assertion, kernel_error
+from .judging import Wording, assertion, common_advice, kernel_error
 from .matrices import Given, Reading, read_together
 from .scale_layouts import PACKINGS
 
@@ -54,7 +55,7 @@ def assert_grouped_gemm_close(
         assert_grouped_gemm_close(output, x, w, offsets=offsets)
 
     The tensors may be on any device. Give one of `offsets`, `masked_m` and `topk_ids`. Rows that belong to no expert
-    are not checked.
+    are not checked, but some row must belong to one.
 
     Args:
         output, x: see the next three. `x` may be quantized, with `x_scale`.
@@ -82,11 +83,13 @@ def assert_grouped_gemm_close(
     weights = _read_weights(Given.of("w", w, w_scale, w_zp, swizzled), x, format)
     matrices = weights.matrices()
     experts, width, depth = len(matrices.data), matrices.rows, matrices.columns
-    matrices = replace(
-        matrices,
-        global_scales=None if alpha is None else factors_of("alpha", alpha, experts)[:, 0],
-        input_scales=static_scales("a_scale", a_scale, experts),
-    )
+    factors = None if alpha is None else factors_of("alpha", alpha, experts)[:, 0]
+    static, is_quantized = static_scales("a_scale", a_scale, experts), x.dtype not in FLOATS
+    if is_quantized and static is not None:
+        # The input has been divided by it, so it multiplies the output.
+        factors, static = static * (1 if factors is None else factors), None
+        x_scale = 1.0 if x_scale is None else x_scale
+    matrices = replace(matrices, global_scales=factors, input_scales=static)
 
     if masked_m is None:
         ids = _ids_of_rows(offsets, topk_ids, len(x), experts)
@@ -95,8 +98,10 @@ def assert_grouped_gemm_close(
         counts = _counts(masked_m, x, experts)
         ids = torch.repeat_interleave(counts)[:, None]
         require_shape(output, [(*x.shape[:2], width)])
-    if not ids.numel():
+    if not x.numel():
         return 0.0
+    if not among(ids, range(experts)).any():
+        raise BadInput("nothing can be judged: no row of x belongs to an expert")
     if masked_m is None:
         reading = read_rows(x, x_scale, x_swizzled, depth)
         values, got = reading.matrices().decode(0), output.reshape(-1, width).cpu()
@@ -110,13 +115,15 @@ def assert_grouped_gemm_close(
     mix, out = _mix(topk_weights, topk_ids, ids), torch.empty(got.shape, dtype=dtype)
     batch = RoutedBatch(values, ids, mix, out, 0, topk_weights is not None, "plain", range(experts))
     case = Case(op=RoutedGemm.name, model=Model(experts, 1, depth, width), format=matrices.format.name)
-    quantized_x = None if x.dtype in FLOATS else reading.format
-    declared = arithmetic_of(arithmetic, matrices.format, dtype, a_scale is not None, quantized_x, depth)
-    if quantized_x:
+    quantized_x = reading.format if is_quantized else None
+    declared = arithmetic_of(arithmetic, matrices.format, dtype, static is not None, quantized_x, depth)
+    if is_quantized:
         # The only input that the kernel could quantize is that already.
         declared = replace(declared.with_exact_input(), quantized_input=False)
     unit = "row" if masked_m is None and batch.served.all() else "valid row"
-    return kernel_error(case, GemmWeights(matrices), batch, got[batch.served], declared, unit, weights)
+    wording = Wording(unit, weights, [*common_advice(matrices.format, declared, dtype)])
+    has_work = bool((among(ids, batch.experts) * mix * values.any(1, keepdim=True)).any())
+    return kernel_error(case, GemmWeights(matrices), batch, got[batch.served], declared, wording, has_work)
 
 
 def _read_weights(given: Given, x: Tensor, format: str | None) -> Reading:
@@ -140,7 +147,9 @@ def _ids_of_rows(offsets: object, topk_ids: object, rows: int, experts: int) -> 
     ends = tensor_of("offsets", offsets, INTEGERS).cpu().long()
     ends = ends[1:] if ends.shape == (experts + 1,) and ends[0] == 0 else ends
     with_shape("offsets", ends, [experts], f"where each expert's rows end, or {[experts + 1]} with a leading 0")
-    if ends[0] < 0 or (ends.diff() < 0).any() or ends[-1] > rows:
+    # Equal counts would pass for offsets that leave all but the first expert's rows unchecked.
+    are_counts = ends[-1] < rows == ends.sum() and ends[0] > 0
+    if ends[0] < 0 or (ends.diff() < 0).any() or ends[-1] > rows or are_counts:
         raise BadInput(f"offsets must rise from 0 to at most the {rows} rows of x; for counts, give their cumsum")
     return torch.searchsorted(ends.contiguous(), torch.arange(rows), right=True)[:, None]
 

@@ -59,8 +59,15 @@ def arithmetic_of(
         arithmetic = declared
     else:
         raise BadInput(f"arithmetic must be an Arithmetic, such as Arithmetic(activations='fp8'), not {declared!r}")
-    if has_static_scales and arithmetic.activations in ("fp8", "int8", "nvfp4") and not arithmetic.group:
+    if has_static_scales:
+        if not (arithmetic.activations == "nvfp4" or (arithmetic.quantizes and not arithmetic.group_size)):
+            raise BadInput(
+                f"there is no use for static scales with {arithmetic}; leave them out, or give an arithmetic that has "
+                "them, such as Arithmetic(activations='fp8')"
+            )
         arithmetic = replace(arithmetic, static_scales=True)
+    elif arithmetic.static_scales and not quantized_x:
+        raise BadInput(f"{arithmetic!r} needs its static scales, and none are given")
     return replace(arithmetic, quantized_input=True) if quantized_x and arithmetic.quantizes else arithmetic
 
 

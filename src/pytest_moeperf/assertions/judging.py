@@ -1,8 +1,8 @@
 """From the suite's terms to a verdict and its message."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput, KernelFailure
+from ..formats.base import Format
 from ..ops import Case, operation_of
 from ..ops.base import Wrong
 from ..ops.rows import RowReference
 from ..ops.verdict import judge
+from .arguments import dtype_name
 from .matrices import Reading
 
 Arguments = ParamSpec("Arguments")
@@ -49,37 +51,49 @@ def _torch_defaults() -> Iterator[None]:
         torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
 
 
+@dataclass(frozen=True)
+class Wording:
+    """What the messages need to know."""
+
+    unit: str
+    """What a row of the output is called."""
+    weights: Reading
+    advice: Sequence[str]
+    """For what users most often describe wrongly. It is given where no cause is found."""
+
+
 def kernel_error(
-    case: Case, weights: object, batch: Any, output: Tensor, arithmetic: Arithmetic, unit: str, reading: Reading
+    case: Case, weights: object, batch: Any, output: Tensor, arithmetic: Arithmetic, wording: Wording, has_work: bool
 ) -> float:
-    """It raises if the output is wrong. `unit` is what a row of the output is called."""
+    """It raises if the output is wrong. Without work, as for inputs that are all zero, zeros are a telling output."""
     operation = operation_of(case)
     reference = operation.reference(case, weights, [batch], lambda _: None)
     assert isinstance(reference, RowReference)
-    expected = replace(reference.expected(arithmetic), unit=unit)
-    if len(expected.exact) and not expected.size.isfinite().any():
-        raise BadInput(f"nothing can be judged: with these inputs, weights and scales, every {unit} is NaN or infinite")
+    expected = replace(reference.expected(arithmetic), unit=wording.unit)
     verdict = judge(output, expected)
-    if not verdict.telling and expected.exact.nan_to_num(0).any():
-        problem = (
-            f"nothing can be judged: with {arithmetic}, these inputs lose so much that an output of zeros would pass"
+    if not expected.size.isfinite().any():
+        raise BadInput(f"nothing can be judged: with these inputs and weights, every {wording.unit} is NaN or infinite")
+    if expected.overflows:
+        raise BadInput(f"nothing can be judged: these inputs overflow {dtype_name(batch.out.dtype)}")
+    if has_work and not verdict.telling:
+        reason = (
+            f"with {arithmetic}, the noise is so large" if expected.size.any() else "so many weights or scales are zero"
         )
-        if arithmetic.static_scales:
-            problem += ": they are far too small or too large for their static scales"
-        raise BadInput("\n".join([problem, *_advice(reading, arithmetic)]))
+        raise BadInput(
+            "\n".join([f"nothing can be judged: {reason} that an output of zeros would pass", *wording.advice])
+        )
     try:
         return verdict.enforce(arithmetic).rel_error
     except KernelFailure as failure:
         cause = operation.explain(case, weights, Wrong([batch], [output], arithmetic, reference=reference))
-        inferred = [f"Weights: {reading}"] if reading.layout or reading.given.is_transposed else []
-        ending = [f"Cause: {cause}"] if cause else _advice(reading, arithmetic)
-        raise KernelFailure("\n".join([str(failure), *inferred, *ending]), failure.kind) from None
+        was_inferred = wording.weights.layout or wording.weights.given.is_transposed
+        lines = [str(failure), *([f"Weights: {wording.weights}"] if was_inferred else [])]
+        lines += [f"Cause: {cause}"] if cause else wording.advice
+        raise KernelFailure("\n".join(lines), failure.kind) from None
 
 
-def _advice(reading: Reading, arithmetic: Arithmetic) -> Iterator[str]:
-    """For what a user most often describes wrongly."""
-    is_nvfp4 = reading.format.name == "nvfp4"
-    if is_nvfp4 and not arithmetic.quantizes and reading.given.name == "w13":
-        yield "It is judged as W4A16. If the kernel quantizes its activations, give a1_scale and a2_scale."
-    if is_nvfp4 or arithmetic.static_scales:
+def common_advice(weights: Format, arithmetic: Arithmetic, dtype: torch.dtype) -> Iterator[str]:
+    if weights.name == "nvfp4" or arithmetic.static_scales:
         yield "Global and static scales multiply codes. For a quantizer's factor g, as in 448 * 6 / amax, give 1 / g."
+    if dtype == torch.float32 and arithmetic == Arithmetic():
+        yield "The tolerance is that of float32. If the kernel works in 16 bits, give the tensors in that dtype."

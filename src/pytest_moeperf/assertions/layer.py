@@ -1,6 +1,7 @@
 """The check of a whole layer's output."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,26 +9,23 @@ import torch
 from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import BadInput, one_of
+from ..core.errors import BadInput, one_of, size_up_to
 from ..formats import mix_of, parts_of
 from ..formats.base import Format
 from ..formats.matrices import Matrices
-from ..models.model import ACTIVATION_SETTINGS, Model
+from ..models.model import ACTIVATION_SETTINGS, ACTIVATION_SYNONYMS, MAX_LIMIT, Model
 from ..ops import Case
-from ..ops.forward import ACTIVATIONS
+from ..ops.diagnosis.calls import places_of
+from ..ops.forward import ACTIVATIONS, w13_order_of
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
 from .arguments import FLOATS, described, expert_ids, factors_of, output_of, require_shape, tensor_of, with_shape
 from .inputs import arithmetic_of, layer_dtype, read_rows, static_scales
-from .judging import assertion, kernel_error
+from .judging import Wording, assertion, common_advice, kernel_error
 from .matrices import Given, Reading, read_together
 from .scale_layouts import PACKINGS
 
-# These are the names in vLLM and transformers.
-OTHER_NAMES = {"swigluoai": "swiglu_oai", "relu2_no_mul": "relu2", "gelu_no_mul": "ungated_gelu"}
-OTHER_NAMES |= {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu", "swiglu": "silu"}
 GPT_OSS_LIMIT = 7.0
-W13_ORDERS = ("gate_up", "up_gate", "interleaved")
 
 
 @assertion
@@ -103,14 +101,15 @@ def assert_moe_close(
     x = tensor_of("x", x, PACKINGS)
     output = output_of(output, x)
     name = _activation_name(activation)
-    inward = Given.of("w13", w13, w13_scale, w13_zp, swizzled)
-    inward = replace(inward, parts=2 if ACTIVATIONS[name].gated else 1)
+    gate_up = Given.of("w13", w13, w13_scale, w13_zp, swizzled)
+    gate_up = replace(gate_up, parts=2 if ACTIVATIONS[name].gated else 1)
     hidden = _hidden_size(x, output)
-    readings = _read_weights(inward, Given.of("w2", w2, w2_scale, w2_zp, swizzled), hidden, format)
-    order = one_of("w13_order", w13_order or ("interleaved" if name == "swiglu_oai" else "gate_up"), W13_ORDERS)
+    readings = _read_weights(gate_up, Given.of("w2", w2, w2_scale, w2_zp, swizzled), hidden, format)
+    order = w13_order_of(w13_order, name)
     has_biases = w13_bias is not None or w2_bias is not None
-    gate, up = _split(readings[0], order, w13_global_scale, w13_bias, has_biases, ("a1_scale", a1_scale))
-    _, down = _split(readings[1], order, w2_global_scale, w2_bias, has_biases, ("a2_scale", a2_scale))
+    *gates, up = _split(readings[0], order, w13_global_scale, w13_bias, has_biases, ("a1_scale", a1_scale))
+    gate = gates[0] if gates else readings[0].matrices(slice(0))
+    (down,) = _split(readings[1], order, w2_global_scale, w2_bias, has_biases, ("a2_scale", a2_scale))
 
     places = _places(expert_map, len(up.data))
     ids, routing_weights = _routing(topk_ids, topk_weights, x, len(places), expert_map is not None)
@@ -122,7 +121,10 @@ def assert_moe_close(
     batch = LayerBatch(values, ids, routing_weights, torch.empty(values.shape, dtype=dtype))
 
     model = Model(
-        *(len(up.data), min(ids.shape[1], len(up.data)), hidden, up.rows),
+        experts=len(up.data),
+        top_k=min(ids.shape[1], len(up.data)),
+        hidden=hidden,
+        intermediate=up.rows,
         activation=name,
         biases=has_biases,
         weights_on_input=bool(apply_router_weight_on_input),
@@ -130,23 +132,47 @@ def assert_moe_close(
     )
     case = Case(model=model, format=mix_of([up.format.name, up.format.name, down.format.name]))
     weights = LayerWeights(gate, up, down, ids.shape[1], places, case.description)
-    is_static = a1_scale is not None or a2_scale is not None
+    # The scale of an input that comes quantized says nothing of how the kernel quantizes.
+    is_static = a2_scale is not None or (a1_scale is not None and not quantized_x)
     declared = arithmetic_of(arithmetic, up.format, dtype, is_static, quantized_x, max(up.columns, down.columns))
-    return kernel_error(case, weights, batch, output.reshape(values.shape).cpu(), declared, "token", readings[0])
+    has_work = bool(((places_of(ids, places) >= 0) * routing_weights * values.any(1, keepdim=True)).any())
+    advice = [*_advice(up, declared, dtype)]
+    got = output.reshape(values.shape).cpu()
+    return kernel_error(case, weights, batch, got, declared, Wording("token", readings[0], advice), has_work)
+
+
+def _advice(up: Matrices, arithmetic: Arithmetic, dtype: torch.dtype) -> Iterator[str]:
+    if up.format.name == "nvfp4" and up.global_scales is None:
+        yield "Without w13_global_scale and w2_global_scale, the weights' global scales are 1."
+    if up.format.name == "nvfp4" and not arithmetic.quantizes:
+        yield "It is judged as W4A16. If the kernel quantizes its activations, give a1_scale and a2_scale."
+    yield from common_advice(up.format, arithmetic, dtype)
 
 
 def _activation_name(activation: object) -> str:
     """vLLM's activations are an enum."""
     name = str(getattr(activation, "value", activation))
-    return one_of("activation", OTHER_NAMES.get(name, name), ACTIVATIONS)
+    return one_of("activation", ACTIVATION_SYNONYMS.get(name, name), ACTIVATIONS)
 
 
 def _activation_settings(name: str, **settings: float | None) -> dict[str, Any]:
-    given = {setting: float(value) for setting, value in settings.items() if value is not None}
+    given = {setting: _one_number(setting, value) for setting, value in settings.items() if value is not None}
     for setting in given.keys() - ACTIVATION_SETTINGS[name]:
         others = [other for other, own in ACTIVATION_SETTINGS.items() if setting in own]
         raise BadInput(f"the activation {name} has no {setting}; those with one are {', '.join(others)}")
-    return {"limit": GPT_OSS_LIMIT, **given} if name == "swiglu_oai" else given
+    if name == "swiglu_oai":
+        return {"limit": GPT_OSS_LIMIT, **given}
+    if ACTIVATION_SETTINGS[name] and not given:
+        raise BadInput(f"the activation {name} needs its limit")
+    return given
+
+
+def _one_number(name: str, value: object) -> float:
+    """FlashInfer holds an activation's settings for each expert."""
+    numbers = value.cpu().unique().tolist() if isinstance(value, Tensor) else [value]
+    if len(numbers) != 1:
+        raise BadInput(f"{name} must be the same for all the experts")
+    return size_up_to(name, numbers[0], MAX_LIMIT)
 
 
 def _hidden_size(x: Tensor, output: Tensor) -> int:
@@ -157,8 +183,8 @@ def _hidden_size(x: Tensor, output: Tensor) -> int:
     return 2 * x.shape[-1] if is_packed else x.shape[-1]
 
 
-def _read_weights(inward: Given, down: Given, hidden: int, format: str | None) -> list[Reading]:
-    formats = [None, None] if format is None else [*parts_of(format)[1:]]
+def _read_weights(gate_up: Given, down: Given, hidden: int, format: str | None) -> list[Reading]:
+    formats = [None, None] if format is None else [*parts_of(str(format))[1:]]
 
     def shapes(w13: Given, w2: Given) -> list[list[list[int]]]:
         """Those that each may have, if the rows of `w13` are right."""
@@ -168,22 +194,28 @@ def _read_weights(inward: Given, down: Given, hidden: int, format: str | None) -
             [[experts, hidden, columns] for columns in w2.widths(width, formats[1])],
         ]
 
-    for pair in ((inward, down), (inward.transposed, down.transposed)):
-        if all([*given.data.shape] in fitting for given, fitting in zip(pair, shapes(*pair), strict=True)):
-            return read_together(pair, [hidden, pair[0].data.shape[1] // inward.parts], formats)
-    first, second = (" or ".join(map(str, fitting)) or "of another width" for fitting in shapes(inward, down))
-    rows = "2I" if inward.parts > 1 else "I"
+    def fit(*pair: Given) -> bool:
+        return all([*given.data.shape] in fitting for given, fitting in zip(pair, shapes(*pair), strict=True))
+
+    for pair in ((gate_up, down), (gate_up.transposed, down.transposed)):
+        if fit(*pair):
+            return read_together(pair, [hidden, pair[0].data.shape[1] // gate_up.parts], formats)
+    for name, pair in (("w13", (gate_up.transposed, down)), ("w2", (gate_up, down.transposed))):
+        if fit(*pair):
+            raise BadInput(f"w13 is {described(gate_up.data)} and w2 is {described(down.data)}; give {name}.mT")
+    first, second = (" or ".join(map(str, fitting)) or "of another width" for fitting in shapes(gate_up, down))
+    rows = "2I" if gate_up.parts > 1 else "I"
     raise BadInput(
-        f"w13 is {described(inward.data)} and w2 is {described(down.data)}, which do not fit a hidden size of {hidden}."
+        f"w13 is {described(gate_up.data)} and w2 is {described(down.data)}, and the hidden size is {hidden}."
         f" They are [E, {rows}, H] and [E, H, I], so w13 would be {first}, and w2 {second}."
-        + ("" if inward.data.dtype in FLOATS else " Give the codes as they are before a kernel's own repacking.")
+        + ("" if gate_up.data.dtype in FLOATS else " Give the codes as they are before a kernel's own repacking.")
     )
 
 
 def _split(
     reading: Reading, order: str, global_scale: object, bias: object, has_biases: bool, static: tuple[str, object]
-) -> tuple[Matrices, Matrices]:
-    """Gate and up. A single matrix comes second, after one without rows."""
+) -> list[Matrices]:
+    """Gate and up, or the single matrix."""
     name, parts, (experts, rows, _) = reading.given.name, reading.given.parts, reading.given.data.shape
     halves = (
         [slice(0, None, 2), slice(1, None, 2)] if order == "interleaved" else [slice(rows // 2), slice(rows // 2, None)]
@@ -191,16 +223,16 @@ def _split(
     factors = None if global_scale is None else factors_of(f"{name}_global_scale", global_scale, experts, parts)
     biases = torch.zeros(experts, rows) if bias is None else tensor_of(f"{name}_bias", bias, FLOATS).cpu()
     with_shape(f"{name}_bias", biases, (experts, rows), "one for each row of each expert")
-    first, second = (
+    split = [
         replace(
             reading.matrices(own),
             bias=biases[:, own] if has_biases else None,
-            global_scales=None if factors is None else factors[:, min(part, parts - 1)],
+            global_scales=None if factors is None else factors[:, part],
             input_scales=static_scales(*static, experts, parts),
         )
-        for part, own in enumerate(halves if parts > 1 else [slice(0), slice(None)])
-    )
-    return (second, first) if order == "up_gate" and parts > 1 else (first, second)
+        for part, own in enumerate(halves if parts > 1 else [slice(None)])
+    ]
+    return split[::-1] if order == "up_gate" else split
 
 
 def _places(expert_map: object, experts: int) -> Tensor:
@@ -228,7 +260,7 @@ def _input_values(
     x: Tensor, x_scale: object, swizzled: bool, hidden: int, static: Tensor | None
 ) -> tuple[Tensor, Format | None]:
     """With how it was quantized, if it was."""
-    if x.dtype in FLOATS and x_scale is None:
+    if x.dtype in FLOATS and x_scale is None and not swizzled:
         return x.reshape(-1, hidden).cpu(), None
     if static is not None and len(static.unique()) > 1:
         raise BadInput("a quantized x has one a1_scale for all the experts, and these differ")

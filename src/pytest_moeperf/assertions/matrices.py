@@ -195,11 +195,12 @@ def _refuse_ambiguous(given: Given, scales: Tensor, layouts: Sequence[ScaleLayou
 def _readings(given: Given, columns: int, format: str | None) -> list[Reading]:
     name, data = given.name, given.data
     if format is not None:
-        one_of("format", format, FORMATS)
+        one_of("format", str(format), FORMATS)
     is_gguf = isinstance(FORMATS.get(format or ""), Gguf)
     if is_gguf or data.dtype in FLOATS:
-        if given.scales is not None or given.zero_points is not None:
-            raise BadInput(f"{name} is {format if is_gguf else dtype_name(data.dtype)}, which takes no {name}_scale")
+        if given.scales is not None or given.zero_points is not None or given.swizzled:
+            kind = format if is_gguf else dtype_name(data.dtype)
+            raise BadInput(f"{name} is {kind}, which has no scales to give or to swizzle, and no zero points")
         own = format if is_gguf and data.dtype == torch.uint8 else DTYPE_NAMES.get(data.dtype)
         if own is None or format not in (None, own):
             raise BadInput(f"{name} is {described(data)}, which is not {format}")

@@ -12,21 +12,21 @@ from typing import Any, ClassVar, overload
 from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
-from ..core.errors import BadInput, one_of
+from ..core.errors import BadInput
 from ..formats import get_format
 from ..ops.base import format_of, formats_of
 from ..ops.calibration import CALIBRATED
 from ..ops.case import DEFAULT_OPERATION, Case
-from ..ops.forward import LayerDescription
+from ..ops.forward import ACTIVATIONS, w13_order_of
 from ..ops.layer import LayerBatch
 from ..ops.recipes import usual_arithmetic
 from ..ops.weights import LayerWeights
 from .base import UNKNOWN, Call, Kernel
-from .layer_call import Habits, LayerCall
+from .layer_call import InPlaceUse, LayerCall
 from .layer_values import layer_values, needed_for
 from .locations import Location
 from .signature import Signature
-from .stacking import W13_ORDERS, why_not_joined
+from .stacking import why_not_joined
 from .validation import MEMBERS, validate
 
 Function = Callable[..., object]
@@ -34,6 +34,8 @@ NEEDED_FOR_FEATURES = {
     "biases": ("w13_bias", "w2_bias"),
     "expert_map": ("expert_map",),
     "expert_parallel": ("expert_map",),
+    "weights_on_input": ("apply_router_weight_on_input",),
+    **dict.fromkeys(ACTIVATIONS, ("activation",)),
 }
 # The suite sets the first five, and the function takes the place of the others.
 NOT_GIVEN = ("threads", "numa_nodes", "max_tokens", "device", "on_emulator", "load", "bind")
@@ -47,8 +49,8 @@ class FunctionKernel(Kernel):
     imports_suite: ClassVar[bool] = False
     """That module calls `as_kernel`, so a script cannot do without this package."""
     signature: ClassVar[Signature]
-    habits: ClassVar[dict[object, Habits]]
-    """For each format and setting."""
+    in_place_uses: ClassVar[dict[object, InPlaceUse]]
+    """For each format, setting and number of tokens."""
     w13_order: ClassVar[str | None] = None
     given: ClassVar[frozenset[str]] = frozenset()
     """The members that the user gave."""
@@ -74,15 +76,16 @@ class FunctionKernel(Kernel):
         if not case.description.gated:
             return None
         gate, up, _ = formats_of(case)
-        return why_not_joined(gate, up, case.intermediate, self._order_for(case.description) == "interleaved")
+        return why_not_joined(
+            gate, up, case.intermediate, w13_order_of(self.w13_order, case.description.activation) == "interleaved"
+        )
 
     def load(self, weights: LayerWeights) -> None:
         arithmetic = self.arithmetic_for(Case(format=weights.up.format.name))
-        values = layer_values(weights, arithmetic, self._order_for(weights.layer), self.device)
+        values = layer_values(weights, arithmetic, w13_order_of(self.w13_order, weights.layer.activation), self.device)
         setting = {name: getattr(self, name) for name in self.tunables}
         self._values = values | setting
-        habits = Habits(works_in_place=False if self.signature.names("out") else None)
-        self._habits = self.habits.setdefault((weights.up.format, *setting.values()), habits)
+        self._variant = (weights.up.format, *setting.values())
 
     def bind(self, batch: LayerBatch) -> Call:
         # While a script is recorded, only an import gives the function in a form whose calls are seen.
@@ -93,11 +96,8 @@ class FunctionKernel(Kernel):
             positional, keywords = self.signature.arguments(values | {"x": x})
             return lambda: function(*positional, **keywords)
 
-        return LayerCall(call_on, batch, self._habits)
-
-    def _order_for(self, layer: LayerDescription) -> str:
-        """gpt-oss's rows are interleaved in its checkpoint, and stay so in transformers, vLLM and SGLang."""
-        return self.w13_order or ("interleaved" if layer.activation == "swiglu_oai" else "gate_up")
+        unseen = InPlaceUse(works_in_place=False if self.signature.names("out") else None)
+        return LayerCall(call_on, batch, self.in_place_uses.setdefault((self._variant, len(batch.x)), unseen))
 
 
 @overload
@@ -138,7 +138,7 @@ def as_kernel(function: Function | None = None, /, **members: Any) -> object:
         "function": staticmethod(function),
         "home": home,
         "signature": signature,
-        "habits": {},
+        "in_place_uses": {},
         "given": frozenset(members),
     }
     adapter: type[FunctionKernel] = type(getattr(function, "__name__", "Function"), (FunctionKernel,), attributes)
@@ -168,7 +168,7 @@ def _named_after(location: Location) -> dict[str, str]:
 def _check_names(members: dict[str, Any]) -> None:
     if members.get("operation", DEFAULT_OPERATION) != DEFAULT_OPERATION or {"load", "bind"} & members.keys():
         raise BadInput("as_kernel is for a whole layer; for another operation, `load` or `bind`, extend Kernel")
-    one_of("w13_order", members.get("w13_order") or W13_ORDERS[0], W13_ORDERS)
+    w13_order_of(members.get("w13_order"), "silu")
     tunables = members.get("tunables", {})
     if not isinstance(tunables, dict):
         raise BadInput('tunables must be a dict of tuples, such as {"block": (16, 64, 256)}')
@@ -177,6 +177,7 @@ def _check_names(members: dict[str, Any]) -> None:
         if name not in known:
             close = get_close_matches(name, known, 1)
             cure = f"did you mean {close[0]}?" if close else "give a function's own arguments with functools.partial"
+            cure = 'for a GPU, give hardware=Needs("cuda")' if name == "device" else cure
             raise BadInput(f"as_kernel has no keyword {name}; {cure}")
 
 
@@ -201,7 +202,9 @@ def _as_member(name: str, value: Any) -> object:
 
 def _check_parameters(adapter: type[FunctionKernel]) -> None:
     """What is declared must be able to reach the function, or every case would fail as a wrong result."""
-    needs = {f"the feature {name}": NEEDED_FOR_FEATURES.get(name, ()) for name in adapter.features}
+    # A function that always has some feature need not be told, if it refuses the other cases.
+    features = () if "unsupported" in adapter.given else adapter.features
+    needs = {f"the feature {name}": NEEDED_FOR_FEATURES.get(name, ()) for name in features}
     needs |= {f"the tunable {name}": (name,) for name in adapter.tunables}
     for name in (*adapter.formats, *adapter.mixed_formats):
         is_static = adapter.arithmetic_for(Case(format=name)).static_scales
@@ -209,4 +212,4 @@ def _check_parameters(adapter: type[FunctionKernel]) -> None:
     for what, values in needs.items():
         missing = [value for value in values if not adapter.signature.takes(value)]
         if missing:
-            raise BadInput(f"for {what}, the function must also take {' and '.join(missing)}")
+            raise BadInput(f"for {what}, {adapter.__name__} must also take {' and '.join(missing)}")

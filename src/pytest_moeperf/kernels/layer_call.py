@@ -12,7 +12,7 @@ from .base import Call
 
 
 @dataclass
-class Habits:
+class InPlaceUse:
     """What a function has been seen to do. Its calls share this, so that the timed ones have nothing to find out."""
 
     works_in_place: bool | None = None
@@ -21,18 +21,18 @@ class Habits:
 class LayerCall:
     """The first call shows whether the function leaves its output in x. If so, it then gets a copy of x each time."""
 
-    def __init__(self, call_on: Callable[[Tensor], Call], batch: LayerBatch, habits: Habits) -> None:
+    def __init__(self, call_on: Callable[[Tensor], Call], batch: LayerBatch, use: InPlaceUse) -> None:
         """`call_on` takes the tensor that is to be the function's x."""
-        self._x, self._dtype, self._habits = batch.x, batch.out.dtype, habits
+        self._x, self._dtype, self._use = batch.x, batch.out.dtype, use
         # `out` has guards around it.
         self._copy = batch.out if batch.out.dtype == batch.x.dtype else torch.empty_like(batch.x)
         self._call, self._call_on_copy = call_on(batch.x), call_on(self._copy)
 
     def __call__(self) -> object:
-        if self._habits.works_in_place is None:
+        if self._use.works_in_place is None:
             output = self._first_call()
         else:
-            output = self._in_place() if self._habits.works_in_place else _output_in(self._call())
+            output = self._in_place() if self._use.works_in_place else _output_in(self._call())
         if isinstance(output, Tensor) and output.dtype != self._dtype and output.dtype.is_floating_point:
             return output.to(self._dtype)
         return output
@@ -47,7 +47,7 @@ class LayerCall:
         if output is None and not has_changed:
             raise KernelFailure("the function returned None, and has no parameter `out`; return the output")
         is_x = output is None or (has_changed and isinstance(output, Tensor) and output.data_ptr() == x.data_ptr())
-        self._habits.works_in_place = is_x
+        self._use.works_in_place = is_x
         if not is_x:
             return output
         x.copy_(original)

@@ -12,16 +12,18 @@ from typing import Any
 import torch
 
 from ..core.errors import BadInput
+from ..models.model import VLLM_ACTIVATIONS
+from ..ops.forward import w13_order_of
 
 CORE = ("x", "w13", "w2", "topk_weights", "topk_ids")
 USUAL_SIGNATURE = f"({', '.join(CORE)})"
 # Each value by its own name, with the names that vLLM, SGLang, transformers, FlashInfer and Liger have for it.
 OTHER_NAMES = {
     "x": "hidden_states input inputs a",
-    "w13": "w1 w13_weight w1_weight w1_q gate_up gate_up_proj gate_up_weight fc1_expert_weights gemm1_weights",
-    "w2": "w2_weight w2_q down down_proj down_weight fc2_expert_weights gemm2_weights",
+    "w13": "w1 w13_weight w1_weight w1_q gate_up gate_up_proj gate_up_weight fc1_expert_weights gemm1_weights wi",
+    "w2": "w2_weight w2_q down down_proj down_weight fc2_expert_weights gemm2_weights wo",
     "topk_weights": "topk_weight top_k_weights routing_weights router_weights topk_scores token_final_scales",
-    "topk_ids": "topk_idx topk_indices top_k_index selected_experts token_selected_experts",
+    "topk_ids": "topk_idx topk_indices top_k_index selected_experts token_selected_experts expert_indices expert_ids",
     "out": "output",
     "w13_scale": "w1_scale w13_scales w1_scales w13_weight_scale w1_s",
     "w2_scale": "w2_scales w2_weight_scale w2_s",
@@ -59,10 +61,10 @@ ONLY_IF_REQUIRED = ("a", "input", "inputs", "down", "block_size")
 FOR_ANY_KEYWORDS = (
     *(f"{matrix}_{part}" for matrix in ("w13", "w2") for part in ("scale", "global_scale", "bias")),
     *("a1_scale", "a2_scale", "activation", "limit", "up_limit", "alpha", "expert_map", "apply_router_weight_on_input"),
+    "w13_order",
 )
 # A function that is not told these takes them for granted.
 USUAL = {"activation": "silu", "apply_router_weight_on_input": False}
-VLLM_ACTIVATIONS = {"swiglu_oai": "swigluoai", "relu2": "relu2_no_mul", "ungated_gelu": "gelu_no_mul"}
 _MEANINGS = {name: value for value, others in OTHER_NAMES.items() for name in (value, *others.split())}
 _ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indexes", "indices", "experts", "selected"}
 _ROUTER_WORDS = {"score", "logits", "gating"}
@@ -85,6 +87,7 @@ class Signature:
         for parameter in parameters:
             meaning = parameter.name if parameter.name in tunables else _MEANINGS.get(parameter.name)
             is_doubtful = parameter.name in ONLY_IF_REQUIRED and not _is_required(parameter)
+            is_doubtful |= meaning == "out" and isinstance(parameter.default, bool)
             if meaning and meaning not in meanings.values() and not is_doubtful:
                 meanings[parameter.name] = meaning
         meanings |= _guessed(parameters, meanings)
@@ -121,9 +124,10 @@ class Signature:
                 positional.append(value)
             elif value is not None or _is_required(parameter):
                 keywords[parameter.name] = value
+        usual = USUAL | {"w13_order": w13_order_of(None, str(values.get("activation")))}
         for name in FOR_ANY_KEYWORDS if self.takes_any_keyword else ():
             value = values.get(name)
-            if value is not None and not self.names(name) and not (name in USUAL and value == USUAL[name]):
+            if value is not None and not self.names(name) and not (name in usual and value == usual[name]):
                 keywords[name] = value
         return positional, keywords
 
@@ -208,7 +212,8 @@ def _guessed(parameters: list[Parameter], meanings: Mapping[str, str]) -> dict[s
         raise BadInput(
             f"it does its own routing from {routers[0]}; name the function that comes after it, of {USUAL_SIGNATURE}"
         )
-    if len(unknown) != len(missing):
+    # Where the ids come before unknown weights, the order is not the usual one, and a guess would likely be wrong.
+    if len(unknown) != len(missing) or (like_ids and "w2" in missing and like_ids[-1] not in unknown[-2:]):
         return {}
     if like_ids:
         unknown.append(unknown.pop(unknown.index(like_ids[-1])))

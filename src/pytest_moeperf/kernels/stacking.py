@@ -11,8 +11,6 @@ from ..formats.fp8 import Fp8Block, Fp8Tensor
 from ..formats.matrices import Matrices
 from ..ops.weights import LayerWeights
 
-W13_ORDERS = ("gate_up", "up_gate", "interleaved")
-
 
 def gate_and_up(weights: LayerWeights, interleaved: bool = False) -> Matrices:
     """Takes a layer's weights, and returns new `Matrices` with gate's rows and then up's, or gate in the even rows.

@@ -11,7 +11,6 @@ from ..core.errors import BadInput, CouldNotRun, KernelFailure
 from ..core.outcome import Ground, Outcome
 from ..kernels.registry import registered
 from ..ops import Case, operation_of
-from ..ops.base import Reference
 from ..ops.verdict import judge_agreement
 from .admission import Refusal, why_not_run
 from .checks import Check, check, reference_for, run
@@ -128,45 +127,42 @@ def twin_of(job: Job, settings: Settings, pool: WorkerPool) -> Job | Refusal:
 
 
 class ReferenceHandle:
-    """The expected output for `moe_weights` and `moe_batch` as they now are, as `moe_reference` gives it."""
+    """The expected output for `moe_weights` and `moe_batch` as their fixtures gave them.
+
+    Later changes do not count, since those of a test cannot be told from those of a kernel that spoils its input.
+    """
 
     def __init__(self, job: Job, pool: WorkerPool, own: OwnInputs) -> None:
-        self._case, self._progress, self._own = job.case, pool.progress, own
         self._operation, self._arithmetic = operation_of(job.case), pool.arithmetic(job)
-        self._first_batch = copy_of(own.batch)
-        self._latest: Reference | None = None
+        self._own, self._batch = own, copy_of(own.batch)
+        weights = copy_of(own.weights) if own.has_other_weights else own.weights
+        self._reference = self._operation.reference(job.case, weights, [self._batch], pool.progress)
 
     @property
     def exact(self) -> Any:
         """The output for `moe_batch`, computed in float64 from the decoded weights. For export, it is the buffers."""
-        return self._reference().first_exact()
+        return self._reference.first_exact()
 
     def check(self, output: Any, arithmetic: Arithmetic | None = None) -> float:
         """Judge an output for `moe_batch`, and return its relative error. A wrong one raises `KernelFailure`.
 
         It takes a tensor like `moe_batch.out`, and the arithmetic that made it. The default is `moe_kernel`'s.
         """
-        out, advice = self._own.batch.out, "moe_reference.check() takes an output like moe_batch.out"
+        out, advice = self._batch.out, "moe_reference.check() takes an output like moe_batch.out"
         if not isinstance(output, type(out)):
             raise BadInput(f"{advice}, not a {type(output).__name__}")
-        reference = self._reference(output)
         if isinstance(output, Tensor):
             # What `moe_kernel.run` gives has only the judged part already.
             if output.dtype != out.dtype or output.shape not in (out.shape, self._judged(out).shape):
                 raise BadInput(f"{advice}, {out.dtype} {[*out.shape]}, not {output.dtype} {[*output.shape]}")
             output = (self._judged(output) if output.shape == out.shape else output).detach().cpu()
         arithmetic = arithmetic or self._arithmetic
-        return reference.judge([output], arithmetic).enforce(arithmetic).rel_error
-
-    def _reference(self, output: object = None) -> Reference:
-        batch, operand = copy_of(self._own.batch), self._operation.operand
-        x = getattr(self._own.batch, operand, None)
-        # A function that works in place has put its output where its input was.
-        if isinstance(output, Tensor) and x is not None and output.data_ptr() == x.data_ptr():
-            batch = replace(batch, **{operand: getattr(self._first_batch, operand)})
-        if self._latest is None or not same_inputs(batch, self._latest.batches[0]):
-            self._latest = self._operation.reference(self._case, self._own.weights, [batch], self._progress)
-        return self._latest
+        verdict = self._reference.judge([output], arithmetic)
+        if verdict.problems and not same_inputs(copy_of(self._own.batch), self._batch):
+            verdict.problems.append(
+                "moe_batch has changed, and is judged as it was; to change it, override the fixture"
+            )
+        return verdict.enforce(arithmetic).rel_error
 
     def _judged(self, output: Tensor) -> Any:
-        return self._operation.judged_part(self._own.batch, output)
+        return self._operation.judged_part(self._batch, output)

@@ -38,6 +38,7 @@ class OwnInputs:
         if own is None:
             return usual
         _check_kind("moe_batch", own, usual)
+        _check_batch(own, usual, self._case.all_experts)
         return own
 
     @property
@@ -78,6 +79,19 @@ def _check_kind(name: str, own: object, usual: object) -> None:
             f"{name} is overridden by a {type(own).__name__}; it must give a {type(usual).__name__}, as "
             f"dataclasses.replace({name}, ...) does. Tensors of your own can go to assert_moe_close"
         )
+
+
+def _check_batch(own: Any, usual: Any, experts: int) -> None:
+    """It may have other tokens, if all its tensors do."""
+    tensors = {name: (getattr(own, name), like) for name, like in vars(usual).items() if isinstance(like, Tensor)}
+    lengths: dict[int, int] = {}
+    for name, (tensor, like) in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.shape[1:] != like.shape[1:] or tensor.dim() != like.dim():
+            raise BadInput(f"moe_batch.{name} must be a tensor of {[*like.shape]}, but for its first dimension")
+        if lengths.setdefault(len(like), len(tensor)) != len(tensor):
+            raise BadInput(f"moe_batch.{name} has {len(tensor)} rows, and the tensors before it {lengths[len(like)]}")
+    if "ids" in tensors and ((own.ids < -1) | (own.ids > experts)).any():
+        raise BadInput(f"moe_batch.ids must be those of the case's {experts} experts, or -1 or {experts} to be skipped")
 
 
 def _outline(weights: Any) -> list[object]:

@@ -6,15 +6,13 @@ from dataclasses import replace
 from ..core.errors import BadInput, size_up_to
 from ..core.text import first_few, grouped, printable
 from .facts import layers_with_experts
-from .model import MAX_LIMIT, Model
+from .model import ACTIVATION_SYNONYMS, MAX_LIMIT, Model
 from .section import NOT_UNDERSTOOD, Section
 
 NAMES = (
     *("mlp_hidden_act", "hidden_act", "hidden_activation"),
     *("activation_function", "activation_func", "ffn_act_fn", "dense_act_fn"),
 )
-SYNONYMS = dict.fromkeys(("swish", "swiglu"), "silu") | {"geglu": "gelu", "squared_relu": "relu2"}
-SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh") | {"swigluoai": "swiglu_oai"}
 # GGUF's reader gives this. No config.json has it.
 LIMITS_BEFORE_SILU = "limits before SiLU"
 # A config.json with a limit for each layer clamps after SiLU, and the others before it.
@@ -37,7 +35,7 @@ HARMLESS = re.compile(
 def with_activation(model: Model, section: Section, layer: int | None) -> Model:
     named = section.value(*NAMES)
     name = re.sub(r"\W", "_", str(named.get("name", "silu") if isinstance(named, dict) else named or "silu").lower())
-    name, notes = SYNONYMS.get(name, name[:40]), list(model.facts.notes)
+    name, notes = ACTIVATION_SYNONYMS.get(name, name[:40]), list(model.facts.notes)
     limit, alpha, gate_cap, up_cap = (
         size_up_to(key, value or 0, MAX_LIMIT) for key, value in (section.find(*keys) for keys in NUMBERS)
     )

@@ -15,6 +15,11 @@ ACTIVATION_SETTINGS: dict[str, tuple[str, ...]] = {
     "swiglu_oai": ("limit", "alpha"),
     "soft_caps": ("limit", "up_limit"),
 }
+# These are their names in vLLM, and then all the other names that they have there and in configs.
+VLLM_ACTIVATIONS = {"swiglu_oai": "swigluoai", "relu2": "relu2_no_mul", "ungated_gelu": "gelu_no_mul"}
+ACTIVATION_SYNONYMS = {other: name for name, other in VLLM_ACTIVATIONS.items()}
+ACTIVATION_SYNONYMS |= dict.fromkeys(("swish", "swiglu"), "silu") | {"geglu": "gelu", "squared_relu": "relu2"}
+ACTIVATION_SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from ..core.errors import one_of
 from ..core.row import Detail
 from ..models.model import ACTIVATION_SETTINGS, Model
 
@@ -97,6 +98,12 @@ class LayerDescription:
     def details(self) -> dict[str, Detail]:
         """Only what differs from the defaults, so that a new field changes no existing fingerprint."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+def w13_order_of(named: str | None, activation: str) -> str:
+    """How gate and up lie in one matrix. gpt-oss's are interleaved in its checkpoint, and stay so in its libraries."""
+    usual = "interleaved" if activation == "swiglu_oai" else "gate_up"
+    return one_of("w13_order", named or usual, ("gate_up", "up_gate", "interleaved"))
 
 
 def describe_layer(model: Model) -> LayerDescription:

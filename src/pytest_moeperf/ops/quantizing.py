@@ -44,6 +44,13 @@ def quantized(
     return torch.flatten(codes * scales, 1)[:, :width]
 
 
+def saturated(values: Tensor, arithmetic: Arithmetic, static_scales: Tensor) -> Tensor:
+    """A static scale cuts large values off. That is part of what the layer computes, and no noise to hide a bug in."""
+    kind = arithmetic.activations or ""
+    limits = static_scales.to(values.dtype) * (Nvfp4.largest if kind == "nvfp4" else LARGEST_CODES[kind])
+    return values.clamp(-limits, limits)
+
+
 def row_peaks(values: Tensor) -> Tensor:
     """Each row's largest magnitude. A NaN is passed over, or it would spoil the other tokens that share its scale."""
     return values.abs().nan_to_num(0).amax(1).float()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.arithmetic import TF32, Arithmetic
 from ..formats.matrices import Matrices
-from .quantizing import as_tf32, quantized
+from .quantizing import as_tf32, quantized, saturated
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -74,7 +74,10 @@ class Emulation:
         With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
         """
         inputs = emulated.chunk(slices, 1)
-        operands = [self.operand(values, self.static_scales(matrices, loads), peaks) for values in inputs]
+        static_scales = self.static_scales(matrices, loads)
+        operands = [self.operand(values, static_scales, peaks) for values in inputs]
+        if static_scales is not None:
+            exact = saturated(exact, self.arithmetic, static_scales)
         exact_output = exact.new_empty(len(exact), matrices.rows)
         by_slice = [emulated.new_empty(len(exact), matrices.rows) for _ in inputs]
         for (expert, load), end in zip(loads.items(), accumulate(loads.values()), strict=True):

@@ -54,6 +54,10 @@ class Expected:
     is_coarse: bool = False
     """The activations are quantized to FP8 or FP4."""
 
+    @property
+    def overflows(self) -> bool:
+        return not self.emulated[self.size.isfinite()].isfinite().all()
+
     def from_call(self, first: int) -> "Expected":
         rows = slice(sum(self.calls[:first]), None)
         parts = {name: getattr(self, name)[rows] for name in ("exact", "emulated", "size", "experts")}
@@ -95,7 +99,7 @@ def judge(output: Tensor, expected: Expected) -> Verdict:
     """Judge `output` against as many of the expected rows as it has."""
     count = len(output)
     exact, size = expected.exact[:count], expected.size[:count]
-    if not expected.emulated[expected.size.isfinite()].isfinite().all():
+    if expected.overflows:
         return Verdict(["these inputs overflow the declared arithmetic, so nothing can be judged"])
     if problems := list(_impossible_values(output, exact, size, expected)):
         return Verdict(problems, math.inf, math.inf)

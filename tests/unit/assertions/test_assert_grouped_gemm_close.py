@@ -49,6 +49,7 @@ def test_masked_nvfp4_is_judged_from_the_quantized_input():
     keywords = {"masked_m": COUNTS, "x_scale": swizzle(x_scale), "w_scale": swizzle(w_scale), "alpha": alpha}
     keywords |= {"swizzled": True, "x_swizzled": True}
     assert assert_grouped_gemm_close(output, x, w, **keywords) < 0.002
+    assert assert_grouped_gemm_close(output, x, w, **keywords | {"alpha": 0.5, "a_scale": 2 * alpha}) < 0.002
     with pytest.raises(AssertionError, match=r"Cause: the output is 1\.02 times"):
         assert_grouped_gemm_close(output * 1.02, x, w, **keywords)
 
@@ -68,6 +69,8 @@ def test_block_fp8_with_either_input():
     [
         ({}, "give one of offsets, masked_m and topk_ids"),
         ({"offsets": COUNTS}, "for counts, give their cumsum"),
+        ({"offsets": torch.tensor([6, 6, 6, 7, 7])}, "for counts, give their cumsum"),
+        ({"offsets": COUNTS * 0}, "no row of x belongs to an expert"),
         ({"offsets": COUNTS[1:]}, r"must be \[5\]"),
         ({"masked_m": COUNTS}, r"must be \[E, M, K\]"),
         ({"topk_ids": OWNERS + 2}, "has the id 6, and there are 5 experts"),

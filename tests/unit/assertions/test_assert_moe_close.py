@@ -143,10 +143,31 @@ def test_a_scale_per_tensor_is_named():
     )
 
 
-def test_weights_of_nan_do_not_pass():
+def test_weights_of_nan_or_zero_do_not_pass():
     x, w13, w2, mix, ids = random_layer()
     with pytest.raises(ValueError, match="every token is NaN"):
         assert_moe_close(x * torch.nan, x, w13 * torch.nan, w2, mix, ids)
+    with pytest.raises(ValueError, match="so many weights or scales are zero"):
+        assert_moe_close(x * 0, x, w13, w2 * 0, mix, ids)
+
+
+def test_an_input_of_zeros_and_a_rank_without_tokens_must_give_zeros():
+    x, *rest = random_layer()
+    for given, keywords in ((x * 0, {}), (x, {"expert_map": torch.full((5,), -1)})):
+        assert assert_moe_close(x * 0, given, *rest, **keywords) == 0
+        assert "should be exactly zero" in failure(x + 1, given, *rest, **keywords)
+
+
+def test_what_a_static_scale_cuts_off_is_no_noise():
+    def in_static_fp8(scale):
+        return lambda rows: (rows / scale).clamp(-448, 448).to(E4M3).float() * scale
+
+    layer = random_layer(tokens=24)
+    keywords = {"arithmetic": Arithmetic(activations="fp8"), "a1_scale": 0.01, "a2_scale": 0.002}
+    output = fused_moe(*layer, first=in_static_fp8(0.01), second=in_static_fp8(0.002))
+    assert assert_moe_close(output, *layer, **keywords) < 0.06
+    assert failure(output * 1.08, *layer, **keywords).endswith("Cause: the output is 1.08 times what it should be")
+    assert "all tokens" in failure(fused_moe(*layer, first=in_fp8, second=in_fp8), *layer, **keywords)
 
 
 def swiglu_oai(both):
@@ -236,6 +257,11 @@ def test_the_settings_of_a_users_torch_change_nothing_and_are_kept():
         (lambda a: {"w2_bias": torch.zeros(5, 128)}, r"must be \[5, 256\]"),
         (lambda a: {"activation": "tanh"}, "unknown activation 'tanh'; choose from silu"),
         (lambda a: {"limit": 7}, "silu has no limit; those with one are clamped_silu"),
+        (lambda a: {"activation": "clamped_silu"}, "needs its limit"),
+        (lambda a: {"activation": "clamped_silu", "limit": torch.arange(5)}, "the same for all the experts"),
+        (lambda a: {"format": torch.bfloat16}, "unknown format 'torch.bfloat16'"),
+        (lambda a: {"w13": a["w13"][:, :128].mT, "w2": a["w2"][..., :64]}, "give w13.mT"),
+        (lambda a: {"x": a["x"].half() * 1000, "output": a["output"].half()}, "these inputs overflow float16"),
         (lambda a: {"arithmetic": "fp8"}, "must be an Arithmetic"),
     ],
 )

@@ -161,7 +161,7 @@ def test_what_a_function_gets_can_go_straight_to_assert_moe_close(fields, dtypes
 
 def test_up_may_come_first():
     five, keywords, exact = given_to_a_function(replace(CASE, format="nvfp4"), w13_order="up_gate")
-    assert assert_moe_close(exact.bfloat16(), *five, **keywords, w13_order="up_gate") < 0.003
+    assert assert_moe_close(exact.bfloat16(), *five, **keywords) < 0.003
 
 
 def test_static_scales_go_to_a_function_that_names_them():

@@ -107,9 +107,9 @@ def test_a_faulty_layer_fails(adapter):
 
 @pytest.mark.parametrize("activations", ["large", "magnitudes"])
 @pytest.mark.parametrize("adapter", [Nvfp4, StaticFp8])
-def test_activations_far_from_a_static_scale_prove_nothing(adapter, activations):
+def test_activations_that_saturate_a_static_scale_are_judged_too(adapter, activations):
     verdict = verdict_on(adapter, activations=activations)
-    assert (verdict.problems, verdict.telling) == ([], False)
+    assert (verdict.problems, verdict.telling) == ([], True)
 
 
 class Floor(Recipe):

@@ -15,13 +15,24 @@ def test_changed_in_place(moe_weights, moe_batch, moe_reference, moe_benchmark):
     before = layer(moe_weights, moe_batch)
     moe_reference.check(before)
     moe_batch.ids.copy_(moe_batch.ids.flip(0))
-    moe_reference.check(layer(moe_weights, moe_batch))
-    with pytest.raises(KernelFailure):
-        moe_reference.check(before)
+    with pytest.raises(KernelFailure, match="moe_batch has changed"):
+        moe_reference.check(layer(moe_weights, moe_batch))
     moe_benchmark(layer, moe_weights, moe_batch)
 
 def test_output_in_place_of_x(moe_weights, moe_batch, moe_reference):
     moe_reference.check(moe_batch.x.copy_(layer(moe_weights, moe_batch)))
+
+def test_a_kernel_that_clears_its_input(moe_batch, moe_reference):
+    with pytest.raises(KernelFailure):
+        moe_reference.check(moe_batch.x.zero_().clone())
+
+def test_refused_lengths(moe_batch, moe_kernel):
+    object.__setattr__(moe_batch, "x", moe_batch.x[1:])
+    moe_kernel.check()
+
+def test_refused_ids(moe_batch, moe_kernel):
+    moe_batch.ids.add_(50)
+    moe_kernel.check()
 
 def test_kernel_before(moe_kernel):
     moe_kernel.check()
@@ -65,7 +76,8 @@ def test_they_are_honoured_or_refused(run_here, pytester, saved_rows, monkeypatc
     pytester.makepyfile(TESTS)
     timing = ("--benchmark-json=run.json", "--benchmark-max-time=0.01")
     result = run_here("--moe-kernel=toy_functions:fused_moe", *timing)
-    result.assert_outcomes(passed=7, failed=2)
-    result.stdout.fnmatch_lines(["*this test has another moe_weights or moe_batch*", "*overridden by a tuple*"])
+    result.assert_outcomes(passed=8, failed=3, errors=1)
+    for refusal in ("has another moe_weights", "overridden by a tuple", "ids has 4 rows", "the case's 3 experts"):
+        result.stdout.fnmatch_lines([f"*{refusal}*"])
     rows = [row["extra_info"] for row in saved_rows()]
     assert [(row["tokens"], row["variations"]) for row in rows] == [(4, ["own_inputs"]), (3, ["own_inputs"])]

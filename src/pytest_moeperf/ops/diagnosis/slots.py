@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core.text import first_few
 from .calls import Call, Rows
-from .evidence import Evidence
+from .evidence import Evidence, distances, rms
 from .routing import in_every_call
 
 TILES = (2, 4, 8, 16, 32, 48, 64, 128, 256)
@@ -44,7 +44,7 @@ def slot_cause(evidence: Evidence, is_routed: bool) -> str | None:
     if lost.any() and _reproduces(evidence, terms, torch.where(lost, 0, 1)):
         return _which(evidence, lost, 0, is_routed)
     gain = float((evidence.got[wrong] * terms.sum(1)).sum() / terms.sum(1).square().sum())
-    if not len(evidence.right) and _reproduces(evidence, terms, torch.full_like(factors, gain)):
+    if _fits_the_other_rows(evidence, gain) and _reproduces(evidence, terms, torch.full_like(factors, gain)):
         return f"the output is {gain:.3g} times what it should be"
     if not is_off.any():
         return None
@@ -53,6 +53,14 @@ def slot_cause(evidence: Evidence, is_routed: bool) -> str | None:
     if _reproduces(evidence, terms, torch.where(is_far, factor, 1)):
         return _which(evidence, is_far, factor, is_routed)
     return _factors_in_words(evidence, terms, factors, is_visible, is_routed)
+
+
+def _fits_the_other_rows(evidence: Evidence, gain: float) -> bool:
+    """A small gain leaves some rows within their noise."""
+    right = evidence.right
+    return not len(right) or rms(distances(evidence.got[right], gain * evidence.expected[right])) < rms(
+        evidence.errors[right]
+    )
 
 
 def _reproduces(evidence: Evidence, terms: Tensor, factors: Tensor) -> bool:
