@@ -148,7 +148,7 @@ def _ids_of_rows(offsets: object, topk_ids: object, rows: int, experts: int) -> 
     ends = ends[1:] if ends.shape == (experts + 1,) and ends[0] == 0 else ends
     with_shape("offsets", ends, [experts], f"where each expert's rows end, or {[experts + 1]} with a leading 0")
     # Equal counts would pass for offsets that leave all but the first expert's rows unchecked.
-    are_counts = ends[-1] < rows == ends.sum() and ends[0] > 0
+    are_counts = ends[0] > 0 and ends[-1] < ends.sum() <= rows and (ends.sum() == rows or ends[0] == ends[-1])
     if ends[0] < 0 or (ends.diff() < 0).any() or ends[-1] > rows or are_counts:
         raise BadInput(f"offsets must rise from 0 to at most the {rows} rows of x; for counts, give their cumsum")
     return torch.searchsorted(ends.contiguous(), torch.arange(rows), right=True)[:, None]

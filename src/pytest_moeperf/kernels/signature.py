@@ -66,7 +66,7 @@ FOR_ANY_KEYWORDS = (
 # A function that is not told these takes them for granted.
 USUAL = {"activation": "silu", "apply_router_weight_on_input": False}
 _MEANINGS = {name: value for value, others in OTHER_NAMES.items() for name in (value, *others.split())}
-_ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indexes", "indices", "experts", "selected"}
+_ID_WORDS = {"id", "ids", "idx", "idxs", "index", "indexes", "ind", "inds", "indices", "experts", "sel", "selected"}
 _ROUTER_WORDS = {"score", "logits", "gating"}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 

@@ -70,6 +70,7 @@ def test_block_fp8_with_either_input():
         ({}, "give one of offsets, masked_m and topk_ids"),
         ({"offsets": COUNTS}, "for counts, give their cumsum"),
         ({"offsets": torch.tensor([6, 6, 6, 7, 7])}, "for counts, give their cumsum"),
+        ({"offsets": torch.full((5,), 6)}, "for counts, give their cumsum"),
         ({"offsets": COUNTS * 0}, "no row of x belongs to an expert"),
         ({"offsets": COUNTS[1:]}, r"must be \[5\]"),
         ({"masked_m": COUNTS}, r"must be \[E, M, K\]"),
