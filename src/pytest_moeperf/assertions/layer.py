@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput, one_of, size_up_to
-from ..formats import mix_of, parts_of
+from ..formats import mix_of
 from ..formats.base import Format
 from ..formats.matrices import Matrices
 from ..models.model import ACTIVATION_SETTINGS, ACTIVATION_SYNONYMS, MAX_LIMIT, Model
@@ -19,10 +19,11 @@ from ..ops.diagnosis.calls import places_of
 from ..ops.forward import ACTIVATIONS, w13_order_of
 from ..ops.layer import LayerBatch
 from ..ops.weights import LayerWeights
-from .arguments import FLOATS, described, expert_ids, factors_of, output_of, require_shape, tensor_of, with_shape
-from .inputs import arithmetic_of, layer_dtype, read_rows, static_scales
+from .arguments import FLOATS, described, expert_ids, output_of, require_shape, tensor_of, with_shape
+from .inputs import arithmetic_of, layer_dtype, read_rows
 from .judging import Wording, assertion, common_advice, kernel_error
-from .matrices import Given, Reading, read_together
+from .layer_weights import expert_places, read_weights, split
+from .matrices import Given
 from .scale_layouts import PACKINGS
 
 GPT_OSS_LIMIT = 7.0
@@ -104,14 +105,14 @@ def assert_moe_close(
     gate_up = Given.of("w13", w13, w13_scale, w13_zp, swizzled)
     gate_up = replace(gate_up, parts=2 if ACTIVATIONS[name].gated else 1)
     hidden = _hidden_size(x, output)
-    readings = _read_weights(gate_up, Given.of("w2", w2, w2_scale, w2_zp, swizzled), hidden, format)
+    readings = read_weights(gate_up, Given.of("w2", w2, w2_scale, w2_zp, swizzled), hidden, format)
     order = w13_order_of(w13_order, name)
     has_biases = w13_bias is not None or w2_bias is not None
-    *gates, up = _split(readings[0], order, w13_global_scale, w13_bias, has_biases, ("a1_scale", a1_scale))
+    *gates, up = split(readings[0], order, w13_global_scale, w13_bias, has_biases, ("a1_scale", a1_scale))
     gate = gates[0] if gates else readings[0].matrices(slice(0))
-    (down,) = _split(readings[1], order, w2_global_scale, w2_bias, has_biases, ("a2_scale", a2_scale))
+    (down,) = split(readings[1], order, w2_global_scale, w2_bias, has_biases, ("a2_scale", a2_scale))
 
-    places = _places(expert_map, len(up.data))
+    places = expert_places(expert_map, len(up.data))
     ids, routing_weights = _routing(topk_ids, topk_weights, x, len(places), expert_map is not None)
     require_shape(output, [(*x.shape[:-1], hidden), (len(ids), hidden)])
     if not len(ids):
@@ -181,67 +182,6 @@ def _hidden_size(x: Tensor, output: Tensor) -> int:
         raise BadInput(f"x is {[*x.shape]}, and must be [tokens, hidden]")
     is_packed = 2 in PACKINGS[x.dtype] and output.shape[-1:] != x.shape[-1:]
     return 2 * x.shape[-1] if is_packed else x.shape[-1]
-
-
-def _read_weights(gate_up: Given, down: Given, hidden: int, format: str | None) -> list[Reading]:
-    formats = [None, None] if format is None else [*parts_of(str(format))[1:]]
-
-    def shapes(w13: Given, w2: Given) -> list[list[list[int]]]:
-        """Those that each may have, if the rows of `w13` are right."""
-        experts, width = len(w13.data), w13.data.shape[1] // w13.parts
-        return [
-            [[experts, w13.parts * width, columns] for columns in w13.widths(hidden, formats[0])],
-            [[experts, hidden, columns] for columns in w2.widths(width, formats[1])],
-        ]
-
-    def fit(*pair: Given) -> bool:
-        return all([*given.data.shape] in fitting for given, fitting in zip(pair, shapes(*pair), strict=True))
-
-    for pair in ((gate_up, down), (gate_up.transposed, down.transposed)):
-        if fit(*pair):
-            return read_together(pair, [hidden, pair[0].data.shape[1] // gate_up.parts], formats)
-    for name, pair in (("w13", (gate_up.transposed, down)), ("w2", (gate_up, down.transposed))):
-        if fit(*pair):
-            raise BadInput(f"w13 is {described(gate_up.data)} and w2 is {described(down.data)}; give {name}.mT")
-    first, second = (" or ".join(map(str, fitting)) or "of another width" for fitting in shapes(gate_up, down))
-    rows = "2I" if gate_up.parts > 1 else "I"
-    raise BadInput(
-        f"w13 is {described(gate_up.data)} and w2 is {described(down.data)}, and the hidden size is {hidden}."
-        f" They are [E, {rows}, H] and [E, H, I], so w13 would be {first}, and w2 {second}."
-        + ("" if gate_up.data.dtype in FLOATS else " Give the codes as they are before a kernel's own repacking.")
-    )
-
-
-def _split(
-    reading: Reading, order: str, global_scale: object, bias: object, has_biases: bool, static: tuple[str, object]
-) -> list[Matrices]:
-    """Gate and up, or the single matrix."""
-    name, parts, (experts, rows, _) = reading.given.name, reading.given.parts, reading.given.data.shape
-    halves = (
-        [slice(0, None, 2), slice(1, None, 2)] if order == "interleaved" else [slice(rows // 2), slice(rows // 2, None)]
-    )
-    factors = None if global_scale is None else factors_of(f"{name}_global_scale", global_scale, experts, parts)
-    biases = torch.zeros(experts, rows) if bias is None else tensor_of(f"{name}_bias", bias, FLOATS).cpu()
-    with_shape(f"{name}_bias", biases, (experts, rows), "one for each row of each expert")
-    split = [
-        replace(
-            reading.matrices(own),
-            bias=biases[:, own] if has_biases else None,
-            global_scales=None if factors is None else factors[:, part],
-            input_scales=static_scales(*static, experts, parts),
-        )
-        for part, own in enumerate(halves if parts > 1 else [slice(None)])
-    ]
-    return split[::-1] if order == "up_gate" else split
-
-
-def _places(expert_map: object, experts: int) -> Tensor:
-    if expert_map is None:
-        return torch.arange(experts)
-    places = expert_ids("expert_map", expert_map, experts, " in the weights")
-    if places.dim() != 1 or not len(places):
-        raise BadInput(f"expert_map is {[*places.shape]}, and must have one entry for each expert of all the ranks")
-    return places.masked_fill(places == experts, -1)
 
 
 def _routing(topk_ids: object, topk_weights: object, x: Tensor, experts: int, is_mapped: bool) -> tuple[Tensor, Tensor]:

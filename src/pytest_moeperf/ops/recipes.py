@@ -4,6 +4,7 @@ import torch
 
 from ..core.arithmetic import FLOOR, POWER_OF_TWO, TF32, Arithmetic
 from ..formats.base import Format
+from ..formats.gguf import Gguf
 from .rounding import DTYPE_NAMES
 
 RECIPES = (
@@ -23,10 +24,12 @@ COLUMNS_IN_A_SUM, MOST_SUMS = 256, 16
 def usual_arithmetic(
     weight_format: Format, dtype: torch.dtype, static_scales: bool = False, depth: int | None = None
 ) -> Arithmetic:
-    """As in vLLM and SGLang. `dtype` is the layer's, and `static_scales` says whether the kernel is given those.
+    """As in vLLM, SGLang and ggml. `dtype` is the layer's, and `static_scales` says whether the kernel gets those.
 
     `depth` is the longest K of its matmuls. Without it, any K is allowed for.
     """
+    if isinstance(weight_format, Gguf):
+        return Arithmetic(activations="int8", group=weight_format.block)
     match weight_format.name:
         case "fp8_block":
             return Arithmetic(activations="fp8", group=weight_format.group)

@@ -219,6 +219,8 @@ def test_gguf_is_taken_by_name():
         return torch.from_numpy(data), {}, torch.from_numpy(dequantize(data, GGMLQuantizationType.Q4_0))
 
     assert check(hold, format="q4_0") < 0.005
+    with pytest.raises(AssertionError, match="int8 activations per 32"):
+        check(hold, 32, 32, format="q4_0", arithmetic=None, activation="gelu")
 
 
 @pytest.mark.parametrize(
