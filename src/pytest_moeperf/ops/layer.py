@@ -144,8 +144,10 @@ class LayerReference(RowReference):
     ) -> Versions:
         slices = emulation.arithmetic.down_slices if name == "down" else 1
         matrices, loads = getattr(self.weights, name), routed.loads
+        # A kernel may weight its input before or after it quantizes it, so what is cut off there is not certain.
+        saturates = name == "down" or not self._layer.weights_on_input
         exact, emulated = emulation.of_matmul(name).grouped_products(
-            values[0], values[1], matrices, loads, slices, peaks[name][routed.tokens] if peaks else None
+            values[0], values[1], matrices, loads, slices, peaks[name][routed.tokens] if peaks else None, saturates
         )
         if matrices.bias is None:
             return exact, emulated

@@ -68,15 +68,17 @@ class Emulation:
         loads: Mapping[int, int],
         slices: int = 1,
         peaks: Tensor | None = None,
+        saturates: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """The same for the rows of several experts, one after another. `loads` has each expert's number of rows.
 
         With several slices of K, both use the weights that the kernel holds once it has loaded each slice.
+        Unless `saturates` is off, static scales cut `exact` off too.
         """
         inputs = emulated.chunk(slices, 1)
         static_scales = self.static_scales(matrices, loads)
         operands = [self.operand(values, static_scales, peaks) for values in inputs]
-        if static_scales is not None:
+        if static_scales is not None and saturates:
             exact = saturated(exact, self.arithmetic, static_scales)
         exact_output = exact.new_empty(len(exact), matrices.rows)
         by_slice = [emulated.new_empty(len(exact), matrices.rows) for _ in inputs]

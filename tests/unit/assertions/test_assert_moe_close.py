@@ -16,6 +16,10 @@ def in_fp8(values, group=128):
     return fp8(values, (1, group))[2] if len(values) else values
 
 
+def in_static_fp8(scale):
+    return lambda rows: (rows / scale).clamp(-448, 448).to(E4M3).float() * scale
+
+
 def failure(*arguments, **keywords):
     with pytest.raises(AssertionError) as raised:
         assert_moe_close(*arguments, **keywords)
@@ -159,15 +163,22 @@ def test_an_input_of_zeros_and_a_rank_without_tokens_must_give_zeros():
 
 
 def test_what_a_static_scale_cuts_off_is_no_noise():
-    def in_static_fp8(scale):
-        return lambda rows: (rows / scale).clamp(-448, 448).to(E4M3).float() * scale
-
     layer = random_layer(tokens=24)
     keywords = {"arithmetic": Arithmetic(activations="fp8"), "a1_scale": 0.01, "a2_scale": 0.002}
     output = fused_moe(*layer, first=in_static_fp8(0.01), second=in_static_fp8(0.002))
     assert assert_moe_close(output, *layer, **keywords) < 0.06
     assert failure(output * 1.08, *layer, **keywords).endswith("Cause: the output is 1.08 times what it should be")
     assert "all tokens" in failure(fused_moe(*layer, first=in_fp8, second=in_fp8), *layer, **keywords)
+
+
+@pytest.mark.parametrize("quantizes_first", [False, True])
+def test_an_input_may_be_weighted_before_or_after_its_static_scale_cuts_it(quantizes_first):
+    x, w13, w2, mix, ids = random_layer(top_k=1)
+    mix, quantize = 3 + mix, in_static_fp8(0.01)
+    weighted = quantize(x.float()) * mix if quantizes_first else quantize(x * mix)
+    output = fused_moe(weighted, w13, w2, torch.ones_like(mix), ids, second=in_static_fp8(0.2)).bfloat16()
+    keywords = {"arithmetic": Arithmetic(activations="fp8"), "a1_scale": 0.01, "a2_scale": 0.2}
+    assert_moe_close(output, x, w13, w2, mix, ids, apply_router_weight_on_input=True, **keywords)
 
 
 def swiglu_oai(both):
