@@ -174,7 +174,7 @@ def test_what_a_static_scale_cuts_off_is_no_noise():
 @pytest.mark.parametrize("quantizes_first", [False, True])
 def test_an_input_may_be_weighted_before_or_after_its_static_scale_cuts_it(quantizes_first):
     x, w13, w2, mix, ids = random_layer(top_k=1)
-    mix, quantize = 3 + mix, in_static_fp8(0.01)
+    mix, quantize = 2 + mix, in_static_fp8(0.01)
     weighted = quantize(x.float()) * mix if quantizes_first else quantize(x * mix)
     output = fused_moe(weighted, w13, w2, torch.ones_like(mix), ids, second=in_static_fp8(0.2)).bfloat16()
     keywords = {"arithmetic": Arithmetic(activations="fp8"), "a1_scale": 0.01, "a2_scale": 0.2}
