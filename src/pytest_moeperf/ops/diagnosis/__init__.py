@@ -61,8 +61,11 @@ def explain(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str 
 
 def _row_size(subject: Subject, batch: object) -> int:
     """The weights behind one row of the output."""
-    slots = Rows.of([subject.call(batch)]).places.shape[1]
-    return slots * sum(stored.rows * stored.columns for stored in subject.matrices.values())
+    return _slots(subject, batch) * sum(stored.rows * stored.columns for stored in subject.matrices.values())
+
+
+def _slots(subject: Subject, batch: object) -> int:
+    return Rows.of([subject.call(batch)]).places.shape[1]
 
 
 def _reference(case: Case, weights: object, wrong: Wrong) -> RowReference:
@@ -72,9 +75,8 @@ def _reference(case: Case, weights: object, wrong: Wrong) -> RowReference:
 
 
 def _evidence(reference: RowReference, subject: Subject, wrong: Wrong) -> Evidence:
-    slots = Rows.of([subject.call(wrong.batches[0])]).places.shape[1]
     return Evidence(
-        Plain.of(subject.matrices, subject.layer, slots),
+        Plain.of(subject.matrices, subject.layer, _slots(subject, wrong.batches[0])),
         calls=[subject.call(batch) for batch in wrong.batches],
         got=without_unwritten(torch.cat([*wrong.outputs])),
         expected=reference.expected(wrong.arithmetic).exact,
@@ -114,10 +116,10 @@ def _other_layer(case: Case, evidence: Evidence) -> str | None:
 
 def _cause_of_no_output(case: Case, weights: object, subject: Subject, wrong: Wrong) -> str | None:
     """A small call may lie wholly in a dropped tail, and only a larger one shows where that begins."""
-    larger = replace(case, tokens=max(case.tokens, TELLING_TOKENS), routing="uniform", rows=()).planned(draws=1)
-    operation = operation_of(larger)
     if wrong.run is None:
         return "the output is all zeros"
+    larger = replace(case, tokens=max(case.tokens, TELLING_TOKENS), routing="uniform", rows=()).planned(draws=1)
+    operation = operation_of(larger)
     if operation.why_unsupported(larger):
         return None
     wrong = _again(wrong, operation.batches(larger))
@@ -140,15 +142,15 @@ def _cause_within_the_noise(reference: RowReference, subject: Subject, wrong: Wr
 
 def _cause(subject: Subject, wrong: Wrong, evidence: Evidence) -> str | None:
     """The cheap and exact ways come first, and those that need more calls of the kernel last."""
-    correct, is_large = evidence.correct, evidence.row_size > MOST_WEIGHTS
-    in_experts = layer_suspects(correct) if is_large else expert_suspects(correct, wrong.arithmetic)
+    correct, row_size = evidence.correct, _row_size(subject, wrong.batches[0])
+    in_experts = layer_suspects(correct) if row_size > MOST_WEIGHTS else expert_suspects(correct, wrong.arithmetic)
     suspects = chain(routing_suspects(evidence, subject, wrong.batches), in_experts)
     throughout, in_places = evidence.verified(suspects)
     if cause := throughout or slot_cause(evidence, subject.is_routed):
         return cause
     if in_places:
         return f"{evidence.scope() or 'in some rows only, '}{in_places}"
-    if wrong.run is None or evidence.row_size > MOST_PROBED:
+    if wrong.run is None or row_size > MOST_PROBED:
         return None
     # A routing weight of zero on the input would not hide an expert that has biases.
     if subject.layer.weights_on_input and subject.layer.biases:

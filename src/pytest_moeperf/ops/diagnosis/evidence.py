@@ -61,13 +61,8 @@ class Evidence:
         return _spread((self.errors <= WRONG_MULTIPLE * self.noise).nonzero()[:, 0], self.most_rows // 2)
 
     @property
-    def row_size(self) -> int:
-        """The weights behind one row of the output."""
-        return self.correct.expert_size * self.rows.places.shape[1]
-
-    @property
     def most_rows(self) -> int:
-        return max(min(MOST_ROWS, MOST_WEIGHTS // self.row_size), 2)
+        return max(min(MOST_ROWS, MOST_WEIGHTS // (self.correct.expert_size * self.rows.places.shape[1])), 2)
 
     def left_over(self, rows: Tensor, output: Tensor) -> float:
         """How far this output is from those wrong rows, as a share of how far it may be."""
