@@ -14,6 +14,7 @@ from ..core.errors import BadInput, KernelFailure
 from ..formats.base import Format
 from ..ops import Case, operation_of
 from ..ops.base import Wrong
+from ..ops.rounding import forget_decoded
 from ..ops.rows import RowReference
 from ..ops.verdict import judge
 from .arguments import dtype_name
@@ -33,6 +34,9 @@ def assertion(check: Callable[Arguments, float]) -> Callable[Arguments, float]:
                 return check(*arguments, **keywords)
         except (BadInput, KernelFailure) as error:
             raise error.with_traceback(None) from None
+        finally:
+            # The cache would keep the user's weights alive, on a GPU too.
+            forget_decoded()
 
     return checked
 

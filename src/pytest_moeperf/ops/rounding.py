@@ -154,3 +154,7 @@ def _decoded(matrices: Matrices, expert: int, slices: int) -> Iterable[_Held]:
 @lru_cache(maxsize=6)
 def _kept(matrices: Matrices, slices: int) -> dict[int, list[_Held]]:
     return {}
+
+
+def forget_decoded() -> None:
+    _kept.cache_clear()

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 from user_layers import E4M3, exponents, fp4, fp8, fused_moe, integers, random_layer, silu_and_mul, swizzle
 
 from pytest_moeperf import Arithmetic, assert_moe_close
@@ -282,6 +283,14 @@ def test_bad_arguments_are_no_verdict(change, message):
     arguments = dict(zip(names, (fused_moe(*layer), *layer), strict=True))
     with pytest.raises(ValueError, match=message):
         assert_moe_close(**arguments | change(arguments))
+
+
+def test_the_users_weights_are_not_kept():
+    layer = random_layer()
+    storage = StorageWeakRef(layer[1].untyped_storage())
+    assert_moe_close(fused_moe(*layer), *layer)
+    del layer
+    assert storage.expired()
 
 
 def test_an_output_of_the_wrong_shape_fails():
