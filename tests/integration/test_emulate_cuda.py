@@ -35,7 +35,7 @@ def test_each_outcome_is_labelled_and_nothing_is_timed(run_on):
     for line in (
         "moeperf: *, cuda (emulated)",
         "layer * card.right * sm_90 (emulated) *",
-        "card.overruns on *: * is outside the call's tensors, at offset 1024 of `*`, which has 1024 *",
+        "card.overruns on *: * is outside the GPU's tensors, at offset 1024 of `*`, which has 1024 *",
         "2 x card.novel: cannot emulate CUDA: the emulator does not know the instruction at `novel.u32`",
         "2 x card.compiled: cannot emulate CUDA: it needs torch's own CUDA operators*",
         "2 x card.absent: no_such_library is not installed",

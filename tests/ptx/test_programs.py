@@ -129,7 +129,7 @@ def test_a_long_loop_of_reads_is_no_deadlock(launch, compiled):
 
 
 def test_a_block_may_not_exceed_its_launch_bounds(emulate, compiled):
-    with pytest.raises(KernelFailure, match="takes blocks of 1 to 32 threads, and not of 64"):
+    with pytest.raises(KernelFailure, match="takes blocks of at most 32 threads, not 64"):
         emulate(compiled(PROGRAMS), "patient", 1, 64, count=numbers(1), out=numbers(0))
 
 

@@ -1,7 +1,7 @@
 // Copies that run beside the threads. Their target is garbage from their start, and they end only when waited for.
 #include <stdlib.h>
 
-#include "machine.h"
+#include "asynchronous.h"
 
 Pending *ptx_put_off(Warp *warp, u32 lane, enum Queue queue, void (*finish)(Warp *, const u64 *)) {
     if (warp->pending_count == warp->pending_room)

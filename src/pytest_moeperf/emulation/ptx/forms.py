@@ -10,9 +10,11 @@ from string import Template
 from typing import NamedTuple
 
 from ..building import shared_library
-from .instructions import INSTRUCTIONS, TYPES, Instruction, Kind
+from .instructions import INSTRUCTIONS
+from .instructions.entry import TYPES, Instruction, Kind
 
-HEADERS, SOURCES = ("numbers.h", "machine.h"), ("scheduler.c", "asynchronous.c", "tensor_memory.c")
+HEADERS = ("numbers.h", "machine.h", "asynchronous.h", "matrix.h")
+SOURCES = sorted(file.name for file in Path(__file__).parent.glob("*.c"))
 # Integers wrap and floats round after each operation, as in PTX.
 FLAGS = ("-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-trapping-math", "-fno-math-errno", "-w", "-lm")
 CONSTANT, DROPPED = 0, -1

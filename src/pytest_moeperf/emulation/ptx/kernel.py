@@ -43,7 +43,7 @@ L40S = Card("NVIDIA L40S", (8, 9), 142, 101376)
 
 @cache
 def _own_source() -> list[str]:
-    return [file.read_text() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    return [file.read_text() for file in sorted(Path(__file__).parent.rglob("*.py"))]
 
 
 class PtxKernel:
@@ -55,6 +55,7 @@ class PtxKernel:
 
         self._gpu = card
         self._program: Program = pickle.loads(cached("program", (ptx, name, _own_source()), make).read_bytes())
+        self._executed = np.zeros(len(self._program.table), np.uint8)
         table, self._constants = self._program.table, {}
         table[:, 0] = np.array([address_of(form.source) for form in self._program.forms])[table[:, 0]]
         for variable, places in self._program.constants:
@@ -76,9 +77,10 @@ class PtxKernel:
         """`arguments` has the bytes of each parameter. The kernel may touch the `tensors`, and no other memory."""
         program, threads = self._program, math.prod(block)
         shared_bytes += program.sizes["shared"]
-        if threads not in program.threads:
-            least, most = program.threads[0], program.threads[-1]
-            raise KernelFailure(f"the kernel takes blocks of {least} to {most} threads, and not of {threads}")
+        if program.required_block not in (None, tuple(block)):
+            raise KernelFailure(f"the kernel takes blocks of {program.required_block} threads, not {tuple(block)}")
+        if threads > program.most_threads:
+            raise KernelFailure(f"the kernel takes blocks of at most {program.most_threads} threads, not {threads}")
         grid_fits = all(0 < size <= most for size, most in zip(grid, LARGEST_GRID, strict=True))
         if not grid_fits or shared_bytes - FIRST_SHARED > self._gpu.shared_bytes:
             asked = (
@@ -98,7 +100,14 @@ class PtxKernel:
             name: (constant.ctypes.data, constant.ctypes.data + constant.nbytes)
             for name, constant in self._constants.items()
         }
-        arrays = (program.table, program.operands, registers, parameters, np.array(list(spans.values()), np.uint64))
+        arrays = (
+            program.table,
+            program.operands,
+            registers,
+            parameters,
+            np.array(list(spans.values()), np.uint64),
+            self._executed,
+        )
         local_bytes = program.sizes["local"] + -program.sizes["local"] % 16
         sizes = (
             len(spans),

@@ -11,7 +11,7 @@ enum { GARBAGE = 0xff };
 typedef struct Warp Warp;
 typedef struct Block Block;
 
-// instructions.py has the same kinds. program.py fills in an Instruction, and kernel.py a Launch.
+// instructions/entry.py has the same kinds. program.py fills in an Instruction, and kernel.py a Launch.
 enum Kind { PURE, EFFECT, POLL, COLLECTIVE, BARRIER, BRANCH, EXIT };
 typedef struct {
     void (*run)(Warp *, const s64 *operands, u32 lanes);
@@ -26,6 +26,7 @@ typedef struct {
     const u32 *special_registers;
     char *parameters;
     const Span *tensors;
+    u8 *executed;  // This has a flag for each instruction.
     u64 tensor_count, special_bytes, register_bytes, local_bytes, shared_bytes, parameter_bytes;
     u64 grid[3], threads, seed;
 } Launch;
@@ -120,46 +121,4 @@ INLINE void *in_(Warp *warp, u32 lane, u64 address, u32 size) {
     if (local < ptx.launch.local_bytes) return in_local(warp, lane, local, size);
     if (parameter < ptx.launch.parameter_bytes) return in_param(warp, lane, parameter, size);
     return in_global(warp, lane, address, size);
-}
-
-// These are in asynchronous.c.
-Pending *ptx_put_off(Warp *, u32 lane, enum Queue, void (*finish)(Warp *, const u64 *));
-void ptx_wait_for_groups(Warp *, u32 lanes, enum Queue, u32 left);
-int ptx_finish_awaited(Block *);
-void ptx_finish_all(Warp *);
-void ptx_copy(Warp *, u32 lane, u32 to, u64 from, u32 size, u32 used);
-void ptx_mbarrier_init(Warp *, u32 address, u32 count);
-void ptx_mbarrier_arrive(Warp *, u32 address, u32 count, s32 bytes);
-int ptx_mbarrier_has_passed(Warp *, u32 address, u32 parity);
-void ptx_move_tile(Warp *, u32 lane, u64 map, const s32 *place, u32 rank, u32 shared, u32 mbarrier);
-
-// A swizzle of so many bits trades the 16-byte pieces of a row, by the number of the 128-byte line that they are in.
-INLINE u32 swizzled(u32 address, u32 bits) { return address ^ (address >> 7 & low_bits(bits)) << 4; }
-
-// These are in tensor_memory.c.
-u32 ptx_tensor_allocate(Warp *, u32 columns);
-void ptx_tensor_free(Warp *, u32 address, u32 columns);
-const u32 *ptx_tensor_load(Warp *, u32 lane, u32 address, u32 columns);
-void ptx_tensor_copy(Warp *, u32 lane, u32 to, u64 from);
-void ptx_tensor_multiply(Warp *, u32 lane, u32 d, u64 a, u64 b, u32 how, u32 a_scales, u32 b_scales, pred adds);
-void ptx_tensor_commit(Warp *, u32 lane, u32 mbarrier);
-
-// D = A B + C, of 16 x 8. A register has `per` values along K, four lanes make up a row, and two halves make up K.
-INLINE void multiply_fragments(f32 d[4][LANES], u32 a[4][LANES], u32 b[2][LANES], f32 c[4][LANES], f32 (*value)(u32), int per) {
-    typedef f32 Row __attribute__((vector_size(32), aligned(4)));
-    f32 left[4][4][LANES], right[2][4][LANES], across[2][4][4][8], sums[16][8];
-    FOR(i, per) {
-        FOR(r, 4) for (int lane = 0; lane < LANES; lane++) left[r][i][lane] = value(a[r][lane] >> 32 / per * i);
-        FOR(r, 2) for (int lane = 0; lane < LANES; lane++) right[r][i][lane] = value(b[r][lane] >> 32 / per * i);
-        FOR(half, 2) FOR(quarter, 4) FOR(column, 8) across[half][i][quarter][column] = right[half][i][4 * column + quarter];
-    }
-    for (int row = 0; row < 8; row++) {
-        Row upper = {0}, lower = {0};
-        FOR(half, 2) FOR(quarter, 4) FOR(i, per) {
-            upper += left[2 * half][i][4 * row + quarter] * *(Row *)across[half][i][quarter];
-            lower += left[2 * half + 1][i][4 * row + quarter] * *(Row *)across[half][i][quarter];
-        }
-        *(Row *)sums[row] = upper, *(Row *)sums[row + 8] = lower;
-    }
-    FOR(r, 4) for (int lane = 0; lane < LANES; lane++) d[r][lane] = c[r][lane] + ((f32 *)sums)[r / 2 * 64 + 2 * lane + r % 2];
 }

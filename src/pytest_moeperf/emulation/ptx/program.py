@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .forms import CONSTANT, DROPPED, Form, Shape, form_of, unknown_form
-from .instructions import Kind
-from .syntax import Entry, Operand, Register, Statement, Symbol, Value, Variable
+from .instructions.entry import Kind
+from .syntax import Entry, Operand, Register, SourceLine, Statement, Symbol, Value, Variable
 
 LANES, FIRST_SHARED = 32, 1024
 Numbers = NDArray[np.int64]
@@ -33,18 +33,21 @@ CONSTANTS = {"WARP_SZ": LANES, "%cluster_ctarank": 0}
 
 @dataclass(frozen=True)
 class Program:
+    name: str
     forms: list[Form]
     table: Numbers
     """A row for each statement, with the fields of `Instruction` in machine.h. The first is a place in `forms`."""
     operands: Numbers
     descriptions: list[str]
+    lines: list[tuple[SourceLine, ...]]
     parameters: list[tuple[int, int]]
     """The offset and the size of each."""
     sizes: dict[str, int]
     """The bytes in each space, and those of a warp's registers."""
     constants: list[tuple[Variable, list[int]]]
     """The variables in global memory, each with the operands that are to hold its address."""
-    threads: range
+    most_threads: int
+    required_block: tuple[int, ...] | None
 
 
 def translate(entry: Entry) -> Program:
@@ -53,7 +56,7 @@ def translate(entry: Entry) -> Program:
     constants = {
         variable.name: (variable, list[int]()) for variable in entry.variables if variable.space in ("global", "const")
     }
-    statements = [*map(_normalized, entry.statements), Statement("ret", (), None, False, None, "")]
+    statements = [*map(_normalized, entry.statements), Statement("ret", (), None, False, None, ())]
     statements = [
         statement._replace(operands=tuple(_with(known, operand) for operand in statement.operands))
         for statement in statements
@@ -73,9 +76,19 @@ def translate(entry: Entry) -> Program:
                 constants[value.name][1].append(len(operands))
             operands.append((value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else slots.get(value, 0))
     parameters = [(offsets[variable.name], variable.size) for variable in entry.variables if variable.space == "param"]
-    descriptions = [_description(statement, constants) for statement in statements]
-    arrays = np.array(table, np.int64), np.array(operands, np.int64)
-    return Program(list(numbers), *arrays, descriptions, parameters, sizes, list(constants.values()), entry.threads)
+    return Program(
+        name=entry.name,
+        forms=list(numbers),
+        table=np.array(table, np.int64),
+        operands=np.array(operands, np.int64),
+        descriptions=[_description(statement, constants) for statement in statements],
+        lines=[statement.lines for statement in statements],
+        parameters=parameters,
+        sizes=sizes,
+        constants=list(constants.values()),
+        most_threads=entry.most_threads,
+        required_block=entry.required_block,
+    )
 
 
 def _layout(variables: list[Variable]) -> tuple[dict[str, int], dict[str, int]]:
@@ -134,7 +147,7 @@ def _form(statement: Statement, constants: dict[str, tuple[Variable, list[int]]]
 
 def _description(statement: Statement, constants: dict[str, tuple[Variable, list[int]]]) -> str:
     text = " ".join([statement.opcode, *_unknown_names(statement, constants)[:1]])
-    return f"`{text}` ({statement.line})" if statement.line else f"`{text}`"
+    return f"`{text}` ({', inlined at '.join(map(str, statement.lines))})" if statement.lines else f"`{text}`"
 
 
 def _allocate(statements: list[Statement], forms: list[Form]) -> tuple[dict[Value, int], int]:

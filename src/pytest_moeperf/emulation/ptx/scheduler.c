@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "machine.h"
+#include "asynchronous.h"
 
 enum Status { DONE, FAULT, UNKNOWN };
 // A block that makes this many rounds lets the others have a turn, in case it is waiting for one of them.
@@ -48,7 +48,7 @@ void ptx_find_tensor(u64 address, u32 size) {
             ptx.recent_tensor = *span;
             return;
         }
-    ptx_fault("an access of %u bytes is outside the call's tensors, at <a %lx>", size, address);
+    ptx_fault("an access of %u bytes is outside the GPU's tensors, at <a %lx>", size, address);
 }
 
 u32 ptx_random(u32 below) {
@@ -137,6 +137,7 @@ static void run_warp(Warp *warp) {
             const s64 *operands = ptx.launch.operands + it->operands;
             u32 lanes = group, leaving = 0;
             if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) continue;
+            ptx.launch.executed[at] = 1;
             switch (it->kind) {
             case EFFECT:
                 ptx.progress++;

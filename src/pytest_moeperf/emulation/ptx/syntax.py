@@ -42,6 +42,14 @@ class Operand(NamedTuple):
     is_address: bool = False
 
 
+class SourceLine(NamedTuple):
+    path: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.path).name}:{self.number}"
+
+
 class Statement(NamedTuple):
     opcode: str
     operands: tuple[Operand, ...]
@@ -49,8 +57,8 @@ class Statement(NamedTuple):
     guard_is_negated: bool
     target: int | None
     """For a branch, the number of the statement that it goes to."""
-    line: str
-    """Where the compiler says that it comes from."""
+    lines: tuple[SourceLine, ...]
+    """Where the compiler says that it comes from, and then where that was inlined."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +73,9 @@ class Variable:
 
 @dataclass
 class Entry:
-    threads: range
-    """The sizes of block that it may be launched with."""
+    name: str
+    most_threads: int
+    required_block: tuple[int, ...] | None
     statements: list[Statement] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
     """The parameters come first, in their order."""
@@ -74,16 +83,18 @@ class Entry:
 
 def read_entry(ptx: str, name: str | None = None) -> Entry:
     """The kernel with this name, or else the first."""
-    files = {number: PurePath(path).name for number, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx)}
+    files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx))
     ptx = re.sub(r"//.*", "", ptx)
-    head = re.search(rf"\.entry\s+{re.escape(name) if name else '[$A-Za-z0-9_]+'}\s*\(([^)]*)\)([^{{]*)", ptx)
+    head = re.search(rf"\.entry\s+({re.escape(name) if name else '[$A-Za-z0-9_]+'})\s*\(([^)]*)\)([^{{]*)", ptx)
     if head is None:
         raise NotEmulated(f"the PTX has no kernel {name or 'at all'}")
-    if re.search(r"\.reqnctapercluster(?!\s+1\s*,\s*1\s*,\s*1\b)", head[2]):
+    name, parameters, directives = head.groups()
+    if math.prod(_sizes("reqnctapercluster", directives) or ()) > 1:
         raise NotEmulated("the emulator does not know clusters of blocks")
     outer = re.findall(r"^(?:\.visible |\.weak )?((?:\.extern )?\.(?:shared|global|const)\b[^;]*)", ptx, re.MULTILINE)
-    variables = [variable for text in (head[1], *outer) for variable in _variables(text)]
-    entry = Entry(_threads(head[2]), variables=variables)
+    variables = [variable for text in (parameters, *outer) for variable in _variables(text)]
+    most_threads = min(math.prod(_sizes("maxntid", directives) or [MOST_THREADS]), MOST_THREADS)
+    entry = Entry(name, most_threads, _sizes("reqntid", directives), variables=variables)
     _Body(entry, files).read(ptx, head.end())
     return entry
 
@@ -92,10 +103,10 @@ def _product(text: str) -> int:
     return math.prod(map(int, re.findall(r"\d+", text)))
 
 
-def _threads(directives: str) -> range:
-    match = re.search(r"\.(max|req)ntid([\d\s,]+)", directives)
-    most = _product(match[2]) if match else MOST_THREADS
-    return range(most if match and match[1] == "req" else 1, min(most, MOST_THREADS) + 1)
+def _sizes(directive: str, text: str) -> tuple[int, ...] | None:
+    """Those that a directive leaves out are 1."""
+    match = re.search(rf"\.{directive}([\d\s,]+)", text)
+    return (*map(int, match[1].split(",")), 1, 1)[:3] if match else None
 
 
 def _variables(text: str) -> Iterator[Variable]:
@@ -128,7 +139,7 @@ class _Body:
     def read(self, ptx: str, start: int) -> None:
         labels: dict[tuple[int, str], int] = {}
         branches: dict[int, list[tuple[int, str]]] = {}
-        statements, location = self._entry.statements, ""
+        statements, lines = self._entry.statements, tuple[SourceLine, ...]()
         for part in _PART.finditer(ptx, start):
             brace, label, new_location, text = part.groups()
             if brace:
@@ -139,7 +150,7 @@ class _Body:
                 labels[self._scopes[0], label] = len(statements)
             elif new_location:
                 places = re.findall(r"(?:^|inlined_at)\s*(\d+)\s+(\d+)", new_location)
-                location = ", inlined at ".join(f"{self._files.get(file, '?')}:{line}" for file, line in places)
+                lines = tuple(SourceLine(self._files.get(file, "?"), int(number)) for file, number in places)
             elif text.startswith("."):
                 self._declare(text)
             elif match := _STATEMENT.match(text):
@@ -147,7 +158,7 @@ class _Body:
                 if opcode.startswith("bra"):
                     branches[len(statements)], operands = [(scope, operands.strip()) for scope in self._scopes], ""
                 guarded = self._value(guard) if guard else None
-                statements.append(Statement(opcode, self._operands(operands), guarded, bool(negation), None, location))
+                statements.append(Statement(opcode, self._operands(operands), guarded, bool(negation), None, lines))
             else:
                 raise NotEmulated(f"the emulator cannot read the statement `{text}`")
         for number, names in branches.items():

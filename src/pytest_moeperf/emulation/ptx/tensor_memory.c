@@ -1,7 +1,7 @@
 // The tensor core of SM100, and its memory of 128 lanes by 512 columns. An address is lane << 16 | column.
 #include <stdlib.h>
 
-#include "machine.h"
+#include "matrix.h"
 
 enum { ROWS = 128, COLUMNS = 512, UNIT = 32 };
 

@@ -1,0 +1,20 @@
+"""What each instruction does, after NVIDIA's manual "Parallel Thread Execution ISA". Anything else is refused.
+
+An entry has a pattern for the whole opcode, its operands, and C for one lane.
+
+- In a pattern a dot is a dot, and `<int>` is a set of types from TYPES. The type that matched is T.
+- An operand has the type T unless it names another after a colon. `=d` is a result, `[p]` an address, `{v}` a vector
+  with `v_count` elements, and `n?` may be left out, and is then 0.
+- In the C, `$name` is a named group of the pattern, `$N` the bits of T, `$U` is T unsigned, and `$W` is twice as wide.
+- With a packed type such as f16x2, the C runs for each half. With `.ftz`, subnormal floats are flushed around it.
+- The C of a collective runs once for the warp, and its operands have a last index for the lane.
+"""
+
+from .arithmetic import ARITHMETIC
+from .asynchronous import ASYNCHRONOUS
+from .matrix import MATRIX
+from .memory import MEMORY
+from .tensor_memory import TENSOR_MEMORY
+from .warps import CONTROL, WARPS
+
+INSTRUCTIONS = [*ARITHMETIC, *ASYNCHRONOUS, *MEMORY, *CONTROL, *WARPS, *MATRIX, *TENSOR_MEMORY]

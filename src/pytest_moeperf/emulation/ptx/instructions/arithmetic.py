@@ -1,0 +1,116 @@
+"""Instructions that stay within a lane's registers."""
+
+from .entry import COMPARISON, FTZ, SPACE, I
+
+INTEGERS = [
+    I("(?P<op>add|sub|min|max).<int>", "=d, a, b", "d = op_$op(a, b)"),
+    I("mul.lo.<int>", "=d, a, b", "d = a * b"),
+    I("mul.hi.<int>", "=d, a, b", "d = ($W)a * b >> $N"),
+    I("mul.wide.<int>", "=d:$W, a, b", "d = ($W)a * b"),
+    I("mad.lo.<int>", "=d, a, b, c", "d = a * b + c"),
+    I("mad.wide.<int>", "=d:$W, a, b, c:$W", "d = ($W)a * b + c"),
+    # The manual leaves division by zero to the machine. It must not trap, since its result is often dropped.
+    I("div.<int>", "=d, a, b", "d = b == 0 ? -1 : b < 0 && b == -1 ? -a : a / b"),
+    I("rem.<int>", "=d, a, b", "d = b == 0 ? -1 : b < 0 && b == -1 ? 0 : a % b"),
+    I("neg.<int>", "=d, a", "d = -a"),
+    I("abs.<int>", "=d, a", "d = a < 0 ? -a : a"),
+]
+
+BITS = [
+    I("(?P<op>and|or|xor).<bits pred>", "=d, a, b", "d = op_$op(a, b)"),
+    I("not.<bits pred>", "=d, a", "d = ~a"),
+    I("shl.<bits>", "=d, a, n:u32", "d = n < $N ? a << n : 0"),
+    I("shr.<bits int>", "=d, a, n:u32", "d = n < $N ? a >> n : -(a < 0)"),
+    I("shf.l.wrap.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) << n % 32 >> 32"),
+    I("shf.r.wrap.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) >> n % 32"),
+    I("shf.l.clamp.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) << op_min(n, 32) >> 32"),
+    I("shf.r.clamp.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) >> op_min(n, 32)"),
+    I("popc.<bits>", "=d:u32, a", "d = __builtin_popcountll(a)"),
+    I("clz.<bits>", "=d:u32, a", "d = a ? __builtin_clzll(a) - (64 - $N) : $N"),
+    I("brev.<bits>", "=d, a", "d = 0; for (int bit = 0; bit < $N; bit++) d = d << 1 | (a >> bit & 1)"),
+    I("bfind.(?P<T>u32)", "=d, a", "d = a ? 31 - __builtin_clz(a) : -1"),
+    I("bfind.shiftamt.(?P<T>u32)", "=d, a", "d = a ? __builtin_clz(a) : -1"),
+    I(
+        "bfe.<int>",
+        "=d, a, start:u8, count:u8",
+        """$U field = start < $N ? a >> start : -(a < 0), mask = low_bits(count);
+        int is_negative = ($T)-1 < 0 && count && field >> (op_min(count, $N) - 1) & 1;
+        d = is_negative ? field | ~mask : field & mask""",
+    ),
+    I(
+        "bfi.<bits>",
+        "=d, a, b, start:u8, count:u8",
+        "$U mask = low_bits(count) << start % $N; d = start < $N ? (b & ~mask) | (a << start & mask) : b",
+    ),
+    I(
+        "lop3.b32",
+        "=d, a, b, c, table",
+        "d = 0; FOR(row, 8) d |= -(table >> row & 1) & (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c)",
+    ),
+    I(
+        "prmt.b32",
+        "=d, a, b, choices",
+        """d = 0;
+        FOR(place, 4) {
+            u32 choice = choices >> 4 * place, byte = (choice & 4 ? b : a) >> 8 * (choice & 3) & 255;
+            d |= (choice & 8 ? 255 * (byte >> 7) : byte) << 8 * place;
+        }""",
+    ),
+]
+
+# An approximate instruction gives the C library's result here, which is within the error that the manual allows.
+FLOATS = [
+    I(f"(?P<op>add|sub|mul)(?:.rn)?{FTZ}.<float half>", "=d, a, b", "d = op_$op(a, b)"),
+    I(f"fma.rn{FTZ}.<float>", "=d, a, b, c", "d = fmaf(a, b, c)"),
+    I("fma.rn.<half>", "=d, a, b, c", "d = sticky_sum((double)a * b, c)"),
+    I(f"fma.r(?P<up>m|p){FTZ}.<f32>", "=d, a, b, c", "d = directed_sum((double)a * b, c, '$up' == 'p')"),
+    I(f"div.(?:rn|full){FTZ}.<f32>", "=d, a, b", "d = a / b"),
+    I(f"div.approx{FTZ}.<f32>", "=d, a, b", "d = fabsf(b) > 0x1p126f ? a * flushed(1 / b) : a / b"),
+    I(f"rcp.(?:rn|approx){FTZ}.<f32>", "=d, a", "d = 1 / a"),
+    I(f"sqrt.(?:rn|approx){FTZ}.<f32>", "=d, a", "d = sqrtf(a)"),
+    I(f"rsqrt.approx{FTZ}.<f32>", "=d, a", "d = 1 / sqrtf(a)"),
+    I(f"ex2.approx{FTZ}.<f32>", "=d, a", "d = exp2f(a)"),
+    I(f"lg2.approx{FTZ}.<f32>", "=d, a", "d = log2f(a)"),
+    I("tanh.approx.<f32>", "=d, a", "d = tanhf(a)"),
+    I(f"neg{FTZ}.<f32 half>", "=d, a", "d = -a"),
+    I(f"abs{FTZ}.<f32 half>", "=d, a", "d = fabsf(a)"),
+    I("copysign.<f32>", "=d, a, b", "d = copysignf(b, a)"),
+    I(f"min{FTZ}.<f32 half>", "=d, a, b", "d = lesser(a, b)"),
+    I(f"max{FTZ}.<f32 half>", "=d, a, b", "d = greater(a, b)"),
+    I(f"min{FTZ}.NaN.<f32 half>", "=d, a, b", "d = op_nan(a, b) ? NAN : lesser(a, b)"),
+    I(f"max{FTZ}.NaN.<f32 half>", "=d, a, b", "d = op_nan(a, b) ? NAN : greater(a, b)"),
+]
+
+CHOICES = [
+    I(f"setp.{COMPARISON}{FTZ}.(?P<T>[bsu](?:16|32|64)|f32|b?f16)", "=d:pred, a, b", "d = op_$op(a, b)"),
+    I(
+        f"setp.{COMPARISON}.(?P<join>and|or|xor){FTZ}.<bits int f32>",
+        "=d:pred, a, b, c:pred",
+        "d = op_$join(op_$op(a, b), c)",
+    ),
+    I("selp.<data>", "=d, a, b, c:pred", "d = c ? a : b"),
+]
+
+CONVERSIONS = [
+    I("mov.<data pred>", "=d, a", "d = a"),
+    I("mov.<bits>", "=d, {a}", "d = 0; FOR(i, a_count) d |= (a[i] & ($U)low_bits($N / a_count)) << $N / a_count * i"),
+    I("mov.<bits>", "={d}, a", "FOR(i, d_count) d[i] = a >> $N / d_count * i & ($U)low_bits($N / d_count)"),
+    I("cvt.(?P<D>[su](?:8|16|32|64)).(?P<T>[su](?:8|16|32|64))", "=d:$D, a", "d = a"),
+    I("cvt.rn.f32.(?P<T>[su](?:8|16|32|64))", "=d:f32, a", "d = a"),
+    I("cvt.rn.(?P<D>b?f16).(?P<T>[su](?:8|16|32))", "=d:$D, a", "d = sticky(a)"),
+    I(f"cvt(?:.rn)?{FTZ}.(?P<D>f32|b?f16).(?P<T>f32|b?f16)", "=d:$D, a", "d = a"),
+    I("cvt.rn.(?P<D>b?f16)x2.<f32>", "=d:b32, a, b", "d = to_$D(a) << 16 | to_$D(b)"),
+    I(f"cvt{FTZ}.sat.f32.<f32>", "=d, a", "d = saturated(a)"),
+    I(f"cvt.(?P<op>r[nzmp]i){FTZ}.f32.<f32>", "=d, a", "d = op_$op(a)"),
+    I(
+        f"cvt.(?P<op>r[nzmp]i){FTZ}.(?P<D>[su]32).<f32>",
+        "=d:$D, a",
+        "double least = ($D)-1 < 0 ? -0x1p31 : 0; d = a != a ? 0 : fmin(fmax(op_$op(a), least), least + 0xffffffff)",
+    ),
+    I("cvt.rn.satfinite.e4m3x2.<f32>", "=d:b16, a, b", "d = to_finite_e4m3(a) << 8 | to_finite_e4m3(b)"),
+    I("cvt.rn.f16x2.e4m3x2", "=d, a:b16", "d = to_f16(from_e4m3(a >> 8)) << 16 | to_f16(from_e4m3(a & 255))"),
+    I(f"cvta{SPACE}.(?P<T>u64)", "=d, a", "d = a + (u64)start_of_$space(warp, lane)"),
+    I(f"cvta.to{SPACE}.(?P<T>u64)", "=d, a", "d = a - (u64)start_of_$space(warp, lane)"),
+]
+
+ARITHMETIC = [*INTEGERS, *BITS, *FLOATS, *CHOICES, *CONVERSIONS]
