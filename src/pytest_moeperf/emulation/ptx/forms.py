@@ -92,7 +92,7 @@ def form_of(opcode: str, shapes: tuple[Shape, ...]) -> Form | None:
             least = sum(not parameter.is_optional for parameter in parameters)
             if least <= len(shapes) <= len(parameters) and all(map(_Parameter.takes, parameters, shapes)):
                 code = Template(instruction.code).substitute(words)
-                writer = _Writer(parameters, shapes, bool(words["packed"]), ".ftz" in opcode)
+                writer = _Writer(parameters, shapes, bool(words["packed"]), _flushed_type(opcode, words["T"]))
                 names = [parameter.name for parameter in parameters]
                 return Form(
                     instruction.kind,
@@ -105,7 +105,7 @@ def form_of(opcode: str, shapes: tuple[Shape, ...]) -> Form | None:
 
 def unknown_form() -> Form:
     """A kernel may well hold code that it never reaches, so an instruction is refused only when it is run."""
-    return Form(Kind.PURE, _Writer([], (), False, False).function('ptx_unknown("the instruction")', Kind.PURE))
+    return Form(Kind.PURE, _Writer([], (), False, None).function('ptx_unknown("the instruction")', Kind.PURE))
 
 
 def _words(groups: dict[str, str]) -> dict[str, str]:
@@ -113,6 +113,13 @@ def _words(groups: dict[str, str]) -> dict[str, str]:
     bits = int(re.sub(r"\D", "", name) or 32)
     wide = f"{'s' if name[0] == 's' else 'u'}{2 * bits}"
     return groups | {"T": name, "N": str(bits), "U": f"u{bits}", "W": wide, "packed": packed}
+
+
+def _flushed_type(opcode: str, own_type: str) -> str | None:
+    """In a conversion, `.ftz` applies only to f32."""
+    if ".ftz" not in opcode:
+        return None
+    return "f32" if opcode.startswith("cvt.") else own_type
 
 
 def _parameters(text: str, default: str) -> Iterator[_Parameter]:
@@ -125,7 +132,7 @@ class _Writer:
     parameters: list[_Parameter]
     shapes: tuple[Shape, ...]
     is_packed: bool
-    flushes: bool
+    flushed_type: str | None
 
     def function(self, code: str, kind: Kind) -> str:
         """The function gets the offsets of its registers, and its constants, in one list."""
@@ -164,7 +171,8 @@ class _Writer:
                 names = [f"{operand.name}[{n}]{index}" for n in range(len(places))]
             else:
                 declarations += f"{operand.type} {operand.name}{extent};"
-            flush, half = "flushed" if self.flushes and operand.type == "f32" else "", f"half * {operand.type[-2:]}"
+            flush = f"flushed_{operand.type}" if operand.type == self.flushed_type else ""
+            half = f"half * {operand.type[-2:]}"
             for name, place in zip(names, [" + ".join(places)] if operand.bracket == "[" else places, strict=True):
                 if not operand.is_result:
                     reads += (

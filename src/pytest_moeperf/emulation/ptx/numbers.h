@@ -25,6 +25,10 @@ typedef float f32, f16, bf16;
 INLINE f32 from_f32(u32 bits) { return (union { u32 bits; f32 value; }){.bits = bits}.value; }
 INLINE u32 to_f32(f32 value) { return (union { f32 value; u32 bits; }){.value = value}.bits; }
 
+typedef double f64;
+INLINE f64 from_f64(u64 bits) { return (union { u64 bits; f64 value; }){.bits = bits}.value; }
+INLINE u64 to_f64(f64 value) { return (union { f64 value; u64 bits; }){.value = value}.bits; }
+
 INLINE bf16 from_bf16(u32 bits) { return from_f32(bits << 16); }
 INLINE u32 to_bf16(f32 value) {
     u32 bits = to_f32(value);
@@ -79,13 +83,28 @@ INLINE f32 directed_sum(double a, double b, int up) {
     f32 near = (f32)sum;
     return (up ? near < sum : near > sum) ? nextafterf(near, up ? INFINITY : -INFINITY) : near;
 }
+INLINE f32 sum_rp(double a, double b) { return directed_sum(a, b, 1); }
+INLINE f32 sum_rm(double a, double b) { return directed_sum(a, b, 0); }
+INLINE f32 sum_rz(double a, double b) { return directed_sum(a, b, a + b <= 0); }
+INLINE f32 rounded_rp(double exact) { return sum_rp(exact, copysign(0, exact)); }
+INLINE f32 rounded_rm(double exact) { return sum_rm(exact, copysign(0, exact)); }
+INLINE f32 rounded_rz(double exact) { return sum_rz(exact, copysign(0, exact)); }
 
 INLINE f32 flushed(f32 value) { return fabsf(value) < 0x1p-126f ? copysignf(0, value) : value; }
+INLINE f16 flushed_f16(f16 value) { return to_f16(value) & 0x7c00 ? value : copysignf(0, value); }
+INLINE f64 flushed_f64(f64 value) { return fabs(value) < 0x1p-1022 ? copysign(0, value) : value; }
+#define flushed_f32 flushed
+#define flushed_bf16 flushed
 INLINE f32 saturated(f32 value) { return value > 0 ? (value < 1 ? value : 1) : 0; }
 
 // A NaN loses to a number, and -0 is below +0.
-INLINE f32 lesser(f32 a, f32 b) { return a < b || b != b || (a == b && signbit(a)) ? a : b; }
-INLINE f32 greater(f32 a, f32 b) { return -lesser(-a, -b); }
+#define op_fmin(a, b) ((a) < (b) || (b) != (b) || ((a) == (b) && signbit(a)) ? (a) : (b))
+#define op_fmax(a, b) (-op_fmin(-(a), -(b)))
+#define op_fminNaN(a, b) (op_nan(a, b) ? NAN : op_fmin(a, b))
+#define op_fmaxNaN(a, b) (op_nan(a, b) ? NAN : op_fmax(a, b))
+
+#define LEAST(type) ((type)((type)-1 < 0 ? 1ull << (8 * sizeof(type) - 1) : 0))
+#define MOST(type) ((type)~LEAST(type))
 
 INLINE u64 low_bits(u32 count) { return count >= 64 ? ~0ull : (1ull << count) - 1; }
 
@@ -99,6 +118,8 @@ INLINE u64 low_bits(u32 count) { return count >= 64 ? ~0ull : (1ull << count) - 
 #define op_min(a, b) ((a) < (b) ? (a) : (b))
 #define op_max(a, b) ((a) > (b) ? (a) : (b))
 #define op_exch(a, b) (b)
+#define op_inc(a, b) ((a) >= (b) ? 0 : (a) + 1)
+#define op_dec(a, b) ((a) == 0 || (a) > (b) ? (b) : (a) - 1)
 #define op_eq(a, b) ((a) == (b))
 #define op_ne(a, b) (((a) < (b)) | ((a) > (b)))
 #define op_lt(a, b) ((a) < (b))
@@ -117,7 +138,7 @@ INLINE u64 low_bits(u32 count) { return count >= 64 ? ~0ull : (1ull << count) - 
 #define op_leu(a, b) (!op_gt(a, b))
 #define op_gtu(a, b) (!op_le(a, b))
 #define op_geu(a, b) (!op_lt(a, b))
-#define op_rni rintf
-#define op_rzi truncf
-#define op_rmi floorf
-#define op_rpi ceilf
+#define op_rni(a) _Generic(a, f64: rint, default: rintf)(a)
+#define op_rzi(a) _Generic(a, f64: trunc, default: truncf)(a)
+#define op_rmi(a) _Generic(a, f64: floor, default: floorf)(a)
+#define op_rpi(a) _Generic(a, f64: ceil, default: ceilf)(a)

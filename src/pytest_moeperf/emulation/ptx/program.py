@@ -107,9 +107,7 @@ def _normalized(statement: Statement) -> Statement:
     if opcode.startswith("red."):
         dropped = Operand((Symbol("_"),) * len(operands[1].values))
         return statement._replace(opcode=f"atom{opcode[3:]}", operands=(dropped, *operands))
-    if opcode.startswith("call") and Symbol("__assertfail") in _values(statement):
-        return statement._replace(opcode="call.assertfail", operands=())
-    # This only prepares a call, and no call returns.
+    # This only prepares a call that passes a structure, and that call is then refused by its name.
     return statement._replace(opcode="fence.cta", operands=()) if opcode.startswith("st.param") else statement
 
 
