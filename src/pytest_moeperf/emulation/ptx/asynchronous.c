@@ -30,18 +30,29 @@ void ptx_wait_for_groups(Warp *warp, u32 lanes, enum Queue queue, u32 left) {
 
 void ptx_finish_all(Warp *warp) { FINISH_WHERE(warp, 1); }
 
-// The block can do nothing else, so the oldest work that signals an awaited mbarrier ends. The seed says whose.
+// The tensor core works in order, and an arrival that tracks a thread's copies follows them.
+static int comes_before(const Pending *work, const Pending *due) {
+    if (work > due || work->queue != due->queue) return 0;
+    return due->queue == TENSOR_CORE || (due->queue == COPIES && work->lane == due->lane);
+}
+
+// Finishes the oldest work that signals the mbarrier, and says whether there was any.
+static int finish_next_signal(Block *block, u32 mbarrier) {
+    for (Warp *warp = block->warps; warp < block->warps + block->warp_count; warp++)
+        for (Pending *due = warp->pending; due < warp->pending + warp->pending_count; due++)
+            if (due->mbarrier == mbarrier) {
+                FINISH_WHERE(warp, work == due || comes_before(work, due));
+                ptx.progress++;
+                return 1;
+            }
+    return 0;
+}
+
+// The block can do nothing else, so some work that signals an awaited mbarrier ends. The seed says whose.
 int ptx_finish_awaited(Block *block) {
     for (u32 turn = 0, first = ptx_random(block->warp_count); turn < block->warp_count; turn++) {
         u32 awaited = block->warps[(first + turn) % block->warp_count].awaited_mbarrier;
-        for (Warp *warp = block->warps; awaited && warp < block->warps + block->warp_count; warp++)
-            for (Pending *due = warp->pending; due < warp->pending + warp->pending_count; due++)
-                if (due->mbarrier == awaited) {
-                    int in_order = due->queue == TENSOR_CORE;
-                    FINISH_WHERE(warp, work == due || (in_order && work < due && work->queue == TENSOR_CORE));
-                    ptx.progress++;
-                    return 1;
-                }
+        if (awaited && finish_next_signal(block, awaited)) return 1;
     }
     return 0;
 }
@@ -73,14 +84,39 @@ static Mbarrier *mbarrier_at(Warp *warp, u32 address) {
 }
 
 void ptx_mbarrier_init(Warp *warp, u32 address, u32 count) {
+    if (!count || count >> 20) ptx_fault("an mbarrier cannot wait for %u arrivals", count);
     *(Mbarrier *)in_shared(warp, 0, address, 8) = (Mbarrier){.count = count, .missing = count};
 }
 
-void ptx_mbarrier_arrive(Warp *warp, u32 address, u32 count, s32 bytes) {
+// A pipeline's last signals are often never awaited. On a GPU they have long arrived.
+void ptx_mbarrier_invalidate(Warp *warp, u32 address) {
+    while (finish_next_signal(warp->block, address)) continue;
+    ptx.warp = warp;
+    memset(mbarrier_at(warp, address), GARBAGE, sizeof(Mbarrier));
+}
+
+// Returns the parity of the phase that was arrived in.
+u32 ptx_mbarrier_arrive(Warp *warp, u32 address, u32 count, s32 bytes) {
     Mbarrier *it = mbarrier_at(warp, address);
+    u32 phase = it->phase;
     if (count > it->missing) ptx_fault("too many arrive at the mbarrier at offset %u of shared memory", address - FIRST_SHARED);
     it->missing -= count, it->bytes += bytes;
     if (!it->missing && !it->bytes) it->phase ^= 1, it->missing = it->count;
+    return phase;
+}
+
+u32 ptx_mbarrier_leave(Warp *warp, u32 address, u32 count) {
+    mbarrier_at(warp, address)->count -= count;
+    return ptx_mbarrier_arrive(warp, address, count, 0);
+}
+
+static void finish_tracking(Warp *warp, const u64 *arguments) { ptx_mbarrier_arrive(warp, arguments[0], 1, 0); }
+
+// An arrival follows the thread's copies so far. If the mbarrier's count leaves it out, it is added now.
+void ptx_mbarrier_track_copies(Warp *warp, u32 lane, u32 address, int is_counted) {
+    mbarrier_at(warp, address)->missing += !is_counted;
+    Pending *work = ptx_put_off(warp, lane, COPIES, finish_tracking);
+    work->arguments[0] = work->mbarrier = address;
 }
 
 int ptx_mbarrier_has_passed(Warp *warp, u32 address, u32 parity) {

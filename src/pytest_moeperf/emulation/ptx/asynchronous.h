@@ -8,7 +8,10 @@ int ptx_finish_awaited(Block *);
 void ptx_finish_all(Warp *);
 void ptx_copy(Warp *, u32 lane, u32 to, u64 from, u32 size, u32 used);
 void ptx_mbarrier_init(Warp *, u32 address, u32 count);
-void ptx_mbarrier_arrive(Warp *, u32 address, u32 count, s32 bytes);
+void ptx_mbarrier_invalidate(Warp *, u32 address);
+u32 ptx_mbarrier_arrive(Warp *, u32 address, u32 count, s32 bytes);
+u32 ptx_mbarrier_leave(Warp *, u32 address, u32 count);
+void ptx_mbarrier_track_copies(Warp *, u32 lane, u32 address, int is_counted);
 int ptx_mbarrier_has_passed(Warp *, u32 address, u32 parity);
 void ptx_move_tile(Warp *, u32 lane, u64 map, const s32 *place, u32 rank, u32 shared, u32 mbarrier);
 

@@ -45,6 +45,8 @@ struct Warp {
     u32 index, next[LANES];
     u32 alive, parked, barred;  // These are sets of lanes. Parked ones wait for others of the warp.
     u32 barrier, has_arrived;
+    u32 ayes, noes;  // These are the votes of all threads at the last barrier that it passed.
+    u8 carry[LANES];
     u32 awaited_mbarrier;
     u64 polled_address;
     Pending *pending;
@@ -54,7 +56,8 @@ struct Warp {
 struct Block {
     char *shared;
     u32 *tensor_memory, allocated;  // Each bit of `allocated` stands for 32 columns.
-    u32 place[3], warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS];
+    u32 place[3], warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS], ayes[BARRIERS], noes[BARRIERS];
+    u64 clock;
     Warp warps[LANES];
 };
 
@@ -78,6 +81,8 @@ void ptx_find_tensor(u64 address, u32 size);
 void ptx_arrive_at_barrier(Warp *, u32 barrier, u32 threads);
 void ptx_wait_at_barrier(Warp *, u32 barrier, u32 threads);
 u32 ptx_random(u32 below);
+u32 ptx_print(Warp *, u32 lane, u64 format, u64 values);
+void ptx_fail_assertion(Warp *, u32 lane, u64 message);
 
 // This is a step of the hash FNV-1a.
 INLINE u64 hashed(u64 hash, u32 value) { return (hash ^ value) * 0x100000001b3; }

@@ -70,7 +70,11 @@ static void open_if_full(Block *block, u32 barrier) {
     if (!block->arrived[barrier] || block->arrived[barrier] < threads_expected(block, barrier)) return;
     block->arrived[barrier] = 0;
     for (Warp *warp = block->warps; warp < block->warps + block->warp_count; warp++)
-        if (warp->has_arrived && warp->barrier == barrier) warp->barred = warp->has_arrived = 0;
+        if (warp->has_arrived && warp->barrier == barrier) {
+            warp->barred = warp->has_arrived = 0;
+            warp->ayes = block->ayes[barrier], warp->noes = block->noes[barrier];
+        }
+    block->ayes[barrier] = block->noes[barrier] = 0;
 }
 
 static void expect_at_barrier(Block *block, u32 barrier, u32 threads) {

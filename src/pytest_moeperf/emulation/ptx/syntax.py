@@ -8,11 +8,14 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ...core.errors import NotEmulated
+from .literals import number, with_floats_as_bits
+from .rewriting import SPARE_PREDICATE, rewritten
 
 MOST_THREADS = 1024
 _PART = re.compile(r"\s*(?:([{}])|([$\w]+):(?!:)|\.loc\s(.*)|([^;]+);)")
 _STATEMENT = re.compile(r"(?:@(!?)([%$\w]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
-_OPERAND = re.compile(r"\[\s*([%$\w]+)\s*(?:\+\s*(-?\w+))?|\{([^}]*)\}|([^\s,\]|]+(?:\s*\|\s*[^\s,]+)?)")
+_OPERAND = re.compile(r"\[\s*([%$\w]+)([^\],]*)|\{([^}]*)\}|([^\s,\]][^,]*)")
+_CALL_PARAMETER = re.compile(r"\[\s*([%$\w]+)\s*(?:\+\s*0\s*)?\]")
 _VARIABLE = re.compile(
     r"(?P<extern>\.extern\s+)?\.(?P<space>shared|local|param|global|const)\s+(?:\.align\s+(?P<align>\d+)\s+)?"
     r"\.[a-z]+(?P<bits>\d+)\s+(?:\.ptr\s*(?:\.\w+\s*)?\.align\s+\d+\s+)?(?P<name>[$\w]+)(?P<counts>(?:\[\d*\])*)"
@@ -112,19 +115,12 @@ def _sizes(directive: str, text: str) -> tuple[int, ...] | None:
 def _variables(text: str) -> Iterator[Variable]:
     for match in _VARIABLE.finditer(text):
         width = int(match["bits"]) // 8
-        values = [_number(value.strip()) for value in (match["values"] or "0").split(",")]
+        values = [number(value.strip()) for value in (match["values"] or "0").split(",")]
         # One that starts as another's address is left out, and so is unknown to whatever uses it.
         if None not in values:
             content = b"".join(((value or 0) % 256**width).to_bytes(width, "little") for value in values)
             size, alignment = width * _product(match["counts"]), int(match["align"] or width)
             yield Variable(match["space"], match["name"], size, alignment, bool(match["extern"]), content)
-
-
-def _number(word: str) -> int | None:
-    """Floats are written as their bits. A double would need converting, and stays unknown."""
-    if re.fullmatch(r"0[fF][0-9a-fA-F]+", word):
-        return int(word[2:], 16)
-    return int(word.rstrip("U"), 0) if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0|[1-9]\d*)U?", word) else None
 
 
 class _Body:
@@ -135,49 +131,74 @@ class _Body:
         self._scopes: list[int] = []
         self._declared: dict[tuple[int, str], str] = {}
         self._values: dict[tuple[int, str], Value] = {}
+        self._labels: dict[tuple[int, str], int] = {}
+        self._branches: dict[int, list[tuple[int, str]]] = {}
+        self._branch_tables: dict[str, list[str]] = {}
 
     def read(self, ptx: str, start: int) -> None:
-        labels: dict[tuple[int, str], int] = {}
-        branches: dict[int, list[tuple[int, str]]] = {}
-        statements, lines = self._entry.statements, tuple[SourceLine, ...]()
+        statements, lines, last_label = self._entry.statements, tuple[SourceLine, ...](), ""
         for part in _PART.finditer(ptx, start):
             brace, label, new_location, text = part.groups()
-            if brace:
-                self._scopes = [part.start(), *self._scopes] if brace == "{" else self._scopes[1:]
+            if brace == "{":
+                self._scopes.insert(0, part.start())
+                self._declared[self._scopes[0], SPARE_PREDICATE] = "pred"
+            elif brace:
+                del self._scopes[0]
                 if not self._scopes:
                     break
             elif label:
-                labels[self._scopes[0], label] = len(statements)
+                self._labels[self._scopes[0], label], last_label = len(statements), label
             elif new_location:
                 places = re.findall(r"(?:^|inlined_at)\s*(\d+)\s+(\d+)", new_location)
-                lines = tuple(SourceLine(self._files.get(file, "?"), int(number)) for file, number in places)
+                lines = tuple(SourceLine(self._files.get(file, "?"), int(line)) for file, line in places)
+            elif text.startswith(".branchtargets"):
+                self._branch_tables[last_label] = text.replace(",", " ").split()[1:]
             elif text.startswith("."):
                 self._declare(text)
-            elif match := _STATEMENT.match(text):
-                negation, guard, opcode, operands = match.groups()
-                if opcode.startswith("bra"):
-                    branches[len(statements)], operands = [(scope, operands.strip()) for scope in self._scopes], ""
-                guarded = self._value(guard) if guard else None
-                statements.append(Statement(opcode, self._operands(operands), guarded, bool(negation), None, lines))
             else:
-                raise NotEmulated(f"the emulator cannot read the statement `{text}`")
-        for number, names in branches.items():
-            statements[number] = statements[number]._replace(target=next(labels[n] for n in names if n in labels))
+                self._add(text, lines)
+        for place, names in self._branches.items():
+            target = next(self._labels[name] for name in names if name in self._labels)
+            statements[place] = statements[place]._replace(target=target)
+
+    def _add(self, text: str, lines: tuple[SourceLine, ...]) -> None:
+        match = _STATEMENT.match(text)
+        if match is None:
+            raise NotEmulated(f"the emulator cannot read the statement `{text}`")
+        negation, guard, opcode, operands = match.groups()
+        if simpler := rewritten(opcode, operands, self._branch_tables):
+            if guard and opcode.startswith("brx"):
+                raise NotEmulated(f"the emulator does not know a guard on `{opcode}`")
+            for statement in simpler:
+                self._add(f"@{negation}{guard} {statement}" if guard else statement, lines)
+            return
+        if opcode.startswith("bra"):
+            self._branches[len(self._entry.statements)] = [(scope, operands.strip()) for scope in self._scopes]
+            operands = ""
+        elif opcode.startswith(("ld.param.", "st.param.")) and self._is_call_parameter(operands):
+            opcode, operands = f"mov.{opcode.rpartition('.')[2]}", _CALL_PARAMETER.sub(r"\1", operands)
+        read = self._operands(with_floats_as_bits(operands, opcode))
+        guarded = self._value(guard) if guard else None
+        self._entry.statements.append(Statement(opcode, read, guarded, bool(negation), None, lines))
+
+    def _is_call_parameter(self, operands: str) -> bool:
+        address = _CALL_PARAMETER.search(operands)
+        return address is not None and isinstance(self._value(address[1]), Register)
 
     def _declare(self, text: str) -> None:
-        if match := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL):
+        # A scalar that is passed to a function, or returned by it, is kept in a register.
+        if match := re.fullmatch(r"\.(?:reg|param)\s*\.(?!align)(\w+)\s+([^\[]*)", text):
             for name in match[2].split(","):
                 self._declared[self._scopes[0], re.sub(r"<\d+>", "<>", name.strip())] = match[1]
         else:
             self._entry.variables += [variable for variable in _variables(text) if variable.space != "param"]
 
     def _operands(self, text: str) -> tuple[Operand, ...]:
-        return tuple(
-            Operand((self._value(base), self._value(offset or "0")), is_address=True)
-            if base
-            else Operand(tuple(map(self._value, (vector or plain).replace("|", " ").replace(",", " ").split())))
-            for base, offset, vector, plain in _OPERAND.findall(text)
-        )
+        operands = []
+        for base, offset, vector, plain in _OPERAND.findall(text):
+            words = [base, "0" + offset] if base else re.split("[,|]", vector or plain)
+            operands.append(Operand(tuple(self._value(word.strip()) for word in words), is_address=bool(base)))
+        return tuple(operands)
 
     def _value(self, word: str) -> Value:
         if (key := (self._scopes[0], word)) not in self._values:
@@ -189,4 +210,5 @@ class _Body:
             for name in (word, word.rstrip("0123456789") + "<>"):
                 if kind := self._declared.get((scope, name)):
                     return Register(scope, word, 128 if "128" in kind else 64 if "64" in kind else 32, kind == "pred")
-        return Symbol(word) if (number := _number(word)) is None else number
+        value = number(word)
+        return Symbol(word) if value is None else value

@@ -10,11 +10,25 @@ An entry has a pattern for the whole opcode, its operands, and C for one lane.
 - The C of a collective runs once for the warp, and its operands have a last index for the lane.
 """
 
+from dataclasses import replace
+
 from .arithmetic import ARITHMETIC
 from .asynchronous import ASYNCHRONOUS
+from .entry import Instruction, Kind
 from .matrix import MATRIX
 from .memory import MEMORY
 from .tensor_memory import TENSOR_MEMORY
 from .warps import CONTROL, WARPS
 
-INSTRUCTIONS = [*ARITHMETIC, *ASYNCHRONOUS, *MEMORY, *CONTROL, *WARPS, *MATRIX, *TENSOR_MEMORY]
+WHOLE_WARP = 'if (~lanes) ptx_fault("an aligned instruction needs all 32 lanes, and the lanes %#x are gone", ~lanes);'
+
+
+def _with_checks(instruction: Instruction) -> Instruction:
+    """A collective goes on without the lanes that have exited, but one that is `.sync.aligned` is then undefined."""
+    if instruction.kind == Kind.COLLECTIVE and ".sync.aligned" in instruction.pattern:
+        return replace(instruction, code=WHOLE_WARP + instruction.code)
+    return instruction
+
+
+_SUBJECTS = (ARITHMETIC, ASYNCHRONOUS, MEMORY, CONTROL, WARPS, MATRIX, TENSOR_MEMORY)
+INSTRUCTIONS = [_with_checks(instruction) for subject in _SUBJECTS for instruction in subject]

@@ -30,13 +30,15 @@ TYPES = {
     "bits": "b(?:16|32|64)",
     "half": "b?f16(?:x2)?",
     "float": "f32(?:x2)?",
-    "data": "[bsu](?:8|16|32|64)|f32",
+    "data": "[bsu](?:8|16|32|64)|f32|f64",
     "pred": "pred",
     "f32": "f32",
+    "f64": "f64",
 }
 
 EFFECT, POLL, COLLECTIVE = Kind.EFFECT, Kind.POLL, Kind.COLLECTIVE
 FTZ = "(?:.ftz)?"
+NAN = "(?:.(?P<nan>NaN))?"
 SPACE = "(?:.(?P<space>global|shared|local|param|const)(?:::cta)?)?"
 SHARED = ".shared(?:::cta|::cluster)?"
 # One host thread runs everything, in one memory, so orders, scopes and hints for caches change nothing.

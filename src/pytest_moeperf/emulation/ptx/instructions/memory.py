@@ -4,10 +4,19 @@ from .entry import EFFECT, HINTS, ORDER, POLL, SPACE, VECTOR, I
 
 LOAD = "$T *from = in_$space(warp, lane, p, $N / 8 * d_count); FOR(i, d_count) d[i] = from[i]"
 CELL = "$T *cell = in_$space(warp, lane, p, $N / 8); d = *cell; warp->polled_address = (u64)cell;"
-ADD_HALVES = """u16 *cell = in_$space(warp, lane, p, $size); d = 0;
-    FOR(i, $size / 2) d |= cell[i] << 16 * i, cell[i] = to_$H(from_$H(cell[i]) + from_$H(a >> 16 * i & 0xffff))"""
+# Each register of the vector has one half or two.
+ADD_HALVES = """enum { halves = sizeof "$pair" == 1 ? 1 : 2 };
+    u16 *cell = in_$space(warp, lane, p, 2 * halves * a_count);
+    FOR(i, a_count) {
+        d[i] = 0;
+        FOR(half, halves) {
+            d[i] |= *cell << 16 * half;
+            *cell = to_$H(from_$H(*cell) + from_$H(a[i] >> 16 * half & 0xffff)), cell++;
+        }
+    }"""
 ADD_FLOATS = """f32 *cell = in_$space(warp, lane, p, 4 * a_count);
     FOR(i, a_count) d[i] = cell[i], cell[i] = flushed(flushed(cell[i]) + flushed(a[i]))"""
+HALVES = "(?P<H>b?f16)(?P<pair>x2)?"
 ATOM = f"atom{ORDER}*{SPACE}{ORDER}*"
 
 # `red` is read as an `atom` whose result is dropped.
@@ -26,16 +35,18 @@ MEMORY = [
         EFFECT,
     ),
     I(
-        f"{ATOM}.(?P<op>add|min|max|and|or|xor|exch){ORDER}*.<int bits>",
-        "=d, [p], a",
+        f"{ATOM}.(?P<op>add|min|max|and|or|xor|exch|inc|dec){ORDER}*{HINTS}.<int bits f64>",
+        "=d, [p], a, policy?",
         f"{CELL} *cell = op_$op(d, a); ptx.progress += *cell != d",
         POLL,
     ),
     I(f"{ATOM}.cas{ORDER}*.<bits>", "=d, [p], a, b", f"{CELL} if (d == a) *cell = b; ptx.progress += *cell != d", POLL),
-    I(f"{ATOM}.add{ORDER}*{VECTOR}.<f32>", "={d}, [p], {a}", ADD_FLOATS, EFFECT),
-    I(f"{ATOM}.add.noftz.(?P<H>b?f16)x2", "=d, [p], a", ADD_HALVES.replace("$size", "4"), EFFECT),
-    I(f"{ATOM}.add.noftz.(?P<H>b?f16)", "=d, [p], a", ADD_HALVES.replace("$size", "2"), EFFECT),
-    I(r"createpolicy.fractional.L2::\w+.b64", "=d:b64, share?", "d = 0"),
-    I(r"prefetch(?:.global|.param|.const)?.(?:L1|L2|tensormap)", "[p]"),
+    I(f"{ATOM}.add{ORDER}*{HINTS}{VECTOR}.<f32>", "={d}, [p], {a}, policy?:b64", ADD_FLOATS, EFFECT),
+    I(f"{ATOM}.v[24].<f32>.add{HINTS}", "={d}, [p], {a}, policy?:b64", ADD_FLOATS, EFFECT),
+    I(f"{ATOM}.add.noftz{HINTS}{VECTOR}.{HALVES}", "={d}, [p], {a}, policy?", ADD_HALVES, EFFECT),
+    I(f"{ATOM}.v[248].{HALVES}.add.noftz{HINTS}", "={d}, [p], {a}, policy?", ADD_HALVES, EFFECT),
+    I(r"createpolicy.fractional(?:.L2::\w+)+.b64", "=d:b64, share?", "d = 0"),
+    I(r"prefetch(?:.global|.param|.const)?.(?:L1|L2|L2::\w+|tensormap)", "[p]"),
+    I("fence.proxy.tensormap::generic.acquire.(?:cta|cluster|gpu|sys)", "[p], size"),
     I(r"(?:fence|membar)(?:.[\w:]+)+"),
 ]

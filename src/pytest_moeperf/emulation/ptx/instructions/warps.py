@@ -1,12 +1,25 @@
 """Branches, barriers, and exchanges between the lanes of a warp."""
 
-from .entry import COLLECTIVE, I, Instruction, Kind
+from .entry import COLLECTIVE, NAN, I, Instruction, Kind
+
+VOTE = "Block *block = warp->block; ptx_wait_at_barrier(warp, id, count)"
+CLOCK = "d = warp->block->clock += lane == __builtin_ctz(lanes) ? 1000 : 0"
 
 CONTROL = [
     I("bra(?:.uni)?", kind=Kind.BRANCH),
     I("ret|exit", kind=Kind.EXIT),
     I("trap", code='ptx_fault("the kernel trapped")'),
-    I("call.assertfail", code='ptx_fault("an assertion of the kernel failed")'),
+    # rewriting.py makes these of `brx.idx`, `call`, `bar.red`, and a `mov` from a register that changes.
+    I("brx.outside", code='ptx_fault("the index of a branch is outside its table")'),
+    I("call.assertfail", "message:u64, file, line, function, char_size", "ptx_fail_assertion(warp, lane, message)"),
+    I("call.vprintf", "=d, format:u64, values:u64", "d = ptx_print(warp, lane, format, values)"),
+    I("bar.vote", "a:pred, id, count?", f"{VOTE}; (a ? block->ayes : block->noes)[id]++", Kind.BARRIER),
+    I("bar.vote.not", "a:pred, id, count?", f"{VOTE}; (a ? block->noes : block->ayes)[id]++", Kind.BARRIER),
+    I("bar.result.popc", "=d", "d = warp->ayes"),
+    I("bar.result.and", "=d:pred", "d = !warp->noes"),
+    I("bar.result.or", "=d:pred", "d = warp->ayes != 0"),
+    # Time passes only when it is read, so that a loop that waits for a time ends.
+    I("mov.(?:clock|clock64|globaltimer|globaltimer_lo).<bits int>", "=d", CLOCK),
     I("nanosleep.u32", "time"),
     # Launches never overlap here.
     I("griddepcontrol.(?:wait|launch_dependents)"),
@@ -32,6 +45,13 @@ def _shuffle(mode: str, source: str, is_inside: str) -> Instruction:
     return I(f"shfl.sync.{mode}.b32", "={d}, a, b, c, members", code, COLLECTIVE)
 
 
+def _reduction(modifiers: str, value: str, step: str) -> Instruction:
+    code = f"""$T all;
+    FOR_LANES(lane, lanes) {{ $T value = {value}; all = lane == first ? value : {step}; }}
+    FOR_LANES(lane, lanes) d[lane] = all"""
+    return I(f"redux.sync.{modifiers}", "=d, a, members:b32", code, COLLECTIVE)
+
+
 BALLOT = "u32 ayes = 0; FOR_LANES(lane, lanes) ayes |= a[lane] << lane; FOR_LANES(lane, lanes) d[lane] ="
 
 WARPS = [
@@ -50,18 +70,14 @@ WARPS = [
     I("vote.sync.ballot.b32", "=d, a:pred, members", f"{BALLOT} ayes", COLLECTIVE),
     I("vote.sync.any.<pred>", "=d, a, members:b32", f"{BALLOT} ayes != 0", COLLECTIVE),
     I("vote.sync.all.<pred>", "=d, a, members:b32", f"{BALLOT} ayes == lanes", COLLECTIVE),
+    I("vote.sync.uni.<pred>", "=d, a, members:b32", f"{BALLOT} ayes == lanes || !ayes", COLLECTIVE),
     I(
         "match.any.sync.<bits>",
         "=d:b32, a, members:b32",
         "FOR_LANES(lane, lanes) { d[lane] = 0; FOR_LANES(other, lanes) d[lane] |= (a[other] == a[lane]) << other; }",
         COLLECTIVE,
     ),
-    I(
-        "redux.sync.(?P<op>add|min|max|and|or|xor).(?P<T>[bsu]32)",
-        "=d, a, members",
-        """$T all = a[first];
-        FOR_LANES(lane, lanes & (lanes - 1)) all = op_$op(all, a[lane]);
-        FOR_LANES(lane, lanes) d[lane] = all""",
-        COLLECTIVE,
-    ),
+    _reduction("(?P<op>add|min|max|and|or|xor).(?P<T>[bsu]32)", "a[lane]", "op_$op(all, value)"),
+    _reduction(f"(?P<op>min|max){NAN}.<f32>", "a[lane]", "op_f$op$nan(all, value)"),
+    _reduction(f"(?P<op>min|max).abs{NAN}.<f32>", "fabsf(a[lane])", "op_f$op$nan(all, value)"),
 ]
