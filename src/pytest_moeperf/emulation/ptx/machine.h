@@ -32,7 +32,7 @@ typedef struct {
 } Launch;
 
 // Work that an instruction has started, and that is put off until something waits for it.
-enum Queue { COPIES, BULK_STORES, BULK_LOADS, TENSOR_CORE };
+enum Queue { COPIES, WGMMA, TENSOR_LOADS, TENSOR_STORES, BULK_STORES, BULK_LOADS, TENSOR_CORE };
 typedef struct Pending {
     void (*finish)(Warp *, const u64 *arguments);
     u32 queue, lane, group, mbarrier, instruction;
@@ -42,6 +42,7 @@ typedef struct Pending {
 struct Warp {
     char *registers, *local;
     Block *block;
+    u32 wgmma_fences, waited[TENSOR_LOADS + 1];  // These count fences, and the groups of a queue that have ended.
     u32 index, next[LANES];
     u32 alive, parked, barred;  // These are sets of lanes. Parked ones wait for others of the warp.
     u32 barrier, has_arrived;
