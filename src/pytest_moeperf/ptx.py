@@ -2,12 +2,13 @@
 
 from .core.errors import NotEmulated
 from .emulation.building import c_compiler, cached, content_of, output_of
+from .emulation.ptx.cards import B200, H100, L40S, Card
 from .emulation.ptx.host_code import HostCode
-from .emulation.ptx.kernel import B200, H100, L40S, Card, PtxKernel
+from .emulation.ptx.kernel import PtxKernel
 from .emulation.ptx.nvcc import Compiler, nvcc
 from .emulation.ptx.program import LANES
-from .emulation.ptx.torch_gpu import callers_tensors, pretend
+from .emulation.ptx.start import pretend
 
-__all__ = ["B200", "H100", "L40S", "LANES", "Card", "NotEmulated", "PtxKernel", "callers_tensors", "pretend"]
+__all__ = ["B200", "H100", "L40S", "LANES", "Card", "NotEmulated", "PtxKernel", "pretend"]
 # These are for a library that compiles its kernels, or launches them from compiled host code.
 __all__ += ["Compiler", "HostCode", "c_compiler", "cached", "content_of", "nvcc", "output_of"]

@@ -1,14 +1,17 @@
 """The emulator of PTX against what others wrote. A test that takes `launch` also runs on a GPU, where there is one."""
 
 import ctypes
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import cache
 
 import pytest
+import torch
 
 from pytest_moeperf.core.hardware import gpu
-from pytest_moeperf.emulation.ptx.kernel import L40S, PtxKernel
-from pytest_moeperf.emulation.ptx.nvcc import Compiler
+from pytest_moeperf.emulation.ptx.cards import CARDS
+from pytest_moeperf.emulation.ptx.gpu import GPU
+from pytest_moeperf.ptx import L40S, Compiler, PtxKernel, pretend
 
 
 def on_the_emulator(ptx, name, blocks, threads, **tensors):
@@ -54,3 +57,24 @@ def emulate():
 @pytest.fixture(scope="session")
 def compiled():
     return cache(Compiler(L40S, ["-std=c++17", "-fmad=false"]).ptx)
+
+
+@pytest.fixture(autouse=True)
+def forget_errors():
+    """A fault that a test has expected would be raised again in a later test."""
+    yield
+    with suppress(Exception):
+        GPU.synchronize()
+
+
+@pytest.fixture
+def use_gpu():
+    """Takes `h100`, `b200` or `l40s`, and makes that `device="cuda"`: the real one, or without any the emulated one."""
+
+    def use(name, only_emulated=False):
+        if isinstance(gpu(), str):
+            pretend(CARDS[name])
+        elif only_emulated or gpu().capability != CARDS[name].capability or not torch.cuda.is_available():
+            pytest.skip("a process has either the real GPU or an emulated one")
+
+    return use

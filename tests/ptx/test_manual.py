@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_moeperf.emulation.ptx.kernel import H100
+from pytest_moeperf.emulation.ptx.cards import H100
 from pytest_moeperf.emulation.ptx.nvcc import Compiler
 
 COUNT = 2048

@@ -9,7 +9,7 @@ import torch
 from ..core.arithmetic import Arithmetic
 from ..core.hardware import Needs
 from ..core.memory import Memory
-from ..emulation.ptx.kernel import Card
+from ..emulation.ptx.cards import Card
 from ..ops.case import DEFAULT_OPERATION, Case
 from ..ops.forward import LAYER_FEATURES
 from .serving import Deployment, Serving
@@ -55,7 +55,7 @@ class Kernel:
     amx_environment: ClassVar[Mapping[str, str]] = {}
     """Variables that make the library take its AMX code under emulation, if it does not go by CPUID."""
     emulated_card: ClassVar[Card | None] = None
-    """The GPU that the emulator of PTX plays for it. It then defines `use_emulator`."""
+    """The GPU that `--moe-emulate=cuda` emulates for it, in place of an H100, or of a B200 if it needs sm100."""
     requires: ClassVar[str] = ""
     """The module without which its tests skip."""
     install: ClassVar[str] = ""
@@ -105,7 +105,7 @@ class Kernel:
         return None
 
     def use_emulator(self, card: Card) -> None:
-        """Make the library launch its kernels on its emulated GPU. This comes before `requires` is imported."""
+        """Prepare a library that has a compiler or a launcher of its own. This comes before `requires` is imported."""
 
     def library_files(self) -> tuple[str, ...]:
         """The shared libraries that it loads itself. With `requires`, they are what a commit's build must provide."""
@@ -125,8 +125,6 @@ class Kernel:
 
     def build(self) -> str:
         """The widest instruction set that the library is using in this process."""
-        if self.on_emulator and self.emulated_card:
-            return "sm_{}{}".format(*self.emulated_card.capability)
         return "sm_{}{}".format(*torch.cuda.get_device_capability()) if self.device == "cuda" else UNKNOWN
 
     def isa(self, case: Case, call: Call) -> str:

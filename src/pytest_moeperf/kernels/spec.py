@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.hardware import EMULATORS, Needs, why_unusable
+from ..emulation.ptx.cards import B200, CARDS, H100, Card
 from .base import Kernel
 from .locations import Location
 from .lookup import adapter_at, location_of
@@ -39,6 +40,8 @@ class Process:
     """Variables to set, on top of ours."""
     emulated: str = ""
     """The hardware that is emulated, if any: amx or cuda."""
+    named_card: Card | None = None
+    """The GPU that the user asked to have emulated."""
     library_environment: tuple[tuple[str, str], ...] = ()
     """The adapter's variables: those for emulated tiles, or while it is timed those of its server."""
     folder: Path | None = None
@@ -91,6 +94,14 @@ class KernelSpec:
         return self.name + "".join(f"@{name}={value}" for name, value in self.setting)
 
     @property
+    def emulated_card(self) -> Card | None:
+        """The GPU that is emulated for it, if one is."""
+        if self.process.emulated != "cuda":
+            return None
+        usual = B200 if self.adapter.hardware and self.adapter.hardware.marker == "sm100" else H100
+        return self.process.named_card or self.adapter.emulated_card or usual
+
+    @property
     def is_never_timed(self) -> bool:
         """It is for a GPU, and falls back to the CPU here although nobody asked for that."""
         return bool(self.process.emulated == "cuda" and self.adapter.hardware and self.adapter.hardware.fallback)
@@ -118,11 +129,12 @@ class KernelSpec:
         """With the emulator for its hardware, if that is missing. A GPU kernel's fallback is the emulator, unasked."""
         needs = self.adapter.hardware or Needs("amx")
         emulator = EMULATORS[needs.marker]
-        is_wanted = emulator in wanted or (needs.fallback and self.adapter.emulated_card)
+        card = next((CARDS[name] for name in wanted if name in CARDS), None) if emulator == "cuda" else None
+        is_wanted = card or emulator in wanted or (needs.fallback and self.adapter.emulated_card)
         if not (is_wanted and why_unusable(needs.marker)):
             return self
         variables = tuple(self.adapter.amx_environment.items()) if emulator == "amx" else ()
-        return self.with_process(emulated=emulator, library_environment=variables)
+        return self.with_process(emulated=emulator, named_card=card, library_environment=variables)
 
     def with_process(self, **changes: Any) -> "KernelSpec":
         return replace(self, process=replace(self.process, **changes))

@@ -96,8 +96,7 @@ def why_not_emulated(adapter: type[Kernel], hardware: str) -> Refusal | None:
         return Refusal(ground, cannot_emulate(hardware, reason))
 
     if hardware == "cuda":
-        compiled = "it needs torch's own CUDA operators, or other code of which the emulator gets no PTX"
-        return None if adapter.emulated_card else refusal(Ground.NO_HARDWARE, compiled)
+        return None
     if isinstance(problem := amx.built(), str):
         return refusal(Ground.BLOCKED if platform.machine() == "x86_64" else Ground.NO_HARDWARE, problem)
     if missing := [flag for flag in adapter.amx_cpu_flags if flag not in cpu_flags()]:

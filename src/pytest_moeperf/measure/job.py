@@ -13,6 +13,7 @@ from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
 from ..worker.devices import device_for
 from ..worker.devices.base import Device
+from ..worker.devices.emulated import EmulatedCuda
 
 # The driver and the allocator's gaps take the rest.
 USABLE_GPU_SHARE = 0.9
@@ -73,12 +74,12 @@ class Job:
         """Why this machine cannot meet these needs, not even with the job's emulator."""
         # A launcher may be an emulator of AMX too, which only its worker can tell.
         reason = needs.obstacle(self.spec.process.emulated or ("amx" if self.spec.process.launcher else ""))
-        can_be_emulated = self.spec.adapter.emulated_card and needs == self.needs
+        can_be_emulated = needs.marker != "amx" and needs == self.needs
         return f"{reason}; pytest --moe-emulate=cuda checks it on a CPU" if reason and can_be_emulated else reason
 
     @property
     def device(self) -> type[Device]:
-        return device_for(None if self.spec.process.emulated == "cuda" else self.needs or self.spec.adapter.hardware)
+        return EmulatedCuda if self.spec.emulated_card else device_for(self.needs or self.spec.adapter.hardware)
 
     @property
     def is_for_a_gpu(self) -> bool:

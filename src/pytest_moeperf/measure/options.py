@@ -184,7 +184,7 @@ EMULATE = Repeatable(
     "moe_emulate",
     "WHAT",
     "amx, cuda or both: check their kernels on a CPU, and give no times",
-    _choice("hardware to emulate", ["amx", "cuda", "none"]),
+    _choice("hardware to emulate", ["amx", "cuda", "h100", "b200", "l40s", "none"]),
     default_text="none",
 )
 PYTHON = Repeatable(

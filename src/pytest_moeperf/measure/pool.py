@@ -308,7 +308,7 @@ class WorkerPool:
 
 def _library_of(job: Job) -> str:
     """A process can be told of only one emulated GPU."""
-    gpu = job.spec.adapter.emulated_card if job.spec.process.emulated else None
+    gpu = job.spec.emulated_card
     return job.spec.library + (gpu.name if gpu else "")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE, POISON
 from ..ops.changes import bits_of, same_bits
+from .devices.base import Device
 from .guard_pages import BetweenGuardPages, GuardPage
 from .guards import poison
 from .trees import map_tensors, named_tensors
@@ -124,7 +125,7 @@ class HeldBatch:
 class Buffers:
     """The memory of the batches. As in serving, new batches come to the addresses that the previous ones had."""
 
-    def __init__(self, device: str, guard_page: GuardPage) -> None:
+    def __init__(self, device: Device, guard_page: GuardPage) -> None:
         self._device, self._guard_page = device, guard_page
         self._memory: dict[tuple[int, str], Tensor] = {}
 
@@ -156,9 +157,11 @@ class Buffers:
             return Guarded(span, layout, region.memory, region.start, region)
         if len(self._memory.get(key, ())) < (size := span.nbytes + 2 * MAX_BAND + 8 * MOST_ALIGNMENT + PAGE):
             self._memory.pop(key, None)
-            self._memory[key] = torch.empty(size, dtype=torch.uint8, device=self._device)
+            self._memory[key] = torch.empty(size, dtype=torch.uint8, device=self._device.name)
         memory = self._memory[key]
-        return Guarded(span, layout, memory, MAX_BAND + -memory.data_ptr() % self._guard_page.alignment + skew)
+        start = MAX_BAND + -memory.data_ptr() % self._guard_page.alignment + skew
+        self._device.confine(memory[start : start + span.nbytes])
+        return Guarded(span, layout, memory, start)
 
 
 def _cast(path: str, span: Tensor, dtype: torch.dtype) -> Tensor:

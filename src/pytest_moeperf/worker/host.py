@@ -21,7 +21,10 @@ from ..core.hardware import request_amx_permission
 from ..core.machine import core_seconds
 from ..core.row import DeviceState
 from ..emulation import amx
+from ..emulation.ptx.cards import Card
+from ..emulation.ptx.gpu import GPU
 from ..emulation.ptx.kernel import orders
+from ..emulation.ptx.start import pretend
 from ..kernels.base import Call, Kernel
 from ..kernels.declared import declarations_of, why_lacking_a_feature, why_not_claimed
 from ..kernels.local_ids import with_local_ids
@@ -36,6 +39,7 @@ from .controls import Controls
 from .dependence import Dependence, dependence_of
 from .devices import DEVICES
 from .devices.base import Device, Gpu, Peak
+from .devices.emulated import EmulatedCuda
 from .guard_pages import GuardPage
 from .guards import WeightWatch, poison_new_memory
 from .loaded_code import LoadedCode, loaded_code
@@ -61,13 +65,21 @@ class KernelAddress:
     """The folder that the module is imported from, for an interpreter that does not have it installed."""
     parameters: tuple[tuple[str, object], ...]
     device: str
+    card: Card | None
+    """The GPU to emulate, if any."""
 
     @classmethod
     def of(cls, spec: KernelSpec, device: type[Device]) -> "KernelAddress":
         location = location_of(spec.base)
-        return cls(location, str(location.root), spec.parameters, device.name)
+        return cls(location, str(location.root), spec.parameters, device.name, spec.emulated_card)
+
+    def new_device(self) -> Device:
+        return EmulatedCuda() if self.card else DEVICES[self.device]()
 
     def resolve(self) -> type[Kernel]:
+        if self.card:
+            # A module may ask about the GPU as it is imported.
+            pretend(self.card)
         if (top := self.location.module.partition(".")[0]) not in sys.modules and find_spec(top) is None:
             sys.path.append(self.root)
         return KernelSpec(adapter_at(self.location), self.parameters).adapter
@@ -154,7 +166,7 @@ class Host:
         So does an emulator that lacks a tool.
         """
         adapter = address.resolve()
-        if isinstance(gpu := DEVICES[address.device]().probe(), str):
+        if isinstance(gpu := address.new_device().probe(), str):
             return gpu
         required, remedy = adapter.requires, f"; get it with: {adapter.install}" if adapter.install else ""
         try:
@@ -196,7 +208,7 @@ class Host:
 
     def load(self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int) -> None:
         """Load the first copy of the layer, and its neighbour if it has one."""
-        self._device = DEVICES[address.device]()
+        self._device = address.new_device()
         self.unload()
         if self._emulated == "amx":
             # To get oneDNN's tile code the emulator claims AVX512-FP16, which the CPU may lack.
@@ -204,7 +216,7 @@ class Host:
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
         self._adapter = adapter = with_local_ids(address.resolve(), case)
         guard_page = GuardPage(case.fence, adapter.alignment, adapter.padding)
-        self._watch, self._buffers = WeightWatch(first, guard_page), Buffers(self._device.name, guard_page)
+        self._watch, self._buffers = WeightWatch(first, guard_page), Buffers(self._device, guard_page)
         self._sources = [self._watch.weights]
         self._set_dirty(case.dirty)
         self._kernels = [self._loaded(self._sources[0], max_tokens)]
@@ -236,7 +248,7 @@ class Host:
     ) -> Recording | str:
         """The library's calls as statements, or why there are none. The worker is of no use afterwards."""
         kernel = self._instance(with_local_ids(address.resolve(), case), address.device, max_tokens)
-        (held,) = Buffers(address.device, GuardPage()).hold(batches, kernel.input_dtypes)
+        (held,) = Buffers(address.new_device(), GuardPage()).hold(batches, kernel.input_dtypes)
         held.poison_outputs()
         return record(kernel, weights, held.batch, dry)
 
@@ -308,7 +320,7 @@ class Host:
     def unload(self) -> None:
         self._kernels, self._sources = [], []
         self._neighbour = self._neighbours_source = self._watch = self._replacement = None
-        self._buffers = Buffers(self._device.name, GuardPage())
+        self._buffers = Buffers(self._device, GuardPage())
         self._set_dirty(False)
         self._unbind()
 
@@ -330,7 +342,7 @@ class Host:
         # Each list has a call for each batch.
         earlier = [[bound(self._neighbour, held.batch) for held in batches]] if self._neighbour else []
         if case.dirty and (batch := operation_of(case).nan_batch(case)):
-            (held,) = Buffers(self._device.name, GuardPage()).hold(pack([batch]), self._kernels[0].input_dtypes)
+            (held,) = Buffers(self._device, GuardPage()).hold(pack([batch]), self._kernels[0].input_dtypes)
             earlier += ([partial(_holding, bound(kernel, held.batch), held)] * len(batches) for kernel in self._kernels)
         self._rotation = Rotation(case, self._kernels, earlier, batches, self._device)
         self._soak = Soak(self._rotation, case.seed, self.time_sharing)
@@ -350,9 +362,9 @@ class Host:
         kernel = adapter()
         kernel.device, kernel.max_tokens = device, max_tokens
         kernel.threads, kernel.numa_nodes = self._threads.count, self._threads.numa_nodes
-        if self._emulated == "cuda" and kernel.emulated_card:
+        if self._emulated == "cuda" and GPU.card:
             kernel.on_emulator = True
-            kernel.use_emulator(kernel.emulated_card)
+            kernel.use_emulator(GPU.card)
         return kernel
 
     def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:

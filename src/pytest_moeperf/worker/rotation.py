@@ -64,7 +64,7 @@ class Rotation:
         isa = self._kernels[layer].isa(case, lambda: results.append(call()))
         result = results[-1] if results else call()
         tiles = dict(count_tiles() - before)
-        if isinstance(result, Tensor) and result.device.type == "cuda" and not self.device.is_gpu:
+        if isinstance(result, Tensor) and result.device.type == "cuda" and self.device.name != "cuda":
             raise KernelFailure('the host\'s clock cannot time a GPU; write an adapter with hardware = Needs("cuda")')
         if type(result) is Tensor and not held.holds(result) and not self._returned:
             # A call that only hands back what `bind` computed would be timed doing nothing.

@@ -7,7 +7,7 @@ from idle_kernels import Plain
 
 from pytest_moeperf import Needs
 from pytest_moeperf.core.errors import NotEmulated
-from pytest_moeperf.emulation.ptx.kernel import H100, PtxKernel
+from pytest_moeperf.ptx import H100, PtxKernel
 
 COPY = """.visible .entry copy(.param .u64 from, .param .u64 to) {
     .reg .b32 %r<2>; .reg .b64 %rd<2>;

@@ -78,7 +78,7 @@ def _compiled(gpu: ptx.Card, compile_: Callable[..., Any], kernel: object, *exam
         stream, status = ctypes.c_void_p(), ctypes.c_int()
         addresses = [argument.__c_pointers__()[0] for argument in arguments[:-1] if argument is not None]
         addresses += map(ctypes.addressof, (stream, status))
-        with host.called_with(ptx.callers_tensors()):
+        with host.called_with({}):
             entry = getattr(host.library, f"_mlir_host__mlir_ciface_{name}")
             entry((ctypes.c_void_p * len(addresses))(*addresses), len(addresses))
         if status.value:

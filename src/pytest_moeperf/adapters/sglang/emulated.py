@@ -1,18 +1,14 @@
 """SGLang on the emulator. Its JIT modules are built from the source that is installed."""
 
-import ctypes
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from pytest_moeperf import ptx
 
-from ..shared.emulated import emulate_triton, scaled_fp8_quant
+from ..shared.emulated import scaled_fp8_quant
 from ..shared.marlin_layout import align_with_skipped
 from .imports import module_if_there, provide_sgl_kernel
 
@@ -32,7 +28,6 @@ def emulate_sglang(gpu: ptx.Card) -> None:
         raise ptx.NotEmulated("this sglang builds its kernels in another way; 1.0.1 is known")
     # SGLang still works out the sources and the flags. Its search for an earlier build is then answered with ours.
     loader._find_prebuilt, loader._load = lambda *, spec, scope: _Module(spec, gpu), lambda module: module
-    emulate_triton(gpu)
 
 
 def replace_cuda_steps(module: Any, configs: Any) -> None:
@@ -71,20 +66,7 @@ class _Module:
         function = getattr(self._module, name)
 
         def call(*arguments: object) -> object:
-            names = {id(tensor): name for name, tensor in ptx.callers_tensors().items()}
-            given = [(place, argument) for place, argument in enumerate(arguments) if isinstance(argument, Tensor)]
-            tensors = {names.get(id(tensor), f"argument {place}"): tensor for place, tensor in given}
-            with self._host.called_with(tensors):
-                return function(*(_on_gpu(value) if isinstance(value, Tensor) else value for value in arguments))
+            with self._host.called_with({}):
+                return function(*arguments)
 
         return call
-
-
-def _on_gpu(tensor: Tensor) -> object:
-    """The same memory, described as a GPU's, since the host code checks that."""
-    capsule = torch.utils.dlpack.to_dlpack(tensor)  # type: ignore[attr-defined]
-    address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    ctypes.c_int.from_address(address_in(capsule, b"dltensor") + DEVICE_OFFSET).value = CUDA
-    return import_module("tvm_ffi").from_dlpack(capsule)

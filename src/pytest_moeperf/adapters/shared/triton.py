@@ -1,6 +1,5 @@
 """What the Triton kernels of vLLM and SGLang share. The second descends from the first, and takes the same tensors."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -30,7 +29,6 @@ from pytest_moeperf import (
     ptx,
 )
 
-from .emulated import emulate_triton
 from .gpt_oss import why_not_interleaved
 from .marlin_layout import align_blocks, align_with_skipped
 
@@ -101,12 +99,6 @@ class Triton(Kernel):
     def memory(cls, case: Case, weight_bytes: int) -> Memory:
         activations = 8 * case.tokens * case.top_k * (case.hidden + case.intermediate)
         return Memory(copy=weight_bytes, scratch=activations, keeps_source=False)
-
-    def use_emulator(self, card: ptx.Card) -> None:
-        if find_spec("triton"):
-            # Unless the devices are hidden on purpose, vLLM takes a missing driver for a broken Triton.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            emulate_triton(card)
 
     def why_missing(self) -> str | None:
         if absent := [name for name in (self.package, "triton") if not find_spec(name)]:

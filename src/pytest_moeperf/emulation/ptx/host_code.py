@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from ...core.errors import KernelFailure, NotEmulated
-from .kernel import Card, PtxKernel
+from .cards import Card
+from .kernel import PtxKernel
 
 
 class HostCode:

@@ -13,8 +13,8 @@ from pathlib import Path
 from ...core.compilers import compiler_key
 from ...core.errors import NotEmulated
 from ..building import cached, content_of, output_of
+from .cards import Card
 from .host_code import HostCode
-from .kernel import Card
 
 RUNTIME = Path(__file__).with_name("runtime.cc")
 

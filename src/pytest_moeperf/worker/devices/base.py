@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import ClassVar, Literal
 
 import torch
+from torch import Tensor
 
 from ...core.row import DeviceState
 from ...kernels.base import Call
@@ -64,6 +65,9 @@ class Device(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the calls made so far, whose faults may show only then."""
+
+    def confine(self, tensor: Tensor) -> None:  # noqa: B027
+        """If the device can, make a kernel fail that touches the tensor's allocation outside the tensor."""
 
     def reset(self) -> None:  # noqa: B027
         """Forget what was learnt about the previous calls, and give back unused memory."""

@@ -1,0 +1,50 @@
+"""The state of this process's emulated GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from ...core.errors import NotEmulated
+from .cards import Card
+
+Error = TypeVar("Error", bound=Exception)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The config that an autotuned kernel ran with, and how many it could have run with."""
+
+    kernel: str
+    config: str
+    count: int
+
+
+@dataclass
+class EmulatedGpu:
+    card: Card | None = None
+    """It is None until torch has been given the GPU."""
+    live_spans: Callable[[], list[tuple[int, int]]] = list
+    """The start and the end of each allocation."""
+    choice: int = 0
+    """Each autotuned kernel runs with the config of this number, counted round its own configs."""
+    launches: int = 0
+    tunings: list[Tuning] = field(default_factory=list)
+    """Whoever sets `choice` reads and clears these."""
+    _error: Exception | None = None
+
+    def keep(self, error: Error) -> Error:
+        """The program may catch a fault or a gap and go on, so `synchronize` raises it again."""
+        self._error = self._error or error
+        return error
+
+    def lacks(self, reason: str) -> NotEmulated:
+        return self.keep(NotEmulated(reason))
+
+    def synchronize(self) -> None:
+        """Raises the first error since the last time."""
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+
+GPU = EmulatedGpu()

@@ -1,0 +1,30 @@
+"""Giving this process an emulated GPU."""
+
+from importlib.util import find_spec
+
+from .cards import Card
+from .gpu import GPU
+from .torch_cuda import report_card
+from .torch_device import start_device
+
+
+def pretend(card: Card) -> None:
+    """Takes a GPU, and makes it this process's `device="cuda"`, on which Triton and CUDA C++ launch their kernels.
+
+    That lasts for the life of the process, or until it is given another GPU. It returns nothing.
+    """
+    if GPU.card == card:
+        return
+    start_device()
+    report_card(card)
+    if find_spec("triton"):
+        _start_triton(card)
+    GPU.card = card
+
+
+def _start_triton(card: Card) -> None:
+    from .triton_driver import use_triton_driver
+    from .triton_tuning import tune_by_choice
+
+    use_triton_driver(card)
+    tune_by_choice()

@@ -1,0 +1,140 @@
+"""A driver for Triton, which compiles as it would for the GPU, and launches on the emulator."""
+
+import gc
+import inspect
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.backends.driver import GPUDriver
+from triton.backends.nvidia.driver import CudaDriver, make_tensordesc_arg
+from triton.runtime import JITFunction, _allocation, driver
+from triton.runtime.cache import get_cache_manager
+
+from .cards import REGISTERS, Card
+from .gpu import GPU
+from .kernel import PtxKernel
+from .program import LANES
+from .syntax import MOST_THREADS
+
+FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+
+
+def use_triton_driver(card: Card) -> None:
+    if isinstance(driver._active, _Driver):
+        # A function keeps the target and the kernels of the GPU that it last ran on.
+        for function in gc.get_objects():
+            if JITFunction in type(function).__mro__:
+                function.device_caches.clear()
+    driver.set_active(_Driver(card))
+    driver._default = driver.active
+
+
+class _Driver(CudaDriver):  # type: ignore[misc]
+    def __init__(self, card: Card) -> None:
+        GPUDriver.__init__(self)
+        self.utils = _Utilities(card)
+        self.launcher_cls = lambda source, metadata: _Launcher(source, metadata, card)
+
+
+class _Utilities:
+    """What Triton's own driver has in C."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {
+            "max_shared_mem": self._card.shared_bytes,
+            "multiprocessor_count": self._card.multiprocessors,
+            "max_num_regs": REGISTERS,
+            "warpSize": LANES,
+        }
+
+    def load_binary(self, name: str, *_: object) -> tuple[str, str, int, int, int]:
+        """The module, the function, its registers and spills, and the most threads of a block."""
+        return name, name, 0, 0, MOST_THREADS
+
+    def unload_module(self, module: object) -> None:
+        pass
+
+    def set_printf_fifo_size(self, size: int) -> None:
+        pass
+
+    def fill_tma_descriptor_tiled(self, *arguments: Any) -> bytes:
+        raise GPU.lacks("the emulator does not know tensor maps that are made on the host")
+
+    # This is its name before Triton 3.7.
+    fill_tma_descriptor = fill_tma_descriptor_tiled
+
+    def __getattr__(self, name: str) -> object:
+        def refuse(*_: object) -> None:
+            raise GPU.lacks(f"the emulator does not know {name} of Triton's driver")
+
+        return refuse
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any, card: Card) -> None:
+        self._signature, self._metadata, self._card = source.signature, metadata, card
+
+    @cached_property
+    def _kernel(self) -> PtxKernel:
+        if self._metadata.num_ctas > 1:
+            raise GPU.lacks("the emulator does not know clusters of blocks")
+        # Triton cuts the name of the file to this length.
+        file = get_cache_manager(self._metadata.hash).get_file(f"{self._metadata.name[:150]}.ptx")
+        return PtxKernel(Path(file).read_text(), self._card)
+
+    def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+        """The kernel's own arguments come last."""
+        grid, metadata = (x, y, z), self._metadata
+        descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
+        given = zip(self._signature.items(), rest[len(rest) - len(self._signature) :], strict=True)
+        parameters = [leaf for (name, kind), value in given for leaf in _leaves(name, kind, value, descriptors)]
+        if not math.prod(grid):
+            return
+        if size := metadata.global_scratch_size * math.prod(grid):
+            scratch = _allocation._allocator.get()(size, metadata.global_scratch_align, stream)
+            parameters.append(("the scratch memory", "*i8", scratch))
+        sizes = self._kernel.parameter_sizes
+        arguments = [_bytes(*parameter, size) for parameter, size in zip(parameters, sizes, strict=False)]
+        # The remaining parameters are for scratch memory that is not used.
+        arguments += map(bytes, sizes[len(parameters) :])
+        tensors = {name: value for name, _, value in parameters if isinstance(value, Tensor)}
+        self._kernel.launch(grid, (LANES * metadata.num_warps, 1, 1), metadata.shared, arguments, tensors)
+
+
+def _leaves(name: str, kind: Any, value: Any, descriptors: Iterator[object]) -> Iterator[tuple[str, str, Any]]:
+    """The name, the type and the value of each parameter that an argument becomes."""
+    if isinstance(kind, tuple):
+        for place, (inner_kind, inner_value) in enumerate(zip(kind, value, strict=True)):
+            yield from _leaves(f"{name}[{place}]", inner_kind, inner_value, descriptors)
+    elif kind.startswith("tensordesc"):
+        _require_on_gpu(name, value.base)
+        # Newer releases take a third argument, which they do not use.
+        unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
+        yield from ((name, "", part) for part in make_tensordesc_arg(value, next(descriptors, None), *unused))
+    elif kind != "constexpr":
+        yield name, kind, value
+
+
+def _require_on_gpu(name: str, tensor: Any) -> None:
+    is_on_cpu = getattr(getattr(tensor, "device", None), "type", None) == "cpu"
+    if is_on_cpu and tensor.data_ptr() and not (isinstance(tensor, Tensor) and tensor.is_pinned()):
+        raise ValueError(f"the argument `{name}` is on the CPU, where a kernel cannot reach it; move it with .cuda()")
+
+
+def _bytes(name: str, kind: str, value: Any, size: int) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if kind in FLOATS:
+        return bytes(torch.tensor([value], dtype=FLOATS[kind], device="cpu").view(torch.uint8).tolist())
+    if hasattr(value, "data_ptr"):
+        _require_on_gpu(name, value)
+        value = value.data_ptr()
+    return int((value or 0) % 256**size).to_bytes(size, "little")
