@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -47,6 +48,8 @@ class _Parameter:
     is_optional: bool
 
     def takes(self, shape: Shape) -> bool:
+        if self.bracket == "&":
+            return min(shape.widths) > 0 and not shape.is_address
         if (self.is_result and CONSTANT in shape.widths) or (not self.is_result and DROPPED in shape.widths):
             return False
         # Some instructions have another meaning if a predicate takes a number's place.
@@ -116,7 +119,7 @@ def _words(groups: dict[str, str]) -> dict[str, str]:
 
 
 def _parameters(text: str, default: str) -> Iterator[_Parameter]:
-    for result, bracket, name, optional, own in re.findall(r"(=?)([\[{]?)(\w+)[\]}]?(\??)(?::(\w+))?", text):
+    for result, bracket, name, optional, own in re.findall(r"(=?)([\[{&]?)(\w+)[\]}]?(\??)(?::(\w+))?", text):
         yield _Parameter(name, "u64" if bracket == "[" else own or default, bool(result), bracket, bool(optional))
 
 
@@ -139,7 +142,7 @@ class _Writer:
         places = iter(f"x{n}[lane]" if width > 0 else f"x{n}" for n, width in enumerate(widths))
         operands = [[next(places) for _ in shape.widths] for shape in self.shapes]
         operands += [["0"]] * (len(self.parameters) - len(operands))
-        if kind == Kind.COLLECTIVE:
+        if kind == Kind.COLLECTIVE or any(parameter.bracket == "&" for parameter in self.parameters):
             declarations, reads, writes = self._moves(operands, "[LANES]", "[lane]")
             everyone = f"for (int lane = 0; lane < LANES; lane++) {{ {reads} }}"
             body = f"int first = __builtin_ctz(lanes); {declarations} {everyone} {code}; {_each_lane(writes)}"
@@ -155,7 +158,11 @@ class _Writer:
     def _moves(self, operands: list[list[str]], extent: str, index: str) -> tuple[str, str, str]:
         """C that declares a variable for each operand, C that reads the inputs, and C that writes the results."""
         declarations = reads = writes = ""
-        for operand, places in zip(self.parameters, operands, strict=True):
+        starts = accumulate(map(len, operands), initial=0)
+        for operand, places, start in zip(self.parameters, operands, starts, strict=False):
+            if operand.bracket == "&":
+                declarations += f"Registers {operand.name} = {{operands + {start}, {len(places)}}};"
+                continue
             names = [f"{operand.name}{index}"]
             if operand.bracket == "{":
                 # A spare element takes a second result that the statement does not ask for.

@@ -60,7 +60,31 @@ INLINE u32 to_finite_e4m3(f32 value) {
     return value != value ? 0x7f : narrowed(fminf(fabsf(value), 448), 3, 7) | to_f32(value) >> 31 << 7;
 }
 
+INLINE f32 from_e5m2(u32 bits) { return from_f16(bits << 8); }
+INLINE u32 to_finite_e5m2(f32 value) {
+    return value != value ? 0x7f : narrowed(fminf(fabsf(value), 57344), 2, 15) | to_f32(value) >> 31 << 7;
+}
+
+// This type has no NaN, and a NaN becomes its largest value.
 INLINE f32 from_e2m1(u32 bits) { return from_f32(to_f32(widened(bits & 7, 1, 1)) | bits >> 3 << 31); }
+INLINE u32 to_finite_e2m1(f32 value) {
+    return value != value ? 7 : narrowed(fminf(fabsf(value), 6), 1, 1) | to_f32(value) >> 31 << 3;
+}
+
+// This is a power of two, with no sign and no zero.
+INLINE f32 from_ue8m0(u32 bits) { return (bits &= 0xff) == 0xff ? NAN : bits ? from_f32(bits << 23) : 0x1p-127f; }
+INLINE u32 to_ue8m0(f32 value, int rounds_up, int is_finite) {
+    u32 exponent = to_f32(value) >> 23 & 0xff;
+    exponent += rounds_up && fabsf(value) > from_ue8m0(exponent);
+    return is_finite && value == value && exponent == 0xff ? 0xfe : exponent;
+}
+
+// A tf32 is stored as a float, whose last 13 bits the tensor cores ignore.
+INLINE f32 from_tf32(u32 bits) { return from_f32(bits & ~0x1fff); }
+INLINE u32 to_tf32(f32 value, int ties_away) {
+    u32 bits = to_f32(value);
+    return (value != value ? 0x7fffffff : bits + 0xfff + (ties_away | (bits >> 13 & 1))) & ~0x1fff;
+}
 
 // A float that rounds to a narrower type as the double would. Its last bit says whether anything was dropped.
 INLINE f32 sticky(double exact) {

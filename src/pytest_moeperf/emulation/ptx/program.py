@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .forms import CONSTANT, DROPPED, Form, Shape, form_of, unknown_form
+from .in_flight import STATE_BYTES, watched_registers, with_checks
 from .instructions.entry import Kind
 from .syntax import Entry, Operand, Register, SourceLine, Statement, Symbol, Value, Variable
 
@@ -61,8 +62,11 @@ def translate(entry: Entry) -> Program:
         statement._replace(operands=tuple(_with(known, operand) for operand in statement.operands))
         for statement in statements
     ]
+    descriptions = [_description(statement, constants) for statement in statements]
+    watched = watched_registers(statements)
+    statements, origins = with_checks(statements, watched, lambda statement: _form(statement, constants).writes_first)
     forms = [_form(statement, constants) for statement in statements]
-    slots, sizes["registers"] = _allocate(statements, forms)
+    slots, sizes["registers"] = _allocate(statements, forms, watched)
     numbers = {form: number for number, form in enumerate(dict.fromkeys(forms))}
     table, operands = [], list[int]()
     for statement, form in zip(statements, forms, strict=True):
@@ -81,7 +85,7 @@ def translate(entry: Entry) -> Program:
         forms=list(numbers),
         table=np.array(table, np.int64),
         operands=np.array(operands, np.int64),
-        descriptions=[_description(statement, constants) for statement in statements],
+        descriptions=[descriptions[origin] for origin in origins],
         lines=[statement.lines for statement in statements],
         parameters=parameters,
         sizes=sizes,
@@ -150,7 +154,7 @@ def _description(statement: Statement, constants: dict[str, tuple[Variable, list
     return f"`{text}` ({', inlined at '.join(map(str, statement.lines))})" if statement.lines else f"`{text}`"
 
 
-def _allocate(statements: list[Statement], forms: list[Form]) -> tuple[dict[Value, int], int]:
+def _allocate(statements: list[Statement], forms: list[Form], watched: set[Value]) -> tuple[dict[Value, int], int]:
     """The offset of each register, and the bytes of all. PTX has thousands, so the short-lived ones share their room.
 
     Those are the registers that are written and read within one stretch of code that no branch enters or leaves.
@@ -166,7 +170,7 @@ def _allocate(statements: list[Statement], forms: list[Form]) -> tuple[dict[Valu
         stretch += number in targets
         written = statement.operands[0].values if form.writes_first and not statement.guard else ()
         for register in used[number]:
-            is_born = register not in home and register.scope and register in written
+            is_born = register not in home and register.scope and register in written and register not in watched
             home[register] = stretch if is_born or home.get(register) == stretch else None
             last_use[register] = number
         stretch += statement.target is not None
@@ -177,6 +181,7 @@ def _allocate(statements: list[Statement], forms: list[Form]) -> tuple[dict[Valu
             if register not in slots and home[register] is not None and free.get(register.bits):
                 slots[register] = free[register.bits].pop()
             elif register not in slots:
+                size += STATE_BYTES if register in watched else 0
                 slots[register], size = size, size + register.bits // 8 * LANES
         for register in dict.fromkeys(registers):
             if home[register] is not None and last_use[register] == number:

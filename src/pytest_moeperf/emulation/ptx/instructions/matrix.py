@@ -1,11 +1,25 @@
 """The tensor cores' instructions on fragments in registers."""
 
-from .entry import COLLECTIVE, SPACE, I
+from .entry import COLLECTIVE, SPACE, I, Instruction
+
+FP8, INT8 = "e4m3|e5m2", "[su]8"
 
 # Lane 8 m + r gives the address of row r of matrix m, and each lane holds two neighbours in a row of each matrix.
 FRAGMENTS = "FOR(m, $count) for (int row = 0; row < 8; row++) { u16 *values = in_$space(warp, 0, p[8 * m + row], 16);"
 TRANSPOSED = "((u16 *)&v[m][4 * column + row / 2])[row % 2]"
 MATRICES = f".sync.aligned(?:.m8n8|.x(?P<count>[124]))+{{}}(?:.m8n8)?{SPACE}.b16"
+
+
+def _mma(shapes: str, d: str, a: str, b: str) -> Instruction:
+    return I(
+        f"mma.sync.aligned.{shapes}.row.col(?P<saturates>.satfinite)?.(?P<D>{d}).(?P<A>{a}).(?P<B>{b}).(?P=D)",
+        "={d}, {a}, {b}, {c}",
+        """f32 sums[4][LANES];
+        multiply_fragments(sums, a, TYPE_$A, b, TYPE_$B, b_count);
+        add_fragments(d, c, sums, TYPE_$D, "$saturates"[0])""",
+        COLLECTIVE,
+    )
+
 
 MATRIX = [
     I("ldmatrix" + MATRICES.format(""), "={v}, [p]", FRAGMENTS + "memcpy(&v[m][4 * row], values, 16); }", COLLECTIVE),
@@ -22,16 +36,9 @@ MATRIX = [
         f"{FRAGMENTS} FOR(column, 8) values[column] = {TRANSPOSED}; }}",
         COLLECTIVE,
     ),
-    I(
-        "mma.sync.aligned.m16n8k16.row.col.f32.(?P<H>b?f16).(?P=H).f32",
-        "={d}:f32, {a}, {b}, {c}:f32",
-        "multiply_fragments(d, a, b, c, from_$H, 2)",
-        COLLECTIVE,
-    ),
-    I(
-        "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32",
-        "={d}:f32, {a}, {b}, {c}:f32",
-        "multiply_fragments(d, a, b, c, from_e4m3, 4)",
-        COLLECTIVE,
-    ),
+    _mma("m16n8k(?:8|16)", "f32", "b?f16", "(?P=A)"),
+    _mma("m16n8k(?:8|16)", "f16", "f16", "f16"),
+    _mma("m16n8k(?:4|8)", "f32", "tf32", "tf32"),
+    _mma("m16n8k(?:16|32)", "f32|f16", FP8, FP8),
+    _mma("m16n8k(?:16|32)", "s32", INT8, INT8),
 ]
