@@ -145,7 +145,11 @@ CONVERSIONS = [
     I(f"cvt.{DIRECTED}{FTZ}.f32.(?P<T>[su](?:8|16|32)|f64)", "=d:f32, a", "d = rounded_$mode(a)"),
     I("cvt.rn.(?P<D>b?f16).(?P<T>[su](?:8|16|32)|f64)", "=d:$D, a", "d = sticky(a)"),
     # A double has room for the upper 53 bits. The last of them says whether any below it is set.
-    I("cvt.rn.(?P<D>b?f16).(?P<T>[su]64)", "=d:$D, a", "d = sticky(a / (1ll << 53) && a % 2048 ? a >> 11 << 11 | 2048 : a)"),
+    I(
+        "cvt.rn.(?P<D>b?f16).(?P<T>[su]64)",
+        "=d:$D, a",
+        "d = sticky(a / (1ll << 53) && a % 2048 ? a >> 11 << 11 | 2048 : a)",
+    ),
     I(f"cvt(?:.rn)?{FTZ}.(?P<D>f32|f64|b?f16).(?P<T>f32|f64|b?f16)", "=d:$D, a", "d = a"),
     I("cvt.rz.(?P<D>b?f16).<f32>", "=d:b16, a", "d = to_$D(a); d -= fabsf(from_$D(d)) > fabsf(a)"),
     I("cvt.rn.(?P<D>b?f16)x2.<f32>", "=d:b32, a, b", "d = to_$D(a) << 16 | to_$D(b)"),
