@@ -31,7 +31,8 @@ orders = random.Random(0)
 def _own_source() -> list[str]:
     """These are the files that decide what a kernel is translated to."""
     folder = Path(__file__).parent
-    files = [folder / "syntax.py", folder / "program.py", folder / "forms.py", *folder.glob("instructions/*.py")]
+    names = ("literals", "rewriting", "syntax", "in_flight", "program", "forms")
+    files = [*(folder / f"{name}.py" for name in names), *folder.glob("instructions/*.py")]
     return [file.read_text() for file in sorted(files)]
 
 
@@ -98,6 +99,7 @@ class PtxKernel:
             program.sizes["local"] + -program.sizes["local"] % 16,
             program.sizes["shared"] + shared_bytes,
             len(parameters),
+            self._card.multiprocessors,
         )
         fields = [*(array.ctypes.data for array in arrays), *sizes, *grid, threads, orders.getrandbits(64)]
         GPU.launches += 1

@@ -27,7 +27,7 @@ typedef struct {
     char *parameters;
     const Span *tensors;
     u8 *executed;  // This has a flag for each instruction.
-    u64 tensor_count, special_bytes, register_bytes, local_bytes, shared_bytes, parameter_bytes;
+    u64 tensor_count, special_bytes, register_bytes, local_bytes, shared_bytes, parameter_bytes, multiprocessors;
     u64 grid[3], threads, seed;
 } Launch;
 
@@ -57,7 +57,7 @@ struct Warp {
 struct Block {
     char *shared;
     u32 *tensor_memory, allocated;  // Each bit of `allocated` stands for 32 columns.
-    u32 place[3], warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS], ayes[BARRIERS], noes[BARRIERS];
+    u32 place[3], multiprocessor, warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS], ayes[BARRIERS], noes[BARRIERS];
     u64 clock;
     Warp warps[LANES];
 };

@@ -199,6 +199,7 @@ static Block *new_block(u32 number) {
     Block *block = spare ?: aligned_alloc(1024, (head + shared + warps * warp_bytes + 1023) & ~1023ul);
     spare = NULL;
     *block = (Block){.shared = memset((char *)block + head, GARBAGE, shared), .warp_count = warps, .live_warps = warps};
+    block->multiprocessor = number % launch->multiprocessors;
     FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
     for (u32 index = 0; index < warps; index++) {
         char *registers = memset(block->shared + shared + index * warp_bytes, GARBAGE, warp_bytes);
