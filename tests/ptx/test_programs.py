@@ -76,23 +76,35 @@ def test_a_missing_wait_or_barrier_gives_a_wrong_result(emulate, compiled, mista
 
 
 def stored(emulate, compiled, mistake, seed):
-    out = torch.zeros(64, dtype=torch.int16)
+    """Returns the target as the kernel saw it last, and as it is afterwards."""
+    seen, out = torch.zeros(2, 64, dtype=torch.int16)
     # This describes one axis of 64 elements of 16 bits, all in one box.
     fields = struct.pack("<QI20xI19xB", out.data_ptr(), 1 << 7, 63, 63).ljust(128, b"\0")
+    tensor_map = torch.tensor(list(fields), dtype=torch.uint8)
     ptx = compiled(Path(__file__).with_name("tile_store.cu").read_text())
     orders.seed(seed)
-    emulate(ptx, "store", 1, 64, mistake=numbers(mistake), map=torch.tensor(list(fields), dtype=torch.uint8), out=out)
-    return out.tolist()
+    emulate(ptx, "store", 1, 64, mistake=numbers(mistake), map=tensor_map, out=out, seen=seen)
+    return seen.tolist(), out.tolist()
 
 
 def test_a_tile_that_is_left_alone_is_stored(emulate, compiled):
-    assert [stored(emulate, compiled, 0, seed) for seed in range(8)] == [list(range(64))] * 8
+    assert [stored(emulate, compiled, 0, seed) for seed in range(8)] == [(list(range(64)),) * 2] * 8
+
+
+def test_a_wait_for_the_reads_of_a_store_does_not_wait_for_its_writes(emulate, compiled):
+    assert stored(emulate, compiled, 6, 0) == ([0] * 64, list(range(64)))
 
 
 @pytest.mark.parametrize("mistake", [1, 2], ids=["no barrier before the store", "no wait after it"])
 def test_a_tile_may_not_be_written_while_it_is_stored(emulate, compiled, mistake):
     with pytest.raises(KernelFailure, match="offset 0 of shared memory was written while it was being stored"):
         [stored(emulate, compiled, mistake, seed) for seed in range(8)]
+
+
+@pytest.mark.parametrize("mistake", [3, 4, 5], ids=["no fence", "one for global memory", "a write after it"])
+def test_a_store_needs_a_proxy_fence_after_the_writes_to_its_tile(emulate, compiled, mistake):
+    with pytest.raises(KernelFailure, match=r"`fence.proxy.async` is missing: .* written by `st.\S+` \(unit.cu:[47]\)"):
+        stored(emulate, compiled, mistake, 0)
 
 
 def relayed(launch, compiled, mistake, blocks):

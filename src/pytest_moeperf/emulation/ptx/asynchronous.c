@@ -62,6 +62,7 @@ static void finish_copy(Warp *warp, const u64 *arguments) {
     u64 size = arguments[2], used = arguments[3];
     if (used == 16) memcpy(to, from, 16);
     else memcpy(memset(to, 0, size), from, used);
+    note_write(warp, to);
 }
 
 void ptx_copy(Warp *warp, u32 lane, u32 to, u64 from, u32 size, u32 used) {
@@ -124,74 +125,4 @@ int ptx_mbarrier_has_passed(Warp *warp, u32 address, u32 parity) {
     warp->awaited_mbarrier = passed ? 0 : address;
     ptx.progress += passed;
     return passed;
-}
-
-// NVIDIA does not document a tensor map. These are the fields whose meaning is known from maps of known tensors, and a
-// map with any other bit set is refused. Sizes are stored less one, and strides in units of 16 bytes.
-typedef struct {
-    u64 address;
-    u32 kind : 4, rank : 3, type : 4, unknown_1 : 2, swizzle : 2, unknown_2 : 3, fills_l2 : 1, unknown_3 : 2, is_large : 1, unknown_4 : 10;
-    u32 strides[4], high_strides, sizes[5];
-    u8 steps[3], box[5];
-} TensorMap;
-
-static u32 element_bits(const TensorMap *map, u32 rank) {
-    enum { U16 = 1, BF16 = 10, FOUR_BITS = 11 };
-    u32 bits = map->type == FOUR_BITS ? 4 : map->type == U16 || map->type == BF16 ? 16 : 0;
-    u32 unknown = (map->kind & ~2) | map->unknown_1 | map->unknown_2 | map->unknown_3 | map->unknown_4 | map->high_strides;
-    if (!bits || unknown || map->steps[0] || map->steps[1] || map->steps[2])
-        ptx_unknown("the tensor map with the flags %#x,", ((u32 *)map)[2]);
-    if (map->rank + 1u != rank) ptx_unknown("what a copy of rank %u does with a tensor map of rank %u,", rank, map->rank + 1);
-    return bits;
-}
-
-enum Move { SPOIL, LOAD, LOOK, STORE };
-
-// What lies outside the tensor is loaded as zeros, and is not stored.
-// For a load this returns the bytes of the box, and for a store a hash of what it reads.
-static u64 move_box(Warp *warp, const u64 *arguments, enum Move move) {
-    const TensorMap *map = (TensorMap *)arguments[0];
-    const s32 *place = (s32 *)(arguments + 4);
-    u32 rank = arguments[1], shared = arguments[2], bits = element_bits(map, rank), rows = 1;
-    s64 width = (map->box[0] + 1) * bits / 8, first = (s64)place[0] * bits / 8, length = (map->sizes[0] + 1ll) * bits / 8;
-    if (shared % 128) ptx_fault("a tile at offset %u of shared memory is not aligned to 128 bytes", shared - FIRST_SHARED);
-    if (first % 16 || width % 16 || (map->swizzle && width != 16 << map->swizzle)) ptx_unknown("a tile with rows of %ld bytes from %ld on,", width, first);
-    for (u32 axis = 1; axis < rank; axis++) rows *= map->box[axis] + 1;
-    u64 hash = 0;
-    for (u32 row = 0; row < rows; row++) {
-        u64 start = map->address;
-        int inside = 1;
-        for (u32 axis = 1, rest = row; axis < rank; rest /= map->box[axis++] + 1) {
-            s64 index = (s64)place[axis] + rest % (map->box[axis] + 1);
-            inside &= 0 <= index && index <= map->sizes[axis];
-            start += index * 16 * map->strides[axis - 1];
-        }
-        for (s64 column = first; column < first + width; column += 16) {
-            u8 *piece = in_shared(warp, 0, swizzled(shared + row * width + column - first, map->swizzle), 16);
-            s64 used = inside && column >= 0 ? op_min(length - column, 16) : 0;
-            if (move < LOOK) memset(piece, move == SPOIL ? GARBAGE : 0, 16);
-            if (move == LOAD && used > 0) memcpy(piece, tensor_bytes(start + column, used), used);
-            if (move == STORE && used > 0) memcpy(tensor_bytes(start + column, used), piece, used);
-            for (s64 byte = 0; move >= LOOK && byte < used; byte++) hash = hashed(hash, piece[byte]);
-        }
-    }
-    return move < LOOK ? rows * width : hash;
-}
-
-static void finish_load(Warp *warp, const u64 *arguments) { ptx_mbarrier_arrive(warp, arguments[3], 0, -move_box(warp, arguments, LOAD)); }
-
-// A GPU may read the source at any time between the start of a store and its end.
-static void finish_store(Warp *warp, const u64 *arguments) {
-    if (move_box(warp, arguments, STORE) != arguments[3])
-        ptx_fault("the tile at offset %lu of shared memory was written while it was being stored", arguments[2] - FIRST_SHARED);
-}
-
-// A load signals an mbarrier, and a store has none.
-void ptx_move_tile(Warp *warp, u32 lane, u64 map, const s32 *place, u32 rank, u32 shared, u32 mbarrier) {
-    Pending *work = ptx_put_off(warp, lane, mbarrier ? BULK_LOADS : BULK_STORES, mbarrier ? finish_load : finish_store);
-    u64 arguments[] = {(u64)in_(warp, lane, map, sizeof(TensorMap)), rank, shared, work->mbarrier = mbarrier};
-    memcpy(work->arguments, arguments, sizeof arguments);
-    memcpy(work->arguments + 4, place, rank * sizeof *place);
-    if (mbarrier) move_box(warp, work->arguments, SPOIL);
-    else work->arguments[3] = move_box(warp, work->arguments, LOOK);
 }

@@ -32,7 +32,7 @@ typedef struct {
 } Launch;
 
 // Work that an instruction has started, and that is put off until something waits for it.
-enum Queue { COPIES, WGMMA, TENSOR_LOADS, TENSOR_STORES, BULK_STORES, BULK_LOADS, TENSOR_CORE };
+enum Queue { COPIES, WGMMA, TENSOR_LOADS, TENSOR_STORES, BULK_READS, BULK_STORES, BULK_LOADS, TENSOR_CORE };
 typedef struct Pending {
     void (*finish)(Warp *, const u64 *arguments);
     u32 queue, lane, group, mbarrier, instruction;
@@ -54,8 +54,13 @@ struct Warp {
     u32 pending_count, pending_room, committed[BULK_STORES + 1][LANES];
 };
 
+// The last ordinary write to 16 bytes of shared memory. Each `fence.proxy.async` starts a new epoch for its block.
+typedef struct { u32 epoch, instruction; } Write;
+
 struct Block {
     char *shared;
+    Write *writes;
+    u32 epoch;
     u32 *tensor_memory, allocated;  // Each bit of `allocated` stands for 32 columns.
     u32 place[3], multiprocessor, warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS], ayes[BARRIERS], noes[BARRIERS];
     u64 clock;
@@ -66,7 +71,7 @@ extern struct Machine {
     Launch launch;
     Span recent_tensor;
     Warp *warp;
-    u32 instruction;
+    u32 instruction, epochs;
     u64 progress, random;
 } ptx;
 
@@ -127,4 +132,11 @@ INLINE void *in_(Warp *warp, u32 lane, u64 address, u32 size) {
     if (local < ptx.launch.local_bytes) return in_local(warp, lane, local, size);
     if (parameter < ptx.launch.parameter_bytes) return in_param(warp, lane, parameter, size);
     return in_global(warp, lane, address, size);
+}
+
+// Takes the host's address of an ordinary write in any space, and returns it.
+INLINE void *note_write(Warp *warp, void *address) {
+    u64 offset = (char *)address - warp->block->shared;
+    if (offset < ptx.launch.shared_bytes) warp->block->writes[offset / 16] = (Write){warp->block->epoch, ptx.instruction};
+    return address;
 }

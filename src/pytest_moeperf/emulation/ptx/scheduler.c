@@ -196,9 +196,18 @@ static Block *new_block(u32 number) {
     const Launch *launch = &ptx.launch;
     u64 warps = (launch->threads + LANES - 1) / LANES, warp_bytes = launch->register_bytes + LANES * launch->local_bytes;
     u64 head = (sizeof(Block) + 1023) & ~1023ul, shared = (launch->shared_bytes + 1023) & ~1023ul;
-    Block *block = spare ?: aligned_alloc(1024, (head + shared + warps * warp_bytes + 1023) & ~1023ul);
+    u64 write_bytes = shared / 16 * sizeof(Write), writes = head + shared + warps * warp_bytes;
+    Block *block = spare ?: aligned_alloc(1024, (writes + write_bytes + 1023) & ~1023ul);
+    // No epoch comes twice in a launch, so what an earlier block wrote need not be cleared.
+    if (!spare) memset((char *)block + writes, 0, write_bytes);
     spare = NULL;
-    *block = (Block){.shared = memset((char *)block + head, GARBAGE, shared), .warp_count = warps, .live_warps = warps};
+    *block = (Block){
+        .shared = memset((char *)block + head, GARBAGE, shared),
+        .writes = (Write *)((char *)block + writes),
+        .epoch = ++ptx.epochs,
+        .warp_count = warps,
+        .live_warps = warps,
+    };
     block->multiprocessor = number % launch->multiprocessors;
     FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
     for (u32 index = 0; index < warps; index++) {
@@ -298,6 +307,7 @@ enum Status ptx_launch(const Launch *launch) {
     enum Status status = setjmp(ending);
     if (status == DONE) run_blocks(count);
     while (live_count) drop_block(0);
+    ptx_drop_transfers();
     free(live), free(order), free(spare);
     spare = NULL;
     return status;

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from .arithmetic import ARITHMETIC
 from .asynchronous import ASYNCHRONOUS
+from .bulk_copies import BULK_COPIES
 from .entry import Instruction, Kind
 from .matrix import MATRIX
 from .memory import MEMORY
@@ -33,5 +34,16 @@ def _with_checks(instruction: Instruction) -> Instruction:
     return instruction
 
 
-_SUBJECTS = (ARITHMETIC, ASYNCHRONOUS, MEMORY, CONTROL, WARPS, NARROW_FLOATS, MATRIX, WARPGROUP, TENSOR_MEMORY)
+_SUBJECTS = (
+    ARITHMETIC,
+    ASYNCHRONOUS,
+    BULK_COPIES,
+    MEMORY,
+    CONTROL,
+    WARPS,
+    NARROW_FLOATS,
+    MATRIX,
+    WARPGROUP,
+    TENSOR_MEMORY,
+)
 INSTRUCTIONS = [_with_checks(instruction) for subject in _SUBJECTS for instruction in subject]

@@ -5,7 +5,6 @@ from .entry import EFFECT, ORDER, POLL, SHARED, I, Instruction
 COPY = f"cp.async.c[ag]{SHARED}.global"
 PREFETCH = r"(?:.L2::\d+B)?"
 MBARRIER = f"{ORDER}*{SHARED}.b64"
-TILE = "cp.async.bulk.tensor.[1-5]d"
 # These act for all their lanes at once.
 WAIT = "if (lane == __builtin_ctz(lanes)) ptx_wait_for_groups(warp, lanes, {}, left)"
 
@@ -53,18 +52,4 @@ ASYNCHRONOUS = [
     ),
     I(f"cp.async.mbarrier.arrive{MBARRIER}", "[p]", "ptx_mbarrier_track_copies(warp, lane, p, 0)", EFFECT),
     I(f"cp.async.mbarrier.arrive.noinc{MBARRIER}", "[p]", "ptx_mbarrier_track_copies(warp, lane, p, 1)", EFFECT),
-    I(
-        f"{TILE}{SHARED}.global(?:.tile)?.mbarrier::complete_tx::bytes(?:.cta_group::1)?(?:.L2::cache_hint)?",
-        "[to], [map], {place}:s32, [mbarrier], policy?",
-        "ptx_move_tile(warp, lane, map, place, place_count, to, mbarrier)",
-        EFFECT,
-    ),
-    I(
-        f"{TILE}.global.shared::cta(?:.tile)?.bulk_group(?:.L2::cache_hint)?",
-        "[map], {place}:s32, [from], policy?",
-        "ptx_move_tile(warp, lane, map, place, place_count, from, 0)",
-        EFFECT,
-    ),
-    I("cp.async.bulk.commit_group", code="warp->committed[BULK_STORES][lane]++"),
-    I("cp.async.bulk.wait_group(?:.read)?", "left", WAIT.format("BULK_STORES")),
 ]

@@ -1,12 +1,12 @@
 """Loads, stores and atomics."""
 
-from .entry import EFFECT, HINTS, ORDER, POLL, SPACE, VECTOR, I
+from .entry import EFFECT, HINTS, ORDER, POLL, SHARED, SPACE, VECTOR, I
 
 LOAD = "$T *from = in_$space(warp, lane, p, $N / 8 * d_count); FOR(i, d_count) d[i] = from[i]"
-CELL = "$T *cell = in_$space(warp, lane, p, $N / 8); d = *cell; warp->polled_address = (u64)cell;"
+CELL = "$T *cell = note_write(warp, in_$space(warp, lane, p, $N / 8)); d = *cell; warp->polled_address = (u64)cell;"
 # Each register of the vector has one half or two.
 ADD_HALVES = """enum { halves = sizeof "$pair" == 1 ? 1 : 2 };
-    u16 *cell = in_$space(warp, lane, p, 2 * halves * a_count);
+    u16 *cell = note_write(warp, in_$space(warp, lane, p, 2 * halves * a_count));
     FOR(i, a_count) {
         d[i] = 0;
         FOR(half, halves) {
@@ -14,7 +14,7 @@ ADD_HALVES = """enum { halves = sizeof "$pair" == 1 ? 1 : 2 };
             *cell = to_$H(from_$H(*cell) + from_$H(a[i] >> 16 * half & 0xffff)), cell++;
         }
     }"""
-ADD_FLOATS = """f32 *cell = in_$space(warp, lane, p, 4 * a_count);
+ADD_FLOATS = """f32 *cell = note_write(warp, in_$space(warp, lane, p, 4 * a_count));
     FOR(i, a_count) d[i] = cell[i], cell[i] = flushed(flushed(cell[i]) + flushed(a[i]))"""
 HALVES = "(?P<H>b?f16)(?P<pair>x2)?"
 ATOM = f"atom{ORDER}*{SPACE}{ORDER}*"
@@ -31,7 +31,7 @@ MEMORY = [
     I(
         f"st(?:.weak)?{ORDER}*{SPACE}{ORDER}*{HINTS}{VECTOR}.<data>",
         "[p], {a}, policy?",
-        "$T *to = in_$space(warp, lane, p, $N / 8 * a_count); FOR(i, a_count) to[i] = a[i]",
+        "$T *to = note_write(warp, in_$space(warp, lane, p, $N / 8 * a_count)); FOR(i, a_count) to[i] = a[i]",
         EFFECT,
     ),
     I(
@@ -48,5 +48,9 @@ MEMORY = [
     I(r"createpolicy.fractional(?:.L2::\w+)+.b64", "=d:b64, share?", "d = 0"),
     I(r"prefetch(?:.global|.param|.const)?.(?:L1|L2|L2::\w+|tensormap)", "[p]"),
     I("fence.proxy.tensormap::generic.acquire.(?:cta|cluster|gpu|sys)", "[p], size"),
+    I(
+        f"(?:fence|membar).proxy.async(?:{SHARED}|::generic.(?:acquire|release).sync_restrict::shared::\\w+.cluster)?",
+        code="if (lane == __builtin_ctz(lanes)) warp->block->epoch = ++ptx.epochs",
+    ),
     I(r"(?:fence|membar)(?:.[\w:]+)+"),
 ]
