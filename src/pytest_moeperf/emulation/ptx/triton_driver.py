@@ -20,6 +20,7 @@ from .gpu import GPU
 from .kernel import PtxKernel
 from .program import LANES
 from .syntax import MOST_THREADS
+from .tensor_map import triton_tensor_map
 
 FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -65,9 +66,7 @@ class _Utilities:
     def set_printf_fifo_size(self, size: int) -> None:
         pass
 
-    def fill_tma_descriptor_tiled(self, *arguments: Any) -> bytes:
-        raise GPU.lacks("the emulator does not know tensor maps that are made on the host")
-
+    fill_tma_descriptor_tiled = staticmethod(triton_tensor_map)
     # This is its name before Triton 3.7.
     fill_tma_descriptor = fill_tma_descriptor_tiled
 

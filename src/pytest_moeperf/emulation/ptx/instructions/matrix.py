@@ -23,7 +23,12 @@ def _mma(shapes: str, d: str, a: str, b: str) -> Instruction:
 
 MATRIX = [
     I("ldmatrix" + MATRICES.format(""), "={v}, [p]", FRAGMENTS + "memcpy(&v[m][4 * row], values, 16); }", COLLECTIVE),
-    I("stmatrix" + MATRICES.format(""), "[p], {v}", FRAGMENTS + "memcpy(values, &v[m][4 * row], 16); }", COLLECTIVE),
+    I(
+        "stmatrix" + MATRICES.format(""),
+        "[p], {v}",
+        FRAGMENTS + "memcpy(note_write(warp, values), &v[m][4 * row], 16); }",
+        COLLECTIVE,
+    ),
     I(
         "ldmatrix" + MATRICES.format(".trans"),
         "={v}, [p]",
@@ -33,7 +38,7 @@ MATRIX = [
     I(
         "stmatrix" + MATRICES.format(".trans"),
         "[p], {v}",
-        f"{FRAGMENTS} FOR(column, 8) values[column] = {TRANSPOSED}; }}",
+        f"{FRAGMENTS} note_write(warp, values); FOR(column, 8) values[column] = {TRANSPOSED}; }}",
         COLLECTIVE,
     ),
     _mma("m16n8k(?:8|16)", "f32", "b?f16", "(?P=A)"),
