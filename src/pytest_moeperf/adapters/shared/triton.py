@@ -69,8 +69,8 @@ class Triton(Kernel):
     input_dtypes: ClassVar = {"ids": torch.int32}
     skipped_id = "negative"
     hardware = Needs("cuda", fallback=True)
-    # It is the newest GPU for which Triton multiplies with `mma`, and the first that has e4m3.
-    emulated_card = ptx.L40S
+    # With this it is emulated unasked where there is no GPU.
+    emulated_card = ptx.H100
     compiles = True
     package: ClassVar[str]
     config_module: ClassVar[str]
@@ -118,7 +118,7 @@ class Triton(Kernel):
     def unsupported(self, case: Case) -> str | None:
         if not case.tokens:
             return "its callers leave out an empty batch"
-        if case.format.startswith("fp8") and self.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        if case.format.startswith("fp8") and torch.cuda.get_device_capability() < (8, 9):
             return "Triton has e4m3 only from SM89 on"
         return None
 

@@ -2,18 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from pytest_moeperf import MAX_PARTIAL_SUMS, Arithmetic, Case, LayerDescription, LayerWeights, RoutedBatch, why_unusable
+from pytest_moeperf import (
+    MAX_PARTIAL_SUMS,
+    Arithmetic,
+    Case,
+    LayerDescription,
+    LayerWeights,
+    RoutedBatch,
+    ptx,
+    why_unusable,
+)
 
 from ..shared.gpt_oss import why_not_gpt_oss
 from ..shared.triton import Triton, TritonGemm, TritonLayer
-from .emulated import replace_cuda_steps
+from .emulated import MOST_ALIGNED_EXPERTS, emulate_vllm
 from .library import is_built_for_gpus
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
@@ -23,24 +32,20 @@ ACTIVATIONS |= {"relu2": "relu2_no_mul", "ungated_gelu": "gelu_no_mul"}
 FEW_SLOTS, SLICE = 6, 128
 
 
-@cache
-def _library(on_emulator: bool) -> Any:
-    module: Any = import_module(f"{PACKAGE}.fused_moe")
-    if on_emulator:
-        replace_cuda_steps(module, ACTIVATIONS)
-    return module
-
-
 class _Vllm(Triton):
     name, package, config_module = "vllm.triton", "vllm", PACKAGE
     config_extras: ClassVar = {"SPLIT_K": 1}
     install = "pip install vllm==0.35.0"
 
+    def use_emulator(self, card: ptx.Card) -> None:
+        if is_built_for_gpus() and find_spec("triton"):
+            emulate_vllm()
+
     def why_missing(self) -> str | None:
         return "vllm is installed for CPUs, without Triton" if is_built_for_gpus() is False else super().why_missing()
 
     def library(self) -> Any:
-        return _library(self.on_emulator)
+        return import_module(f"{PACKAGE}.fused_moe")
 
 
 class Gemm(_Vllm, TritonGemm):
@@ -75,6 +80,10 @@ class Layer(_Vllm, TritonLayer):
         return replace(arithmetic, partial_sums=min(-(-max(case.hidden, case.intermediate) // SLICE), MAX_PARTIAL_SUMS))
 
     def unsupported(self, case: Case) -> str | None:
+        # With few slots, and neither int4 nor a map, each slot is a block and nothing is aligned.
+        is_aligned = case.format == "int4" or case.expert_map or 4 * case.tokens * case.top_k > case.experts
+        if is_aligned and case.experts > MOST_ALIGNED_EXPERTS:
+            return f"its alignment takes at most {MOST_ALIGNED_EXPERTS} experts"
         return why_not_gpt_oss(case) or super().unsupported(case)
 
     def load(self, weights: LayerWeights) -> None:

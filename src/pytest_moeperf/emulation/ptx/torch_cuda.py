@@ -114,13 +114,13 @@ def _replace_the_driver() -> None:
         "Event": Event,
         "Stream": Stream,
         "ExternalStream": Stream,
-        "CUDAGraph": partial(_refuse, "CUDAGraph"),
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _answering(0)),
         **dict.fromkeys(("current_stream", "default_stream"), _answering(stream)),
         **dict.fromkeys(("is_current_stream_capturing", "_is_in_bad_fork"), _answering(False)),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), _allocated),
     }
     vars(torch.cuda).update(members)
+    torch.cuda.CUDAGraph.__new__ = partial(_refuse, "CUDAGraph")  # type: ignore[method-assign]
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _answering(0)))
     torch.version.cuda = torch.version.cuda or CUDA_VERSION
     # torch.compile would tune its kernels by their times, so its functions run as they are written.
