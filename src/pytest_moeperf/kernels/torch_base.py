@@ -17,9 +17,6 @@ class TorchKernel(Kernel):
 
     requires = "torch"
 
-    def why_missing(self) -> str | None:
-        return "the emulator gets no PTX of torch's own CUDA operators" if self.on_emulator else None
-
     def build(self) -> str:
         if self.device == "cuda":
             return super().build()

@@ -1,10 +1,17 @@
 """What torch's layers and its single GEMMs have in common."""
 
-from pytest_moeperf import Case
+from pytest_moeperf import Case, TorchKernel
 
 ANY_LAYOUT = ("strided_inputs", "unaligned_inputs")
 # torch asserts that a grouped GEMM on a GPU has fewer groups than this.
 CUDA_GROUPS = 1024
+
+
+class OnlyTorch(TorchKernel):
+    """A kernel that is all torch's own operators."""
+
+    def why_missing(self) -> str | None:
+        return "the emulator gets no PTX of torch's own CUDA operators" if self.on_emulator else None
 
 
 def why_not_grouped(case: Case, device: str, multiple: int = 8) -> str | None:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from pytest_moeperf import Arithmetic, Call, Case, GemmWeights, GroupedBatch, Memory, Needs, RoutedBatch, TorchKernel
+from pytest_moeperf import Arithmetic, Call, Case, GemmWeights, GroupedBatch, Memory, Needs, RoutedBatch
 
-from .common import ANY_LAYOUT, why_not_grouped
+from .common import ANY_LAYOUT, OnlyTorch, why_not_grouped
 
 
-class _Bf16(TorchKernel):
+class _Bf16(OnlyTorch):
     name = "torch.grouped_mm"
     formats = ("bf16",)
     baseline = "bf16"

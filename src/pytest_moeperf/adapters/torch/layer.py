@@ -17,11 +17,10 @@ from pytest_moeperf import (
     Matrices,
     Memory,
     Needs,
-    TorchKernel,
     nibbles,
 )
 
-from .common import ANY_LAYOUT, why_not_grouped
+from .common import ANY_LAYOUT, OnlyTorch, why_not_grouped
 
 FLOATS = ("fp32", "fp16", "bf16")
 TILES_IF_ANY = Needs("amx", fallback=True)
@@ -36,7 +35,7 @@ Matmul = Callable[[Tensor, str], Tensor]
 """It multiplies some values by the named matrix."""
 
 
-class _Layer(TorchKernel):
+class _Layer(OnlyTorch):
     features: ClassVar[tuple[str, ...]] = ("expert_map", *ANY_LAYOUT, *LAYER_FEATURES)
 
     def load(self, weights: LayerWeights) -> None:

@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pytest_moeperf import Arithmetic, Case, TorchKernel
+from pytest_moeperf import Arithmetic, Case
 
 from ..flashinfer import NVFP4, MaskedNvfp4
 from ..shared.marlin import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer, WeightType
+from .common import OnlyTorch
 from ..shared.marlin_layout import permute_scales, unpack_codes
 
 E2M1 = [sign * magnitude for sign in (1.0, -1.0) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -78,7 +79,7 @@ def _decode(codes: Tensor, scales: Tensor, group: int, rows: int) -> Tensor:
     return values.mul_(by_row[:rows, : values.shape[1], None]).flatten(1)
 
 
-class _Marlin(Marlin, TorchKernel):
+class _Marlin(Marlin, OnlyTorch):
     name, served = "torch.marlin_layout", False
 
     def gemm(self) -> Callable[..., object]:
@@ -97,7 +98,7 @@ class MarlinLayoutLayer(_Marlin, MarlinLayer):
     pass
 
 
-class Nvfp4Layout(MaskedNvfp4, TorchKernel):
+class Nvfp4Layout(MaskedNvfp4, OnlyTorch):
     name = "torch.nvfp4_layout"
 
     def gemm(self) -> Callable[..., object]:

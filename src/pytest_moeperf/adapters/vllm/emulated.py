@@ -4,17 +4,16 @@ They refuse what the binaries refuse. All of vLLM's Python runs as on a GPU.
 """
 
 import sys
-from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pytest_moeperf import LayerDescription
+from pytest_moeperf import LayerDescription, ptx
 
 from ..shared.marlin_layout import align_blocks
 
@@ -95,18 +94,26 @@ def _int4_gemm(x: Tensor, out: Tensor, codes: Tensor, scales: Tensor, zeros: Ten
     gemm(x, codes, out, scales, zeros, *routing, config, dtype, False, True, [0, group])
 
 
-OPERATORS: dict[str, Callable[..., None]] = {
-    "_moe_C.moe_align_block_size": _align,
-    "_moe_C.moe_sum": _sum,
-    "_moe_C.moe_wna16_gemm": _int4_gemm,
-    "_C.silu_and_mul": partial(_activate, "silu"),
-    "_C.gelu_and_mul": partial(_activate, "gelu"),
-    "_C.gelu_tanh_and_mul": partial(_activate, "gelu_tanh"),
-    "_C.swigluoai_and_mul": partial(_activate, "swiglu_oai"),
-    "_C.static_scaled_fp8_quant": _quantize,
-    "_C.dynamic_scaled_fp8_quant": _quantize_by_peak,
-    "_C.per_token_group_fp8_quant": _quantize_groups,
+MOE_OPERATORS = {"moe_align_block_size": _align, "moe_sum": _sum, "moe_wna16_gemm": _int4_gemm}
+OPERATORS = {
+    "silu_and_mul": partial(_activate, "silu"),
+    "gelu_and_mul": partial(_activate, "gelu"),
+    "gelu_tanh_and_mul": partial(_activate, "gelu_tanh"),
+    "swigluoai_and_mul": partial(_activate, "swiglu_oai"),
+    "static_scaled_fp8_quant": _quantize,
+    "dynamic_scaled_fp8_quant": _quantize_by_peak,
+    "per_token_group_fp8_quant": _quantize_groups,
+    "cutlass_scaled_mm_supports_block_fp8": lambda capability: False,
 }
+
+
+class _AbsentOperator(ptx.NotEmulated, AttributeError):
+    """vLLM asks for some operators with `hasattr`, and needs others."""
+
+
+class _Operators(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _AbsentOperator(f"vLLM's operator {name} ships compiled, so the emulator gets no PTX of it")
 
 
 @cache
@@ -114,7 +121,6 @@ def emulate_vllm() -> None:
     sys.modules.update({name: ModuleType(name) for name in BINARIES})
     # vLLM looks for a GPU with NVML. Its platform for machines without NVML asks torch instead.
     import_module("vllm.platforms").builtin_platform_plugins["cuda"] = lambda: "vllm.platforms.cuda.CudaPlatform"
+    # This module registers the shapes of those operators that it finds, which only torch's own can take.
     import_module("vllm._custom_ops")
-    for name, operator in OPERATORS.items():
-        namespace, _, own_name = name.partition(".")
-        setattr(getattr(torch.ops, namespace), own_name, operator)
+    vars(torch.ops).update(_C=_Operators(**OPERATORS), _moe_C=_Operators(**MOE_OPERATORS))
