@@ -2,7 +2,8 @@
 #include "matrix.h"
 
 Tile ptx_tile(u64 descriptor, u32 swizzle, enum Type type, int is_mn_major) {
-    if (descriptor >> 49 & 7) ptx_unknown("a matrix descriptor with a base offset,");
+    // The base offset means nothing without a swizzle, and Triton sets it there.
+    if (swizzle && descriptor >> 49 & 7) ptx_unknown("the base offset of the matrix descriptor %#lx,", descriptor);
     return (Tile){descriptor & 0x3fff, descriptor >> 16 & 0x3fff, descriptor >> 32 & 0x3fff, type, swizzle, is_mn_major != 0};
 }
 
