@@ -73,6 +73,8 @@ KERNEL __launch_bounds__(32) patient(const int *count, int *out) {
     *out = total;
 }
 
+extern "C" __device__ __noinline__ int elsewhere(int value) { return 3 * value; }
+
 KERNEL stray(const int *mistake, int *numbers, int *out) {
     __shared__ int buffer[32];
     buffer[threadIdx.x / 2] = 7;
@@ -84,10 +86,10 @@ KERNEL stray(const int *mistake, int *numbers, int *out) {
     if (*mistake == 5) asm volatile("bar.sync 1, 64;");
     if (*mistake == 6) assert(numbers[0] == 12345);
     if (*mistake == 7) asm volatile("sad.s32 %0, %0, 1, 2;" : "+r"(*out));
-    if (*mistake == 8) *out = clock();
-    if (*mistake == 9) asm volatile("add.rz.f32 %0, %0, %0;" : "+f"(*(float *)out));
-    if (*mistake == 10) asm volatile("{ .reg .pred p; setp.eq.s32 p, 0, 1; cp.async.ca.shared.global [%0], [%1], 4, p; }" :: "r"(shared_address(buffer)), "l"(numbers));
-    if (*mistake == 11) asm volatile("mov.f32 %0, 0d3FF0000000000000;" : "=f"(*(float *)out));
+    if (*mistake == 8) asm volatile("mov.u32 %0, %pm0;" : "=r"(*out));
+    if (*mistake == 9) asm volatile("div.rz.f32 %0, %0, %0;" : "+f"(*(float *)out));
+    if (*mistake == 10) *out = elsewhere(*mistake);
+    if (*mistake == 11) asm volatile("ld.b32 %0, [%1 + (1 << 2)];" : "=r"(*out) : "l"(numbers));
     if (*mistake == 12) asm volatile("bar.arrive 1, 96; bar.sync 1, 64;");
     if (*mistake == 13) asm volatile("{ .reg .b32 unwritten; mov.b32 %0, unwritten; }" : "=r"(*out));
     if (*mistake == 14 && threadIdx.x < 16) *out = __shfl_sync(0xffff, threadIdx.x, 20);

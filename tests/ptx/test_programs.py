@@ -161,7 +161,7 @@ def stray(emulate, compiled, mistake):
         (3, "at offset 128 of shared memory, of which the block has 128 bytes"),
         (4, "an access of 8 bytes is not aligned"),
         (5, "warp 0 of block .* waits for barrier 1, which 32 of 64 threads have reached"),
-        (6, "an assertion of the kernel failed"),
+        (6, r"an assertion of the kernel failed: numbers\[0\] == 12345"),
         (12, "barrier 1 is met for 64 threads, and by other warps for 96"),
     ],
 )
@@ -176,7 +176,7 @@ def test_what_nobody_wrote_is_garbage(emulate, compiled, mistake):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "name"), [(7, "sad.s32"), (8, "%clock"), (9, "add.rz.f32"), (10, "cp.async"), (11, "0d3FF0")]
+    ("mistake", "name"), [(7, "sad.s32"), (8, "%pm0"), (9, "div.rz.f32"), (10, "call.elsewhere"), (11, "1 << 2")]
 )
 def test_what_is_unknown_is_named_and_not_guessed(emulate, compiled, mistake, name):
     with pytest.raises(NotEmulated, match=f"does not know the instruction.*{name}"):

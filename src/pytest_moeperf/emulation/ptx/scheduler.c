@@ -70,7 +70,11 @@ static void open_if_full(Block *block, u32 barrier) {
     if (!block->arrived[barrier] || block->arrived[barrier] < threads_expected(block, barrier)) return;
     block->arrived[barrier] = 0;
     for (Warp *warp = block->warps; warp < block->warps + block->warp_count; warp++)
-        if (warp->has_arrived && warp->barrier == barrier) warp->barred = warp->has_arrived = 0;
+        if (warp->has_arrived && warp->barrier == barrier) {
+            warp->barred = warp->has_arrived = 0;
+            warp->ayes = block->ayes[barrier], warp->noes = block->noes[barrier];
+        }
+    block->ayes[barrier] = block->noes[barrier] = 0;
 }
 
 static void expect_at_barrier(Block *block, u32 barrier, u32 threads) {
@@ -195,6 +199,7 @@ static Block *new_block(u32 number) {
     Block *block = spare ?: aligned_alloc(1024, (head + shared + warps * warp_bytes + 1023) & ~1023ul);
     spare = NULL;
     *block = (Block){.shared = memset((char *)block + head, GARBAGE, shared), .warp_count = warps, .live_warps = warps};
+    block->multiprocessor = number % launch->multiprocessors;
     FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
     for (u32 index = 0; index < warps; index++) {
         char *registers = memset(block->shared + shared + index * warp_bytes, GARBAGE, warp_bytes);
