@@ -43,6 +43,7 @@ struct Warp {
     char *registers, *local;
     Block *block;
     u32 wgmma_fences, waited[TENSOR_LOADS + 1];  // These count fences, and the groups of a queue that have ended.
+    u32 waits_for_warpgroup;                     // A collective sets this to be run again later.
     u32 index, next[LANES];
     u32 alive, parked, barred;  // These are sets of lanes. Parked ones wait for others of the warp.
     u32 barrier, has_arrived;

@@ -166,7 +166,9 @@ static void run_warp(Warp *warp) {
                 if (present & ~members) ptx_unknown("lanes that name different members,");
                 warp->parked &= ~present, group |= present;
                 it->run(warp, operands, present);
-                continue;
+                if (!warp->waits_for_warpgroup) continue;
+                resting |= leaving = present;
+                break;
             }
             case BARRIER:
                 it->run(warp, operands, lanes);
@@ -243,7 +245,9 @@ static void describe_waiting(Warp *warp) {
     ptx.warp = warp, ptx.instruction = earliest(warp, warp->alive);
     if (warp->parked == warp->alive) ptx_unknown("lanes of one warp that meet at different instructions,");
     SAY("\n  warp %u of block (%u, %u, %u) waits for ", warp->index, block->place[0], block->place[1], block->place[2]);
-    if (spinning && warp->awaited_mbarrier)
+    if (warp->waits_for_warpgroup)
+        SAY("the other warps of its warpgroup");
+    else if (spinning && warp->awaited_mbarrier)
         SAY("the mbarrier at offset %u of shared memory", warp->awaited_mbarrier - FIRST_SHARED);
     else if (spinning)
         SAY("a change at <a %lx>", warp->polled_address);

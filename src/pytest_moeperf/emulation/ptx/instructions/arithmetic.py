@@ -14,6 +14,7 @@ WITH_CARRY = """u128 exact = (u128)($U)({}) {sign} ($U){} {sign} (*"$carry" ? wa
 
 INTEGERS = [
     I("(?P<op>add|sub|min|max).<int>", "=d, a, b", "d = op_$op(a, b)"),
+    I("(?P<op>add|min|max).(?P<T>[su]16x2)", "=d, a, b", "d = op_$op(a, b)"),
     I("mul.lo.<int>", "=d, a, b", "d = a * b"),
     I("mul.hi.<int>", "=d, a, b", "d = ($W)a * b >> $N"),
     I("mul.wide.<int>", "=d:$W, a, b", "d = ($W)a * b"),
@@ -162,8 +163,6 @@ CONVERSIONS = [
         $D of_nan = $N == 64 || sizeof d == 8 ? 1ull << (8 * sizeof d - 1) : 0;
         d = a != a ? of_nan : whole <= LEAST($D) ? LEAST($D) : whole >= MOST($D) ? MOST($D) : ($D)whole""",
     ),
-    I("cvt.rn.satfinite.e4m3x2.<f32>", "=d:b16, a, b", "d = to_finite_e4m3(a) << 8 | to_finite_e4m3(b)"),
-    I("cvt.rn.f16x2.e4m3x2", "=d, a:b16", "d = to_f16(from_e4m3(a >> 8)) << 16 | to_f16(from_e4m3(a & 255))"),
     I(
         "isspacep.(?P<space>shared|local)(?:::cta)?",
         "=d:pred, a:u64",
