@@ -6,6 +6,9 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import blackwell
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 TYPES = {
@@ -162,3 +165,26 @@ class ScaledDot:
             stored = stored.reshape(rows // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4).contiguous()
         values = E2M1[codes] * scales.repeat(self.block, 1)
         return values, packed if name == "e2m1" else torch.tensor(E2M1[codes]).to(TYPES[name]), stored
+
+
+@gluon.jit
+def through_tensor_memory(given, out, SHAPES: gl.constexpr):
+    """Copies 128 x 16 floats to tensor memory, and loads them in each shape. Gluon lets a kernel choose that."""
+    cells = blackwell.allocate_tensor_memory(gl.float32, [128, 16], blackwell.TensorMemoryLayout((128, 16), 1))
+    values = gl.load(given + _offsets(cells.get_reg_layout()))
+    shared = gl.allocate_shared_memory(gl.float32, [128, 16], gl.NVMMASharedLayout(64, 32), values)
+    done = gl.allocate_shared_memory(gl.int64, [1], blackwell.mbarrier.MBarrierLayout())
+    blackwell.mbarrier.init(done, count=1)
+    blackwell.fence_async_shared()
+    blackwell.tcgen05_copy(shared, cells)
+    blackwell.tcgen05_commit(done)
+    blackwell.mbarrier.wait(done, 0)
+    for index in gl.static_range(len(SHAPES)):
+        loaded = cells.load(cells.get_reg_layout(instr_variant=SHAPES[index]))
+        gl.store(out + index * 128 * 16 + _offsets(loaded.type.layout), loaded)
+
+
+@gluon.jit
+def _offsets(layout: gl.constexpr):
+    rows, columns = gl.arange(0, 128, gl.SliceLayout(1, layout)), gl.arange(0, 16, gl.SliceLayout(0, layout))
+    return 16 * rows[:, None] + columns[None, :]

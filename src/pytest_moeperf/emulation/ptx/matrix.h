@@ -105,6 +105,7 @@ typedef struct {
 } Wgmma;
 Tile ptx_wgmma_tile(u64 descriptor, enum Type, int is_mn_major);
 void ptx_wgmma(Warp *, u32 lanes, const Wgmma *);
+void ptx_wgmma_wait(Warp *, u32 left);
 
 // ---- tensor_memory.c
 

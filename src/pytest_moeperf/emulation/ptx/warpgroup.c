@@ -56,3 +56,16 @@ void ptx_wgmma(Warp *warp, u32 lanes, const Wgmma *it) {
     else if (it->type == TYPE_s32) add_to_registers(warp, it, sums, TYPE_s32);
     else add_to_registers(warp, it, sums, TYPE_f16);
 }
+
+// A group ends for the whole warpgroup at once. CUTLASS relies on that: one thread then releases the shared memory.
+void ptx_wgmma_wait(Warp *warp, u32 left) {
+    u32 committed = warp->committed[WGMMA][0], awaited = committed - op_min(left, committed);
+    Warp *first = warp - warp->index % 4, *end = op_min(first + 4, warp->block->warps + warp->block->warp_count);
+    warp->waits_for_warpgroup = 0;
+    for (Warp *other = first; other < end; other++) warp->waits_for_warpgroup |= other->alive && other->committed[WGMMA][0] < awaited;
+    if (warp->waits_for_warpgroup) return;
+    for (Warp *other = first; other < end; other++)
+        if (other != warp && other->committed[WGMMA][0] >= awaited) ptx_wait_for_groups(other, 1, WGMMA, other->committed[WGMMA][0] - awaited);
+    ptx_wait_for_registers(warp, WGMMA, left);
+    ptx.warp = warp, ptx.progress++;
+}

@@ -30,8 +30,8 @@ WARPGROUP = [
     *_wgmma(32, "f32|f16", FP8, FP8),
     *_wgmma(32, "s32", INT8, INT8),
     I("wgmma.fence.sync.aligned", code="warp->wgmma_fences++", kind=COLLECTIVE),
-    I("wgmma.commit_group.sync.aligned", code="warp->committed[WGMMA][0]++", kind=COLLECTIVE),
-    I("wgmma.wait_group.sync.aligned", "left", "ptx_wait_for_registers(warp, WGMMA, left[first])", COLLECTIVE),
+    I("wgmma.commit_group.sync.aligned", code="warp->committed[WGMMA][0]++, ptx.progress++", kind=COLLECTIVE),
+    I("wgmma.wait_group.sync.aligned", "left", "ptx_wgmma_wait(warp, left[first])", COLLECTIVE),
     I("check.(?P<access>read|write)", "&r", "ptx_check_$access(warp, r.offsets[0])"),
     I("check.move", "&to, &from", "ptx_check_move(warp, to.offsets[0], from)"),
 ]
