@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from triton.backends.driver import GPUDriver
 from triton.backends.nvidia.driver import CudaDriver, make_tensordesc_arg
+from triton.compiler import compiler
 from triton.runtime import JITFunction, _allocation, driver
 from triton.runtime.cache import get_cache_manager
 
@@ -30,6 +31,9 @@ def use_triton_driver(card: Card) -> None:
         for function in gc.get_objects():
             if JITFunction in type(function).__mro__:
                 function.device_caches.clear()
+        # Only newer releases keep this limit.
+        if hasattr(compiler, "max_shared_mem"):
+            compiler.max_shared_mem.cache_clear()
     driver.set_active(_Driver(card))
     driver._default = driver.active
 
