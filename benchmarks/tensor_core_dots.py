@@ -1,7 +1,7 @@
 """Whether Triton's matrix products equal numpy's on an emulated GPU, over random types, shapes and layouts.
 
 Triton chooses the instructions, descriptors and swizzles, so this checks the emulator against code that we did not
-write. The values are small whole numbers, and a result must be exact. It exits with 1 unless all that Triton compiled are.
+write. The values are small whole numbers, so it exits with 1 unless every kernel that Triton compiles is exact.
 """
 
 import argparse

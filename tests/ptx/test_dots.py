@@ -1,4 +1,4 @@
-"""Triton's matrix products on each GPU, as compiled and with mistakes. benchmarks/tensor_core_dots.py tries far more."""
+"""Triton's matmuls on each GPU, as compiled and with mistakes. benchmarks/tensor_core_dots.py tries far more."""
 
 import re
 
@@ -14,13 +14,14 @@ from dots import Dot, ScaledDot, matmul, through_tensor_memory
 
 TRANSPOSED = Dot("bf16", 64, 32, 64, "MN")
 FROM_REGISTERS = Dot("fp16", 64, 16, 32, use="computed", adds_in_fp16=True)
+PIPELINED_A = Dot("tf32", 64, 16, 32, use="computed")
 RESCALED = Dot("e4m3", 128, 16, 32, use="rescaled", warps=8)
 DOTS = [
     ("l40s", Dot("int8", 16, 16, 32), "m16n8k32"),
     ("h100", TRANSPOSED, "m64n32k16.f32.bf16"),
     ("h100", FROM_REGISTERS, "m64n16k16.f16"),
     ("h100", RESCALED, "m64n16k32.f32.e4m3"),
-    ("h100", Dot("tf32", 64, 16, 32), "m64n16k8.f32.tf32"),
+    ("h100", PIPELINED_A, "m64n16k8.f32.tf32"),
     ("b200", FROM_REGISTERS, "16x32bx2.x4.pack"),
     ("b200", Dot("int8", 128, 16, 64, "MN"), "kind::i8"),
     ("b200", ScaledDot("e4m3", "e2m1", 128, 128, 128, shuffled=True), "tcgen05.cp"),
@@ -49,7 +50,7 @@ def test_tensor_memory_is_read_in_every_shape_as_it_was_copied(use_gpu):
 MISTAKES = {
     "no last wait": ("h100", TRANSPOSED, r"wgmma.wait_group\S* 0;", "", r"accumulator .*dots.py:\d+\) is read before"),
     "a short wait": ("h100", TRANSPOSED, r"(wgmma.wait_group\S*) 1;", r"\1 2;", "in shared memory was written"),
-    "no wait for A": ("h100", FROM_REGISTERS, r"wgmma.wait_group\S* 1;", "", "with matrix A .* is written before"),
+    "no wait for A": ("h100", PIPELINED_A, r"wgmma.wait_group\S* 1;", "", "with matrix A .* is written before"),
     "no fence": ("h100", RESCALED, r"wgmma.fence\S*;", "", "wgmma.fence"),
     "no wait for a store": ("b200", FROM_REGISTERS, r"tcgen05.wait::st\S*;", "", "no `tcgen05.wait::st`"),
     "no wait for the product": (
@@ -63,8 +64,8 @@ MISTAKES = {
     "no wait for a load": (
         "b200",
         FROM_REGISTERS,
-        r"(?s)(tcgen05.ld\S*) \{[^}]*\}([^;]*;).*?tcgen05.wait::ld\S*;",
-        r"\g<0> { .reg .b32 x<4>; \1 {x0, x1, x2, x3} \2 }",
+        r"(tcgen05.ld\S*) \{[^}]*\}([^;]*;)|tcgen05.wait::ld\S*;",
+        lambda load: f"{load[0]} {{ .reg .b32 x<4>; {load[1]} {{x0, x1, x2, x3}} {load[2]} }}" if load[1] else "",
         "no `tcgen05.wait::ld`",
     ),
 }
@@ -75,7 +76,9 @@ def test_a_missing_wait_fails_by_name(use_gpu, monkeypatch, request, mistake):
     gpu, dot, pattern, replacement, message = MISTAKES[mistake]
     use_gpu(gpu, only_emulated=True)
     load = PtxKernel.__init__
-    monkeypatch.setattr(PtxKernel, "__init__", lambda it, ptx, *rest: load(it, re.sub(pattern, replacement, ptx), *rest))
+    monkeypatch.setattr(
+        PtxKernel, "__init__", lambda it, ptx, *rest: load(it, re.sub(pattern, replacement, ptx), *rest)
+    )
     # Triton must load the kernel anew, now and after the test.
     matmul.device_caches.clear()
     request.addfinalizer(matmul.device_caches.clear)

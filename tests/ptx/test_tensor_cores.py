@@ -35,7 +35,9 @@ KERNEL = """.version 8.4
     ret;
 }}"""
 D, A = "{d0, d1, d2, d3}", "{a0, a1, a2, a3}"
-FENCE, COMMIT, WAIT = (f"wgmma.{name};" for name in ("fence.sync.aligned", "commit_group.sync.aligned", "wait_group.sync.aligned 0"))
+FENCE, COMMIT, WAIT = (
+    f"wgmma.{name};" for name in ("fence.sync.aligned", "commit_group.sync.aligned", "wait_group.sync.aligned 0")
+)
 WGMMA = f"wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {D}, {A}, tile, 1, 1, 1, 0;"
 OVERWRITE = "setp.eq.u32 p, thread, 0; @p st.shared.b32 [own], 1;"
 
@@ -71,7 +73,12 @@ def matrices(rows, depth, least=-8, most=8):
 
 @pytest.mark.parametrize(
     ("depth", "types"),
-    [(32, ("e4m3", "e5m2", "f32")), (16, ("s8", "s8", "s32")), (8, ("f16", "f16", "f32")), (4, ("tf32", "tf32", "f32"))],
+    [
+        (32, ("e4m3", "e5m2", "f32")),
+        (16, ("s8", "s8", "s32")),
+        (8, ("f16", "f16", "f32")),
+        (4, ("tf32", "tf32", "f32")),
+    ],
     ids=str,
 )
 def test_mma_with_mixed_types_and_with_half_the_depth(launch, depth, types):
@@ -160,7 +167,7 @@ def test_narrow_floats_convert_as_in_nvidias_headers(launch):
     first = np.concatenate([every_half << 16, every_half << 16 | 1, every_half * 0x10001])
     given = torch.from_numpy(np.stack([first, first[::-1]], 1))
     device, host = torch.zeros(2, len(given), 10, dtype=torch.int32)
-    ptx, code = Compiler(B200).host_code(source)
+    ptx, (_, code) = Compiler(B200).ptx(source), Compiler(B200).host_code(source)
     launch(ptx, "on_device", len(given) // 128, 128, given=given, out=device)
     code.library.on_host(ctypes.c_void_p(given.data_ptr()), ctypes.c_void_p(host.data_ptr()), len(given))
     assert all(f".{name}x2" in ptx for name in ("e5m2", "e2m1", "ue8m0"))

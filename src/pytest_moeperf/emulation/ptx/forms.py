@@ -186,7 +186,9 @@ class _Writer:
                         f"{name} = {flush}(from_{operand.type}({f'{place} >> {half}' if self.is_packed else place}));"
                     )
                 elif self.is_packed:
-                    writes += f"both |= (typeof(both))(u{operand.type[-2:]})to_{operand.type}({flush}({name})) << {half};"
+                    writes += (
+                        f"both |= (typeof(both))(u{operand.type[-2:]})to_{operand.type}({flush}({name})) << {half};"
+                    )
                 elif place.endswith("]"):
                     writes += f"{place} = to_{operand.type}({flush}({name}));"
         return declarations, reads, writes
