@@ -104,9 +104,9 @@ def test_a_kernel_reaches_live_tensors_and_nothing_else(emulated):
     store_at(start + 4)
     with pytest.raises(KernelFailure, match="outside the GPU's tensors"):
         store_at(start)
-    del counts
+    freed = torch.zeros(4, device="cuda").data_ptr()
     with pytest.raises(KernelFailure, match="outside the GPU's tensors"):
-        store_at(start + 4)
+        store_at(freed)
 
 
 @pytest.mark.parametrize(

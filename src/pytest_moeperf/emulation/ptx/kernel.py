@@ -53,6 +53,8 @@ class PtxKernel:
             addresses = np.array([address_of(form.source) for form in self.program.forms])
         except NotEmulated as gap:
             raise GPU.keep(gap) from None
+        except (LookupError, StopIteration, ValueError) as error:
+            raise GPU.lacks(f"the emulator cannot read this PTX: {error!r}") from error
         self.program.table[:, 0] = addresses[self.program.table[:, 0]]
         self.executed = np.zeros(len(self.program.table), np.uint8)
         """For each statement, whether any launch has run it."""

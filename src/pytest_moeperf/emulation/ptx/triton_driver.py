@@ -84,13 +84,15 @@ class _Utilities:
 class _Launcher:
     def __init__(self, source: Any, metadata: Any, card: Card) -> None:
         self._signature, self._metadata, self._card = source.signature, metadata, card
+        # Triton cuts the name of the file to this length.
+        self._file_name = f"{source.name[:150]}.ptx"
 
     @cached_property
     def _kernel(self) -> PtxKernel:
         if self._metadata.num_ctas > 1:
             raise GPU.lacks("the emulator does not know clusters of blocks")
-        # Triton cuts the name of the file to this length.
-        file = get_cache_manager(self._metadata.hash).get_file(f"{self._metadata.name[:150]}.ptx")
+        if not (file := get_cache_manager(self._metadata.hash).get_file(self._file_name)):
+            raise GPU.lacks("Triton has kept no PTX in its cache, as happens with TRITON_STORE_BINARY_ONLY")
         return PtxKernel(Path(file).read_text(), self._card)
 
     def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
