@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from triton.backends.driver import GPUDriver
 from triton.backends.nvidia.driver import CudaDriver, make_tensordesc_arg
+from triton.compiler import compiler
 from triton.runtime import JITFunction, _allocation, driver
 from triton.runtime.cache import get_cache_manager
 
@@ -31,6 +32,9 @@ def use_triton_driver(card: Card) -> None:
         for function in gc.get_objects():
             if JITFunction in type(function).__mro__:
                 function.device_caches.clear()
+        # Only newer releases keep this limit.
+        if hasattr(compiler, "max_shared_mem"):
+            compiler.max_shared_mem.cache_clear()
     driver.set_active(_Driver(card))
     driver._default = driver.active
 
@@ -80,13 +84,15 @@ class _Utilities:
 class _Launcher:
     def __init__(self, source: Any, metadata: Any, card: Card) -> None:
         self._signature, self._metadata, self._card = source.signature, metadata, card
+        # Triton cuts the name of the file to this length.
+        self._file_name = f"{source.name[:150]}.ptx"
 
     @cached_property
     def _kernel(self) -> PtxKernel:
         if self._metadata.num_ctas > 1:
             raise GPU.lacks("the emulator does not know clusters of blocks")
-        # Triton cuts the name of the file to this length.
-        file = get_cache_manager(self._metadata.hash).get_file(f"{self._metadata.name[:150]}.ptx")
+        if not (file := get_cache_manager(self._metadata.hash).get_file(self._file_name)):
+            raise GPU.lacks("Triton has kept no PTX in its cache, as happens with TRITON_STORE_BINARY_ONLY")
         return PtxKernel(Path(file).read_text(), self._card)
 
     def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
