@@ -103,6 +103,22 @@ WHOLE = {
         (32, 16, 16),
         lambda a, b: 5 if (signed(a, 16) < signed(b, 16)) != (a > b) else 9,
     ),
+    "add.s16x2 d, a, b": ((32, 32, 32), lambda a, b: (a >> 16) + (b >> 16) << 16 | (a + b) % 2**16),
+    "bfind.s64 d, a": ((32, 64), lambda a: max(signed(a, 64), ~signed(a, 64)).bit_length() - 1),
+    "cvt.sat.s8.s32 d, a": ((32, 32), lambda a: min(max(signed(a), -128), 127)),
+    "dp4a.u32.s32 d, a, b, c": (
+        (32, 32, 32, 32),
+        lambda a, b, c: c + sum((a >> n & 255) * signed(b >> n & 255, 8) for n in range(0, 32, 8)),
+    ),
+    "sub.cc.u32 d, a, b; subc.u32 d, c, e": ((32,) * 5, lambda a, b, c, e: ((c << 32 | a) - (e << 32 | b)) >> 32),
+    "mad.lo.cc.u32 d, a, b, c; madc.hi.u32 d, a, b, e": ((32,) * 5, lambda a, b, c, e: a * b + (e << 32 | c) >> 32),
+    "ld.global.b32 d, [%row+24-8]": ((32, 32, 32), lambda a, b: b),
+    "ld.global.b32 d, [%row + 2*(3+1)]; add.u32 d, d, 0b111 - 2": ((32, 32), lambda a: a + 5),
+    "rem.u32 a, a, 3; t: .branchtargets l0, l1, l2; mov.b32 d, b; brx.idx a, t;"
+    "l2: not.b32 d, d; l0: shl.b32 d, d, 1; l1: not.b32 d, d": (
+        (32, 32, 32),
+        lambda a, b: ~[b << 1, b, ~b << 1][a % 3],
+    ),
     "setp.gt.u32 p, a, b; mov.b32 d, a; @!p mov.b32 d, b": ((32, 32, 32), max),
 }
 
@@ -131,7 +147,13 @@ def rounded(exact, dtype, how=round):
 
 @pytest.mark.parametrize(
     ("opcode", "how"),
-    [("fma.rn.f16", round), ("fma.rn.bf16", round), ("fma.rm.f32", math.floor), ("fma.rp.f32", math.ceil)],
+    [
+        ("fma.rn.f16", round),
+        ("fma.rn.bf16", round),
+        ("fma.rm.f32", math.floor),
+        ("fma.rp.f32", math.ceil),
+        ("fma.rz.f32", math.trunc),
+    ],
 )
 def test_a_fused_product_is_rounded_once(launch, opcode, how):
     dtype, generator = DTYPES[opcode.split(".")[2]], torch.Generator().manual_seed(0)
@@ -167,6 +189,10 @@ SPECIAL = {
     "max.NaN.f32 d, a, b": lambda a, b: math.nan if math.isnan(a) or math.isnan(b) else by_size(max)(a, b),
     "min.ftz.f32 d, a, b": lambda a, b: by_size(min)(flushed(a), flushed(b)),
     "mul.ftz.f32 d, a, 0f3F800000": lambda a, b: flushed(a),
+    "min.xorsign.abs.f32 d, a, b": lambda a, b: math.copysign(
+        by_size(min)(abs(a), abs(b)), math.copysign(1, a) * math.copysign(1, b)
+    ),
+    "add.f32 d, 1.5, 0dC004000000000000": lambda a, b: -1.0,
     "cvt.sat.f32.f32 d, a": lambda a, b: min(a, 1.0) if a > 0 else 0.0,
     "copysign.f32 d, a, b": lambda a, b: math.copysign(b, a),
     "cvt.rzi.s32.f32 d, a": lambda a, b: clamped(a, math.trunc, -(2**31)),
@@ -186,6 +212,32 @@ def test_zeros_subnormals_infinities_and_nans(launch, statement):
         assert got == [each % 2**32 for each in wanted]
     else:
         assert list(map(repr, values_of(got, torch.float32))) == list(map(repr, wanted))
+
+
+def test_ftz_flushes_halves_before_and_after(launch):
+    halves = np.array([2.0**-15, -(2.0**-24), 2.0**-14, 0.5, -0.75, 4096, 2.0**-13, 0], np.float16)
+    a, b = (np.ascontiguousarray(grid).ravel() for grid in np.meshgrid(halves, halves))
+
+    def flushed_halves(values):
+        return np.where(abs(values) < 2.0**-14, np.copysign(np.float16(0), values), values)
+
+    got = results(launch, "mul.ftz.f16 d, a, b", [16] * 3, [a.view(np.uint16), b.view(np.uint16)])
+    with np.errstate(over="ignore"):
+        assert got == flushed_halves(flushed_halves(a) * flushed_halves(b)).view(np.uint16).tolist()
+
+
+def test_a_whole_number_is_rounded_once_to_bf16(launch):
+    # Each is next to a tie, by less than a double can tell.
+    numbers = [sign * ((257 + 2 * n << 53) + step) for n in range(8) for step in (-1, 1) for sign in (-1, 1)]
+    got = results(launch, "cvt.rn.bf16.s64 d, a", [16, 64], [[number % 2**64 for number in numbers]])
+    assert values_of(got, torch.bfloat16) == [rounded(Fraction(number), torch.bfloat16) for number in numbers]
+
+
+def test_a_float_is_clamped_to_64_bits_and_a_nan_is_the_least(launch):
+    floats = np.resize(np.array([*FLOATS, 2.0**63, -(2.0**63), 2.0**62], np.float32), 32)
+    got = results(launch, "cvt.rzi.s64.f32 d, a", [64, 32], [floats.view(np.uint32)])
+    wanted = [-(2**63) if math.isnan(a) else int(min(max(a, -(2**63)), 2**63 - 1)) for a in floats.tolist()]
+    assert [signed(value, 64) for value in got] == wanted
 
 
 @pytest.mark.parametrize(
@@ -227,6 +279,7 @@ def test_shuffles(launch, mode, width):
         ("setp.ne.u32 p, a, 0; vote.sync.all.pred p, p, -1; selp.b32 d, 1, 0, p", lambda warp, a: all(warp)),
         ("setp.eq.u32 p, a, 0; vote.sync.any.pred p, p, -1; selp.b32 d, 1, 0, p", lambda warp, a: 0 in warp),
         ("match.any.sync.b32 d, a, -1", lambda warp, a: from_bits(lambda n: warp[n] == a)),
+        ("setp.eq.u32 p, a, 0; bar.red.popc.u32 d, 0, !p", lambda warp, a: 32 - warp.count(0)),
         ("redux.sync.add.u32 d, a, -1", lambda warp, a: sum(warp)),
         ("redux.sync.min.s32 d, a, -1", lambda warp, a: min(map(signed, warp))),
     ],

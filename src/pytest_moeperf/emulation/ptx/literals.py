@@ -5,7 +5,7 @@ import operator
 import re
 import struct
 
-_INTEGER = r"(?:0[xX][0-9a-fA-F]+|0|[1-9]\d*)U?"
+_INTEGER = r"(?:0[xX][0-9a-fA-F]+|0[bB][01]+|0|[1-9]\d*)U?"
 _FLOAT = re.compile(r"(?<![%$\w.])(?:0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}|-?\d+\.\d*(?:[eE][-+]?\d+)?)(?![\w.])")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 

@@ -23,7 +23,7 @@ def rewritten(opcode: str, operands: str, branch_tables: Mapping[str, list[str]]
         negation = ".not" if vote.startswith("!") else ""
         return [f"bar.vote{negation} {vote.lstrip('!')}, {', '.join(barrier)}", f"bar.result.{reduction[1]} {result}"]
     if opcode.startswith("mov.") and (reading := _CHANGING_REGISTER.fullmatch(operands)):
-        return [f"mov.{reading[2]}{opcode[3:]} {reading[1]}"]
+        return [f"read.{reading[2]}{opcode[3:]} {reading[1]}"]
     return None
 
 

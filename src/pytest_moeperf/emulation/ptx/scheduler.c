@@ -11,6 +11,8 @@ enum Status { DONE, FAULT, UNKNOWN };
 enum { ROUNDS_A_TURN = 100000 };
 // Waiting blocks are tried again after this many new ones.
 enum { WAVE = 64 };
+// An mbarrier that is tried so often, while nothing else happens, will never pass.
+enum { MOST_TRIES = 256 };
 // A deadlock is described by so many blocks.
 enum { SHOWN_BLOCKS = 3 };
 
@@ -283,8 +285,18 @@ static int are_in_a_circle(u32 idle) {
     return is_same;
 }
 
+// A loop around an mbarrier may count its tries or read the clock, as libcu++'s does, and then no state comes back.
+static int wait_only_for_barriers(void) {
+    for (Block **block = live; block < live + live_count; block++)
+        for (Warp *warp = (*block)->warps; warp < (*block)->warps + (*block)->warp_count; warp++)
+            if (warp->alive & ~warp->barred & ~warp->parked && !warp->awaited_mbarrier) return 0;
+    return 1;
+}
+
+static int are_stuck(u32 idle) { return idle && (are_in_a_circle(idle) || (idle > MOST_TRIES && wait_only_for_barriers())); }
+
 static void run_blocks(u32 count) {
-    for (u32 started = 0, idle = 0; (started < count || live_count) && !(idle && are_in_a_circle(idle));) {
+    for (u32 started = 0, idle = 0; (started < count || live_count) && !are_stuck(idle);) {
         u64 before = ptx.progress + started;
         for (u32 fresh = 0; fresh < WAVE && started < count; fresh++) {
             live[live_count++] = new_block(order[started++]);

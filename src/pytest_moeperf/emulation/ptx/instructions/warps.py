@@ -18,9 +18,9 @@ CONTROL = [
     I("bar.result.popc", "=d", "d = warp->ayes"),
     I("bar.result.and", "=d:pred", "d = !warp->noes"),
     I("bar.result.or", "=d:pred", "d = warp->ayes != 0"),
-    I("mov.smid.<bits int>", "=d", "d = warp->block->multiprocessor"),
+    I("read.smid.<bits int>", "=d", "d = warp->block->multiprocessor"),
     # Time passes only when it is read, so that a loop that waits for a time ends.
-    I("mov.(?:clock|clock64|globaltimer|globaltimer_lo).<bits int>", "=d", CLOCK),
+    I("read.(?:clock|clock64|globaltimer|globaltimer_lo).<bits int>", "=d", CLOCK),
     I("nanosleep.u32", "time"),
     # Launches never overlap here.
     I("griddepcontrol.(?:wait|launch_dependents)"),
