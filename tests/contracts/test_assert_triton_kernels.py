@@ -6,7 +6,6 @@ Each kernel also runs with a small mistake in what it is given, which must fail.
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
-from unittest import mock
 
 import pytest
 import torch
@@ -14,22 +13,26 @@ from user_layers import E2M1, E4M3, nibbles, random_layer, silu_and_mul
 
 from pytest_moeperf import assert_moe_close, ptx
 from pytest_moeperf.adapters.shared.marlin_layout import align_blocks
-from pytest_moeperf.adapters.vllm.triton import PACKAGE, Layer, _library
+from pytest_moeperf.adapters.vllm.emulated import emulate_vllm
+from pytest_moeperf.adapters.vllm.triton import PACKAGE
 
 QUANTIZERS = "vllm.model_executor.layers.quantization.utils"
 
 
 def start_emulator():
-    ptx.pretend(ptx.L40S)
-    Layer().use_emulator(ptx.L40S)
-    _library(on_emulator=True)
+    ptx.pretend(ptx.H100)
+    emulate_vllm()
 
 
 @pytest.fixture(scope="module")
 def emulated():
     """Pretending to have a GPU cannot be undone, so the kernels have a process of their own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_emulator) as process:
-        yield lambda function: process.submit(function).result()
+        yield lambda *call: process.submit(*call).result()
+
+
+def layer_on_gpu(**sizes):
+    return [tensor.cuda() for tensor in random_layer(**sizes)]
 
 
 def by_expert(quantize, weights):
@@ -49,13 +52,13 @@ def fused_experts(*tensors, config=None, **settings):
 
 def bf16():
     """The mistake is one routing weight that is 10% too large."""
-    x, w13, w2, mix, ids = layer = random_layer()
+    x, w13, w2, mix, ids = layer = layer_on_gpu()
     return fused_experts(*layer), fused_experts(x, w13, w2, scaled(mix, (7, 0), 1.1), ids), layer, {}
 
 
 def block_fp8():
     """The mistake is one block's scale, doubled."""
-    x, w13, w2, mix, ids = random_layer()
+    x, w13, w2, mix, ids = layer_on_gpu()
     quantize = import_module("vllm.utils.deep_gemm").per_block_cast_to_fp8
     (w13, w13_scale), (w2, w2_scale) = by_expert(quantize, w13), by_expert(quantize, w2)
     layer, settings = (x, w13, w2, mix, ids), {"config": "fp8_w8a8_moe_quant_config", "block_shape": [128, 128]}
@@ -74,7 +77,7 @@ def int4_with_zero_points():
         _, codes, scales, zeros = import_module(f"{QUANTIZERS}.quant_utils").quantize_weights(matrix.T, uint4, 64, True)
         return nibbles(codes.T), scales.T, nibbles(zeros).T
 
-    x, w13, w2, mix, ids = random_layer()
+    x, w13, w2, mix, ids = layer_on_gpu()
     (w13, w13_scale, w13_zp), (w2, w2_scale, w2_zp) = by_expert(quantize, w13), by_expert(quantize, w2)
     layer, wrong_zp = (x, w13, w2, mix, ids), w2_zp.clone()
     wrong_zp[3, 20, 1] ^= 1
@@ -93,17 +96,17 @@ def nvfp4_emulation():
     def quantize(matrix):
         global_scale = matrix.float().abs().max() / (448 * 6)
         values, scales = nvfp4.ref_nvfp4_quant(matrix, 1 / global_scale, 16)
-        return nibbles((values[..., None] == E2M1).byte().argmax(-1)), scales.to(E4M3), global_scale
+        return nibbles((values[..., None] == E2M1.cuda()).byte().argmax(-1)), scales.to(E4M3), global_scale
 
     def project(rows, input_scale, codes, scales, global_scales, mix):
-        out = torch.empty(*ids.shape, codes.shape[1], dtype=rows.dtype)
+        out = rows.new_empty(*ids.shape, codes.shape[1])
         rows = nvfp4.ref_nvfp4_quant_dequant(rows, 1 / input_scale, 16)
         blocks = align_blocks(ids, len(codes), config["BLOCK_SIZE_M"])
         routing = (mix, *blocks, mix is not None, ids.numel() // len(rows))
         gemm(rows, codes, out, scales, 1 / input_scale, global_scales, *routing, config, compute_type)
         return out
 
-    x, w13, w2, mix, ids = random_layer(width=192)
+    x, w13, w2, mix, ids = layer_on_gpu(width=192)
     (w13, w13_scale, w13_global), (w2, w2_scale, w2_global) = by_expert(quantize, w13), by_expert(quantize, w2)
     a1_scale = x.float().abs().max() / (448 * 6)
     activation = silu_and_mul(project(x, a1_scale, w13, w13_scale, w13_global, None)).flatten(0, 1)
@@ -112,18 +115,25 @@ def nvfp4_emulation():
         project(activation, a2_scale, w2, w2_scale, global_scales, mix).sum(1)
         for global_scales in (w2_global, scaled(w2_global, 3, 2))
     )
-    # The scales are given as Blackwell's kernels take them. This function moves them to the GPU.
+    # The scales are given as Blackwell's kernels take them.
     swizzle = import_module(f"{QUANTIZERS}.nvfp4_utils").swizzle_blockscale
-    with mock.patch.object(torch.Tensor, "cuda", torch.Tensor.cpu):
-        keywords = {"w13_scale": swizzle(w13_scale), "w2_scale": swizzle(w2_scale), "swizzled": True}
+    keywords = {"w13_scale": swizzle(w13_scale), "w2_scale": swizzle(w2_scale), "swizzled": True}
     keywords |= {"w13_global_scale": w13_global, "w2_global_scale": w2_global}
     keywords |= {"a1_scale": a1_scale, "a2_scale": a2_scale}
     return correct, wrong, (x, w13, w2, mix, ids), keywords
 
 
+def judge(kernel):
+    correct, wrong, layer, keywords = kernel()
+    assert correct.is_cuda
+    assert_moe_close(correct, *layer, **keywords)
+    try:
+        assert_moe_close(wrong, *layer, **keywords)
+    except AssertionError as failure:
+        return str(failure)
+    return "the mistake passed"
+
+
 @pytest.mark.parametrize("kernel", [bf16, block_fp8, int4_with_zero_points, nvfp4_emulation])
 def test_it_passes_and_a_small_mistake_fails(emulated, kernel):
-    correct, wrong, layer, keywords = emulated(kernel)
-    assert_moe_close(correct, *layer, **keywords)
-    with pytest.raises(AssertionError, match="wrong result"):
-        assert_moe_close(wrong, *layer, **keywords)
+    assert "wrong result" in emulated(judge, kernel)
