@@ -24,6 +24,7 @@ DOTS = [
     ("h100", PIPELINED_A, "m64n16k8.f32.tf32"),
     ("b200", FROM_REGISTERS, "16x32bx2.x4.pack"),
     ("b200", Dot("int8", 128, 16, 64, "MN"), "kind::i8"),
+    ("b200", Dot("int8", 16, 32, 32, "MN", tma=True), "m16n16.x2.trans.shared.b8"),
     ("b200", ScaledDot("e4m3", "e2m1", 128, 128, 128, shuffled=True), "tcgen05.cp"),
     ("b200", ScaledDot("e2m1", "e2m1", 128, 32, 128), "kind::mxf4."),
 ]

@@ -32,9 +32,10 @@ void ptx_hold_registers(Warp *warp, Registers registers, enum Role role) {
     for (u32 index = 0; index < registers.count; index++) *state_of(warp, registers.offsets[index]) = held;
 }
 
-void ptx_wait_for_registers(Warp *warp, enum Queue queue, u32 left) {
-    ptx_wait_for_groups(warp, 1, queue, left);
-    if (warp->waited[queue] + left < warp->committed[queue][0]) warp->waited[queue] = warp->committed[queue][0] - left;
+// Each load is a group of its own.
+void ptx_wait_for_loads(Warp *warp, u32 count) {
+    ptx_wait_for_groups(warp, 1, TENSOR_LOADS, warp->committed[TENSOR_LOADS][0] - count);
+    warp->waited[TENSOR_LOADS] = count;
 }
 
 // The manual says that using a result of `tcgen05.ld` waits for that load, as it does for any other.
@@ -44,7 +45,7 @@ void ptx_check_read(Warp *warp, s64 offset) {
     state->was_accessed = 1;
     if (!is_in_flight(warp, state)) return;
     if (state->role == ACCUMULATOR) refuse_access(state, "read");
-    ptx_wait_for_registers(warp, TENSOR_LOADS, warp->committed[TENSOR_LOADS][0] - state->group - 1);
+    ptx_wait_for_loads(warp, state->group + 1);
 }
 
 void ptx_check_write(Warp *warp, s64 offset) {

@@ -71,7 +71,7 @@ typedef struct {
 
 INLINE u32 *lanes_of(Warp *warp, Registers registers, u32 index) { return (u32 *)(warp->registers + registers.offsets[index]); }
 void ptx_hold_registers(Warp *, Registers, enum Role);
-void ptx_wait_for_registers(Warp *, enum Queue, u32 left);
+void ptx_wait_for_loads(Warp *, u32 count);
 void ptx_check_read(Warp *, s64 offset);
 void ptx_check_write(Warp *, s64 offset);
 void ptx_check_move(Warp *, s64 to, Registers from);

@@ -10,9 +10,9 @@ Tile ptx_tile(u64 descriptor, u32 swizzle, enum Type type, int is_mn_major) {
 static u32 depth_of(Tile tile) { return 8 * ROW_BYTES / (tile.is_padded ? 8 : bits_of(tile.type)); }
 
 // The manual's canonical layouts. Memory has lines in groups of 8, which are rows of a K-major tile, and otherwise the
-// values at one K. This is the part of an address that depends on the line.
-INLINE u32 offset_of_line(Tile tile, u32 line) {
-    return (line % 8 << tile.swizzle) + line / 8 * (tile.is_mn_major && !tile.swizzle ? tile.leading_offset : tile.stride_offset);
+// values at one K. This is the part of an address that depends on the group.
+INLINE u32 offset_of_group(Tile tile, u32 group) {
+    return group * (tile.is_mn_major && !tile.swizzle ? tile.leading_offset : tile.stride_offset);
 }
 
 // This is the part that depends on which 16 bytes of the line are meant.
@@ -27,6 +27,19 @@ static u32 checksum_of(const u32 *words, u32 count) {
     return sum ^ sum >> 32;
 }
 
+INLINE u8 *copy_lines(Warp *warp, Tile tile, u32 first, u32 lines, const u32 *offsets, u32 pieces, u8 *restrict to, int is_issued_now) {
+    const char *shared = warp->block->shared;
+    u32 size = tile.is_padded ? 8 : 16;
+    for (u32 group = first / 8; group < (first + lines) / 8; group++)
+        for (u32 line = 0, start = offset_of_group(tile, group); line < 8; line++, start += 1 << tile.swizzle)
+            for (u32 piece = 0; piece < pieces; piece++, to += size) {
+                u32 address = swizzled(16 * (start + offsets[piece]), tile.swizzle);
+                if (is_issued_now) ptx_check_async_read(warp, address, 16);
+                memcpy(to, shared + address, 16);
+            }
+    return to;
+}
+
 // Copies the rows line by line, with no gaps, and returns a checksum of them.
 u32 ptx_read_tile(Warp *warp, Tile tile, u32 first_row, u32 rows, u8 *bytes, int is_issued_now) {
     u32 first_line = first_row, lines = rows, first_piece = 0, pieces = tile.is_narrow ? 1 : ROW_BYTES / 16, offsets[WIDEST / 4];
@@ -35,16 +48,10 @@ u32 ptx_read_tile(Warp *warp, Tile tile, u32 first_row, u32 rows, u8 *bytes, int
         first_line = 0, lines = depth_of(tile), first_piece = first_row / per_piece, pieces = rows / per_piece;
     }
     for (u32 piece = 0; piece < pieces; piece++) offsets[piece] = tile.start + offset_of_piece(tile, first_piece + piece);
-    const char *shared = warp->block->shared;
-    u8 *to = bytes;
-    for (u32 line = first_line; line < first_line + lines; line++)
-        for (u32 piece = 0, start = offset_of_line(tile, line); piece < pieces; piece++) {
-            u32 address = swizzled(16 * (start + offsets[piece]), tile.swizzle), size = tile.is_padded ? 8 : 16;
-            if (is_issued_now) ptx_check_async_read(warp, address, size);
-            memcpy(to, shared + address, 16);
-            to += size;
-        }
-    return checksum_of((u32 *)bytes, (to - bytes) / 4);
+    // The usual tile gets a loop of its own, which is unrolled.
+    u8 *end = pieces == 2 ? copy_lines(warp, tile, first_line, lines, offsets, 2, bytes, is_issued_now)
+                          : copy_lines(warp, tile, first_line, lines, offsets, pieces, bytes, is_issued_now);
+    return checksum_of((u32 *)bytes, (end - bytes) / 4);
 }
 
 INLINE void decode_as(enum Type type, f32 *restrict values, const u8 *restrict bytes, u64 count) {

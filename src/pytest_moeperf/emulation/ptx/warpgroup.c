@@ -61,11 +61,15 @@ void ptx_wgmma(Warp *warp, u32 lanes, const Wgmma *it) {
 void ptx_wgmma_wait(Warp *warp, u32 left) {
     u32 committed = warp->committed[WGMMA][0], awaited = committed - op_min(left, committed);
     Warp *first = warp - warp->index % 4, *end = op_min(first + 4, warp->block->warps + warp->block->warp_count);
-    warp->waits_for_warpgroup = 0;
-    for (Warp *other = first; other < end; other++) warp->waits_for_warpgroup |= other->alive && other->committed[WGMMA][0] < awaited;
-    if (warp->waits_for_warpgroup) return;
-    for (Warp *other = first; other < end; other++)
-        if (other != warp && other->committed[WGMMA][0] >= awaited) ptx_wait_for_groups(other, 1, WGMMA, other->committed[WGMMA][0] - awaited);
-    ptx_wait_for_registers(warp, WGMMA, left);
+    u32 is_issued = 1, has_ended = 0;
+    for (Warp *other = first; other < end; other++) {
+        is_issued &= !other->alive || other->committed[WGMMA][0] >= awaited;
+        has_ended |= other->waited[WGMMA] >= awaited;
+    }
+    warp->waits_for_warpgroup = !is_issued;
+    if (!is_issued) return;
+    for (Warp *other = first; other < end && !has_ended; other++)
+        ptx_wait_for_groups(other, 1, WGMMA, other->committed[WGMMA][0] - op_min(awaited, other->committed[WGMMA][0]));
+    warp->waited[WGMMA] = op_max(warp->waited[WGMMA], awaited);
     ptx.warp = warp, ptx.progress++;
 }

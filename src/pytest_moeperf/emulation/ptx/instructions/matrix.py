@@ -41,6 +41,24 @@ MATRIX = [
         f"{FRAGMENTS} note_write(warp, values); FOR(column, 8) values[column] = {TRANSPOSED}; }}",
         COLLECTIVE,
     ),
+    I(
+        f"ldmatrix.sync.aligned.m16n16.x(?P<count>[12]).trans{SPACE}.b8",
+        "={v}, [p]",
+        """FOR(m, $count) for (int row = 0; row < 16; row++) {
+            u8 *values = in_$space(warp, 0, p[16 * m + row], 16);
+            FOR(column, 16) ((u8 *)&v[2 * m + column / 8][column % 8 * 4 + row / 4])[row % 4] = values[column];
+        }""",
+        COLLECTIVE,
+    ),
+    I(
+        f"stmatrix.sync.aligned.m16n8.x(?P<count>[124]).trans{SPACE}.b8",
+        "[p], {v}",
+        """FOR(m, $count) for (int row = 0; row < 8; row++) {
+            u8 *values = note_write(warp, in_$space(warp, 0, p[8 * m + row], 16));
+            FOR(column, 16) values[column] = ((u8 *)&v[m][column % 8 * 4 + row / 2])[column / 8 * 2 + row % 2];
+        }""",
+        COLLECTIVE,
+    ),
     _mma("m16n8k(?:8|16)", "f32", "b?f16", "(?P=A)"),
     _mma("m16n8k(?:8|16)", "f16", "f16", "f16"),
     _mma("m16n8k(?:4|8)", "f32", "tf32", "tf32"),

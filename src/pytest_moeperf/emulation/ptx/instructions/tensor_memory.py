@@ -40,7 +40,7 @@ TENSOR_MEMORY = [
     I(f"tcgen05.ld.{HALVES}", "=&r, [p], split", "ptx_tensor_load" + ACCESS.format("split[first]"), COLLECTIVE),
     I(f"tcgen05.st.{WHOLE}", "[p], &r", "ptx_tensor_store" + ACCESS.format(0), COLLECTIVE),
     I(f"tcgen05.st.{HALVES}", "[p], split, &r", "ptx_tensor_store" + ACCESS.format("split[first]"), COLLECTIVE),
-    I("tcgen05.wait::ld.sync.aligned", code="ptx_wait_for_registers(warp, TENSOR_LOADS, 0)", kind=COLLECTIVE),
+    I("tcgen05.wait::ld.sync.aligned", "", "ptx_wait_for_loads(warp, warp->committed[TENSOR_LOADS][0])", COLLECTIVE),
     I("tcgen05.wait::st.sync.aligned", code="ptx_wait_for_groups(warp, 1, TENSOR_STORES, 0)", kind=COLLECTIVE),
     I(
         "tcgen05.cp.cta_group::1.(?:32x128b.warpx4|warpx4.32x128b)",
