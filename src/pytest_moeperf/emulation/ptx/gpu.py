@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...core.errors import NotEmulated
 from .cards import Card
@@ -28,6 +28,10 @@ class EmulatedGpu:
     choice: int = 0
     """Each autotuned kernel runs with the config of this number, counted round its own configs."""
     launches: int = 0
+    launched: set[Any] = field(default_factory=set)
+    """Each `PtxKernel` whose executed lines have not been taken yet."""
+    trials: int = 0
+    """How often an autotuner has tried a config."""
     tunings: list[Tuning] = field(default_factory=list)
     """Whoever sets `choice` reads and clears these."""
     _error: Exception | None = None

@@ -5,7 +5,7 @@ import math
 import pickle
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ...core.errors import KernelFailure, NotEmulated
+from ...core.source_lines import SourceLines
 from ..building import cached
 from .addresses import Span, describe_address, span_of
 from .cards import Card
@@ -57,7 +58,9 @@ class PtxKernel:
             raise GPU.lacks(f"the emulator cannot read this PTX: {error!r}") from error
         self.program.table[:, 0] = addresses[self.program.table[:, 0]]
         self.executed = np.zeros(len(self.program.table), np.uint8)
-        """For each statement, whether any launch has run it."""
+        """For each statement, whether a launch has run it since its lines were last taken."""
+        self.read_source_lines: Callable[[PtxKernel], Iterable[SourceLines]] | None = None
+        """For a compiler that can say more about the lines that ran than its PTX does."""
         self._card, self._variables = card, {} if variables is None else variables
         for variable, places in self.program.constants:
             self.program.operands[places] = memory_of(variable, self._variables).ctypes.data
@@ -105,6 +108,7 @@ class PtxKernel:
         )
         fields = [*(array.ctypes.data for array in arrays), *sizes, *grid, threads, orders.getrandbits(64)]
         GPU.launches += 1
+        GPU.launched.add(self)
         if status := machine()[0].ptx_launch((ctypes.c_uint64 * len(fields))(*fields)):
             message = self._message(named, live)
             if status == UNKNOWN:

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from ...core.errors import NotEmulated
 from .cards import Card
 from .gpu import GPU
 from .torch_cuda import report_card
@@ -15,10 +16,13 @@ def pretend(card: Card) -> None:
     """
     if GPU.card == card:
         return
-    start_device()
-    report_card(card)
-    if find_spec("triton"):
-        _start_triton(card)
+    try:
+        start_device()
+        report_card(card)
+        if find_spec("triton"):
+            _start_triton(card)
+    except (ImportError, AttributeError, OSError, RuntimeError, TypeError) as error:
+        raise NotEmulated(f"the GPU cannot be set up with this torch and Triton: {error!r}") from error
     GPU.card = card
 
 

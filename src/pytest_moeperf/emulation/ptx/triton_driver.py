@@ -22,6 +22,7 @@ from .kernel import PtxKernel
 from .program import LANES
 from .syntax import MOST_THREADS
 from .tensor_map import triton_tensor_map
+from .triton_coverage import TritonLines
 
 FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -83,7 +84,7 @@ class _Utilities:
 
 class _Launcher:
     def __init__(self, source: Any, metadata: Any, card: Card) -> None:
-        self._signature, self._metadata, self._card = source.signature, metadata, card
+        self._source, self._signature, self._metadata, self._card = source, source.signature, metadata, card
         # Triton cuts the name of the file to this length.
         self._file_name = f"{source.name[:150]}.ptx"
 
@@ -93,7 +94,9 @@ class _Launcher:
             raise GPU.lacks("the emulator does not know clusters of blocks")
         if not (file := get_cache_manager(self._metadata.hash).get_file(self._file_name)):
             raise GPU.lacks("Triton has kept no PTX in its cache, as happens with TRITON_STORE_BINARY_ONLY")
-        return PtxKernel(Path(file).read_text(), self._card)
+        kernel = PtxKernel(Path(file).read_text(), self._card)
+        kernel.read_source_lines = TritonLines(self._source, self._metadata)
+        return kernel
 
     def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
         """The kernel's own arguments come last."""

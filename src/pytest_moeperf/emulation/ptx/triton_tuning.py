@@ -65,6 +65,7 @@ def tune_by_choice() -> None:
 
     def try_config(tuner: Any, *arguments: object, config: object, **keywords: object) -> object:
         tuner.cache.current = config
+        GPU.trials += 1
         times = bench(tuner, *arguments, config=config, **keywords)
         if math.isfinite(times[0]):
             tuner.cache.fits(config)
