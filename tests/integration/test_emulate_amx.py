@@ -62,7 +62,7 @@ def test_it_never_stands_in_for_required_hardware(checked):
     ("options", "message"),
     [
         (["--moe-emulate=sve"], "*--moe-emulate: *sve*"),
-        ([EMULATE, "--moe-in-process"], "*--moe-in-process runs no worker, so --moe-emulate cannot apply"),
+        ([EMULATE, "--moe-in-process"], "*--moe-in-process runs no worker, so --moe-emulate=amx cannot apply"),
     ],
 )
 def test_bad_usage(pytester, options, message):

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..core.errors import BadInput
 from ..core.progress import ProgressBar
+from ..emulation.ptx.choice import card_to_emulate
+from ..emulation.ptx.start import pretend
 from ..kernels.spec import KernelSpec
 from ..measure.configure import select_from_here
 from ..measure.options import (
@@ -22,6 +24,7 @@ from ..measure.options import (
     TIMEOUT,
     Option,
     Values,
+    emulated_hardware,
 )
 from ..measure.pool import WorkerPool
 from ..ops.case import DEFAULT_OPERATION
@@ -44,6 +47,12 @@ def refuse_several(values: Values, *options: Option[Any]) -> None:
 def chosen_kernels(choices: Sequence[str]) -> list[KernelSpec]:
     """With no choices, all that are registered and can be imported."""
     return select_from_here(KERNEL.split(choices) or ["*"])
+
+
+def start_emulated_gpu(values: Values) -> None:
+    """This comes before a kernel's module is imported, which may ask about the GPU."""
+    if card := card_to_emulate(emulated_hardware(values)):
+        pretend(card)
 
 
 def one_kernel(choice: str, op: str = DEFAULT_OPERATION) -> KernelSpec:

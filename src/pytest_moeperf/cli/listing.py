@@ -1,6 +1,6 @@
 """What `moeperf list` prints. It is apart from the command because it needs torch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -16,15 +16,19 @@ from ..kernels.registry import installed, registered
 from ..kernels.spec import KernelSpec, Threads
 from ..measure.admission import why_not_run
 from ..measure.job import Job
+from ..measure.options import KERNEL, Values, emulated_hardware
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..ops import Case
-from .kernels import chosen_kernels
+from .kernels import chosen_kernels, start_emulated_gpu
 
 
-def listing(kernels: Sequence[str]) -> str:
+def listing(values: Values) -> str:
+    start_emulated_gpu(values)
+    kernels, wanted = values.all(KERNEL), emulated_hardware(values)
     with closing(WorkerPool()) as pool:
         specs = chosen_kernels(kernels) if kernels else registered()
+        specs = [spec.emulating(wanted) for spec in specs]
         statuses = {spec: _status(spec, pool) for spec in specs}
     return "\n\n".join(_tables(statuses))
 
@@ -69,8 +73,9 @@ def _status(spec: KernelSpec, pool: WorkerPool) -> tuple[Outcome, str]:
         return Outcome.BROKEN, str(failure).splitlines()[0]
     if refusal is None or refusal.ground is Ground.BUSY:
         library = pool.usable_library(job)
-        how = ", emulated" if spec.process.emulated else ", without AMX"
-        fallback = how if job.needs and hardware.why_unusable(job.needs.marker) else ""
+        fallback = ", without AMX" if job.needs and hardware.why_unusable(job.needs.marker) else ""
+        if spec.process.emulated and job.needs:
+            fallback = ", emulated"
         return Outcome.UNMEASURED, f"{library.version}, {library.build} build{fallback}"
     # Hardware is asked about first, so the reason may not have come to the library.
     missing = adapter.requires and not find_spec(adapter.requires.partition(".")[0])

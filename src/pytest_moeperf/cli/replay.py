@@ -24,7 +24,7 @@ from ..measure.configure import settings_from
 from ..measure.diagnosis import cause_of
 from ..measure.dump import Dump, kernel_name, read_dump
 from ..measure.job import Job
-from ..measure.options import FORMAT, KERNEL, LAYER, MEMORY, MODEL, NUMA, THREADS, TOKENS, Values
+from ..measure.options import EMULATE, FORMAT, KERNEL, LAYER, MEMORY, MODEL, NUMA, THREADS, TOKENS, Values
 from ..measure.pool import WorkerPool
 from ..measure.script import NoScript, write_script
 from ..measure.settings import Settings
@@ -34,7 +34,7 @@ from ..ops.case import DEFAULT_OPERATION
 from ..ops.forward import model_notes
 from ..worker.host import Host
 from .arguments import A_MODEL, add_json, add_option, add_options, checked, values_of
-from .kernels import chosen_kernels, only_kernel, refuse_several
+from .kernels import chosen_kernels, only_kernel, refuse_several, start_emulated_gpu
 from .outputs import deliver
 
 NOT_AGAIN = "The saved call failed, so the kernel has changed, or its fault depends on earlier calls or on chance."
@@ -77,6 +77,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_option(parser, MODEL, f"{A_MODEL} (default: {EXAMPLE})")
     add_option(parser, FORMAT, "of the weights (default: the kernel's first)")
     add_option(parser, THREADS, "one count (default: the dump's, or usable cores minus one)")
+    add_option(parser, EMULATE, "h100, b200, l40s, cuda or none (default: the dump's GPU, or cuda if there is no GPU)")
     add_options(parser, LAYER, NUMA, MEMORY)
     add_json(parser)
 
@@ -92,6 +93,9 @@ def run(options: Namespace) -> int:
     dump = read_dump(Path(options.dump)) if Path(options.dump).exists() or "/" in options.dump else None
     if options.script and (options.loop or not dump):
         raise BadInput("--script takes a dump that --moe-dump wrote, and no --loop")
+    if dump and dump.emulated_gpu:
+        values = values.with_default(EMULATE, dump.emulated_gpu)
+    start_emulated_gpu(values)
     # A script is wanted for crashes too, which only a worker survives.
     job, settings = _dumped_job(dump, values, not options.script) if dump else _random_job(options.dump, values)
     with closing(ProgressBar()) as bar, closing(WorkerPool(bar)) as pool:
@@ -111,10 +115,13 @@ def _dumped_job(dump: Dump, values: Values, in_process: bool) -> tuple[Job, Sett
         option = printable(shlex.quote(f"--kernel={dump.kernel}"))
         raise BadInput(f"the dump's kernel is not a registered one; if you trust its code, give {option}")
     settings = settings_from(values.with_default(KERNEL, dump.kernel), in_process=in_process)
-    spec = _kernel_of(settings, dump.case.op)
+    spec = _kernel_of(settings, dump.case.op, values)
     if THREADS not in values and NUMA not in values:
         spec = spec.with_process(threads=replace(spec.process.threads, count=dump.threads, numa_nodes=dump.numa_nodes))
-    return Job(dump.case, spec), replace(settings, budget=values.one(MEMORY) or machine.total_memory())
+    # Another kernel or another GPU may number its configs in another way.
+    is_as_dumped = dump.kernel == kernel_name(spec) and values.of(EMULATE).is_default
+    job = Job(dump.case, spec, config=dump.config if is_as_dumped else None)
+    return job, replace(settings, budget=values.one(MEMORY) or machine.total_memory())
 
 
 def _random_job(choice: str, values: Values) -> tuple[Job, Settings]:
@@ -124,7 +131,7 @@ def _random_job(choice: str, values: Values) -> tuple[Job, Settings]:
     except BadInput as error:
         raise BadInput(f"there is no folder {choice}, and {error}") from None
     settings = settings_from(values, in_process=True)
-    spec = _kernel_of(settings, DEFAULT_OPERATION)
+    spec = _kernel_of(settings, DEFAULT_OPERATION, values)
     case = Case(
         op=spec.adapter.operation,
         model=settings.scope.models[0],
@@ -135,8 +142,9 @@ def _random_job(choice: str, values: Values) -> tuple[Job, Settings]:
     return planner.size(Job(case.planned(draws=1, layers=1), spec), timed=True), settings
 
 
-def _kernel_of(settings: Settings, op: str) -> KernelSpec:
-    return only_kernel(settings.specs, ",".join(settings.named), op).emulating(["cuda"])
+def _kernel_of(settings: Settings, op: str, values: Values) -> KernelSpec:
+    spec = only_kernel(settings.specs, ",".join(settings.named), op)
+    return spec if EMULATE in values else spec.emulating(["cuda"])
 
 
 def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool, scripting: Settings | None) -> Report[Replayed]:
@@ -151,7 +159,8 @@ def replay(job: Job, dump: Dump | None, loop: float, pool: WorkerPool, scripting
     notes = list(model_notes(job.case.model))
     emulated = pool.emulated(job)
     if emulated:
-        notes.append(f"{emulated.upper()} is emulated, so a profile would show the emulator.")
+        hardware = f"The {job.spec.emulated_card.name}" if job.spec.emulated_card else emulated.upper()
+        notes.append(f"{hardware} is emulated, so a profile would show the emulator.")
     checked_call = check(job, pool, batches())
     if by_machine(checked_call.failure):
         raise checked_call.blame

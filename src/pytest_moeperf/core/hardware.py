@@ -17,6 +17,8 @@ AMX_FLAGS = ("amx_tile", "amx_int8", "amx_bf16")
 SM100_FAMILY = ((10, 0), (10, 3), (10, 7))
 # For each marker, the value of --moe-emulate that stands in for it.
 EMULATORS = {"amx": "amx", "cuda": "cuda", "sm100": "cuda"}
+# The tables say this for calls on the emulated GPU that were made of torch's operators alone.
+NO_LAUNCH = "torch on the CPU"
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76

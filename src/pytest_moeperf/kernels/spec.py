@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..core.hardware import EMULATORS, Needs, why_unusable
-from ..emulation.ptx.cards import B200, CARDS, H100, Card
+from ..core.hardware import Needs, why_unusable
+from ..emulation.ptx.cards import Card
+from ..emulation.ptx.choice import card_to_emulate, named_card, usual_card
 from .base import Kernel
 from .locations import Location
 from .lookup import adapter_at, location_of
@@ -98,7 +99,7 @@ class KernelSpec:
         """The GPU that is emulated for it, if one is."""
         if self.process.emulated != "cuda":
             return None
-        usual = B200 if self.adapter.hardware and self.adapter.hardware.marker == "sm100" else H100
+        usual = usual_card(self.adapter.hardware.marker if self.adapter.hardware else "cuda")
         return self.process.named_card or self.adapter.emulated_card or usual
 
     @property
@@ -128,13 +129,15 @@ class KernelSpec:
     def emulating(self, wanted: Collection[str] = ()) -> "KernelSpec":
         """With the emulator for its hardware, if that is missing. A GPU kernel's fallback is the emulator, unasked."""
         needs = self.adapter.hardware or Needs("amx")
-        emulator = EMULATORS[needs.marker]
-        card = next((CARDS[name] for name in wanted if name in CARDS), None) if emulator == "cuda" else None
-        is_wanted = card or emulator in wanted or (needs.fallback and self.adapter.emulated_card)
-        if not (is_wanted and why_unusable(needs.marker)):
+        if needs.marker == "amx":
+            if "amx" not in wanted or not why_unusable("amx"):
+                return self
+            return self.with_process(emulated="amx", library_environment=tuple(self.adapter.amx_environment.items()))
+        if needs.fallback and self.adapter.emulated_card:
+            wanted = [*wanted, "cuda"]
+        if card_to_emulate(wanted, needs.marker) is None:
             return self
-        variables = tuple(self.adapter.amx_environment.items()) if emulator == "amx" else ()
-        return self.with_process(emulated=emulator, named_card=card, library_environment=variables)
+        return self.with_process(emulated="cuda", named_card=named_card(wanted))
 
     def with_process(self, **changes: Any) -> "KernelSpec":
         return replace(self, process=replace(self.process, **changes))

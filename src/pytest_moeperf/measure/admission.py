@@ -51,7 +51,10 @@ def why_not_run(job: Job, budget: int | None = None, pool: WorkerPool | None = N
         return Refusal(Ground.INAPPLICABLE, reason)
     if budget is None:
         return None
-    return next(chain(_planning_refusals(job, budget), _live_refusals(job, pool) if pool else ()), None)
+    try:
+        return next(chain(_planning_refusals(job, budget), _live_refusals(job, pool) if pool else ()), None)
+    except NotEmulated as gap:
+        return blocked_by(gap)
 
 
 def _why_inapplicable(job: Job) -> str | None:
@@ -130,11 +133,7 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
 
 def _live_refusals(job: Job, pool: WorkerPool) -> Iterator[Refusal]:
     if job.spec is not NO_KERNEL:
-        try:
-            library = pool.library(job)
-        except NotEmulated as gap:
-            yield blocked_by(gap)
-            return
+        library = pool.library(job)
         if isinstance(library, str):
             yield Refusal(Ground.UNAVAILABLE, library)
             return

@@ -3,15 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
 
 from ..core.arithmetic import Arithmetic
 from ..core.clock import keep_to, running_time
-from ..core.errors import KernelFailure, by_machine
-from ..core.hardware import shown_isa
+from ..core.errors import FailureKind, KernelFailure, by_machine
+from ..core.hardware import NO_LAUNCH, shown_isa
+from ..core.source_lines import SourceLines
 from ..emulation.amx import CONFIGURING
+from ..emulation.ptx.configs import ONLY_WHILE_TUNING, ConfigSweep, Launches
 from ..kernels.base import UNKNOWN
 from ..ops import operation_of
 from ..ops.base import Reference
@@ -43,6 +46,9 @@ class Check:
     isas: frozenset[str] = frozenset()
     tiles: tuple[tuple[str, int], ...] = ()
     """The emulated tile instructions of its calls, by kind."""
+    launches: Launches = field(default_factory=Launches)
+    """Those of its calls on the emulated GPU."""
+    lines: Sequence[SourceLines] = ()
     token_counts: frozenset[int] = frozenset()
     """The sizes of the batches, which a test may have cut from the case's own."""
     busiest: int = 0
@@ -139,7 +145,7 @@ def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], 
     outputs: list[Any] = []
 
     def keep(calls: _Calls) -> None:
-        outputs[:] = calls.bound_outputs()
+        outputs[:] = calls.untuned_outputs()
         calls.check_the_rest()
 
     checked = _made(job, pool, batches, keep)
@@ -175,6 +181,7 @@ class _Calls:
         self._isas: set[str] = set()
         self._tiles: Counter[str] = Counter()
         self._false_claim = ""
+        self._configs = ConfigSweep(job.config)
 
     def as_check(self, failure: KernelFailure | None = None) -> Check:
         checked = Check(
@@ -186,27 +193,51 @@ class _Calls:
             token_counts=frozenset(self._operation.token_count(self._job.case, batch) for batch in self._batches),
             busiest=max(self._operation.busiest(self._job.case, batch) for batch in self._batches),
         )
+        if self._job.spec.emulated_card:
+            checked = self._with_gpu_work(checked)
         if failure is None:
             return checked
+        if self._configs.total.tunings:
+            # The diagnosis, the dump and its replay stay with this config.
+            checked = replace(checked, job=replace(self._job, config=self._configs.choice))
+            if failure.kind is FailureKind.WRONG_RESULT:
+                failure = KernelFailure("\n".join([str(failure), *self._configs.current.config_lines()]), failure.kind)
         return replace(checked, batches=self._batches, outputs=self._kept).failed(failure, self._pool)
+
+    def _with_gpu_work(self, checked: Check) -> Check:
+        launches, lines = self._configs.total, list[SourceLines]()
+        with suppress(KernelFailure):
+            lines = self._pool.worker(self._job).call(Host.source_lines)
+        isas = frozenset([NO_LAUNCH]) if checked.isas and not launches.count else checked.isas
+        return replace(checked, isas=isas, launches=launches, lines=lines)
 
     def judge(self, reference: Reference, see: See | None, seconds: float, deadline: float) -> None:
         end = running_time() + seconds
         for layer in range(self._job.case.plan.layers):
             keep_to(deadline)
             calls = self._outputs(layer) if layer else self.bound_outputs(see)
-            outputs: Iterable[Any] = islice(calls, 1 if layer and running_time() > end else None)
-            if self._operation.computes:
-                judged, self._kept = self._kept, []
-                outputs = self._kept = list(outputs)
-                # Copies of a layer mostly give the same bits, and judging those again would tell nothing.
-                if layer and all(map(same_bits, self._kept, judged)):
-                    continue
-            self._verdicts.append(reference.judge(outputs, self._arithmetic))
-            self._verdicts[-1].enforce(self._arithmetic if self._operation.computes else None)
+            self._judge_outputs(reference, islice(calls, 1 if layer and running_time() > end else None))
         if self._job.case.soak:
             self._soak(reference)
+        for _ in self._configs.further_runs():
+            keep_to(deadline)
+            self._judge_outputs(reference, self._outputs(0))
         self.check_the_rest()
+
+    def _judge_outputs(self, reference: Reference, outputs: Iterable[Any]) -> None:
+        if self._operation.computes:
+            judged, self._kept = self._kept, []
+            outputs = self._kept = list(outputs)
+            # Copies of a layer and configs of a kernel mostly give the same bits, which need no second verdict.
+            if judged and all(map(same_bits, self._kept, judged)):
+                return
+        verdict = reference.judge(outputs, self._arithmetic)
+        self._verdicts.append(verdict)
+        if verdict.problems and self._configs.current.was_tuning and self._operation.computes:
+            once_tuned = reference.judge(list(self._outputs(0)), self._arithmetic)
+            if not once_tuned.problems:
+                verdict.problems.append(ONLY_WHILE_TUNING)
+        verdict.enforce(self._arithmetic if self._operation.computes else None)
 
     def _soak(self, reference: Reference) -> None:
         """Each new output takes the place of its batch's, since a verdict on all the batches is the surer one."""
@@ -229,6 +260,11 @@ class _Calls:
         bind(self._job, self._pool, self._batches)
         return self._outputs(0, see)
 
+    def untuned_outputs(self) -> list[Any]:
+        """Those of one config. While an autotuner is at work, all its configs write to the output."""
+        outputs = list(self.bound_outputs())
+        return list(self._outputs(0)) if self._configs.current.was_tuning else outputs
+
     def check_the_rest(self) -> None:
         """This comes after the verdict, since a wrong result matters more."""
         self._pool.worker(self._job).call(Host.check_weights)
@@ -241,7 +277,8 @@ class _Calls:
         for draw, batch in enumerate(batches):
             place = f"layer {layer + 1} of {job.case.plan.layers}, call {draw + 1} of {len(batches)}"
             self._pool.progress(f"checking {place}")
-            ran = self._pool.worker(job).call_within(patience_with(job), Host.run, layer, draw)
+            ran = self._pool.worker(job).call_within(patience_with(job), Host.run, layer, draw, self._configs.choice)
+            self._configs.note(ran.launches)
             self._isas.add(shown_isa(self._true_isa(ran, batch), self._pool.emulated(job)))
             if see:
                 see(draw, ran.output)

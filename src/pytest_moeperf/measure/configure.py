@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import takewhile
 from pathlib import Path
 
 from ..checkpoints.layer import RealLayer
@@ -48,18 +47,18 @@ def settings_from(values: Values, *, in_process: bool = False) -> Settings:
         process=Process(threads=threads[-1], timeout=values.one(options.TIMEOUT), in_process=in_process),
         pythons=tuple(_python(values, text, names) for text in values.all(options.PYTHON)),
         launchers=tuple(_launcher(values, text, names) for text in values.all(options.LAUNCHER)),
-        emulate=_emulated(values),
+        emulate=options.emulated_hardware(values),
         faults=_faults(values),
         dump=_dump_folder(values),
     )
     for_workers = {
-        options.PYTHON: settings.pythons,
-        options.LAUNCHER: settings.launchers,
-        options.EMULATE: settings.emulate,
+        flag(options.PYTHON.name): settings.pythons,
+        flag(options.LAUNCHER.name): settings.launchers,
+        f"{flag(options.EMULATE.name)}=amx": "amx" in settings.emulate,
     }
-    for option, chosen in for_workers.items():
+    for name, chosen in for_workers.items():
         if in_process and chosen:
-            raise BadInput(f"--moe-in-process runs no worker, so {flag(option.name)} cannot apply")
+            raise BadInput(f"--moe-in-process runs no worker, so {name} cannot apply")
     budget = values.one(options.MEMORY)
     if budget is not None:
         settings = replace(settings, budget=budget, whole_layers=machine.asks_for_whole_layers(budget))
@@ -88,11 +87,6 @@ def _formats(values: Values, specs: Sequence[KernelSpec]) -> tuple[str, ...]:
             f"none of the chosen kernels takes {' or '.join(formats)} weights; choose from {first_few(taken, 12)}"
         )
     return formats
-
-
-def _emulated(values: Values) -> tuple[str, ...]:
-    """A later `none` cancels what came before it, such as a value in addopts."""
-    return tuple(takewhile(lambda hardware: hardware != "none", reversed(values.all(options.EMULATE))))
 
 
 def _faults(values: Values) -> list[KnownFault]:

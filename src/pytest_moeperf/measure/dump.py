@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.errors import BadInput
+from ..core.errors import BadInput, one_of
 from ..core.files import replace_file
 from ..core.output_kinds import DUMP
 from ..core.outputs import Output, claim
+from ..emulation.ptx.choice import name_of
 from ..kernels.benchmarked_call import Function
 from ..kernels.lookup import location_of
 from ..kernels.registry import registered
@@ -21,6 +22,7 @@ from ..models.model import ACTIVATION_SETTINGS, Model
 from ..ops import Case
 from ..worker.trees import map_tensors, named_tensors
 from .checks import Check, reference_for
+from .options import GPUS
 from .pool import WorkerPool
 
 FILE, VERSION = "case.safetensors", "1"
@@ -43,6 +45,10 @@ class Dump:
     case: Case
     tensors: dict[str, Tensor]
     folder: Path
+    emulated_gpu: str | None = None
+    """The one that it failed on, as --moe-emulate takes it."""
+    config: int | None = None
+    """The number of the autotune config that failed."""
 
     def restored(self, tree: Any, root: str) -> Any:
         """Random weights or a random batch, with the saved contents. A tensor of the same shape keeps its place."""
@@ -97,12 +103,14 @@ def write_dump(failed: Check, pool: WorkerPool, parent: Path) -> Path:
     }
     own = {f.name: getattr(case, f.name) for f in fields(case) if f.name not in ("source", "trace")}
     model = {name: value for name, value in vars(case.model).items() if name != "facts"}
-    described = {
+    described: dict[str, object] = {
         "kernel": kernel_name(spec),
         "threads": spec.process.threads.count,
         "numa_nodes": spec.process.threads.numa_nodes,
         "case": own | {"model": model},
     }
+    if spec.emulated_card:
+        described |= {"emulated_gpu": name_of(spec.emulated_card), "config": failed.job.config}
     name = re.sub(r"[^\w.@=-]", "_", failed.job.label)[:200]
     folder = parent / (f"{name}-seed{case.seed}" if case.seed else name)
     claim([Output("--moe-dump", folder / FILE, DUMP)], inputs=[])
@@ -137,6 +145,8 @@ def read_dump(path: Path) -> Dump:
         case = Case(**own | {"model": Model(**own["model"])})
         case = case.planned(draws=1, layers=1)
         kernel, threads, nodes = str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"])
-        return Dump(kernel, threads, nodes, case, tensors, files[0].parent)
+        gpu = one_of("GPU", described["emulated_gpu"], GPUS) if "emulated_gpu" in described else None
+        config = None if described.get("config") is None else int(described["config"])
+        return Dump(kernel, threads, nodes, case, tensors, files[0].parent, gpu, config)
     except (SafetensorError, ValueError, TypeError, LookupError) as error:
         raise BadInput(f"cannot read {files[0]} as a dump: {error}") from error

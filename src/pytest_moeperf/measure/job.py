@@ -8,6 +8,7 @@ from typing import Any
 from ..core.hardware import Needs, gpu_is_exclusive
 from ..core.machine import Machine, this_machine
 from ..core.memory import PROCESSES, SERVER, WORKER, Memory
+from ..emulation.ptx.choice import obstacle_on
 from ..kernels.base import FEATURES, Kernel
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
@@ -41,6 +42,8 @@ class Job:
     """For a test's function, the batch that it reads."""
     has_other_inputs: bool = field(default=False, compare=False)
     """Its test has replaced the case's weights or batch."""
+    config: int | None = field(default=None, compare=False)
+    """On the emulator, the number of the one autotune config to run. Otherwise each is checked."""
 
     @property
     def label(self) -> str:
@@ -72,6 +75,8 @@ class Job:
 
     def obstacle(self, needs: Needs) -> str | None:
         """Why this machine cannot meet these needs, not even with the job's emulator."""
+        if self.spec.process.named_card and needs.marker != "amx":
+            return obstacle_on(self.spec.process.named_card, needs)
         # A launcher may be an emulator of AMX too, which only its worker can tell.
         reason = needs.obstacle(self.spec.process.emulated or ("amx" if self.spec.process.launcher else ""))
         can_be_emulated = needs.marker != "amx" and needs == self.needs

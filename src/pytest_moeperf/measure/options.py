@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args
 
@@ -11,8 +12,10 @@ from ..core.errors import BadInput, one_of, parse_whole_number
 from ..core.limits import MAX_DRAWS, MAX_LAYERS, MAX_RANKS, MAX_SEED, MAX_THREADS, MAX_TOKENS, Cache, Routing
 from ..core.outcome import ALLOWABLE
 from ..core.units import parse_percent, parse_seconds, parse_size
+from ..emulation.ptx.cards import CARDS
 
 T = TypeVar("T")
+GPUS = ("cuda", *CARDS)
 
 
 def flag(name: str) -> str:
@@ -126,6 +129,26 @@ def _choice(what: str, choices: Sequence[str]) -> Callable[[str], str]:
     return partial(one_of, what, choices=choices)
 
 
+def _hardware_to_emulate(text: str) -> tuple[str, ...]:
+    parts = [part.strip() for part in text.split(",") if part.strip()] or [text]
+    words = tuple(dict.fromkeys(one_of("hardware to emulate", part, ["amx", *GPUS, "none"]) for part in parts))
+    if len(gpus := [word for word in words if word in GPUS]) > 1:
+        raise BadInput(f"a run emulates one GPU, not {' and '.join(gpus)}; run pytest once for each")
+    return words
+
+
+def emulated_hardware(values: Values) -> tuple[str, ...]:
+    """A later GPU replaces an earlier one, such as that in addopts, and `none` cancels all that came before it."""
+    wanted: list[str] = []
+    for word in chain.from_iterable(values.all(EMULATE)):
+        if word == "none":
+            wanted = []
+        else:
+            replaced = GPUS if word in GPUS else (word,)
+            wanted = [*(earlier for earlier in wanted if earlier not in replaced), word]
+    return tuple(wanted)
+
+
 def _thread_counts(text: str) -> tuple[int, ...]:
     """From the fewest to the most."""
     parts = [part.strip() for part in text.split(",") if part.strip()] or [text]
@@ -183,8 +206,9 @@ REQUIRE = Repeatable(
 EMULATE = Repeatable(
     "moe_emulate",
     "WHAT",
-    "amx, cuda or both: check their kernels on a CPU, and give no times",
-    _choice("hardware to emulate", ["amx", "cuda", "h100", "b200", "l40s", "none"]),
+    "check kernels on a CPU, and give no times: amx, and h100, b200, l40s, or cuda for each kernel's own GPU",
+    _hardware_to_emulate,
+    commas=False,
     default_text="none",
 )
 PYTHON = Repeatable(

@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from ..core.hardware import EMULATORS, why_unusable
+from ..core.hardware import why_unusable
 from ..core.machine import default_budget
+from ..emulation.ptx.choice import card_to_emulate
 from ..kernels.spec import KernelSpec, Process
 from .faults import BUILT_IN, KnownFault, read_faults
 from .plan import Planner
@@ -47,7 +48,11 @@ class Settings:
     @property
     def emulated(self) -> list[str]:
         """The emulators that are both asked for and needed."""
-        return sorted({name for marker, name in EMULATORS.items() if name in self.emulate and why_unusable(marker)})
+        is_needed = {
+            "amx": "amx" in self.emulate and why_unusable("amx"),
+            "cuda": card_to_emulate(self.emulate, "sm100"),
+        }
+        return [hardware for hardware, needed in is_needed.items() if needed]
 
     def without_known_faults(self) -> "Settings":
         return replace(self, faults=[])

@@ -1,5 +1,6 @@
 """The pytest plugin. Every pytest run imports this, so anything heavy is imported where it is first needed."""
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -9,6 +10,7 @@ from ..core.markers import HARDWARE
 from . import hooks, options
 from .collector import ResultCollector
 from .fixtures import moe_batch, moe_benchmark, moe_case, moe_kernel, moe_reference, moe_twin, moe_weights
+from .gpu_start import gpu_for_conftests, start_gpu
 from .items import SESSION, is_ours
 from .old_json import claim_json
 from .suite_paths import with_suite_folders
@@ -24,8 +26,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_to(parser)
 
 
-def pytest_load_initial_conftests(args: list[str]) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, None, None]:
     args[:] = with_suite_folders(args)
+    with gpu_for_conftests(early_config):
+        yield
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -37,6 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if options.any_given(config) or any(map(config.getoption, options.SWITCHES)):
         claim_json(config)
+    start_gpu(config)
     if options.any_given(config):
         with importing_torch():
             from .settings import validate

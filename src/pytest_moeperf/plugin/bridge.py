@@ -25,7 +25,7 @@ from ..runs.saved import is_our_result, name_of_test
 # These are all the members that we use and that pytest-benchmark does not promise. A test holds the list.
 UNPROMISED = {
     "session": ("benchmarks", "machine_id", "handle_saving", "compared_mapping", "compare_fail", "columns", "quiet"),
-    "fixture": ("name", "fullname", "param", "params", "skipped"),
+    "fixture": ("name", "fullname", "param", "params", "skipped", "disabled"),
     "result": ("as_dict",),
 }
 OPTIONS = ("disable_gc", "min_rounds", "max_time", "warmup")
@@ -61,6 +61,15 @@ def install_clock(item: pytest.Item) -> None:
 def allow_unused(fixture: Any) -> None:
     """A kernel that failed its check is not timed, and that is no cause for pytest-benchmark's warning."""
     fixture.skipped = True
+
+
+def run_without_timing(item: pytest.Item) -> bool:
+    """Makes a test's `benchmark` fixture call its function just once. Returns whether it was to be timed."""
+    fixture: Any = getattr(item, "funcargs", {}).get("benchmark")
+    if getattr(fixture, "disabled", True):
+        return False
+    fixture.disabled = True
+    return True
 
 
 def benchmark_option(item: pytest.Item, name: str) -> Any:

@@ -41,6 +41,10 @@ class ResultCollector:
         if (attached := getattr(report, "moeperf", None)) is not None:
             self._attached.append(attached)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if (attached := getattr(report, "moeperf", None)) is not None:
+            self._attached.append(attached)
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         """Under xdist, launchers run on the workers."""

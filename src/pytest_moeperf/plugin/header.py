@@ -9,6 +9,7 @@ from ..core.errors import KernelFailure, NotEmulated
 from ..core.text import counted
 from ..core.units import show_size
 from ..emulation import amx
+from ..emulation.ptx.choice import card_to_emulate
 from ..kernels.base import UNKNOWN
 from ..measure.admission import why_not_run
 from ..measure.job import NO_KERNEL, Job
@@ -20,7 +21,7 @@ from ..ops.forward import model_notes
 def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterator[str]:
     libraries: dict[object, Job] = {}
     for job in jobs:
-        key = (job.spec.library, job.spec.adapter.requires, job.device, job.spec.process)
+        key = (job.spec.library, job.spec.adapter.requires, job.device, job.spec.process, job.spec.emulated_card)
         if job.spec is not NO_KERNEL and key not in libraries and not why_not_run(job, settings.budget):
             libraries[key] = job
             pool.worker(job).warm_up()
@@ -29,7 +30,7 @@ def header(settings: Settings, pool: WorkerPool, jobs: Sequence[Job]) -> Iterato
     threads = ", ".join([*map(str, fewer), counted(most, "thread")])
     setting = f"{scope.sweep} sweep, seed {scope.seed}, {threads}"
     yield f"{setting}, memory budget {show_size(settings.budget)}{', in process' if process.in_process else ''}"
-    yield f"{hardware.cpu_name()}; {_amx(settings, jobs)}; {_gpu(settings)}"
+    yield f"{hardware.cpu_name()}; {_amx(settings, jobs)}; {_gpu(settings, jobs)}"
     if "amx" in settings.emulated and (reason := amx.why_no_cpuid()):
         yield f"libraries that ask CPUID, such as torch, will not see the emulated tiles: {reason}"
     yield from (f"{glob} runs under {shlex.join(launcher)}" for glob, launcher in settings.launchers)
@@ -54,9 +55,10 @@ def _amx(settings: Settings, jobs: Sequence[Job]) -> str:
     return "no AMX (--moe-emulate=amx checks tile code)" if helps else "no AMX"
 
 
-def _gpu(settings: Settings) -> str:
+def _gpu(settings: Settings, jobs: Sequence[Job]) -> str:
     name = "no GPU" if isinstance(gpu := hardware.gpu(), str) else gpu.name
-    return f"{name}, cuda (emulated)" if "cuda" in settings.emulated else name
+    cards = {job.spec.emulated_card for job in jobs} - {None} or {card_to_emulate(settings.emulate)}
+    return ", ".join([name, *sorted(f"{card.name} (emulated)" for card in cards if card)])
 
 
 def _library(pool: WorkerPool, job: Job) -> str:
@@ -69,8 +71,10 @@ def _library(pool: WorkerPool, job: Job) -> str:
         return f"{name} cannot be emulated here"
     if isinstance(library, str):
         return f"{name} cannot run here"
+    named = name if library.version == UNKNOWN else f"{name} {library.version}"
+    if card := job.spec.emulated_card:
+        return f"{named} on {card.name} (emulated)" + (f", from {library.path}" if library.path else "")
     if library.version == library.build == UNKNOWN:
         return f"{name}, which gives no version"
-    named = name if library.version == UNKNOWN else f"{name} {library.version}"
     build = hardware.shown_isa(library.build, pool.emulated(job))
     return named if build == UNKNOWN else f"{named} on {build}"

@@ -6,7 +6,7 @@ import pytest
 
 from ..core.errors import BadInput
 from ..core.outcome import ALLOWABLE, Outcome
-from ..measure.options import OPTIONS, Given, Option, Repeatable, Values
+from ..measure.options import EMULATE, OPTIONS, Given, Option, Repeatable, Values, emulated_hardware
 from ..measure.options import SWITCHES as SWITCHES
 from ..measure.options import flag as flag
 
@@ -53,8 +53,17 @@ def values_of(config: pytest.Config) -> Values:
     return Values({name: value for name, value in given.items() if value})
 
 
+def emulated(config: pytest.Config) -> tuple[str, ...]:
+    """The words of --moe-emulate. This works before the conftests are loaded too."""
+    given = _on_command_line(config, EMULATE) or _in_ini_file(config, EMULATE)
+    return emulated_hardware(Values({EMULATE.name: given})) if given else ()
+
+
 def _on_command_line(config: pytest.Config, option: Option[Any]) -> Given | None:
-    value = config.getoption(option.name)
+    # Until pytest has loaded the conftests, `config.option` lacks the options of plugins.
+    value = getattr(config.option, option.name, None)
+    if value is None:
+        value = getattr(config.known_args_namespace, option.name, None)
     if value is None:
         return None
     return Given(_texts(option, value), flag(option.name), config.invocation_params.dir)

@@ -9,7 +9,11 @@ import pytest
 
 from ..core.outcome import Ground, Outcome
 from ..core.row import L1Errors, Row
+from ..core.source_lines import SourceLines
 from ..core.text import first_few
+from ..emulation.ptx.cards import Card
+from ..emulation.ptx.configs import Launches
+from ..emulation.ptx.gpu import Tuning
 from ..runs.comparison import Compared
 from .items import RECORD
 
@@ -51,6 +55,19 @@ class ListedFault(msgspec.Struct, array_like=True, frozen=True):
     """The user's file that has it. The built-in list has none."""
 
 
+class GpuWork(msgspec.Struct, array_like=True):
+    """What an emulated GPU did for a check, or for one run of a test."""
+
+    gpu: str
+    launches: int
+    tunings: list[Tuning]
+    lines: list[SourceLines]
+
+    @classmethod
+    def of(cls, card: Card, launches: Launches, lines: Iterable[SourceLines]) -> "GpuWork":
+        return cls(card.name, launches.count, launches.tunings, list(lines))
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     outcome: Literal["passed", "failed", "skipped", "xfailed"] = "passed"
     hardware: list[str] = []
@@ -68,6 +85,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     emulated: str = ""
     tiles: dict[str, int] = {}
     """The emulated tile instructions of its calls, by kind."""
+    gpu_work: list[GpuWork] = []
     arithmetics: list[str] = []
     rel_error: float | None = None
     share_of_limit: float = 0
@@ -121,6 +139,8 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     record.build, record.emulated = pool.usable_library(job).build, pool.emulated(job)
     record.isas = sorted({isa for check in checks for isa in check.isas})
     record.tiles = dict(sum((Counter(dict(check.tiles)) for check in checks), Counter[str]()))
+    if card := job.spec.emulated_card:
+        record.gpu_work = [*record.gpu_work, *(GpuWork.of(card, check.launches, check.lines) for check in checks)]
     record.arithmetics = sorted({str(check.arithmetic) for check in checks if check.arithmetic and check.verdicts})
     reduced = (check.job.case for check in checks if check.job.case.has_fewer_experts)
     record.reductions = [Reduction(str(case.model), case.model.experts, case.experts) for case in reduced]
@@ -149,7 +169,11 @@ def first_line(error: BaseException | None) -> str:
 def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
     record = record_of(item)
     record.outcome = "xfailed" if hasattr(report, "wasxfail") and report.skipped else report.outcome
-    report.moeperf = msgspec.to_builtins(record)  # type: ignore[attr-defined]
+    attach(record, report)
+
+
+def attach(record: Record, report: pytest.TestReport | pytest.CollectReport) -> None:
+    report.moeperf = msgspec.to_builtins(record)  # type: ignore[union-attr]
 
 
 def tried_by(records: Iterable[Record]) -> Iterator[tuple[str, str | None]]:

@@ -6,13 +6,14 @@ from fnmatch import fnmatchcase
 import pytest
 
 from ..core.errors import BadInput
-from ..core.hardware import EMULATORS, Needs, why_unusable
+from ..core.hardware import Needs, why_unusable
 from ..core.markers import HARDWARE
 from ..core.outcome import Ground, Outcome
 from ..core.report import Finding, could_not_run, never_ran
 from ..core.text import counted, first_few
+from ..emulation.ptx.choice import card_to_emulate, obstacle_on
 from .items import is_ours, parameter_of
-from .options import listed, value_of
+from .options import emulated, listed, value_of
 from .record import Record, record_of, tried_by
 
 NOTHING_COMPARED = "nothing was compared: no benchmark was timed that the baseline has with the same workload"
@@ -46,12 +47,21 @@ def missing_hardware(item: pytest.Item) -> str | None:
         except (TypeError, BadInput):
             message = f"the {marker.name} marker takes only fallback=True or fallback='<CPU flag>'"
             pytest.fail(f"{message}; if it is your project's own marker, register it under `markers`", pytrace=False)
-        if reason := parameter_of(item).obstacle(needs) if is_ours(item) else needs.obstacle():
+        wanted = emulated(item.config)
+        card = card_to_emulate(wanted, marker.name) if marker.name != "amx" else None
+        # Beside a real GPU that this process uses, only a worker can have an emulated one.
+        if card and card_to_emulate(wanted):
+            reason = obstacle_on(card, needs)
+        else:
+            reason = parameter_of(item).obstacle(needs) if is_ours(item) else needs.obstacle()
+        if reason:
             return reason
-        if marker.name in listed(item.config, "moe_require") and (cause := why_unusable(marker.name)):
-            if EMULATORS[marker.name] in listed(item.config, "moe_emulate"):
+        if marker.name in listed(item.config, "moe_require"):
+            cause = why_unusable(marker.name) or (card and f"this machine's GPU is no {card.name}")
+            if cause and (card or marker.name in wanted):
                 return f"{marker.name} is required, and emulation does not count: {cause}"
-            return f"{marker.name} is required, so its fallback is not run: {cause}"
+            if cause:
+                return f"{marker.name} is required, so its fallback is not run: {cause}"
     return None
 
 

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import pytest
 
 from ..core.arithmetic import PLAIN
+from ..core.hardware import NO_LAUNCH
 from ..core.outcome import Ground
 from ..core.text import grouped, table_width, text_table, wrapped
 from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_error
 from ..render.comparison import HEADERS, cells, remark
 from ..runs.comparison import WEAK_EVIDENCE
+from .gpu_summary import gpu_lines, missed_lines
 from .known_faults import faults_gone, faults_met
 from .record import Record, kernels_of
 from .traits import common_traits
@@ -25,6 +27,8 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
         "reduced layers": (wrapped(line, width) for line in _reductions(records)),
         "why it is wrong": (wrapped(line, width) for line in _causes(records)),
         "emulated tile instructions": _tiles(records, width),
+        "emulated GPU": gpu_lines(records, width),
+        "lines that no case executed": missed_lines(records, width, terminal.config.get_verbosity() > 0),
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed(records, width, terminal.config.get_verbosity() > 0),
@@ -97,7 +101,8 @@ def _accuracy_cells(records: list[Record]) -> list[object]:
 
 
 def _widest(isas: set[str]) -> str:
-    """A name such as avx512_bf16 includes avx512."""
+    """A name such as avx512_bf16 includes avx512. The calls that launched no kernel are counted below the table."""
+    isas = isas - {NO_LAUNCH} or isas
     return ", ".join(sorted(isa for isa in isas if not any(other.startswith(f"{isa}_") for other in isas))) or "-"
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..emulation import amx
+from ..emulation.ptx.gpu import GPU
 from ..kernels.spec import Process
 
 PACKAGE = Path(__file__).parents[1]
@@ -56,6 +57,11 @@ class Log:
         return self.since(start)
 
 
+def _inherited() -> dict[str, str]:
+    """The emulated GPU switches torch.compile off in our process, and a kernel for the CPU must still have it."""
+    return {name: value for name, value in os.environ.items() if not (GPU.card and name == "TORCHDYNAMO_DISABLE")}
+
+
 class ForkServer:
     """All the workers with one interpreter and environment come from one of these."""
 
@@ -93,7 +99,7 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C is meant for us, and we then close the sockets.
                 start_new_session=True,
-                env={**os.environ, **variables, **dict(process.library_environment + process.environment)},
+                env={**_inherited(), **variables, **dict(process.library_environment + process.environment)},
             )
 
     def fork_supervisor(self, control: socket.socket, log: Log, preloads: tuple[str, ...]) -> None:

@@ -6,7 +6,9 @@ import os
 import statistics
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,8 +22,12 @@ from ..core.arithmetic import Arithmetic
 from ..core.hardware import request_amx_permission
 from ..core.machine import core_seconds
 from ..core.row import DeviceState
+from ..core.source_lines import SourceLines
 from ..emulation import amx
 from ..emulation.ptx.cards import Card
+from ..emulation.ptx.configs import with_config
+from ..emulation.ptx.coverage import take_lines
+from ..emulation.ptx.first_error import raising_the_first_error
 from ..emulation.ptx.gpu import GPU
 from ..emulation.ptx.kernel import orders
 from ..emulation.ptx.start import pretend
@@ -96,6 +102,8 @@ class Library:
     environment: tuple[tuple[str, str], ...] = ()
     declarations: tuple[tuple[str, object], ...] = ()
     """The members of this build's adapter that decide which tests it gets."""
+    path: str = ""
+    """Where the library was loaded from, or else the adapter."""
 
 
 @dataclass(frozen=True)
@@ -122,12 +130,17 @@ class Host:
     """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
     _soak: Soak
     _controls: Controls | None = None
+    _card: Card | None = None
     _is_dirty = False
     time_sharing: TimeSharing | None = None
 
     def __init__(self, threads: Threads, emulated: str = "") -> None:
         self._threads, self._emulated, self._device = threads, emulated, DEVICES["cpu"]()
         self.unload()
+
+    def perform(self, method: str, arguments: Sequence[object], named: Mapping[str, object]) -> object:
+        with raising_the_first_error() if self._emulated == "cuda" else nullcontext():
+            return getattr(self, method)(*arguments, **named)
 
     def prepare_process(self) -> None:
         # A library that forgets to ask crashes in a real program, and the emulator is there to show such faults.
@@ -194,6 +207,7 @@ class Host:
             commit,
             variables,
             declarations_of(adapter),
+            _path_of(required or address.location.module),
         )
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:
@@ -208,7 +222,7 @@ class Host:
 
     def load(self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int) -> None:
         """Load the first copy of the layer, and its neighbour if it has one."""
-        self._device = address.new_device()
+        self._device, self._card = address.new_device(), address.card
         self.unload()
         if self._emulated == "amx":
             # To get oneDNN's tile code the emulator claims AVX512-FP16, which the CPU may lack.
@@ -240,8 +254,14 @@ class Host:
         self._unbind()
         self._rotate(case, [HeldBatch(batch)])
 
-    def run(self, layer: int, draw: int) -> Ran:
-        return self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
+    def run(self, layer: int, draw: int, config: int = 0) -> Ran:
+        with with_config(config) as launches:
+            ran = self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
+        return replace(ran, launches=launches)
+
+    def source_lines(self) -> list[SourceLines]:
+        """Those of the kernels that the emulated GPU has run since this was last asked."""
+        return take_lines()
 
     def record(
         self, address: KernelAddress, weights: Weights, case: Case, max_tokens: int, batches: list[Packed], dry: bool
@@ -335,6 +355,9 @@ class Host:
         self._device.reset()
 
     def _rotate(self, case: Case, batches: list[HeldBatch]) -> None:
+        if self._card:
+            # In pytest's own process, a test may have used another GPU since the kernel was loaded.
+            pretend(self._card)
         orders.seed(case.seed)
         if self._replacement:
             Rotation(case, self._kernels, [], batches, self._device).warm_up()
@@ -376,6 +399,11 @@ class Host:
 def _holding(call: Call, _batch: HeldBatch) -> object:
     """A call may keep only the addresses of its batch."""
     return call()
+
+
+def _path_of(module: str) -> str:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file.removesuffix("/__init__.py") if isinstance(file, str) else ""
 
 
 def _can_load(shared_library: str) -> bool:

@@ -211,7 +211,7 @@ class InProcess(Worker):
         before = torch.get_num_threads()
         torch.set_num_threads(self._process.threads.count)
         try:
-            return getattr(self._host, method)(*arguments, **named)
+            return self._host.perform(method, arguments, named)
         finally:
             torch.set_num_threads(before)
             # Importing kt-kernel turns on flush-to-zero, which the reference and Hypothesis must not inherit.

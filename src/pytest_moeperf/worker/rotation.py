@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import KernelFailure
+from ..emulation.ptx.configs import Launches
 from ..kernels.base import Call, Kernel
 from ..ops import Case, operation_of
 from .buffers import HeldBatch
@@ -25,6 +26,8 @@ class Ran:
     """The instruction set that the adapter names for the call."""
     tiles: dict[str, int]
     """The emulated tile instructions that the call executed, by kind."""
+    launches: Launches = field(default_factory=Launches)
+    """Those of the call on the emulated GPU."""
 
 
 class Rotation:

@@ -124,7 +124,7 @@ def answer(
 ) -> tuple[object, Exception | None]:
     """The result, or what went wrong."""
     try:
-        return getattr(host, method)(*arguments, **named), None
+        return host.perform(method, arguments, named), None
     except NotEmulated as error:
         return None, NotEmulated(str(error))
     except KernelFailure as failure:

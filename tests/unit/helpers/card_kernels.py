@@ -1,5 +1,6 @@
 """Adapters for the emulated card. torch computes their layer, and a kernel in PTX moves its bytes to the output."""
 
+from contextlib import suppress
 from importlib import import_module
 
 import torch
@@ -20,6 +21,9 @@ COPY = """.visible .entry copy(.param .u64 from, .param .u64 to) {
 class Right(Plain):
     name, hardware, emulated_card = "card.right", Needs("sm100"), H100
     ptx, extra_blocks = COPY, 0
+
+    def load(self, weights):
+        self.gate, self.up, self.down = (part.data.float().cuda() for part in (weights.gate, weights.up, weights.down))
 
     def bind(self, batch):
         kernel = PtxKernel(self.ptx, H100)
@@ -51,8 +55,41 @@ class NovelInPrefill(Right):
         return super().bind(batch)
 
 
-class Compiled(Right):
-    name, emulated_card = "card.compiled", None
+class SwallowsAGap(Novel):
+    """It goes on without its kernel, and so leaves the output unwritten."""
+
+    name = "card.swallows_a_gap"
+
+    def bind(self, batch):
+        with suppress(NotEmulated):
+            return super().bind(batch)
+        return lambda: None
+
+
+class WrapsAGap(Right):
+    name = "card.wraps_a_gap"
+
+    def load(self, weights):
+        try:
+            raise NotEmulated("it takes a tool")
+        except NotEmulated as gap:
+            raise RuntimeError("the library cannot start") from gap
+
+
+class SwallowsAFault(Right):
+    name = "card.swallows_a_fault"
+
+    def load(self, weights):
+        super().load(weights)
+        with suppress(AssertionError):
+            PtxKernel(COPY, H100).launch((1, 1, 1), (1, 1, 1), 0, [bytes(8), bytes(8)])
+
+    def bind(self, batch):
+        return Plain.bind(self, batch)
+
+
+class OnlyTorch(Right):
+    name, bind = "card.only_torch", Plain.bind
 
 
 class Absent(Right):

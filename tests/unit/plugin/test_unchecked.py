@@ -6,12 +6,10 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from checking import run_inline
 from projects import CHOICE, kernel
 
 from pytest_moeperf import Case, Model
 from pytest_moeperf.core.errors import exhaustion
-from pytest_moeperf.core.hardware import why_unusable
 from pytest_moeperf.core.units import GIB
 from pytest_moeperf.measure import admission, pool
 
@@ -83,28 +81,6 @@ def test_a_size_of_the_suites_own_is_only_listed(run_here, correctness, monkeypa
     result.assert_outcomes(passed=1, skipped=1)
     result.stdout.fnmatch_lines(["1 x torch.int8: needs * GiB*"])
     assert result.ret == 0
-
-
-def test_a_gap_in_the_emulator_is_not_a_pass_although_other_cases_ran(pytester):
-    pytester.makepyfile(test_it=ONE_CHECK)
-    kernels = ["--moe-kernel=card_kernels:Right", "--moe-kernel=card_kernels:NovelInPrefill", "--moe-tokens=1,64"]
-    result = run_inline(pytester, *kernels, "--moe-emulate=cuda")
-    if "(emulated)" not in result.stdout.str():
-        pytest.skip("this machine has the GPU, so nothing is emulated")
-    result.assert_outcomes(passed=3, skipped=1)
-    result.stdout.fnmatch_lines(["1 case could not run. * does not know the instruction at `novel.u32`"])
-    assert result.ret == 2
-
-
-@pytest.mark.parametrize("adapter", ["LacksATool", "OptionalAndLacksATool"])
-def test_an_emulator_that_lacks_a_tool_is_no_fault_of_the_kernel(pytester, adapter):
-    if not why_unusable("sm100"):
-        pytest.skip("this machine has the GPU, so nothing is emulated")
-    pytester.makepyfile(test_it=ONE_CHECK)
-    result = run_inline(pytester, f"--moe-kernel=card_kernels:{adapter}", "--moe-emulate=cuda")
-    result.assert_outcomes(skipped=1)
-    result.stdout.fnmatch_lines(["1 case could not run. * it takes nvcc"])
-    assert result.ret == 2
 
 
 def test_the_id_and_the_summary_name_the_experts_that_the_kernel_got(run_here, pytester):

@@ -10,8 +10,8 @@ from pytest_moeperf import Arithmetic, Case
 
 from ..flashinfer import NVFP4, MaskedNvfp4
 from ..shared.marlin import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer, WeightType
-from .common import OnlyTorch
 from ..shared.marlin_layout import permute_scales, unpack_codes
+from .common import OnlyTorch
 
 E2M1 = [sign * magnitude for sign in (1.0, -1.0) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 # These are the two values in each byte of codes, the low one first.
