@@ -185,6 +185,15 @@ def through_tensor_memory(given, out, SHAPES: gl.constexpr):
 
 
 @gluon.jit
+def through_shared_memory(given, out):
+    """Stores 128 x 16 bytes from the fragments of `mma` to shared memory, transposed, and loads them plainly."""
+    values = gl.load(given + _offsets(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])))
+    shared = gl.allocate_shared_memory(gl.int8, [128, 16], gl.NVMMASharedLayout(128, 8, transposed=True), values)
+    loaded = shared.load(gl.BlockedLayout([1, 1], [2, 16], [4, 1], [1, 0]))
+    gl.store(out + _offsets(loaded.type.layout), loaded)
+
+
+@gluon.jit
 def _offsets(layout: gl.constexpr):
     rows, columns = gl.arange(0, 128, gl.SliceLayout(1, layout)), gl.arange(0, 16, gl.SliceLayout(0, layout))
     return 16 * rows[:, None] + columns[None, :]

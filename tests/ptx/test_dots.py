@@ -10,7 +10,7 @@ from pytest_moeperf.emulation.ptx.kernel import PtxKernel
 pytest.importorskip("triton")
 
 import torch
-from dots import Dot, ScaledDot, matmul, through_tensor_memory
+from dots import Dot, ScaledDot, matmul, through_shared_memory, through_tensor_memory
 
 TRANSPOSED = Dot("bf16", 64, 32, 64, "MN")
 FROM_REGISTERS = Dot("fp16", 64, 16, 32, use="computed", adds_in_fp16=True)
@@ -45,6 +45,14 @@ def test_tensor_memory_is_read_in_every_shape_as_it_was_copied(use_gpu):
     out = torch.zeros(len(shapes), len(given), device="cuda")
     ptx = through_tensor_memory[(1,)](given, out, shapes).asm["ptx"]
     assert all(f"tcgen05.ld.sync.aligned.{shape}" in ptx for shape in shapes)
+    assert (out == given).all()
+
+
+def test_a_matrix_of_bytes_is_stored_transposed(use_gpu):
+    use_gpu("b200")
+    given = (torch.arange(128 * 16) % 251).to("cuda", torch.int8)
+    out = torch.zeros_like(given)
+    assert "stmatrix.sync.aligned.m16n8" in through_shared_memory[(1,)](given, out).asm["ptx"]
     assert (out == given).all()
 
 

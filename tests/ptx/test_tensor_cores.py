@@ -140,7 +140,10 @@ MISTAKES = {
     "copy read": ([FENCE, WGMMA, COMMIT, "mov.b32 e0, d0; add.u32 e1, e0, 1;", WAIT], "an accumulator .* is read"),
     "sum written": ([FENCE, WGMMA, COMMIT, "mov.b32 d2, 0;", WAIT], "an accumulator .* is written before"),
     "A written": ([FENCE, WGMMA, COMMIT, "mov.b32 a3, 0;", WAIT], "a register with matrix A .* is written before"),
-    "B written": ([FENCE, WGMMA, COMMIT, OVERWRITE, WAIT], "matrix B in shared memory was written"),
+    "B written": (
+        [FENCE, WGMMA, COMMIT, "bar.sync 0; st.shared.b32 [memory], 1;", WAIT],
+        "matrix B in shared memory was written",
+    ),
     "no first fence": ([WGMMA, COMMIT, WAIT], "has no `wgmma.fence` before it"),
     "no second fence": ([FENCE, WGMMA, COMMIT, WAIT, "add.f32 d0, d0, d1;", WGMMA, COMMIT, WAIT], "no `wgmma.fence`"),
     "a lone commit": (["setp.lt.u32 p, thread, 32; @p", COMMIT, WAIT, "bar.sync 0;"], "of its warpgroup"),
