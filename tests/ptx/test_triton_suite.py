@@ -18,8 +18,8 @@ from pytest_moeperf import Needs, as_kernel
 assert triton.runtime.driver.active.get_current_target().arch == 89
 
 @triton.jit
-def clear(out, place, count):
-    tl.store(out + place, 0.0, place < count)  # never
+def clear(out, place, count, ZERO: tl.constexpr = 0.0):
+    tl.store(out + place, ZERO, place < count)  # never
 
 @triton.autotune([triton.Config({"BLOCK": 128}), triton.Config({"BLOCK": 256})], ["count"])
 @triton.jit

@@ -10,7 +10,7 @@ WIDEST_GAP = 8
 
 @dataclass(frozen=True)
 class SourceLines:
-    """Of one file, as far as the kernels that were launched came from it."""
+    """Of one file, as far as the kernels that were launched came from it. Both sets are empty if that is not known."""
 
     path: str
     ran: frozenset[int]

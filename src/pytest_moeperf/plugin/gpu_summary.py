@@ -36,7 +36,10 @@ def missed_lines(records: list[Record], width: int, verbose: bool) -> Iterator[s
     files = merged(lines for record in records for work in record.gpu_work for lines in work.lines)
     names = _short_names([file.path for file in files])
     missing = sorted((file for file in files if file.missed), key=lambda file: -len(file.missed))
-    if files and not missing:
+    unknown = [names[file.path] for file in files if not (file.ran or file.missed)]
+    if unknown:
+        yield wrapped(f"They cannot be worked out for {', '.join(unknown)} with this release of Triton.", width)
+    elif files and not missing:
         yield wrapped(f"None, in the kernels that were launched from {', '.join(names.values())}.", width)
     shown = missing if verbose else missing[:MOST_FILES]
     for file in shown:

@@ -59,6 +59,8 @@ class TritonLines:
         self._source, self._metadata = source, metadata
 
     def __call__(self, kernel: PtxKernel) -> Iterator[SourceLines]:
+        if not self._functions:
+            yield SourceLines(self._source.fn.fn.__code__.co_filename, frozenset(), frozenset())
         reached, by_line = _reached(kernel), statements_by_line(kernel)
         in_ptx = {line.path for line in by_line}
         # Triton's cache may hold the PTX of a copy of the file, which lay elsewhere.
@@ -89,7 +91,8 @@ def _compiled_functions(source: Any, metadata: Any) -> list[_Function]:
         return functions[key]
 
     def note_statement(generator: Any, node: object) -> object:
-        if isinstance(node, ast.stmt):
+        # Triton makes up a statement for each default value of a parameter.
+        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
             function_of(generator).compiled.add(_place(node))
         return visit(generator, node)
 
