@@ -34,11 +34,14 @@ class EmulatedGpu:
     """How often an autotuner has tried a config."""
     tunings: list[Tuning] = field(default_factory=list)
     """Whoever sets `choice` reads and clears these."""
-    _error: Exception | None = None
+    lasting_gap: str | None = None
+    """It says why nothing that this process computes from now on can be judged."""
+    error: Exception | None = None
+    """It is the first fault or gap since the last `synchronize`."""
 
     def keep(self, error: Error) -> Error:
         """The program may catch a fault or a gap and go on, so `synchronize` raises it again."""
-        self._error = self._error or error
+        self.error = self.error or error
         return error
 
     def lacks(self, reason: str) -> NotEmulated:
@@ -46,7 +49,9 @@ class EmulatedGpu:
 
     def synchronize(self) -> None:
         """Raises the first error since the last time."""
-        error, self._error = self._error, None
+        error, self.error = self.error, None
+        if self.lasting_gap:
+            raise NotEmulated(self.lasting_gap)
         if error:
             raise error
 

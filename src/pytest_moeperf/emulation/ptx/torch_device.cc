@@ -64,6 +64,8 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     c10::Stream getDefaultStream(c10::Device) const override { return getStream(GPU); }
     c10::Stream getNewStream(c10::Device, int) const override { return getStream(GPU); }
     c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(GPU); }
+    // Only newer releases of torch ask for this.
+    void *getStreamNativeHandle(c10::Stream) const { return nullptr; }
     void record(void **, const c10::Stream &, c10::DeviceIndex, c10::EventFlag) const override {}
     void block(void *, const c10::Stream &) const override {}
     bool queryEvent(void *) const override { return true; }
