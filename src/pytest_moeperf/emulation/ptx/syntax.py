@@ -94,12 +94,19 @@ def read_entry(ptx: str, name: str | None = None) -> Entry:
     name, parameters, directives = head.groups()
     if math.prod(_sizes("reqnctapercluster", directives) or ()) > 1:
         raise NotEmulated("the emulator does not know clusters of blocks")
-    outer = re.findall(r"^(?:\.visible |\.weak )?((?:\.extern )?\.(?:shared|global|const)\b[^;]*)", ptx, re.MULTILINE)
-    variables = [variable for text in (parameters, *outer) for variable in _variables(text)]
+    # A shared array at the top of the file takes room only in the kernels that name it.
+    words = set(re.findall(r"[$\w]+", ptx[head.end() :].partition(".entry")[0]))
+    outer = [variable for variable in module_variables(ptx) if variable.space != "shared" or variable.name in words]
+    variables = [*_variables(parameters), *outer]
     most_threads = min(math.prod(_sizes("maxntid", directives) or [MOST_THREADS]), MOST_THREADS)
     entry = Entry(name, most_threads, _sizes("reqntid", directives), variables=variables)
     _Body(entry, files).read(ptx, head.end())
     return entry
+
+
+def module_variables(ptx: str) -> list[Variable]:
+    texts = re.findall(r"^(?:\.visible |\.weak )?((?:\.extern )?\.(?:shared|global|const)\b[^;]*)", ptx, re.MULTILINE)
+    return [variable for text in texts for variable in _variables(text)]
 
 
 def _product(text: str) -> int:
