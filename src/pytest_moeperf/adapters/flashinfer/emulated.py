@@ -22,7 +22,7 @@ enum { CLUSTER_SIZES = 4 };
 
 int _cudaLaunchKernelEx(const Launch *launch, void *kernel, void **arguments) {
     // The DSL itself raises the limit of shared memory to what it launches with.
-    unsigned sizes[9] = {[7] = 1, ~0u};
+    unsigned sizes[9] = {[7] = 1, ~0u >> 1};
     __builtin_memcpy(sizes, launch->sizes, sizeof launch->sizes);
     for (unsigned (*it)[18] = launch->attributes; it < launch->attributes + launch->count; it++)
         if ((*it)[0] == CLUSTER_SIZES) sizes[7] = (*it)[2] * (*it)[3] * (*it)[4];
@@ -40,17 +40,15 @@ int _cudaKernelSetAttributeForDevice(void) { return 0; }
 
 @cache
 def emulate_flashinfer(gpu: ptx.Card) -> None:
-    ptx.pretend(gpu)
+    """The DSL launches with NVIDIA's driver, so its `compile` is replaced."""
     import_module("flashinfer")
     try:
         module: Any = import_module(KERNEL)
     except ModuleNotFoundError as error:
         raise ptx.NotEmulated(f"this flashinfer lacks {error.name}; flashinfer-python[cu13]==0.7.8 is known") from None
     module.cute.compile = partial(_compiled, gpu, module.cute.compile)
+    # It would ask NVIDIA's driver. Each multiprocessor holds one cluster of one block.
     module.get_max_active_clusters = lambda _: gpu.multiprocessors
-    module.cutlass_torch.current_stream = lambda: module.cuda.CUstream(0)
-    for patched in (module, import_module(KERNEL.replace("blackwell", "wrapper"))):
-        vars(patched)["get_compute_capability"] = lambda _: gpu.capability
 
 
 def _compiled(gpu: ptx.Card, compile_: Callable[..., Any], kernel: object, *examples: object) -> Callable[..., None]:

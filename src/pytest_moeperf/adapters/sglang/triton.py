@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from pytest_moeperf import Case, LayerDescription, RoutedBatch
+from pytest_moeperf import Case, LayerDescription, RoutedBatch, ptx
 
 from ..shared.triton import Triton, TritonGemm, TritonLayer
-from .emulated import replace_cuda_steps
+from .emulated import emulate_sglang
 from .imports import provide_sgl_kernel
 
 PACKAGE = "sglang.srt.layers.moe.moe_runner.triton_utils"
@@ -25,17 +25,13 @@ SETTINGS = SimpleNamespace(
 
 
 @cache
-def _library(on_emulator: bool) -> Any:
-    if not on_emulator:
-        provide_sgl_kernel(may_be_real=True)
+def _library() -> Any:
     module: Any = import_module(f"{PACKAGE}.fused_moe")
     configs: Any = import_module(f"{PACKAGE}.fused_moe_triton_config")
     # Its functions ask a server for these settings, and starting one would import all of SGLang's models.
     module.get_exec = configs.get_exec = lambda: SETTINGS
     module.get_parallel, module.is_allocation_symmetric = lambda: SimpleNamespace(tp_group=None), lambda: False
     module.use_symmetric_memory = lambda *_, **__: nullcontext()
-    if on_emulator:
-        replace_cuda_steps(module, configs)
     return module
 
 
@@ -43,8 +39,12 @@ class _Sglang(Triton):
     name, package, config_module = "sglang.triton", "sglang", PACKAGE
     install = "pip install sglang==1.0.1"
 
+    def use_emulator(self, card: ptx.Card) -> None:
+        emulate_sglang(card)
+
     def library(self) -> Any:
-        return _library(self.on_emulator)
+        provide_sgl_kernel(may_be_real=not self.on_emulator)
+        return _library()
 
 
 class Gemm(_Sglang, TritonGemm):

@@ -2,127 +2,137 @@
 
 import os
 import re
-import shlex
-import shutil
-import sysconfig
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from ...core.compilers import compiler_key
-from ...core.errors import NotEmulated
+from ...core.errors import KernelFailure, NotEmulated
 from ..building import cached, content_of, output_of
 from .cards import Card
-from .host_code import HostCode
+from .device_code import DeviceCode
+from .host_code import LinkedCode
+from .linking import link, template_instance
+from .runtime import RUNTIME
+from .toolkit import compilers, header_flags, nvcc
 
-RUNTIME = Path(__file__).with_name("runtime.cc")
-
-
-@cache
-def nvcc() -> Path:
-    """Returns the path of the machine's own nvcc, or else of that in NVIDIA's wheels."""
-    wheels = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/bin"), reverse=True)
-    folders = [
-        Path(os.environ.get("CUDA_HOME", os.devnull), "bin"),
-        *os.get_exec_path(),
-        "/usr/local/cuda/bin",
-        *wheels,
-    ]
-    if not (program := shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))):
-        raise NotEmulated("it takes nvcc; get it with: pip install 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]'")
-    if not shutil.which("g++"):
-        raise NotEmulated("nvcc takes g++, which was not found")
-    return Path(program)
-
-
-def _compilers() -> object:
-    """nvcc has the host's compiler preprocess even the device's code."""
-    return compiler_key(shlex.quote(str(nvcc())), "gcc", "g++", os.environ.get("NVCC_CCBIN", ""))
+TARGET_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
+# Every stream is the same one here, and these would only rename the runtime's functions.
+STREAM_OPTIONS = ("-default-stream", "--default-stream")
+# Host code only chooses tiles and launches. Optimizing it takes three times as long as all the rest.
+HOST_FLAGS = ("-O0", "-Xcompiler=-fPIC", "-static-global-template-stub=false")
+REGISTER_OPTIONS = ("-maxrregcount", "--maxrregcount", "-Xptxas", "--ptxas-options")
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """nvcc for a GPU, with some flags. What it builds is cached."""
+    """nvcc for a GPU, with some flags. `cpp_flags` are for the sources that g++ compiles. What it builds is cached."""
 
     card: Card
     flags: Sequence[str] = ()
+    cpp_flags: Sequence[str] = ()
 
     def ptx(self, source: str) -> str:
         """Takes CUDA source, and returns its PTX."""
-        return self._built("kernel.ptx", source, partial(self._compile, "-ptx")).read_text()
+        return self._built("kernel.ptx", source, partial(_compile, self._nvcc, "-ptx")).read_text()
 
     def registers(self, ptx: str, kernel: str) -> int:
         """Only the assembler knows how many a thread takes. Host code chooses its tiles by that."""
+        options = [f"-arch=sm_{self._target}", *_split_off(self.flags, REGISTER_OPTIONS)[0], f"-Xptxas=-v,-e,{kernel}"]
 
         def make(report: Path) -> None:
             (text := report.with_suffix(".ptx")).write_text(ptx)
-            options = (f"-arch=sm_{self._target}", f"-Xptxas=-v,-e,{kernel}", "-o", report.with_suffix(".cubin"))
-            report.write_text(re.findall(r"Used (\d+) registers", output_of(nvcc(), "-cubin", text, *options))[0])
+            printed = output_of(nvcc(), "-cubin", text, *options, "-o", report.with_suffix(".cubin"))
+            report.write_text(re.findall(r"Used (\d+) registers", printed)[0])
 
-        return int(cached("registers.txt", (ptx, kernel, _compilers()), make).read_text())
+        return int(cached("registers.txt", (ptx, options, compilers()), make).read_text())
 
-    def host_code(self, source: str, libraries: Sequence[str] = (), definitions: str = "") -> tuple[Path, HostCode]:
-        """`source` may only declare a kernel template, if it is defined in `definitions`.
+    def host_code(self, source: str, libraries: Sequence[str] = (), definitions: str = "") -> tuple[Path, LinkedCode]:
+        """Takes CUDA source, and loads it as `library` does."""
+        path = self.library([source], (), [*libraries, "-Wl,-z,defs"], definitions)
+        return path, LinkedCode(path, self.card)
 
-        Then only the instances that are asked for are compiled, which saves minutes where there are hundreds.
+    def library(
+        self,
+        sources: Sequence[str],
+        cpp_sources: Sequence[str] = (),
+        libraries: Sequence[str] = (),
+        definitions: str = "",
+    ) -> Path:
+        """Takes the text of each unit and the linker's flags. Returns a shared library that launches on the emulator.
+
+        The first source may only declare a kernel template, if it is defined in `definitions`. Then only the instances
+        that are asked for are compiled, which saves minutes where there are hundreds.
         """
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            cuda_builds = [threads.submit(self._built, "cuda", text, self._compile_cuda) for text in sources]
+            cpp_builds = [threads.submit(self._built, "unit.o", text, self._compile_cpp) for text in cpp_sources]
+        folders = [build.result() for build in cuda_builds]
+        objects = [*(folder / "unit.o" for folder in folders), *(build.result() for build in cpp_builds)]
+        path = link(objects, libraries, has_declared_kernels=bool(definitions))
+        RUNTIME.expect(path, self.card, [self._device_code(folder / "unit.ptx", definitions) for folder in folders])
+        return path
 
-        def make(unit: Path, library: Path) -> None:
-            built = library.with_suffix(".o")
-            # Host code only chooses tiles and launches. Optimizing it takes three times as long as all the rest.
-            self._compile("-c", unit, built, "-O0", "-Xcompiler=-fPIC", "-static-global-template-stub=false")
-            wanted, text = re.findall(r" U (\w+)", output_of("nm", built)), RUNTIME.read_text()
-            unknown = [name for name in wanted if re.match("_*cu(da)?[A-Z]", name) and f"{name}(" not in text]
-            text += "".join(
-                f'int _{n}() asm("{n}"); int _{n}() {{ return ptx_card.unknown("{n}"); }}\n' for n in unknown
-            )
-            (runtime := unit.with_name(RUNTIME.name)).write_text(
-                text + "".join(map(_stub, wanted if definitions else []))
-            )
-            linking = ("-shared", "-cudart=none", "-cudadevrt=none", "--no-device-link", "-Xlinker=-z,defs,-Bsymbolic")
-            self._run(built, runtime, "-Xcompiler=-fPIC,-fvisibility=hidden", *linking, *libraries, "-o", library)
-
+    def _device_code(self, unit: Path, definitions: str) -> DeviceCode:
+        @cache
         def ptx(kernel: str) -> str:
-            is_instance = definitions and (signature := _signature(kernel))
-            return self.ptx(f"{definitions}\ntemplate __global__ {signature};" if is_instance else source)
+            text = unit.read_text()
+            signature = definitions and f".entry {kernel}(" not in text and kernel and template_instance(kernel)
+            return self.ptx(f"{definitions}\ntemplate __global__ {signature};") if signature else text
 
-        path = self._built("host.so", source, make, (libraries, RUNTIME.read_text(), content_of(__file__)))
-        return path, HostCode(path, self.card, ptx, lambda kernel: self.registers(ptx(kernel), kernel))
+        return DeviceCode(self.card, ptx, lambda kernel: self.registers(ptx(kernel), kernel))
+
+    def _compile_cuda(self, unit: Path, folder: Path) -> None:
+        _compile([*self._nvcc, *HOST_FLAGS, "--keep", f"--keep-dir={unit.parent}"], "-c", unit, unit.with_suffix(".o"))
+        folder.mkdir()
+        for made in (unit.with_suffix(".o"), *unit.parent.glob("*.ptx")):
+            made.replace(folder / f"unit{made.suffix}")
+
+    def _compile_cpp(self, unit: Path, made: Path) -> None:
+        _compile(["g++", "-xc++", "-fPIC", "-w", *self.cpp_flags, *header_flags()], "-c", unit, made)
 
     @property
     def _target(self) -> str:
+        """Of the architectures that the flags name, the GPU takes the newest that it can run."""
         major, minor = self.card.capability
-        return f"{major}{minor}{'a' if major >= 9 else ''}"
+        named = re.findall(r"(?:compute|sm)_(\d+)([af]?)", " ".join(_split_off(self.flags, TARGET_OPTIONS)[0]))
+        own = 10 * major + minor
+        if not named:
+            return f"{own}a" if major >= 9 else str(own)
+        usable = [
+            (int(number), kind) for number, kind in named if int(number) == own or (int(number) < own and not kind)
+        ]
+        if not usable:
+            targets = ", ".join(sorted({f"sm_{number}{kind}" for number, kind in named}))
+            raise NotEmulated(
+                f"the flags compile for {targets}, which an {self.card.name} cannot run; emulate another GPU"
+            )
+        return "{}{}".format(*max(usable))
 
     @property
-    def _all_flags(self) -> list[str]:
-        return [f"-gencode=arch=compute_{self._target},code=compute_{self._target}", "-lineinfo", "-w", *self.flags]
+    def _nvcc(self) -> list[object]:
+        target = f"-gencode=arch=compute_{self._target},code=compute_{self._target}"
+        return [nvcc(), target, "-lineinfo", "-w", *_split_off(self.flags, TARGET_OPTIONS + STREAM_OPTIONS)[1]]
 
     @property
     def _include_folders(self) -> list[str]:
         added = " ".join(os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")).split()
-        folders = [flag[2:] for flag in (*self.flags, *added) if flag.startswith("-I")]
+        folders = [flag[2:] for flag in (*self.flags, *self.cpp_flags, *added) if flag.startswith("-I")]
         for name in ("CPATH", "CPLUS_INCLUDE_PATH"):
             folders += os.environ.get(name, "").split(os.pathsep)
         return [folder for folder in folders if folder]
 
-    def _run(self, *arguments: object) -> str:
-        return output_of(nvcc(), *self._all_flags, *arguments)
-
-    def _compile(self, phase: str, unit: Path, made: Path, *flags: str) -> None:
-        """It also lists the headers that it read, beside the unit."""
-        self._run(phase, unit, "-o", made, "-MD", "-MF", unit.with_suffix(".d"), *flags)
-
-    def _built(self, name: str, source: str, make: Callable[[Path, Path], object], more: object = ()) -> Path:
+    def _built(self, name: str, source: str, make: Callable[[Path, Path], object]) -> Path:
         """The key covers every header that is included. Only compiling shows which those are, so their list is kept."""
-        key, included = (source, self._all_flags, _compilers(), more), list[str]()
+        key = (name, source, self._target, list(self.flags), list(self.cpp_flags), HOST_FLAGS, compilers())
+        included = list[str]()
 
         def build(made: Path) -> None:
             (unit := made.with_name("unit.cu")).write_text(source)
             make(unit, made)
-            words = re.findall(r"(?:\\ |[^\s\\])+", unit.with_suffix(".d").read_text())
-            included[:] = [word.replace("\\ ", " ") for word in words[3:]]
+            included[:] = _prerequisites(unit.with_suffix(".d").read_text())
 
         def list_headers(listing: Path) -> None:
             if not included:
@@ -148,22 +158,39 @@ def _files_under(folder: str) -> list[str]:
     return sorted(map(str, Path(folder).rglob("*")))
 
 
-@cache
-def _signature(symbol: str) -> str | None:
-    """The declaration, if the symbol is an instance of a function template that returns nothing, as a kernel's is."""
-    declaration = output_of("c++filt", symbol).strip()
-    return declaration if re.fullmatch(r"void (?!std::).*>\([^<>()]*\)", declaration) else None
+def _split_off(flags: Sequence[str], options: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Returns these options with their values, and all the other flags."""
+    chosen, others, words = [], [], iter(flags)
+    for word in words:
+        if word in options:
+            chosen.append(f"{word}={next(words, '')}")
+        elif word.partition("=")[0] in options:
+            chosen.append(word)
+        else:
+            others.append(word)
+    return chosen, others
 
 
-def _stub(symbol: str) -> str:
-    """The host's side of a kernel, which nvcc writes only for those that it compiles."""
-    if not (signature := _signature(symbol)):
-        return ""
-    types = signature[signature.rindex("(") + 1 : -1].split(", ")
-    parameters = ", ".join(f"{type_name} a{index}" for index, type_name in enumerate(types))
-    addresses = ", ".join(f"&a{index}" for index in range(len(types)))
-    return f"""extern "C" void {symbol}({parameters}) {{
-        void *arguments[] = {{{addresses}}};
-        launch((void *){symbol}, pushed, arguments);
-    }}
-    static auto name_{symbol} = name_of((void *){symbol}) = "{symbol}";\n"""
+def _compile(command: Sequence[object], phase: str, unit: Path, made: Path) -> None:
+    """It also lists the headers that it read, beside the unit."""
+    try:
+        output_of(*command, phase, unit, "-o", made, "-MD", "-MF", unit.with_suffix(".d"))
+    except KernelFailure:
+        if missing := _missing_headers(command, unit):
+            raise NotEmulated(f"it includes {missing[0]}, which is not installed or not on the include path") from None
+        raise
+
+
+def _missing_headers(command: Sequence[object], unit: Path) -> list[str]:
+    """With -MG, the preprocessor lists a header that it cannot find, and goes on."""
+    listing, options = unit.with_suffix(".d"), ["-M", "-MG"] if command[0] == "g++" else ["-Xcompiler=-M,-MG"]
+    with suppress(KernelFailure):
+        output_of(*command, "-E", unit, *options, "-o", listing)
+    headers = _prerequisites(listing.read_text()) if listing.exists() else []
+    return [header for header in headers if not Path(header).exists()]
+
+
+def _prerequisites(rule: str) -> list[str]:
+    """The files in a rule for make, after its target and the unit itself."""
+    words = re.findall(r"(?:\\ |[^\s\\])+", rule.partition(": ")[2])
+    return [word.replace("\\ ", " ") for word in words[1:]]
