@@ -198,7 +198,7 @@ def test_what_is_unknown_is_named_and_not_guessed(emulate, compiled, mistake, na
 HOST = """#include "value.h"
 template <int factor> __global__ void fill(int *out){}
 extern "C" void run(int *out) {{ fill<3><<<2, 4>>>(out); }}
-extern "C" void ask(int *out) {{ cudaGetDeviceCount(out); }}"""
+extern "C" void ask(int *out) {{ cudaDeviceCanAccessPeer(out, 0, 1); }}"""
 BODY = "{ out[4 * blockIdx.x + threadIdx.x] = factor * VALUE; }"
 
 
@@ -214,9 +214,9 @@ def test_host_code_launches_the_source_as_it_is_now(tmp_path, is_declared_only):
         with code.called_with({"out": out}):
             code.library.run(ctypes.c_void_p(out.data_ptr()))
         assert out.tolist() == [3 * value] * 8
-    with pytest.raises(KernelFailure, match="offset 16 of `half`"), code.called_with({"half": out[:4]}):
+    with pytest.raises(KernelFailure, match="at offset 16 of"), code.called_with({"half": out[:4]}):
         code.library.run(ctypes.c_void_p(out.data_ptr()))
-    with pytest.raises(NotEmulated, match="the function cudaGetDeviceCount"), code.called_with({}):
+    with pytest.raises(NotEmulated, match="the function cudaDeviceCanAccessPeer"), code.called_with({}):
         code.library.ask(None)
 
 

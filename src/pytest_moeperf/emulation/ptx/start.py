@@ -4,7 +4,9 @@ from importlib.util import find_spec
 
 from ...core.errors import NotEmulated
 from .cards import Card
+from .extensions import compile_for_the_emulator
 from .gpu import GPU
+from .prebuilt import refuse_compiled_code
 from .torch_cuda import report_card
 from .torch_device import start_device
 
@@ -19,6 +21,8 @@ def pretend(card: Card) -> None:
     try:
         start_device()
         report_card(card)
+        compile_for_the_emulator()
+        refuse_compiled_code()
         if find_spec("triton"):
             _start_triton(card)
     except (ImportError, AttributeError, OSError, RuntimeError, TypeError) as error:
