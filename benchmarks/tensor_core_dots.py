@@ -11,6 +11,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from triton.errors import TritonError
+
 from pytest_moeperf import KernelFailure, ptx
 from pytest_moeperf.emulation.ptx.cards import CARDS
 
@@ -51,7 +53,7 @@ def verdict_of(dot, instructions):
         return "failed", failure
     except ptx.NotEmulated as gap:
         return "not emulated", gap
-    except Exception as error:
+    except (TritonError, RuntimeError) as error:
         return "refused by Triton", repr(error)[:200]
     opcodes = re.findall(r"\b(?:wgmma\.mma|mma\.sync|tcgen05\.(?:mma|ld|st|cp))\S*", kernel.asm["ptx"])
     instructions.update({re.sub(r"(?<=m64n)\d+|(?<=\.x)\d+", "*", opcode) for opcode in opcodes})
