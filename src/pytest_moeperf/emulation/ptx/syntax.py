@@ -137,6 +137,7 @@ class _Body:
         self._entry, self._files = entry, files
         self._scopes: list[int] = []
         self._declared: dict[tuple[int, str], str] = {}
+        self._call_parameters: set[tuple[int, str]] = set()
         self._values: dict[tuple[int, str], Value] = {}
         self._labels: dict[tuple[int, str], int] = {}
         self._branches: dict[int, list[tuple[int, str]]] = {}
@@ -190,13 +191,15 @@ class _Body:
 
     def _is_call_parameter(self, operands: str) -> bool:
         address = _CALL_PARAMETER.search(operands)
-        return address is not None and isinstance(self._value(address[1]), Register)
+        return address is not None and any((scope, address[1]) in self._call_parameters for scope in self._scopes)
 
     def _declare(self, text: str) -> None:
         # A scalar that is passed to a function, or returned by it, is kept in a register.
         if match := re.fullmatch(r"\.(?:reg|param)\s*\.(?!align)(\w+)\s+([^\[]*)", text):
             for name in match[2].split(","):
                 self._declared[self._scopes[0], re.sub(r"<\d+>", "<>", name.strip())] = match[1]
+                if text.startswith(".param"):
+                    self._call_parameters.add((self._scopes[0], name.strip()))
         else:
             self._entry.variables += [variable for variable in _variables(text) if variable.space != "param"]
 
