@@ -47,6 +47,10 @@ extern "C" void variables(int *out) {
     CHECK(cudaMemcpyToSymbol(factor, &first, 4));
 }
 
+struct Arguments { int *out; int values[4]; };
+__global__ void pick(const __grid_constant__ Arguments arguments) { arguments.out[threadIdx.x] = arguments.values[3 - threadIdx.x]; }
+extern "C" void grid_constant(int *out) { pick<<<1, 4>>>({out, {1, 2, 3, 4}}); }
+
 extern "C" int tensor_map(int *out, int box_width, char *bytes) {
     PFN_cuTensorMapEncodeTiled_v12000 encode;
     CHECK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode, 12000, cudaEnableDefault));

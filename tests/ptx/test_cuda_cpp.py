@@ -46,6 +46,10 @@ def test_kernels_and_host_code_share_their_variables(calls):
     assert run(calls.variables) == [145, 5, 7, ptx.H100.multiprocessors]
 
 
+def test_a_struct_of_arguments_is_read_through_its_address(calls):
+    assert run(calls.grid_constant) == [4, 3, 2, 1]
+
+
 def test_a_kernel_has_all_the_shared_memory_that_it_does_not_declare(calls):
     assert run(calls.full_shared_memory)[0] == 1
 

@@ -17,7 +17,6 @@ MARLIN_BODY = '#include "marlin_template.h"'
 def emulate_sglang(card: ptx.Card) -> None:
     """SGLang runs nvcc itself, in place of the `load_inline` of torch or of tvm-ffi."""
     import_module("sglang")
-    ptx.nvcc()
     if not (loader := module_if_there(f"{BUILDING}.loader")):
         raise ptx.NotEmulated("this sglang builds its kernels in another way; 1.0.1 is known")
     # SGLang still works out the sources and the flags. Its search for an earlier build is then answered with ours.

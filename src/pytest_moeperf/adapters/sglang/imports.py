@@ -8,7 +8,6 @@ from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..shared.marlin import TYPE_IDS, WeightType
@@ -33,7 +32,7 @@ def provide_sgl_kernel(may_be_real: bool) -> None:
     types = SimpleNamespace(uint4b8=WeightType(TYPE_IDS[4]), uint8b128=WeightType(TYPE_IDS[8]), float8_e4m3fn=None)
     members = {
         "moe_align_block_size": _align_with_jit_kernel,
-        "moe_sum_reduce": _sum_of_slots,
+        "moe_sum_reduce": _sum_with_triton_kernel,
         "scalar_types": types,
         "__path__": [],
         "__getattr__": _absent,
@@ -48,10 +47,9 @@ def _align_with_jit_kernel(*arguments: object) -> None:
     import_module("sglang.kernels.ops.moe.moe_align").moe_align_block_size(*arguments)
 
 
-def _sum_of_slots(slots: Tensor, out: Tensor, factor: float) -> None:
-    torch.sum(slots, 1, out=out)
-    if factor != 1:
-        out.mul_(factor)
+def _sum_with_triton_kernel(slots: Tensor, out: Tensor, factor: float) -> None:
+    """SGLang also has this kernel in Triton, with the same arguments."""
+    import_module("sglang.kernels.ops.moe.fused_moe_triton_kernels").moe_sum_reduce_triton(slots, out, factor)
 
 
 def _absent(name: str) -> Callable[..., None]:

@@ -39,6 +39,7 @@ class _Jit(Marlin):
 
     def use_emulator(self, card: ptx.Card) -> None:
         emulate_sglang(card)
+        ptx.nvcc()
 
     def gemm(self) -> Any:
         provide_sgl_kernel(may_be_real=not self.on_emulator)

@@ -40,7 +40,8 @@ class _Sglang(Triton):
     install = "pip install sglang==1.0.1"
 
     def use_emulator(self, card: ptx.Card) -> None:
-        emulate_sglang(card)
+        if not self.why_missing():
+            emulate_sglang(card)
 
     def library(self) -> Any:
         provide_sgl_kernel(may_be_real=not self.on_emulator)

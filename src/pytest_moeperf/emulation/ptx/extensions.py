@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...core.errors import KernelFailure, NotEmulated
+from ...core.errors import KernelFailure
 from ..building import cached, content_of
 from .after_import import after_import
 from .gpu import GPU
@@ -132,9 +132,6 @@ def _build(files: Sequence[Path], cuda_flags: list[str], cpp_flags: list[str], l
     cpp_units = [f'#include "{file}"' for file in files if file.suffix not in (".cu", ".cuh")]
     try:
         return Compiler(GPU.card, cuda_flags, cpp_flags).library(cuda_units, cpp_units, libraries)
-    except NotEmulated as gap:
-        # Code that falls back to torch when its extension does not build must not pass for the extension.
-        raise GPU.keep(gap) from None
     except KernelFailure as failure:
         if name := MATH_NAME.search(str(failure)):
             raise GPU.lacks(f"the emulator does not know {name[0]}, since NVIDIA ships its library compiled") from None

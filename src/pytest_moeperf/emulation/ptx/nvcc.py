@@ -13,6 +13,7 @@ from ...core.errors import KernelFailure, NotEmulated
 from ..building import cached, content_of, output_of
 from .cards import Card
 from .device_code import DeviceCode
+from .gpu import GPU
 from .host_code import LinkedCode
 from .linking import link, template_instance
 from .runtime import RUNTIME
@@ -66,14 +67,21 @@ class Compiler:
         The first source may only declare a kernel template, if it is defined in `definitions`. Then only the instances
         that are asked for are compiled, which saves minutes where there are hundreds.
         """
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            cuda_builds = [threads.submit(self._built, "cuda", text, self._compile_cuda) for text in sources]
-            cpp_builds = [threads.submit(self._built, "unit.o", text, self._compile_cpp) for text in cpp_sources]
-        folders = [build.result() for build in cuda_builds]
-        objects = [*(folder / "unit.o" for folder in folders), *(build.result() for build in cpp_builds)]
-        path = link(objects, libraries, has_declared_kernels=bool(definitions))
+        try:
+            folders, cpp_objects = self._units(sources, cpp_sources)
+            path = link([*(folder / "unit.o" for folder in folders), *cpp_objects], libraries, bool(definitions))
+        except NotEmulated as gap:
+            # Code that falls back to torch when its extension does not build must not pass for the extension.
+            raise GPU.keep(gap) from None
         RUNTIME.expect(path, self.card, [self._device_code(folder / "unit.ptx", definitions) for folder in folders])
         return path
+
+    def _units(self, sources: Sequence[str], cpp_sources: Sequence[str]) -> tuple[list[Path], list[Path]]:
+        """For CUDA source, a folder with its object and its PTX. For C++, its object."""
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            folders = threads.map(lambda text: self._built("cuda", text, self._compile_cuda), sources)
+            objects = threads.map(lambda text: self._built("unit.o", text, self._compile_cpp), cpp_sources)
+            return list(folders), list(objects)
 
     def _device_code(self, unit: Path, definitions: str) -> DeviceCode:
         @cache
