@@ -23,6 +23,7 @@ DOTS = [
     ("h100", RESCALED, "m64n16k32.f32.e4m3"),
     ("h100", PIPELINED_A, "m64n16k8.f32.tf32"),
     ("b200", FROM_REGISTERS, "16x32bx2.x4.pack"),
+    ("b200", Dot("bf16", 128, 16, 64, tma=True, specialize=True), "setmaxnreg"),
     ("b200", Dot("int8", 128, 16, 64, "MN"), "kind::i8"),
     ("b200", ScaledDot("e4m3", "e2m1", 128, 128, 128, shuffled=True), "tcgen05.cp"),
     ("b200", ScaledDot("e2m1", "e2m1", 128, 32, 128), "kind::mxf4."),
@@ -52,6 +53,8 @@ MISTAKES = {
     "a short wait": ("h100", TRANSPOSED, r"(wgmma.wait_group\S*) 1;", r"\1 2;", "in shared memory was written"),
     "no wait for A": ("h100", PIPELINED_A, r"wgmma.wait_group\S* 1;", "", "with matrix A .* is written before"),
     "no fence": ("h100", RESCALED, r"wgmma.fence\S*;", "", "wgmma.fence"),
+    "no proxy fence": ("h100", TRANSPOSED, r"fence.proxy.async\S*;", "", "async` is missing.* by `cp.async"),
+    "none for tcgen05": ("b200", FROM_REGISTERS, r"fence.proxy.async\S*;", "", "`fence.proxy.async` is missing"),
     "no wait for a store": ("b200", FROM_REGISTERS, r"tcgen05.wait::st\S*;", "", "no `tcgen05.wait::st`"),
     "no wait for the product": (
         "b200",
