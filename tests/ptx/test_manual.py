@@ -104,6 +104,8 @@ WHOLE = {
         lambda a, b: 5 if (signed(a, 16) < signed(b, 16)) != (a > b) else 9,
     ),
     "add.s16x2 d, a, b": ((32, 32, 32), lambda a, b: (a >> 16) + (b >> 16) << 16 | (a + b) % 2**16),
+    "bmsk.clamp.b32 d, a, b": ((32, 32, 32), lambda a, b: from_bits(lambda n: a <= n < a + b)),
+    "set.eq.u32.bf16x2 d, a, a": ((32, 32), lambda a: from_bits(lambda n: a >> (n & 16) & 0x7FFF <= 0x7F80)),
     "bfind.s64 d, a": ((32, 64), lambda a: max(signed(a, 64), ~signed(a, 64)).bit_length() - 1),
     "cvt.sat.s8.s32 d, a": ((32, 32), lambda a: min(max(signed(a), -128), 127)),
     "dp4a.u32.s32 d, a, b, c": (

@@ -46,6 +46,7 @@ BITS = [
     I("shf.r.wrap.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) >> n % 32"),
     I("shf.l.clamp.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) << op_min(n, 32) >> 32"),
     I("shf.r.clamp.b32", "=d, a, b, n", "d = ((u64)b << 32 | a) >> op_min(n, 32)"),
+    I("bmsk.clamp.b32", "=d, start, count", "d = start < 32 ? low_bits(count) << start : 0"),
     I("popc.<bits>", "=d:u32, a", "d = __builtin_popcountll(a)"),
     I("clz.<bits>", "=d:u32, a", "d = a ? __builtin_clzll(a) - (64 - $N) : $N"),
     I("brev.<bits>", "=d, a", "d = 0; for (int bit = 0; bit < $N; bit++) d = d << 1 | (a >> bit & 1)"),
@@ -89,6 +90,8 @@ FLOATS = [
     I(f"fma.rn{FTZ}.<float>", "=d, a, b, c", "d = fmaf(a, b, c)"),
     I(f"fma.rn{FTZ}.sat.<f32>", "=d, a, b, c", "d = saturated(fmaf(a, b, c))"),
     I("fma.rn.<f64>", "=d, a, b, c", "d = fma(a, b, c)"),
+    I(f"fma.rn{FTZ}.sat.<half>", "=d, a, b, c", "d = saturated(sticky_sum((double)a * b, c))"),
+    I(f"fma.rn{FTZ}.relu.<half>", "=d, a, b, c", "d = sticky_sum((double)a * b, c); d = op_fmaxNaN(d, 0.0f)"),
     I(f"fma.rn{FTZ}.<half>", "=d, a, b, c", "d = sticky_sum((double)a * b, c)"),
     I(f"fma.{DIRECTED}{FTZ}.<f32>", "=d, a, b, c", "d = sum_$mode((double)a * b, c)"),
     I(f"div.(?:rn|full){FTZ}.<f32 f64>", "=d, a, b", "d = a / b"),
@@ -133,6 +136,9 @@ CHOICES = [
         "={d}:pred, a, b",
         "FOR(i, 2) d[i] = op_$op(from_$H(a >> 16 * i & 0xffff), from_$H(b >> 16 * i & 0xffff))",
     ),
+    I(f"set.{COMPARISON}{FTZ}.<f32 half>.(?P=T)", "=d, a, b", "d = op_$op(a, b)"),
+    I(f"set.{COMPARISON}{FTZ}.[su]32.<bits int f32 f64>", "=d:u32, a, b", "d = -op_$op(a, b)"),
+    I(f"set.{COMPARISON}{FTZ}.[su]32.(?P<T>b?f16x2)", "=d:u16, a, b", "d = -op_$op(a, b)"),
     I("selp.<data>", "=d, a, b, c:pred", "d = c ? a : b"),
 ]
 

@@ -73,6 +73,14 @@ WARPS = [
     I("vote.sync.all.<pred>", "=d, a, members:b32", f"{BALLOT} ayes == lanes", COLLECTIVE),
     I("vote.sync.uni.<pred>", "=d, a, members:b32", f"{BALLOT} ayes == lanes || !ayes", COLLECTIVE),
     I(
+        "match.all.sync.<bits>",
+        "={d}:b32, a, members:b32",
+        """int are_equal = 1;
+        FOR_LANES(lane, lanes) are_equal &= a[lane] == a[first];
+        FOR_LANES(lane, lanes) d[0][lane] = are_equal ? lanes : 0, d[1][lane] = are_equal""",
+        COLLECTIVE,
+    ),
+    I(
         "match.any.sync.<bits>",
         "=d:b32, a, members:b32",
         "FOR_LANES(lane, lanes) { d[lane] = 0; FOR_LANES(other, lanes) d[lane] |= (a[other] == a[lane]) << other; }",
