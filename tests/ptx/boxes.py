@@ -1,4 +1,4 @@
-"""Boxes that Triton moves through tensor maps. It chooses the swizzle, and reads or writes the tile by its own layout."""
+"""Boxes that Triton moves through tensor maps. It chooses the swizzle, and lays out the tile by its own rules."""
 
 import math
 from dataclasses import dataclass
@@ -20,10 +20,7 @@ def move(
     tensor, tile, rows, shape, strides, corner, column,
     BOX: tl.constexpr, TILE: tl.constexpr, COUNT: tl.constexpr, ACTION: tl.constexpr, FILL: tl.constexpr,
 ):  # fmt: skip
-    if shape is not None:
-        descriptor = tl.make_tensor_descriptor(tensor, shape, strides, BOX, FILL)
-    else:
-        descriptor = tensor
+    descriptor = tensor if shape is None else tl.make_tensor_descriptor(tensor, shape, strides, BOX, FILL)
     places, place = tile + tl.arange(0, COUNT).reshape(TILE), corner + (column,)  # noqa: RUF005
     if ACTION == "load":
         tl.store(places, descriptor.load(place))
