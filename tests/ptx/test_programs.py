@@ -160,9 +160,10 @@ def test_an_array_of_two_axes_has_room_for_all_of_it(launch):
 
 
 def stray(emulate, compiled, mistake):
-    memory = torch.zeros(4096, dtype=torch.int32)
-    emulate(compiled(PROGRAMS), "stray", 1, 32, mistake=numbers(mistake), numbers=memory[64:96], out=memory[-1:])
-    return int(memory[-1])
+    # Each lies well inside its storage, so that no other tensor is near.
+    given, out = (torch.zeros(4096, dtype=torch.int32)[64 : 64 + size] for size in (32, 1))
+    emulate(compiled(PROGRAMS), "stray", 1, 32, mistake=numbers(mistake), numbers=given, out=out)
+    return int(out)
 
 
 @pytest.mark.parametrize(
