@@ -55,7 +55,7 @@ def test_a_kernel_follows_a_table_of_pointers(source):
 
 
 def test_an_argument_on_the_cpu_is_refused(source):
-    with pytest.raises(ValueError, match="(?i)cpu"):
+    with pytest.raises(ValueError, match=r"(?i)cpu"):
         scaled_copy[(1,)](source, torch.zeros(32), (2, 1), 0.5)
 
 

@@ -19,8 +19,10 @@ def describe_address(address: int, named: Mapping[str, Span], unnamed: Sequence[
     """Compiled host code passes bare addresses, so the variables of its callers are searched too."""
     variables = _callers_tensors()
     for name, tensor in variables:
-        if tensor.is_cpu and span_of(tensor)[0] <= address < span_of(tensor)[1]:
-            return f"offset {address - tensor.data_ptr()} of `{name}`, which is on the CPU; move it with .cuda()"
+        span = span_of(tensor)
+        was_given = any(not _distance(start, span) for start, _ in named.values())
+        if tensor.is_cpu and not _distance(address, span) and not was_given:
+            return f"offset {address - span[0]} of `{name}`, which is on the CPU; move it with .cuda()"
     # Of spans that are equally near, the first is taken.
     spans = [(f"`{name}`", span) for name, span in named.items()]
     spans += [(f"`{name}`", span_of(tensor)) for name, tensor in variables if tensor.is_cuda]
