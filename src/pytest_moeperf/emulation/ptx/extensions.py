@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ enum cublasStatus_t : int; enum cusparseStatus_t : int; enum cusolverStatus_t : 
 MATH_NAME = re.compile(r"\b(cu(?:blas|sparse|solver)[A-Z]\w+|CU(?:BLAS|SPARSE|SOLVER)_\w+)")
 # For each name of an extension, these are the builds that this process has asked for.
 _versions: dict[str, list[object]] = {}
+_scratch: dict[str, TemporaryDirectory[str]] = {}
 
 
 @cache
@@ -46,7 +47,7 @@ def compile_for_the_emulator() -> None:
 
 
 def _change_torch(extension: Any) -> None:
-    extension._get_build_directory = lambda name, verbose: mkdtemp(dir=_scratch().name)
+    extension._get_build_directory = _new_scratch
     extension._jit_compile = partial(_load_with_torch, extension)
 
 
@@ -54,10 +55,11 @@ def _change_tvm_ffi(extension: Any) -> None:
     extension._build_impl = _build_with_tvm_ffi
 
 
-@cache
-def _scratch() -> TemporaryDirectory[str]:
+def _new_scratch(name: str, verbose: bool) -> str:
     """torch writes inline sources here, in place of its own cache."""
-    return TemporaryDirectory(prefix="moeperf-")
+    folder = TemporaryDirectory(prefix="moeperf-")
+    _scratch[folder.name] = folder
+    return folder.name
 
 
 def _load_with_torch(
@@ -80,6 +82,8 @@ def _load_with_torch(
     if is_standalone:
         raise GPU.lacks("the emulator runs libraries, and not a program that is built with is_standalone")
     files = [_lasting(Path(source).absolute()) for source in sources]
+    if build_directory in _scratch:
+        _scratch.pop(build_directory).cleanup()
     name = _versioned(name, ([file.read_bytes() for file in files], extra_cflags, extra_cuda_cflags))
     common = [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H", *_includes(extra_include_paths)]
     common += [*TORCH_FLAGS, "-isystem", sysconfig.get_path("include", "posix_prefix")]
@@ -140,7 +144,7 @@ def _build(files: Sequence[Path], cuda_flags: list[str], cpp_flags: list[str], l
 
 def _lasting(file: Path) -> Path:
     """An inline source is kept by its content, so that its builds are found again and a failure's line can be read."""
-    if not file.is_relative_to(_scratch().name):
+    if str(file.parent) not in _scratch:
         return file
     return cached(file.name, file.read_text(), lambda kept: kept.write_bytes(file.read_bytes()))
 

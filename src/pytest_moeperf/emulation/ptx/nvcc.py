@@ -150,7 +150,8 @@ class Compiler:
 
         def listed(read: set[str]) -> list[str]:
             # A new file may hide a header of the same name in a later folder.
-            files = [_files_under(folder) for folder in self._include_folders]
+            names = set(map(os.path.basename, read))
+            files = [file for folder in self._include_folders for name, file in _files_under(folder) if name in names]
             contents = {header: content_of(header) for header in sorted(read)}
             return cached("headers.txt", (key, files, contents), list_headers).read_text().splitlines()
 
@@ -162,8 +163,9 @@ class Compiler:
 
 
 @cache
-def _files_under(folder: str) -> list[str]:
-    return sorted(map(str, Path(folder).rglob("*")))
+def _files_under(folder: str) -> list[tuple[str, str]]:
+    """The name and the path of each."""
+    return sorted((file.name, str(file)) for file in Path(folder).rglob("*"))
 
 
 def _split_off(flags: Sequence[str], options: Sequence[str]) -> tuple[list[str], list[str]]:
