@@ -9,6 +9,7 @@ import torch
 
 from pytest_moeperf import KernelFailure, ptx
 from pytest_moeperf.core.hardware import gpu
+from pytest_moeperf.emulation.ptx.first_error import raising_the_first_error
 from pytest_moeperf.emulation.ptx.gpu import GPU
 from pytest_moeperf.emulation.ptx.tensor_map import encode_tiled
 
@@ -156,4 +157,19 @@ def test_code_that_was_compiled_beforehand_is_a_gap_unless_it_only_probes_at_imp
     for _ in range(2):
         with pytest.raises(ptx.NotEmulated, match=r"prebuilt.so was compiled beforehand.*load_inline"):
             run(ctypes.CDLL(str(tmp_path / "prebuilt.so")).run)
-    assert isinstance(gpu(), str)
+    with raising_the_first_error():
+        assert isinstance(gpu(), str), "a request that runs no kernel still works"
+
+
+def test_an_extension_for_another_build_of_torch_is_a_gap(extension, tmp_path):
+    (source := tmp_path / "empty.c").touch()
+    ptx.output_of("gcc", "-shared", source, "-Wl,-soname,libc10_cuda.so.0", "-o", tmp_path / "absent.so")
+    ptx.output_of("gcc", "-shared", source, "-Wl,--no-as-needed", tmp_path / "absent.so", "-o", tmp_path / "wheel.so")
+    with pytest.raises(ptx.NotEmulated, match=r"needs libc10_cuda.so.*load_inline"), raising_the_first_error():
+        ctypes.CDLL(str(tmp_path / "wheel.so"))
+
+
+def test_the_example_passes_its_own_test(extension, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/cuda-moe")
+    importlib.import_module("test_cuda_moe").test_fused_moe(tokens=9)
+    GPU.synchronize()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...core.errors import NotEmulated
 from .gpu import GPU
+from .prebuilt import gap_of_loading
 
 
 def first_error(raised: BaseException | None) -> Exception | None:
@@ -23,6 +24,8 @@ def _gap_behind(error: BaseException | None) -> NotEmulated | None:
     while error is not None and id(error) not in seen:
         if isinstance(error, NotEmulated):
             return error
+        if gap := gap_of_loading(error):
+            return gap
         if _is_our_mistake(error):
             return NotEmulated(f"the emulator itself failed, with {error!r}")
         if isinstance(error, BaseExceptionGroup):
@@ -51,4 +54,5 @@ def raising_the_first_error() -> Iterator[None]:
         if first is None or first is raised:
             raise
         raise first from None
-    GPU.synchronize()
+    # A lasting gap is left to the calls, since a worker is also told to unload on behalf of another kernel.
+    GPU.raise_kept_error()

@@ -48,10 +48,13 @@ class EmulatedGpu:
         return self.keep(NotEmulated(reason))
 
     def synchronize(self) -> None:
-        """Raises the first error since the last time."""
-        error, self.error = self.error, None
+        """Raises the lasting gap, or else the first error since the last time."""
         if self.lasting_gap:
-            raise NotEmulated(self.lasting_gap)
+            self.error = NotEmulated(self.lasting_gap)
+        self.raise_kept_error()
+
+    def raise_kept_error(self) -> None:
+        error, self.error = self.error, None
         if error:
             raise error
 

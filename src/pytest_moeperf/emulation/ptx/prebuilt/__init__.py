@@ -3,15 +3,24 @@
 import ctypes
 import inspect
 import os
+import re
 from functools import cache
 from pathlib import Path
 
+from ....core.errors import NotEmulated
 from ....core.hardware import gpu
 from ...building import shared_library
 from ..gpu import GPU
 
 REMEDY = "the emulator runs only CUDA C++ that is built from source with torch.utils.cpp_extension.load or load_inline"
+CUDA_LIBRARY = re.compile(r"\blib(c10_cuda|torch_cuda|cudart|cublas(Lt)?)\.so[.\d]*")
 DRIVER = Path(__file__).with_name("driver.c")
+
+
+def gap_of_loading(error: BaseException) -> NotEmulated | None:
+    """With a CPU build of torch, such code does not even load."""
+    library = CUDA_LIBRARY.search(str(error)) if isinstance(error, ImportError | OSError) else None
+    return NotEmulated(f"it was compiled beforehand, and needs {library[0]}; {REMEDY}") if library else None
 
 
 def _report(caller: bytes, is_launch: bool) -> None:
