@@ -72,6 +72,8 @@ class _Aot(Marlin):
 
     def why_missing(self) -> str | None:
         """kt-kernel's wheel brings an `sgl_kernel` that has no kernels."""
+        if self.on_emulator:
+            return "it ships compiled, so the emulator gets no PTX of it"
         has_marlin = hasattr(torch.ops.sgl_kernel, "moe_wna16_marlin_gemm")
         return None if has_marlin else "the sgl_kernel that is installed has no compiled Marlin"
 
