@@ -229,7 +229,7 @@ class _Calls:
             judged, self._kept = self._kept, []
             outputs = self._kept = list(outputs)
             # Copies of a layer and configs of a kernel mostly give the same bits, which need no second verdict.
-            if judged and all(map(same_bits, self._kept, judged)):
+            if len(judged) >= len(self._kept) and all(map(same_bits, self._kept, judged)):
                 return
         verdict = reference.judge(outputs, self._arithmetic)
         self._verdicts.append(verdict)

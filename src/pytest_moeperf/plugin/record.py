@@ -9,7 +9,7 @@ import pytest
 
 from ..core.outcome import Ground, Outcome
 from ..core.row import L1Errors, Row
-from ..core.source_lines import SourceLines
+from ..core.source_lines import SourceLines, merged
 from ..core.text import first_few
 from ..emulation.ptx.cards import Card
 from ..emulation.ptx.configs import Launches
@@ -56,7 +56,7 @@ class ListedFault(msgspec.Struct, array_like=True, frozen=True):
 
 
 class GpuWork(msgspec.Struct, array_like=True):
-    """What an emulated GPU did for a check, or for one run of a test."""
+    """What an emulated GPU did for a test's checks, or for one run of the test itself."""
 
     gpu: str
     launches: int
@@ -139,8 +139,12 @@ def note_checks(record: Record, job: "Job", checks: Sequence["Check"], pool: "Wo
     record.build, record.emulated = pool.usable_library(job).build, pool.emulated(job)
     record.isas = sorted({isa for check in checks for isa in check.isas})
     record.tiles = dict(sum((Counter(dict(check.tiles)) for check in checks), Counter[str]()))
-    if card := job.spec.emulated_card:
-        record.gpu_work = [*record.gpu_work, *(GpuWork.of(card, check.launches, check.lines) for check in checks)]
+    if job.spec.emulated_card and checks:
+        launches = Launches()
+        for check in checks:
+            launches.add(check.launches)
+        lines = merged(part for check in checks for part in check.lines)
+        record.gpu_work = [*record.gpu_work, GpuWork.of(job.spec.emulated_card, launches, lines)]
     record.arithmetics = sorted({str(check.arithmetic) for check in checks if check.arithmetic and check.verdicts})
     reduced = (check.job.case for check in checks if check.job.case.has_fewer_experts)
     record.reductions = [Reduction(str(case.model), case.model.experts, case.experts) for case in reduced]

@@ -6,8 +6,8 @@ import os
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -25,7 +25,7 @@ from ..core.row import DeviceState
 from ..core.source_lines import SourceLines
 from ..emulation import amx
 from ..emulation.ptx.cards import Card
-from ..emulation.ptx.configs import with_config
+from ..emulation.ptx.configs import Launches, with_config
 from ..emulation.ptx.coverage import take_lines
 from ..emulation.ptx.first_error import raising_the_first_error
 from ..emulation.ptx.gpu import GPU
@@ -129,6 +129,9 @@ class Host:
     _replacement: Weights | None
     """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
     _soak: Soak
+    _preparation: Launches
+    _prepared_with: int
+    """The autotune config with which `load` and `bind` launched their kernels, if they did."""
     _controls: Controls | None = None
     _card: Card | None = None
     _is_dirty = False
@@ -255,8 +258,11 @@ class Host:
         self._rotate(case, [HeldBatch(batch)])
 
     def run(self, layer: int, draw: int, config: int = 0) -> Ran:
+        if self._preparation.tunings and config != self._prepared_with:
+            self._prepare_again(config)
         with with_config(config) as launches:
             ran = self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
+        launches.add(replace(self._preparation, count=0))
         return replace(ran, launches=launches)
 
     def source_lines(self) -> list[SourceLines]:
@@ -341,6 +347,7 @@ class Host:
         self._kernels, self._sources = [], []
         self._neighbour = self._neighbours_source = self._watch = self._replacement = None
         self._buffers = Buffers(self._device, GuardPage())
+        self._preparation, self._prepared_with = Launches(), 0
         self._set_dirty(False)
         self._unbind()
 
@@ -367,8 +374,22 @@ class Host:
         if case.dirty and (batch := operation_of(case).nan_batch(case)):
             (held,) = Buffers(self._device, GuardPage()).hold(pack([batch]), self._kernels[0].input_dtypes)
             earlier += ([partial(_holding, bound(kernel, held.batch), held)] * len(batches) for kernel in self._kernels)
-        self._rotation = Rotation(case, self._kernels, earlier, batches, self._device)
+        with self._preparing():
+            self._rotation = Rotation(case, self._kernels, earlier, batches, self._device)
         self._soak = Soak(self._rotation, case.seed, self.time_sharing)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        with with_config(self._prepared_with) as launches:
+            yield
+        self._preparation.add(launches)
+
+    def _prepare_again(self, config: int) -> None:
+        """An autotuned kernel may repack the weights, or sort the tokens."""
+        self._preparation, self._prepared_with = Launches(), config
+        max_tokens, rotation = self._kernels[0].max_tokens, self._rotation
+        self._kernels = [self._loaded(source, max_tokens) for source in self._sources]
+        self._rotate(rotation.case, rotation.batches)
 
     def _reload(self, weights: Weights) -> None:
         """Drop the layers that have run, and load new ones from the same tensors, with other contents."""
@@ -392,7 +413,8 @@ class Host:
 
     def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:
         kernel = self._instance(self._adapter, self._device.name, max_tokens)
-        kernel.load(weights)
+        with self._preparing():
+            kernel.load(weights)
         return kernel
 
 
