@@ -39,6 +39,7 @@ class Program:
     table: Numbers
     """A row for each statement, with the fields of `Instruction` in machine.h. The first is a place in `forms`."""
     operands: Numbers
+    opcodes: list[str]
     descriptions: list[str]
     lines: list[tuple[SourceLine, ...]]
     parameters: list[tuple[int, int]]
@@ -85,6 +86,7 @@ def translate(entry: Entry) -> Program:
         forms=list(numbers),
         table=np.array(table, np.int64),
         operands=np.array(operands, np.int64),
+        opcodes=[statement.opcode for statement in statements],
         descriptions=[descriptions[origin] for origin in origins],
         lines=[statement.lines for statement in statements],
         parameters=parameters,
