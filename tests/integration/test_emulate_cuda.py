@@ -65,15 +65,17 @@ def test_each_outcome_is_labelled_and_nothing_is_timed(run_on):
         "moeperf: card on NVIDIA H100 * (emulated), from *card_kernels.py",
         "layer * card.right * sm_90 (emulated) *",
         "layer * card.only_torch * torch on the CPU *",
+        "copy.cu:12",
         "1 test of card.only_torch passed with no launch*",
         "card.overruns on *: * is outside the GPU's tensors, at offset 1024 of `*`, which has 1024 *",
         "card.swallows_a_fault on *: * is outside the GPU's tensors*",
-        "2 x card.novel: cannot emulate CUDA: the emulator does not know the instruction at `novel.u32`",
+        "2 x card.novel: cannot emulate CUDA: the emulator does not know the instruction at `novel.u32`*",
         "2 x card.absent: no_such_library is not installed",
         "2 x card.only_torch, card.right: checked, but not timed: * is emulated*",
         "card.novel is required, but 2 of its tests were skipped*",
     ):
         result.stdout.fnmatch_lines([line])
+    result.stdout.no_fnmatch_line("cuda_bf16.hpp*")
 
 
 def test_a_gap_is_neither_a_failure_nor_a_pass(run_on, pytester):
@@ -83,7 +85,7 @@ def test_a_gap_is_neither_a_failure_nor_a_pass(run_on, pytester):
     result = run_on(kernels, "--moe-emulate=cuda", "--moe-require=card.right", "-k", "not test_time")
     result.assert_outcomes(passed=4, skipped=8)
     for line in (
-        "2 x card.novel_in_prefill, card.swallows_a_gap: cannot emulate CUDA: * `novel.u32`",
+        "2 x card.novel_in_prefill, card.swallows_a_gap: cannot emulate CUDA: * `novel.u32`*",
         "1 x card.wraps_a_gap: cannot emulate CUDA: it takes a tool",
         "2 x card.lacks_a_tool, card.optional_and_lacks_a_tool: cannot emulate CUDA: it takes nvcc",
         "2 x test: cannot emulate CUDA: the emulator does not know torch's CUDAGraph",

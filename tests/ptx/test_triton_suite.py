@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not why_unusable("cuda"), reason="this machine h
 CACHE = cache_folder().parent
 KERNEL = """
 import torch, triton, triton.language as tl
-from pytest_moeperf import Needs, as_kernel
+from pytest_moeperf import Kernel, Needs, as_kernel
 
 assert triton.runtime.driver.active.get_current_target().arch == 89
 
@@ -36,10 +36,13 @@ def copy_to(out, values, count, idle_block, BLOCK: tl.constexpr):
         value = -value  # never
     tl.store(out + place, value, (place < count) & (idle_block != BLOCK))
 
-def layer(x, w13, w2, topk_weights, topk_ids, idle_block=0):
+def in_torch(x, w13, w2, topk_weights, topk_ids):
     gate, up = torch.einsum("th,tkih->tki", x.float(), w13[topk_ids].float()).chunk(2, -1)
     hidden = torch.nn.functional.silu(gate) * up * topk_weights[..., None]
-    values = torch.einsum("tki,tkhi->th", hidden, w2[topk_ids].float()).to(x.dtype).contiguous()
+    return torch.einsum("tki,tkhi->th", hidden, w2[topk_ids].float()).to(x.dtype).contiguous()
+
+def layer(x, w13, w2, topk_weights, topk_ids, idle_block=0):
+    values = in_torch(x, w13, w2, topk_weights, topk_ids)
     out = torch.zeros_like(values)
     copy_to[lambda config: (triton.cdiv(out.numel(), config["BLOCK"]),)](out, values, out.numel(), idle_block)
     return out
@@ -48,10 +51,21 @@ def second_is_idle(x, w13, w2, topk_weights, topk_ids):
     return layer(x, w13, w2, topk_weights, topk_ids, 256)
 
 Mine = as_kernel(second_is_idle, hardware=Needs("cuda"))
+
+class Repacks(Kernel):
+    name, formats, hardware = "second_is_idle.in_load", ("bf16",), Needs("cuda")
+
+    def load(self, weights):
+        down = weights.down.data.cuda()
+        self.w13, self.w2 = torch.cat([weights.gate.data, weights.up.data], 1).cuda(), torch.zeros_like(down)
+        copy_to[(down.numel() // 128,)](self.w2, down, down.numel(), 256)
+
+    def bind(self, batch):
+        return lambda: in_torch(batch.x, self.w13, self.w2, batch.routing_weights, batch.ids)
 """
 TESTS = """
 import pytest, torch
-from mine import layer
+from mine import copy_to, layer
 from pytest_moeperf import Model, assert_moe_close
 
 @pytest.fixture
@@ -68,6 +82,11 @@ def test_own(inputs, idle_block):
     assert_moe_close(layer(*inputs, idle_block), *inputs)
     inputs.clear()
 
+def test_tuning_shows():
+    out = torch.zeros(32, dtype=torch.bfloat16, device="cuda")
+    copy_to[(1,)](out, out + 1, 32, 128)
+    assert not out.any()
+
 @pytest.mark.moe_cases(model=Model(4, 2, 64, 64), tokens=4)
 def test_kernel(moe_kernel):
     moe_kernel.check()
@@ -80,19 +99,23 @@ def test_each_config_is_checked_and_the_lines_that_never_ran_are_named(pytester,
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     lines = pytester.makepyfile(mine=KERNEL, test_it=TESTS).read_text().splitlines()
     never = [number for number, line in enumerate(lines, 1) if line.endswith("# never")]
-    result = pytester.runpytest_subprocess("--moe-emulate=l40s", "--moe-kernel=mine:Mine", "--moe-dump=dumps")
-    result.assert_outcomes(passed=1, failed=2)
+    result = pytester.runpytest_subprocess(
+        "--moe-emulate=l40s", "--moe-kernel=mine:Mine,mine:Repacks", "--moe-dump=dumps"
+    )
+    result.assert_outcomes(passed=1, failed=4)
     result.stdout.fnmatch_lines(
         [
             "*_ test_own[[]128] _*",
             "*copy_to ran with BLOCK: 128,*",
-            "*_ test_kernel*",
-            "*copy_to ran with BLOCK: 256,*",
+            "*_ test_tuning_shows _*",
+            "It is correct once it has been tuned. *",
+            *["*_ test_kernel*", "*copy_to ran with BLOCK: 256,*"] * 2,
             "copy_to: 2 autotune configs checked",
             "mine.py:{}, {}-{}, {}".format(*never),
         ]
     )
     assert not result.stderr.str()
-    command = [sys.executable, "-m", "pytest_moeperf", "replay", "dumps", "--kernel=mine:Mine"]
+    (dump,) = (folder for folder in (pytester.path / "dumps").iterdir() if "in_load" not in folder.name)
+    command = [sys.executable, "-m", "pytest_moeperf", "replay", dump, "--kernel=mine:Mine"]
     replay = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (replay.returncode, "ran with BLOCK: 256," in replay.stdout, "L40S" in replay.stdout) == (1, True, True)

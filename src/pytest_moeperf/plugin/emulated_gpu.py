@@ -60,9 +60,8 @@ class EmulatedGpuTests:
         self._sweep, self._work = ConfigSweep(), []
         self._goes_on, self._raised_without_a_fault = True, False
         reports = self._run(item, nextitem)
-        for _ in self._sweep.further_runs():
-            if not self._goes_on:
-                break
+        choices = self._sweep.further_runs()
+        while self._goes_on and next(choices, None) is not None:
             _forget_the_run(item)
             reports = self._run(item, nextitem)
         if self._sweep.current.was_tuning and self._raised_without_a_fault and any(report.failed for report in reports):

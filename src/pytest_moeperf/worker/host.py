@@ -130,7 +130,7 @@ class Host:
     """For a case that is `reloaded`, the true weights, until they have taken the place of the first ones."""
     _soak: Soak
     _preparation: Launches
-    _prepared_with: int
+    _prepared_with: int | None
     """The autotune config with which `load` and `bind` launched their kernels, if they did."""
     _controls: Controls | None = None
     _card: Card | None = None
@@ -258,11 +258,14 @@ class Host:
         self._rotate(case, [HeldBatch(batch)])
 
     def run(self, layer: int, draw: int, config: int = 0) -> Ran:
-        if self._preparation.tunings and config != self._prepared_with:
+        if self._preparation.tunings and config != self._prepared_with and draw == 0:
             self._prepare_again(config)
         with with_config(config) as launches:
             ran = self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
         launches.add(replace(self._preparation, count=0))
+        if self._preparation.was_tuning:
+            # All configs have written to what was prepared, so the next round of calls gets that of one alone.
+            self._prepared_with = None
         return replace(ran, launches=launches)
 
     def source_lines(self) -> list[SourceLines]:
@@ -380,7 +383,7 @@ class Host:
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:
-        with with_config(self._prepared_with) as launches:
+        with with_config(self._prepared_with or 0) as launches:
             yield
         self._preparation.add(launches)
 

@@ -12,10 +12,19 @@ from pytest_moeperf.ptx import H100, PtxKernel
 
 COPY = """.visible .entry copy(.param .u64 from, .param .u64 to) {
     .reg .b32 %r<2>; .reg .b64 %rd<2>;
+    .loc 1 10 1
     mov.u32 %r0, %ctaid.x;
     ld.param.u64 %rd0, [from]; mad.wide.u32 %rd0, %r0, 4, %rd0; ld.global.b32 %r1, [%rd0];
     ld.param.u64 %rd1, [to]; mad.wide.u32 %rd1, %r0, 4, %rd1; st.global.b32 [%rd1], %r1;
-}"""
+    ret;
+    .loc 1 5 1
+    add.s32 %r0, %r0, 1;
+    .loc 2 99 1, function_name $name, inlined_at 1 12 1
+    st.global.b32 [%rd1], %r0;
+}
+.file 1 "/src/copy.cu"
+.file 2 "/usr/local/cuda/include/cuda_bf16.hpp"
+"""
 
 
 class Right(Plain):

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...core.source_lines import SourceLines, merged
+from ...core.source_lines import SourceLines, merged, missed_ranges
+from ...core.text import grouped
 from .gpu import GPU
 from .kernel import PtxKernel
 from .program import Numbers
@@ -21,6 +22,11 @@ NOT_THEIR_OWN = re.compile(
     r"-packages/(nvidia|nvidia_cutlass_dsl\w*|torch|triton|tvm_ffi)/|/triton/(language|experimental|tools)/"
     r"|^/usr/(include|lib/gcc)/|/include/(c\+\+|cccl|crt|cuda|cute|cutlass)/|/targets/[^/]+/include/"
     r"|/include/(cuda_|sm_\d+_|device_|vector_)\w+\.h(pp)?$"
+)
+# These only branch, or work out an index or an address.
+INDEXING = re.compile(
+    r"(bra|ret|mov|cvta|ld\.param)(\..*)?"
+    r"|(setp|selp|add|sub|mul|mad|div|rem|neg|min|max|shl|shr|and|or|xor|not|cvt)(\.\w+)*?(\.[sub]\d+|\.pred)"
 )
 EMULATOR = Path(__file__).parent
 
@@ -51,11 +57,18 @@ def statements_by_line(kernel: PtxKernel) -> dict[SourceLine, Numbers]:
 
 
 def _compiled_lines(kernel: PtxKernel) -> Iterator[SourceLines]:
-    ran, missed = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
-    for line, numbers in statements_by_line(kernel).items():
-        (ran if kernel.executed[numbers].any() else missed)[line.path].add(line.number)
-    for path in ran.keys() | missed.keys():
-        yield SourceLines(os.path.normpath(path), frozenset(ran[path]), frozenset(missed[path]))
+    """A compiler copies code and folds the indices of some copies away, so a range of those alone may well have run."""
+    by_line, opcodes = statements_by_line(kernel), kernel.program.opcodes
+    for path, lines in grouped(by_line, lambda line: line.path).items():
+        ran = frozenset(line.number for line in lines if kernel.executed[by_line[line]].any())
+        others = {line.number: by_line[line] for line in lines if line.number not in ran}
+        missed: set[int] = set()
+        for span in missed_ranges(SourceLines(path, ran, frozenset(others))):
+            numbers = [number for number in span if number in others]
+            if any(not INDEXING.fullmatch(opcodes[place]) for number in numbers for place in others[number]):
+                missed.update(numbers)
+        if ran or missed:
+            yield SourceLines(os.path.normpath(path), ran, frozenset(missed))
 
 
 @cache
