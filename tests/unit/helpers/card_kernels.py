@@ -20,7 +20,10 @@ COPY = """.visible .entry copy(.param .u64 from, .param .u64 to) {
     .loc 1 5 1
     add.s32 %r0, %r0, 1;
     .loc 2 99 1, function_name $name, inlined_at 1 12 1
+    // begin inline asm
+    .loc 1 13 1
     st.global.b32 [%rd1], %r0;
+    // end inline asm
 }
 .file 1 "/src/copy.cu"
 .file 2 "/usr/local/cuda/include/cuda_bf16.hpp"

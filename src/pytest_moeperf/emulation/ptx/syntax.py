@@ -13,6 +13,7 @@ from .rewriting import SPARE_PREDICATE, rewritten
 
 MOST_THREADS = 1024
 _PART = re.compile(r"\s*(?:([{}])|([$\w]+):(?!:)|\.loc\s(.*)|([^;]+);)")
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _STATEMENT = re.compile(r"(?:@(!?)([%$\w]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[\s*([%$\w]+)([^\],]*)|\{([^}]*)\}|([^\s,\]][^,]*)")
 _CALL_PARAMETER = re.compile(r"\[\s*([%$\w]+)\s*(?:\+\s*0\s*)?\]")
@@ -87,6 +88,8 @@ class Entry:
 def read_entry(ptx: str, name: str | None = None) -> Entry:
     """The kernel with this name, or else the first."""
     files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx))
+    # LLVM numbers the lines of inline assembly as if they were the next lines of the source.
+    ptx = _INLINE_ASSEMBLY.sub(lambda block: re.sub(r"\.loc\s.*", "", block[0]), ptx)
     ptx = re.sub(r"//.*", "", ptx)
     head = re.search(rf"\.entry\s+({re.escape(name) if name else '[$A-Za-z0-9_]+'})\s*\(([^)]*)\)([^{{]*)", ptx)
     if head is None:
