@@ -8,7 +8,7 @@ from ..core.source_lines import SourceLines, merged, missed_ranges
 from ..core.text import counted, grouped, wrapped
 from .record import Record, kernels_of
 
-MOST_FILES, MOST_RANGES = 8, 12
+MOST_FILES, MOST_RANGES = 8, 36
 
 
 def gpu_lines(records: list[Record], width: int) -> Iterator[str]:
