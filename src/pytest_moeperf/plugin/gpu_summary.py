@@ -38,7 +38,8 @@ def missed_lines(records: list[Record], width: int, verbose: bool) -> Iterator[s
     missing = sorted((file for file in files if file.missed), key=lambda file: -len(file.missed))
     unknown = [names[file.path] for file in files if not (file.ran or file.missed)]
     if unknown:
-        yield wrapped(f"They cannot be worked out for {', '.join(unknown)} with this release of Triton.", width)
+        why = "whose source is made at run time, or is compiled by a release of Triton that is not known"
+        yield wrapped(f"They cannot be worked out for {', '.join(unknown)}, {why}.", width)
     elif files and not missing:
         yield wrapped(f"None, in the kernels that were launched from {', '.join(names.values())}.", width)
     shown = missing if verbose else missing[:MOST_FILES]

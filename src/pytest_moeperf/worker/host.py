@@ -210,7 +210,7 @@ class Host:
             commit,
             variables,
             declarations_of(adapter),
-            _path_of(required or address.location.module),
+            next(iter(kernel.library_files()), "") or _path_of(required or address.location.module),
         )
 
     def unsupported(self, address: KernelAddress, case: Case) -> str | None:

@@ -6,6 +6,7 @@ that are taken at run time.
 """
 
 import ast
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,11 @@ class _Function:
     branches: set[Place] = field(default_factory=set)
     """Each `if` whose condition is known only at run time."""
 
+    @property
+    def is_generated(self) -> bool:
+        """Its text was made at run time, so its line numbers are not those of its file."""
+        return f"def {self.tree.name}" not in linecache.getline(self.path, self.offset + self.tree.lineno)
+
     def lines(self, first: ast.stmt, last: ast.AST) -> range:
         return range(self.offset + first.lineno, self.offset + getattr(last, "end_lineno", 0) + 1)
 
@@ -66,6 +72,9 @@ class TritonLines:
         # Triton's cache may hold the PTX of a copy of the file, which lay elsewhere.
         copies = in_ptx - {function.path for function in self._functions}
         for function in self._functions:
+            if function.is_generated:
+                yield SourceLines(function.tree.name, frozenset(), frozenset())
+                continue
             paths = {function.path} if function.path in in_ptx else copies
             statements = [(line.number, numbers) for line, numbers in by_line.items() if line.path in paths]
             yield _Walk(function, statements, kernel.program.table[:, KIND], reached).lines()
