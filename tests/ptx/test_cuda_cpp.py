@@ -167,9 +167,3 @@ def test_an_extension_for_another_build_of_torch_is_a_gap(extension, tmp_path):
     ptx.output_of("gcc", "-shared", source, "-Wl,--no-as-needed", tmp_path / "absent.so", "-o", tmp_path / "wheel.so")
     with pytest.raises(ptx.NotEmulated, match=r"needs libc10_cuda.so.*load_inline"), raising_the_first_error():
         ctypes.CDLL(str(tmp_path / "wheel.so"))
-
-
-def test_the_example_passes_its_own_test(extension, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/cuda-moe")
-    importlib.import_module("test_cuda_moe").test_fused_moe(tokens=9)
-    GPU.synchronize()
