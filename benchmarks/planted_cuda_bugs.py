@@ -116,7 +116,7 @@ def outcome(folder, target, wrong_source, control_source):
     failures = [failure.get("message") for test in tests for failure in test.findall("failure")]
     if status != pytest.ExitCode.TESTS_FAILED or not failures:
         return f"NOT CAUGHT: pytest exited with {status}"
-    message = "\n    ".join(failures[0].splitlines()[:4])
+    message = "\n    ".join(failures[0].splitlines()[:2])
     # A bug that does not compile shows nothing about the emulator.
     if re.search("nvcc failed|adapter raised", message):
         return f"INVALID: {message}"

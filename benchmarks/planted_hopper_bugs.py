@@ -1,10 +1,10 @@
 """Which bugs the standard sweep catches on an emulated H100, when they are planted in vLLM's and SGLang's Triton GEMMs.
 
-There are 12 bugs, and then SGLang's `swap_ab` branch multiplied by zero. A model wrote them without seeing the emulator.
-Each is planted in a copy of the Python source, in the PTX before ptxas assembles it, or in a tensor map. The libraries
-choose their own block sizes, and the sweep runs in one format that has the code.
+There are 12 bugs, and then SGLang's `swap_ab` branch multiplied by zero. A model wrote them without reading the
+emulator. Each is planted in a copy of the Python source, in the PTX before ptxas assembles it, or in a tensor map. The
+libraries choose their own block sizes, and the sweep runs in one format that reaches the code.
 
-A bug is caught if a build with it and with `wgmma` was launched, pytest exits with 1, and the same tests pass without it.
+A bug is caught if a `wgmma` build that has it was launched, pytest exits with 1, and the same tests pass without it.
 """
 
 import os
@@ -58,7 +58,12 @@ BUGS = {
         r"\g<1>3;",
     ),
     "fence: no wgmma.fence": (sglang("fp8_tensor"), "ptx", r"wgmma\.fence\.sync\.aligned;", ""),
-    "fence: no fence.proxy.async between cp.async and wgmma": (vllm("fp8_tensor"), "ptx", r"fence\.proxy\.async.*;", ""),
+    "fence: no fence.proxy.async between cp.async and wgmma": (
+        vllm("fp8_tensor"),
+        "ptx",
+        r"fence\.proxy\.async.*;",
+        "",
+    ),
     "barrier: none between wgmma.wait_group and the refill of its stage": (
         vllm("bf16"),
         "ptx",
@@ -104,7 +109,7 @@ def try_bug(folder, target, source, place, *edit):
     log.write_text("")
     if place == "source":
         wrong = replaced(source, *edit)
-        line = os.path.commonprefix([source, wrong]).count("\n") + 1
+        line = source.count("\n", 0, re.search(edit[0], source).start()) + 1
         # A branch that the build leaves out has no line in its PTX.
         wrong = with_hooks(wrong, str(log), rf"\.loc\s+1 {line} ")
     else:
