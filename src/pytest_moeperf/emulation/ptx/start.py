@@ -2,8 +2,11 @@
 
 from importlib.util import find_spec
 
+from ...core.errors import NotEmulated
 from .cards import Card
+from .extensions import compile_for_the_emulator
 from .gpu import GPU
+from .prebuilt import refuse_compiled_code
 from .torch_cuda import report_card
 from .torch_device import start_device
 
@@ -15,10 +18,15 @@ def pretend(card: Card) -> None:
     """
     if GPU.card == card:
         return
-    start_device()
-    report_card(card)
-    if find_spec("triton"):
-        _start_triton(card)
+    try:
+        start_device()
+        report_card(card)
+        compile_for_the_emulator()
+        refuse_compiled_code()
+        if find_spec("triton"):
+            _start_triton(card)
+    except (ImportError, AttributeError, OSError, RuntimeError, TypeError) as error:
+        raise NotEmulated(f"the GPU cannot be set up with this torch and Triton: {error!r}") from error
     GPU.card = card
 
 
