@@ -96,7 +96,8 @@ def run_tests(folder, target, source, tests):
     report = folder / "report.xml"
     report.unlink(missing_ok=True)
     options = ["-x", f"--moe-kernel={target.kernel}", f"--moe-require={target.kernel}", f"--junitxml={report}"]
-    variables = os.environ | {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(folder / "triton_cache")}
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": paths, "TRITON_CACHE_DIR": str(folder / "triton_cache")}
     command = [sys.executable, "-m", "pytest", *tests, *options, *target.options]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if not report.exists():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pytest_moeperf.emulation.ptx.cards import H100
-from pytest_moeperf.emulation.ptx.nvcc import Compiler
+from pytest_moeperf.emulation.ptx.cuda_cpp.nvcc import Compiler
 
 COUNT = 2048
 EDGES = [0, 1, 2, 7, 8, 15, 16, 31, 32, 33, 63, 64, 255, 256, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]

@@ -12,8 +12,8 @@ import torch
 from pytest_moeperf import KernelFailure
 from pytest_moeperf.core.errors import NotEmulated
 from pytest_moeperf.emulation.ptx.cards import L40S
+from pytest_moeperf.emulation.ptx.cuda_cpp.nvcc import Compiler, _files_under, content_of
 from pytest_moeperf.emulation.ptx.kernel import orders
-from pytest_moeperf.emulation.ptx.nvcc import Compiler, _files_under, content_of
 
 EXPRESSIONS, PROGRAMS = (Path(__file__).with_name(name).read_text() for name in ("expressions.cu", "programs.cu"))
 

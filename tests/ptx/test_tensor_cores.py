@@ -11,8 +11,8 @@ from pytest_moeperf import KernelFailure
 from pytest_moeperf.core.errors import NotEmulated
 from pytest_moeperf.core.hardware import gpu
 from pytest_moeperf.emulation.ptx.cards import B200, H100
+from pytest_moeperf.emulation.ptx.cuda_cpp.nvcc import Compiler
 from pytest_moeperf.emulation.ptx.kernel import orders
-from pytest_moeperf.emulation.ptx.nvcc import Compiler
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "s8": torch.int8, "u8": torch.uint8}
 TYPES |= {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "f32": torch.float32, "s32": torch.int32}

@@ -7,7 +7,7 @@ import torch
 
 from pytest_moeperf import KernelFailure, ptx
 from pytest_moeperf.emulation.ptx.gpu import GPU
-from pytest_moeperf.emulation.ptx.torch_device import confine
+from pytest_moeperf.emulation.ptx.pytorch.device import confine
 
 STORE = """.visible .entry store(.param .u64 to) {
     .reg .b64 %rd<1>;

@@ -14,8 +14,8 @@ from ...core.source_lines import SourceLines, merged, missed_ranges
 from ...core.text import grouped
 from .gpu import GPU
 from .kernel import PtxKernel
-from .program import Numbers
-from .syntax import SourceLine
+from .translation.program import Numbers
+from .translation.syntax import SourceLine
 
 # These hold the headers and standard libraries of compilers and frameworks, which are no kernel's own source.
 NOT_THEIR_OWN = re.compile(

@@ -17,10 +17,10 @@ from ...core.source_lines import SourceLines
 from ..building import cached
 from .addresses import Span, describe_address, span_of
 from .cards import Card
-from .forms import address_of, machine
 from .gpu import GPU
-from .program import FIRST_SHARED, LANES, SPECIAL_REGISTERS, Program, translate
-from .syntax import Variable, read_entry
+from .translation.forms import address_of, machine
+from .translation.program import FIRST_SHARED, LANES, SPECIAL_REGISTERS, Program, translate
+from .translation.syntax import Variable, read_entry
 
 FAULT, UNKNOWN = 1, 2
 LARGEST_GRID, LARGEST_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
@@ -31,10 +31,7 @@ orders = random.Random(0)
 @cache
 def _own_source() -> list[str]:
     """These are the files that decide what a kernel is translated to."""
-    folder = Path(__file__).parent
-    names = ("literals", "rewriting", "syntax", "in_flight", "program", "forms")
-    files = [*(folder / f"{name}.py" for name in names), *folder.glob("instructions/*.py")]
-    return [file.read_text() for file in sorted(files)]
+    return [file.read_text() for file in sorted(Path(__file__).with_name("translation").rglob("*.py"))]
 
 
 class PtxKernel:

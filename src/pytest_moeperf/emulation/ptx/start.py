@@ -4,11 +4,11 @@ from importlib.util import find_spec
 
 from ...core.errors import NotEmulated
 from .cards import Card
-from .extensions import compile_for_the_emulator
+from .cuda_cpp.extensions import compile_for_the_emulator
 from .gpu import GPU
 from .prebuilt import refuse_compiled_code
-from .torch_cuda import report_card
-from .torch_device import start_device
+from .pytorch.cuda_module import report_card
+from .pytorch.device import start_device
 
 
 def pretend(card: Card) -> None:
@@ -31,8 +31,8 @@ def pretend(card: Card) -> None:
 
 
 def _start_triton(card: Card) -> None:
-    from .triton_driver import use_triton_driver
-    from .triton_tuning import tune_by_choice
+    from .triton_backend.driver import use_triton_driver
+    from .triton_backend.tuning import tune_by_choice
 
     use_triton_driver(card)
     tune_by_choice()

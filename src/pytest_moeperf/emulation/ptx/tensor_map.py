@@ -1,4 +1,4 @@
-"""Making a tensor map on the host, as CUDA's driver does. tensor_map.c describes the layout."""
+"""Making a tensor map on the host, as CUDA's driver does. machine/tensor_map.c describes the layout."""
 
 import struct
 from collections.abc import Sequence

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...emulation.ptx.gpu import GPU
-from ...emulation.ptx.torch_device import confine
+from ...emulation.ptx.pytorch.device import confine
 from .cpu import Cpu
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ...core.errors import NotEmulated
+from ....core.errors import NotEmulated
 from .literals import number, with_floats_as_bits
 from .rewriting import SPARE_PREDICATE, rewritten
 

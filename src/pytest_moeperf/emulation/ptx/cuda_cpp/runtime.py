@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...core.errors import KernelFailure, NotEmulated
-from .addresses import Span, describe_address, span_of
-from .cards import H100, Card
+from ....core.errors import KernelFailure, NotEmulated
+from ..addresses import Span, describe_address, span_of
+from ..cards import H100, Card
+from ..gpu import GPU
+from ..kernel import memory_of
+from ..tensor_map import MOST_AXES, encode_tiled
+from ..translation.syntax import module_variables
 from .device_code import DeviceCode, attribute
-from .gpu import GPU
-from .kernel import memory_of
-from .syntax import module_variables
-from .tensor_map import MOST_AXES, encode_tiled
 
 
 class _Symbol(ctypes.Structure):

@@ -10,12 +10,13 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from ..building import shared_library
+from ...building import shared_library
 from .instructions import INSTRUCTIONS
 from .instructions.entry import TYPES, Instruction, Kind
 
+MACHINE = Path(__file__).parents[1] / "machine"
 HEADERS = ("numbers.h", "machine.h", "asynchronous.h", "matrix.h")
-SOURCES = sorted(file.name for file in Path(__file__).parent.glob("*.c"))
+SOURCES = sorted(file.name for file in MACHINE.glob("*.c"))
 # Integers wrap and floats round after each operation, as in PTX.
 FLAGS = ("-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-trapping-math", "-fno-math-errno", "-w", "-lm")
 CONSTANT, DROPPED = 0, -1
@@ -59,7 +60,7 @@ class _Parameter:
 
 
 def _text(*files: str) -> str:
-    return re.sub(r'#include ".*"|#pragma once', "", "".join(Path(__file__).with_name(f).read_text() for f in files))
+    return re.sub(r'#include ".*"|#pragma once', "", "".join((MACHINE / file).read_text() for file in files))
 
 
 @cache

@@ -8,8 +8,8 @@ from typing import Any
 
 from triton.runtime.autotuner import Autotuner
 
-from ...core.errors import KernelFailure, NotEmulated
-from .gpu import GPU, Tuning
+from ....core.errors import KernelFailure, NotEmulated
+from ..gpu import GPU, Tuning
 
 
 class _Choices(dict[object, Any]):

@@ -19,11 +19,11 @@ from triton._C.libtriton import ir
 from triton.compiler import make_backend
 from triton.compiler.code_generator import CodeGenerator
 
-from ...core.source_lines import SourceLines
-from .coverage import statements_by_line
-from .instructions.entry import Kind
-from .kernel import PtxKernel
-from .program import Numbers
+from ....core.source_lines import SourceLines
+from ..coverage import statements_by_line
+from ..kernel import PtxKernel
+from ..translation.instructions.entry import Kind
+from ..translation.program import Numbers
 
 # These are the columns of `Program.table`.
 KIND, GUARD, TARGET = 1, 2, 5

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from ...core.errors import KernelFailure
-from ..building import cached, content_of
+from ....core.errors import KernelFailure
+from ...building import cached, content_of
+from ..gpu import GPU
+from ..pytorch.device import TORCH
 from .after_import import after_import
-from .gpu import GPU
 from .linking import TORCH_FLAGS
 from .nvcc import Compiler
-from .torch_device import TORCH
 
 Flags = Sequence[str] | None
 # `ATen/cuda/CUDAContext.h` includes these for a few types. They are used where those libraries are not installed.

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from ...core.errors import KernelFailure, NotEmulated
-from ..building import cached, content_of, output_of
-from .cards import Card
+from ....core.errors import KernelFailure, NotEmulated
+from ...building import cached, content_of, output_of
+from ..cards import Card
+from ..gpu import GPU
 from .device_code import DeviceCode
-from .gpu import GPU
 from .host_code import LinkedCode
 from .linking import link, template_instance
 from .runtime import RUNTIME

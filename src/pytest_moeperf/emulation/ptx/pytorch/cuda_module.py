@@ -11,11 +11,11 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from .cards import REGISTERS, USUAL_SHARED_BYTES, Card
-from .gpu import GPU
-from .program import LANES
-from .syntax import MOST_THREADS
-from .torch_device import TORCH
+from ..cards import REGISTERS, USUAL_SHARED_BYTES, Card
+from ..gpu import GPU
+from ..translation.program import LANES
+from ..translation.syntax import MOST_THREADS
+from .device import TORCH
 
 # Libraries choose instructions by this, and the PTX of this release is known.
 CUDA_VERSION = "13.0"

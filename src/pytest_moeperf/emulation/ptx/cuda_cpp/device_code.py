@@ -8,11 +8,11 @@ from math import prod
 import numpy as np
 from torch import Tensor
 
-from ...core.errors import KernelFailure, NotEmulated
-from .cards import REGISTERS, USUAL_SHARED_BYTES, Card
-from .kernel import LARGEST_BLOCK, LARGEST_GRID, PtxKernel
-from .program import LANES
-from .syntax import MOST_THREADS
+from ....core.errors import KernelFailure, NotEmulated
+from ..cards import REGISTERS, USUAL_SHARED_BYTES, Card
+from ..kernel import LARGEST_BLOCK, LARGEST_GRID, PtxKernel
+from ..translation.program import LANES
+from ..translation.syntax import MOST_THREADS
 
 NO_LIMIT_SET = 2**32 - 1
 MOST_THREAD_REGISTERS, RESERVED_SHARED_BYTES = 256, 1024

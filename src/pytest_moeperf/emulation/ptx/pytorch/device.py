@@ -1,4 +1,4 @@
-"""Giving torch a CUDA device, whose tensors lie in the host's memory. torch_device.cc is that device."""
+"""Giving torch a CUDA device, whose tensors lie in the host's memory. device.cc is that device."""
 
 import ctypes
 import warnings
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.compilers import compiler_key
-from ...core.errors import KernelFailure, NotEmulated
-from ..building import cached, output_of
-from .gpu import GPU
+from ....core.compilers import compiler_key
+from ....core.errors import KernelFailure, NotEmulated
+from ...building import cached, output_of
+from ..gpu import GPU
 
 SOURCE, TORCH = Path(__file__).with_suffix(".cc"), Path(torch.__file__).parent
 

@@ -16,13 +16,13 @@ from triton.compiler import compiler
 from triton.runtime import JITFunction, _allocation, driver
 from triton.runtime.cache import get_cache_manager
 
-from .cards import REGISTERS, Card
-from .gpu import GPU
-from .kernel import PtxKernel
-from .program import LANES
-from .syntax import MOST_THREADS
-from .tensor_map import triton_tensor_map
-from .triton_coverage import TritonLines
+from ..cards import REGISTERS, Card
+from ..gpu import GPU
+from ..kernel import PtxKernel
+from ..tensor_map import triton_tensor_map
+from ..translation.program import LANES
+from ..translation.syntax import MOST_THREADS
+from .coverage import TritonLines
 
 FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 

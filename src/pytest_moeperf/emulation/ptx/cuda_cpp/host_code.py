@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ...core.errors import NotEmulated
-from .cards import Card
+from ....core.errors import NotEmulated
+from ..cards import Card
+from ..gpu import GPU
 from .device_code import DeviceCode, attribute
-from .gpu import GPU
 from .runtime import RUNTIME, callback, refuse
 
 

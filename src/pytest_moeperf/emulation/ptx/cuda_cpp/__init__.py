@@ -1,0 +1,1 @@
+"""Compiling CUDA C++, and the runtime that its host code calls."""

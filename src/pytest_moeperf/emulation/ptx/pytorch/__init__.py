@@ -1,0 +1,1 @@
+"""The emulated GPU as torch's CUDA device."""

@@ -1,0 +1,1 @@
+"""The emulated GPU as Triton's device."""
