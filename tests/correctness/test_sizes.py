@@ -31,6 +31,16 @@ def test_counts(moe_kernel):
     moe_kernel.check()
 
 
+@cases(model=Model(257, 2, 128, 128), format="fp8_block", tokens=[1, 24])
+@cases(op="routed_gemm", model=Model(257, 2, 256, 256), format="fp8_block", tokens=[1, 24])
+def test_shapes_with_tuned_configs(moe_kernel):
+    """Libraries file their tuned block sizes by the experts and their width, and those sizes reach other code.
+
+    These are DeepSeek-V3's on 16 GPUs, with its shared expert. On an H100, SGLang then swaps the operands of its GEMM.
+    """
+    moe_kernel.check()
+
+
 @cases(model=Model(4, 2, 32, 32), format=FLOATS, tokens=65537)
 @cases(model=Model(4, 2, 128, 128), format=QUANTIZED, tokens=65537)
 @cases(sweep="full", model=Model(4, 2, 128, 128), format=FLOATS, tokens=65537)

@@ -44,6 +44,12 @@ def test_swallowed_gap():
         torch.cuda.CUDAGraph()
     assert False
 
+def use_the_gpu(rank):
+    torch.ones(1, device="cuda")
+
+def test_child():
+    torch.multiprocessing.spawn(use_the_gpu)
+
 def test_plain_benchmark(benchmark):
     benchmark(torch.ones, 1, device="cuda")
 """
@@ -83,14 +89,15 @@ def test_a_gap_is_neither_a_failure_nor_a_pass(run_on, pytester):
     pytester.makepyfile(test_own=OWN_TESTS, test_import="import torch\ntorch.cuda.CUDAGraph()")
     kernels = "Right NovelInPrefill SwallowsAGap WrapsAGap LacksATool OptionalAndLacksATool"
     result = run_on(kernels, "--moe-emulate=cuda", "--moe-require=card.right", "-k", "not test_time")
-    result.assert_outcomes(passed=4, skipped=8)
+    result.assert_outcomes(passed=4, skipped=9)
     for line in (
         "2 x card.novel_in_prefill, card.swallows_a_gap: cannot emulate CUDA: * `novel.u32`*",
         "1 x card.wraps_a_gap: cannot emulate CUDA: it takes a tool",
         "2 x card.lacks_a_tool, card.optional_and_lacks_a_tool: cannot emulate CUDA: it takes nvcc",
         "2 x test: cannot emulate CUDA: the emulator does not know torch's CUDAGraph",
         "1 x test: ran, but not timed: *",
-        "7 cases could not run*",
+        "1 x test: cannot emulate CUDA: a process that it started *",
+        "8 cases could not run*",
     ):
         result.stdout.fnmatch_lines([line])
     assert result.ret == 2
@@ -111,7 +118,7 @@ def test_a_gpu_that_cannot_be_set_up_ends_the_run(run, pytester, monkeypatch, tm
     monkeypatch.setenv("PATH", "")
     pytester.makeconftest("import torch\nassert torch.cuda.is_available()")
     result = run("--moe-emulate=h100")
-    result.stderr.fnmatch_lines(["*cannot emulate CUDA: it takes g++*"])
+    result.stderr.fnmatch_lines(["*cannot emulate CUDA: it needs g++*"])
     assert result.ret == 2
 
 

@@ -63,7 +63,7 @@ KERNEL relay(const int *mistake, int *turn, int *order) {
     if (threadIdx.x == 0 && *mistake != 1)
         while (*(volatile int *)turn != blockIdx.x + (*mistake == 2)) {}
     __syncthreads();
-    if (threadIdx.x == 32) order[*(volatile int *)turn] = blockIdx.x, __threadfence(), atomicAdd(turn, 1);
+    if (threadIdx.x == 32) order[atomicAdd(turn, 1)] = blockIdx.x;
 }
 
 // It reads one unchanged number over and over, as a thread that waits would, but it ends.

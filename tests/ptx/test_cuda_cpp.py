@@ -9,7 +9,7 @@ import torch
 
 from pytest_moeperf import KernelFailure, ptx
 from pytest_moeperf.core.hardware import gpu
-from pytest_moeperf.emulation.ptx.first_error import raising_the_first_error
+from pytest_moeperf.emulation.ptx.first_error import first_error, raising_the_first_error
 from pytest_moeperf.emulation.ptx.gpu import GPU
 from pytest_moeperf.emulation.ptx.tensor_map import encode_tiled
 
@@ -159,6 +159,8 @@ def test_code_that_was_compiled_beforehand_is_a_gap_unless_it_only_probes_at_imp
             run(ctypes.CDLL(str(tmp_path / "prebuilt.so")).run)
     with raising_the_first_error():
         assert isinstance(gpu(), str), "a request that runs no kernel still works"
+    assert first_error(None) is None, "a later test that passes stands"
+    assert isinstance(first_error(AssertionError()), ptx.NotEmulated), "one that fails may have lost a launch"
 
 
 def test_an_extension_for_another_build_of_torch_is_a_gap(extension, tmp_path):

@@ -7,6 +7,7 @@ import torch
 
 from pytest_moeperf import KernelFailure, ptx
 from pytest_moeperf.emulation.ptx.gpu import GPU
+from pytest_moeperf.emulation.ptx.kernel import orders
 from pytest_moeperf.emulation.ptx.pytorch.device import confine
 
 STORE = """.visible .entry store(.param .u64 to) {
@@ -23,6 +24,7 @@ OPERATIONS = {
     "a size that depends on values": lambda x: (x > 0).nonzero(),
     "a deep copy": copy.deepcopy,
     "DLPack": torch.from_dlpack,
+    "attention": lambda x: torch.nn.functional.scaled_dot_product_attention(x[None] * 0, x[None], x[None]).round(),
     "gradients": lambda x: torch.func.grad(lambda values: values.square().sum())(x),
 }
 
@@ -37,8 +39,8 @@ def emulated(use_gpu):
     use_gpu("h100", only_emulated=True)
 
 
-def store_at(address):
-    ptx.PtxKernel(STORE, ptx.H100).launch((1, 1, 1), (1, 1, 1), 0, [address.to_bytes(8, "little")])
+def store_at(address, grid=(1, 1, 1)):
+    ptx.PtxKernel(STORE, ptx.H100).launch(grid, (1, 1, 1), 0, [address.to_bytes(8, "little")])
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
@@ -62,6 +64,25 @@ def test_a_tensor_that_was_left_on_the_cpu_fails(h100, mix):
 
 def test_ids_can_be_counted_with_histc(h100):
     assert torch.histc(torch.tensor([1, 1, 3], device="cuda"), bins=4, min=0, max=3).tolist() == [0, 2, 0, 1]
+
+
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+def test_a_router_can_take_the_softmax_of_fp16_logits_in_fp32(h100, softmax):
+    results = []
+    for device in ("cpu", "cuda"):
+        logits = torch.arange(8.0, dtype=torch.float16, device=device).requires_grad_()
+        scores = softmax(logits, -1, dtype=torch.float32)
+        scores[-1].backward()
+        results.append([scores.cpu(), logits.grad.cpu()])
+    torch.testing.assert_close(*results)
+
+
+def test_the_peak_of_memory_outlives_its_tensor(h100):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.max_memory_allocated() == before + (1 << 20)
+    assert torch.cuda.memory_allocated() <= before
 
 
 def test_streams_events_generators_and_pinned_memory(h100):
@@ -90,6 +111,21 @@ def test_new_memory_is_nan(emulated):
         assert tensor.isnan().all()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_blocks_overlap_so_that_a_sum_without_an_atomic_loses_updates(emulated, seed):
+    orders.seed(seed)
+    sums = []
+    for adding in (
+        "red.global.add.u32 [%rd0], 1",
+        "ld.global.u32 %r0, [%rd0]; add.u32 %r0, %r0, 1; st.global.u32 [%rd0], %r0",
+    ):
+        total = torch.zeros(1, dtype=torch.int32, device="cuda")
+        text = STORE.replace("st.global.b32 [%rd0], 7", adding).replace(".reg", ".reg .b32 %r<1>; .reg")
+        ptx.PtxKernel(text, ptx.H100).launch((100, 1, 1), (1, 1, 1), 0, [total.data_ptr().to_bytes(8, "little")])
+        sums.append(total.item())
+    assert sums[1] < sums[0] == 100
+
+
 def test_a_kernel_reaches_live_tensors_and_nothing_else(emulated):
     counts, on_cpu = torch.zeros(4, dtype=torch.int32, device="cuda") + 1, torch.zeros(4)
     start = counts.data_ptr()
@@ -113,13 +149,18 @@ def test_a_kernel_reaches_live_tensors_and_nothing_else(emulated):
     ("attempt", "kind", "words"),
     [
         (lambda: store_at(4096), KernelFailure, "outside the GPU's tensors"),
+        (lambda: store_at(0, grid=(1, 70000, 1)), KernelFailure, "cannot launch"),
+        (lambda: torch.profiler.profile().start(), ptx.NotEmulated, "does not know torch's profiler"),
+        (lambda: torch.ones(2, device="cuda:1"), ptx.NotEmulated, "there is no cuda:1"),
+        (lambda: torch.ones(2, device="cuda").to_sparse(), ptx.NotEmulated, "aten::_to_sparse"),
+        (lambda: torch.ones(2, device="cuda").cfloat().nansum(), ptx.NotEmulated, "aten::nansum"),
         (lambda: torch.cuda.CUDAGraph(), ptx.NotEmulated, "does not know torch's CUDAGraph"),
         (lambda: torch.cuda.memory_stats(), ptx.NotEmulated, "does not know torch's"),
         (lambda: torch.ones(2, device="cuda").to(torch.float8_e4m3fn).cumsum(0), ptx.NotEmulated, "aten::cumsum"),
     ],
 )
 def test_a_fault_or_a_gap_that_was_caught_is_raised_again_once(emulated, attempt, kind, words):
-    with pytest.raises((kind, NotImplementedError)):
+    with pytest.raises((kind, RuntimeError)):
         attempt()
     with pytest.raises(kind, match=words):
         GPU.synchronize()

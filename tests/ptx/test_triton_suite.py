@@ -91,12 +91,79 @@ def test_tuning_shows():
 def test_kernel(moe_kernel):
     moe_kernel.check()
 """
+OTHER_STYLES = """
+import unittest, pytest, torch
+from hypothesis import given, settings, strategies
+from mine import copy_to
+from pytest_moeperf import Model
+
+def is_copied(idle_block):
+    out = torch.zeros(32, dtype=torch.bfloat16, device="cuda")
+    copy_to[(1,)](out, out + 1, 32, idle_block)
+    return out.all()
+
+@pytest.fixture(scope="session")
+def once(set_ups=[]):
+    assert not set_ups
+    set_ups.append(1)
+    yield
+    raise ValueError("the last teardown")
+
+@pytest.fixture(scope="module")
+def copied():
+    return is_copied(256)
+
+@pytest.mark.parametrize("turn", range(2))
+def test_wide_fixture(copied, turn):
+    assert copied
+
+@pytest.mark.moe_cases(model=Model(4, 2, 64, 64), tokens=4)
+def test_run(moe_kernel, moe_batch):
+    assert moe_kernel.run(moe_batch).any()
+
+class Case(unittest.TestCase):
+    def test_case(self):
+        self.assertTrue(is_copied(256))
+
+class TestLast:
+    @settings(max_examples=2, deadline=None)
+    @given(strategies.integers(0, 9))
+    def test_last(self, once, idle_block):
+        assert is_copied(idle_block)
+"""
 
 
-def test_each_config_is_checked_and_the_lines_that_never_ran_are_named(pytester, monkeypatch):
+@pytest.fixture(autouse=True)
+def _variables(pytester, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(CACHE))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
+def test_each_config_is_checked_in_any_style_of_test_and_never_by_the_interpreter(pytester, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    pytester.makepyfile(mine=KERNEL, test_it=OTHER_STYLES)
+    result = pytester.runpytest_subprocess("--moe-emulate=l40s", "--moe-kernel=mine:Mine")
+    result.assert_outcomes(passed=1, failed=4, errors=1)
+    named = "*copy_to ran with BLOCK: 256,*"
+    result.stdout.fnmatch_lines(
+        [
+            "*ValueError: the last teardown",
+            *["*_ test_wide_fixture*", named] * 2,
+            *["*_ test_run*", named, "*_ Case.test_case*", named],
+            "copy_to: 2 autotune configs checked",
+        ]
+    )
+
+
+def test_a_function_that_is_not_declared_for_a_gpu_is_told_so(pytester):
+    pytester.makepyfile(mine=KERNEL.replace("assert triton.runtime", "# "), test_it=TESTS)
+    result = pytester.runpytest_subprocess("--moe-emulate=l40s", "--moe-kernel=mine:layer", "-k", "test_kernel")
+    result.stdout.fnmatch_lines(['*it asks for a GPU, but runs on the CPU; *hardware=Needs("cuda")*'])
+    assert result.ret == 2
+
+
+def test_each_config_is_checked_and_the_lines_that_never_ran_are_named(pytester):
     lines = pytester.makepyfile(mine=KERNEL, test_it=TESTS).read_text().splitlines()
     never = [number for number, line in enumerate(lines, 1) if line.endswith("# never")]
     result = pytester.runpytest_subprocess(

@@ -52,7 +52,7 @@ def content_of(file: str) -> str:
 def output_of(*command: object) -> str:
     """Takes the words of a command, runs it, and returns what it printed. If it fails, so does the kernel."""
     if not shutil.which(str(command[0])):
-        raise NotEmulated(f"it takes {command[0]}, which was not found")
+        raise NotEmulated(f"it needs {command[0]}, which was not found")
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line or "undefined" in line]

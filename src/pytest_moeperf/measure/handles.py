@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput, CouldNotRun, KernelFailure
 from ..core.outcome import Ground, Outcome
+from ..emulation.ptx.gpu import GPU
 from ..kernels.registry import registered
 from ..ops import Case, operation_of
 from ..ops.verdict import judge_agreement
@@ -30,6 +31,9 @@ class KernelHandle:
         self, job: Job, settings: Settings, pool: WorkerPool, checks: list[Check], own: OwnInputs | None = None
     ) -> None:
         """Each check is added to `checks`, from which the test's result is made."""
+        if GPU.choice:
+            # The test is being run again, for this autotune config.
+            job = replace(job, config=GPU.choice)
         self._job, self._settings, self._pool, self._checks = job, settings, pool, checks
         self._own = own
 
@@ -57,6 +61,8 @@ class KernelHandle:
         """Takes a batch, and returns its output unjudged. Fails if the call crashes, or writes outside `batch.out`."""
         self._use_own_weights()
         outputs, result = run(self._job, self._pool, [batch])
+        # Only the test can judge this output, so it must run again for each of the other configs.
+        GPU.note_tunings(result.launches.tunings)
         self._enforced(result)
         return outputs[0]
 

@@ -18,12 +18,16 @@ from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
+
 from ..core.errors import FailureKind, KernelFailure, NotEmulated, exhaustion
 from .host import Host
 from .transport import Channel
 
 # A request is a few names of modules, so this never cuts one short.
 REQUEST_BYTES = 1 << 16
+# These files raise when torch or Triton finds no GPU.
+ASKING_FOR_A_GPU = ("/torch/cuda/__init__.py", "/triton/runtime/driver.py")
 
 
 def main(descriptor: int) -> None:
@@ -139,6 +143,9 @@ def answer(
         ]
         summary = "".join(traceback.format_exception_only(error)).strip()
         message = f"the adapter raised {summary}\n{''.join(traceback.format_list(frames))}".rstrip()
+        if frames and frames[-1].filename.endswith(ASKING_FOR_A_GPU) and not torch.cuda.is_available():
+            remedy = 'give as_kernel or its adapter hardware=Needs("cuda")'
+            return None, KernelFailure(f"it asks for a GPU, but runs on the CPU; {remedy}", FailureKind.UNUSABLE)
         # A library that is opened only when it is first needed may be missing or broken just as well.
         kind = FailureKind.UNUSABLE if isinstance(error, ImportError | OSError) else FailureKind.EXCEPTION
         return None, KernelFailure(message, kind)

@@ -6,6 +6,8 @@ from ...core import hardware
 from ...core.hardware import SM100_FAMILY, Gpu, Needs
 from .cards import B200, CARDS, H100, Card
 
+TRY_THE_EMULATOR = "pytest --moe-emulate=cuda checks it on a CPU"
+
 
 def named_card(wanted: Collection[str]) -> Card | None:
     return next((CARDS[name] for name in wanted if name in CARDS), None)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from torch.multiprocessing.spawn import ProcessException
+
 from ...core.errors import NotEmulated
 from .gpu import GPU
 from .prebuilt import gap_of_loading
@@ -13,7 +15,9 @@ from .prebuilt import gap_of_loading
 def first_error(raised: BaseException | None) -> Exception | None:
     """The first fault or gap since this was last asked, or else a gap behind what the program has raised."""
     try:
-        GPU.synchronize()
+        GPU.raise_kept_error()
+        if raised:
+            GPU.synchronize()
     except Exception as error:
         return error
     return _gap_behind(raised)
@@ -26,6 +30,8 @@ def _gap_behind(error: BaseException | None) -> NotEmulated | None:
             return error
         if gap := gap_of_loading(error):
             return gap
+        if isinstance(error, ProcessException):
+            return NotEmulated("a process that it started has failed, and such a process has no emulated GPU")
         if _is_our_mistake(error):
             return NotEmulated(f"the emulator itself failed, with {error!r}")
         if isinstance(error, BaseExceptionGroup):

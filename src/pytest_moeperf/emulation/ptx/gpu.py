@@ -1,6 +1,6 @@
 """The state of this process's emulated GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -35,9 +35,12 @@ class EmulatedGpu:
     tunings: list[Tuning] = field(default_factory=list)
     """Whoever sets `choice` reads and clears these."""
     lasting_gap: str | None = None
-    """It says why nothing that this process computes from now on can be judged."""
+    """It says why any failure in this process may from now on be no fault of the program's."""
     error: Exception | None = None
     """It is the first fault or gap since the last `synchronize`."""
+
+    def note_tunings(self, tunings: Iterable[Tuning]) -> None:
+        self.tunings += [tuning for tuning in tunings if tuning not in self.tunings]
 
     def keep(self, error: Error) -> Error:
         """The program may catch a fault or a gap and go on, so `synchronize` raises it again."""

@@ -83,7 +83,8 @@ class PtxKernel:
         A failure calls those by their names.
         """
         program, threads = self.program, math.prod(block)
-        self._check_sizes(tuple(grid), tuple(block), self.static_shared_bytes + shared_bytes)
+        if reason := self._why_invalid(tuple(grid), tuple(block), self.static_shared_bytes + shared_bytes):
+            raise GPU.keep(KernelFailure(reason))
         parameters = _aligned(b"", program.sizes["param"])
         for (offset, size), given in zip(program.parameters, arguments, strict=True):
             parameters[offset : offset + size] = np.frombuffer(given, np.uint8)
@@ -112,16 +113,17 @@ class PtxKernel:
                 raise GPU.lacks(f"the emulator does not know {message}")
             raise GPU.keep(KernelFailure(message))
 
-    def _check_sizes(self, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int) -> None:
+    def _why_invalid(self, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int) -> str | None:
         program, threads = self.program, math.prod(block)
         if program.required_block not in (None, block):
-            raise KernelFailure(f"the kernel takes blocks of {program.required_block} threads, not {block}")
+            return f"the kernel takes blocks of {program.required_block} threads, not {block}"
         if threads > program.most_threads:
-            raise KernelFailure(f"the kernel takes blocks of at most {program.most_threads} threads, not {threads}")
+            return f"the kernel takes blocks of at most {program.most_threads} threads, not {threads}"
         sizes_fit = all(0 < size <= most for size, most in zip(grid + block, LARGEST_GRID + LARGEST_BLOCK, strict=True))
         if not sizes_fit or shared_bytes > self._card.shared_bytes:
             asked = f"a grid of {grid} blocks of {block} threads and {shared_bytes} shared bytes"
-            raise KernelFailure(f"an {self._card.name} cannot launch {asked}")
+            return f"an {self._card.name} cannot launch {asked}"
+        return None
 
     def _message(self, named: Mapping[str, Span], unnamed: Sequence[Span]) -> str:
         message = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(machine()[0], "ptx_message"))).decode()

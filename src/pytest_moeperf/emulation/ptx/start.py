@@ -1,6 +1,8 @@
 """Giving this process an emulated GPU."""
 
+import os
 from importlib.util import find_spec
+from unittest.mock import patch
 
 from ...core.errors import NotEmulated
 from .cards import Card
@@ -31,8 +33,16 @@ def pretend(card: Card) -> None:
 
 
 def _start_triton(card: Card) -> None:
-    from .triton_backend.driver import use_triton_driver
-    from .triton_backend.tuning import tune_by_choice
+    # Triton's interpreter would bypass the emulator. Other processes keep the variable, for kernels on the CPU.
+    with patch.dict(os.environ, TRITON_INTERPRET="0"):
+        from triton import JITFunction, knobs, language
+
+        from .triton_backend.driver import use_triton_driver
+        from .triton_backend.tuning import tune_by_choice
+
+        knobs.runtime.interpret = False
+    if not isinstance(language.cdiv, JITFunction):
+        raise NotEmulated("Triton was imported with TRITON_INTERPRET before the GPU was set up; unset that variable")
 
     use_triton_driver(card)
     tune_by_choice()

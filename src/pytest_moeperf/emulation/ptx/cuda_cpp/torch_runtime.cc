@@ -35,11 +35,18 @@ bool CUDAStream::query() const { return true; }
 void CUDAStream::synchronize() const { device_synchronize(); }
 #endif
 
-// The type of the line's number differs between releases.
-template <class Line> Line line_type(void (*)(int32_t, const char *, const char *, Line, bool));
+// The type of the line's number differs between releases, and newer ones also take the driver's log.
+template <class Line, class... Log> Line line_type(void (*)(int32_t, const char *, const char *, Line, bool, Log...));
 using Line = decltype(line_type(c10_cuda_check_implementation));
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+#define AND_THE_LOG , CUDAErrorLogCapture *
+CUDAErrorLogCapture::CUDAErrorLogCapture() noexcept {}
+std::string CUDAErrorLogCapture::get_error_log_suffix() noexcept { return ""; }
+#else
+#define AND_THE_LOG
+#endif
 
-void c10_cuda_check_implementation(const int32_t error, const char *file, const char *, const Line line, const bool) {
+void c10_cuda_check_implementation(const int32_t error, const char *file, const char *, const Line line, const bool AND_THE_LOG) {
     if (!error) return;
     cudaGetLastError();
     TORCH_CHECK(false, "CUDA error at ", file, ":", line, ": ", cudaGetErrorString((cudaError_t)error));

@@ -12,7 +12,7 @@ typedef struct Warp Warp;
 typedef struct Block Block;
 
 // instructions/entry.py has the same kinds. program.py fills in an Instruction, and kernel.py a Launch.
-enum Kind { PURE, EFFECT, POLL, COLLECTIVE, BARRIER, BRANCH, EXIT };
+enum Kind { PURE, EFFECT, POLL, COLLECTIVE, BARRIER, BRANCH, EXIT, STORE };
 typedef struct {
     void (*run)(Warp *, const s64 *operands, u32 lanes);
     s64 kind, guard, guard_is_negated, operands;
@@ -64,7 +64,9 @@ struct Block {
     u32 epoch;
     u32 *tensor_memory, allocated;  // Each bit of `allocated` stands for 32 columns.
     u32 place[3], multiprocessor, warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS], ayes[BARRIERS], noes[BARRIERS];
+    u32 pauses;  // It stops before its first store to global memory, while the rest of its wave runs.
     u64 clock;
+    Block *next_spare;
     Warp warps[LANES];
 };
 

@@ -20,7 +20,8 @@ struct Machine ptx;
 char ptx_message[4096];
 static jmp_buf ending;
 static Block **live, *spare;
-static u32 live_count, *order;
+static u32 live_count, *order, started, wave_end;
+static void start_wave(void);
 
 #define SAY(...) snprintf(ptx_message + strlen(ptx_message), sizeof ptx_message - strlen(ptx_message), __VA_ARGS__)
 
@@ -145,6 +146,8 @@ static void run_warp(Warp *warp) {
             if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) continue;
             ptx.launch.executed[at] = 1;
             switch (it->kind) {
+            case STORE:
+                if (warp->block->pauses) start_wave(), ptx.warp = warp, ptx.instruction = at;
             case EFFECT:
                 ptx.progress++;
             case PURE:
@@ -204,13 +207,15 @@ static Block *new_block(u32 number) {
     Block *block = spare ?: aligned_alloc(1024, (writes + write_bytes + 1023) & ~1023ul);
     // No epoch comes twice in a launch, so what an earlier block wrote need not be cleared.
     if (!spare) memset((char *)block + writes, 0, write_bytes);
-    spare = NULL;
+    else spare = spare->next_spare;
     *block = (Block){
         .shared = memset((char *)block + head, GARBAGE, shared),
         .writes = (Write *)((char *)block + writes),
         .epoch = ++ptx.epochs,
         .warp_count = warps,
         .live_warps = warps,
+        // A block that pauses loses the updates of others, and one that does not overwrites what they have yet to read.
+        .pauses = ptx_random(2),
     };
     block->multiprocessor = number % launch->multiprocessors;
     FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
@@ -232,8 +237,8 @@ static Block *new_block(u32 number) {
 static void drop_block(u32 index) {
     Block *block = live[index];
     for (u32 warp = 0; warp < block->warp_count; warp++) free(block->warps[warp].pending);
-    free(block->tensor_memory), free(spare);
-    spare = block, live[index] = live[--live_count];
+    free(block->tensor_memory);
+    block->next_spare = spare, spare = block, live[index] = live[--live_count];
 }
 
 static void run_block(u32 index) {
@@ -295,13 +300,19 @@ static int wait_only_for_barriers(void) {
 
 static int are_stuck(u32 idle) { return idle && (are_in_a_circle(idle) || (idle > MOST_TRIES && wait_only_for_barriers())); }
 
+static void start_wave(void) {
+    while (started < wave_end) {
+        live[live_count++] = new_block(order[started++]);
+        run_block(live_count - 1);
+    }
+}
+
 static void run_blocks(u32 count) {
-    for (u32 started = 0, idle = 0; (started < count || live_count) && !are_stuck(idle);) {
+    started = 0;
+    for (u32 idle = 0; (started < count || live_count) && !are_stuck(idle);) {
         u64 before = ptx.progress + started;
-        for (u32 fresh = 0; fresh < WAVE && started < count; fresh++) {
-            live[live_count++] = new_block(order[started++]);
-            run_block(live_count - 1);
-        }
+        wave_end = op_min(started + WAVE, count);
+        start_wave();
         for (u32 index = live_count; index--;) run_block(index);
         idle = before == ptx.progress + started ? idle + 1 : 0;
     }
@@ -324,7 +335,7 @@ enum Status ptx_launch(const Launch *launch) {
     if (status == DONE) run_blocks(count);
     while (live_count) drop_block(0);
     ptx_drop_transfers();
-    free(live), free(order), free(spare);
-    spare = NULL;
+    free(live), free(order);
+    for (Block *block; (block = spare); free(block)) spare = block->next_spare;
     return status;
 }

@@ -26,6 +26,7 @@ def gap_of_loading(error: BaseException) -> NotEmulated | None:
 def _report(caller: bytes, is_launch: bool) -> None:
     if is_launch or not _is_importing():
         reason = f"{Path(os.fsdecode(caller)).name} was compiled beforehand, and calls NVIDIA's driver; {REMEDY}"
+        GPU.lacks(reason)
         # The runtime remembers that it found no GPU, so from now on it fails without a sign.
         GPU.lasting_gap = GPU.lasting_gap or reason
 

@@ -15,7 +15,7 @@ from ..cards import REGISTERS, USUAL_SHARED_BYTES, Card
 from ..gpu import GPU
 from ..translation.program import LANES
 from ..translation.syntax import MOST_THREADS
-from .device import TORCH
+from .device import TORCH, allocated_bytes, peak_bytes, reset_peak
 
 # Libraries choose instructions by this, and the PTX of this release is known.
 CUDA_VERSION = "13.0"
@@ -82,10 +82,6 @@ def _properties(card: Card) -> SimpleNamespace:
     )
 
 
-def _allocated(*_: object, **__: object) -> int:
-    return sum(end - start for start, end in GPU.live_spans())
-
-
 def _answering(answer: object) -> Callable[..., object]:
     return lambda *_, **__: answer
 
@@ -102,7 +98,7 @@ def _replace_the_driver() -> None:
     answers: dict[str, object] = {"getDeviceCount": 1, "isInBadFork": False, "isCurrentStreamCapturing": False}
     answers |= dict.fromkeys(("getDevice", "exchangeDevice", "maybeExchangeDevice", "getCurrentRawStream"), 0)
     answers |= dict.fromkeys(("setDevice", "setStream", "synchronize", "sleep", "emptyCache", "ipc_collect"))
-    answers |= dict.fromkeys(("resetPeakMemoryStats", "clearCublasWorkspaces"))
+    answers["clearCublasWorkspaces"] = None
     for name, answer in answers.items():
         setattr(torch._C, f"_cuda_{name}", _answering(answer))
     stream = Stream()
@@ -117,10 +113,14 @@ def _replace_the_driver() -> None:
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _answering(0)),
         **dict.fromkeys(("current_stream", "default_stream"), _answering(stream)),
         **dict.fromkeys(("is_current_stream_capturing", "_is_in_bad_fork"), _answering(False)),
-        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), _allocated),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), allocated_bytes),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), peak_bytes),
+        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), reset_peak),
     }
     vars(torch.cuda).update(members)
     torch.cuda.CUDAGraph.__new__ = partial(_refuse, "CUDAGraph")  # type: ignore[method-assign]
+    # A CUDA build's profiler would start the real runtime, and no build's would see a launch.
+    torch.autograd.profiler._prepare_profiler = partial(_refuse, "profiler")  # type: ignore[attr-defined]
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _answering(0)))
     torch.version.cuda = torch.version.cuda or CUDA_VERSION
     # torch.compile would tune its kernels by their times, so its functions run as they are written.
@@ -132,6 +132,6 @@ def report_card(card: Card) -> None:
     members = {
         "get_device_properties": _answering(_properties(card)),
         "get_arch_list": _answering(["sm_{}{}".format(*card.capability)]),
-        "mem_get_info": lambda device=None: (card.memory_bytes - _allocated(), card.memory_bytes),
+        "mem_get_info": lambda device=None: (card.memory_bytes - allocated_bytes(), card.memory_bytes),
     }
     vars(torch.cuda).update(members)

@@ -21,11 +21,13 @@ struct Span { char *start, *end; };
 std::mutex spans_lock;
 // For each allocation, this has the part that a kernel may touch. Tensors are still freed after static objects are.
 auto &spans = *new std::map<char *, Span>;
-void (*report_gap)(const char *operation, const char *reason);
+size_t allocated_bytes, peak_bytes;
+void (*report_gap)(const char *reason);
 
 void release(void *allocation) {
     std::lock_guard<std::mutex> locked(spans_lock);
     spans.erase((char *)allocation);
+    if (allocation) allocated_bytes -= *(size_t *)allocation;
     free(allocation);
 }
 
@@ -42,6 +44,9 @@ struct Memory : c10::Allocator {
         char *start = (char *)memset((char *)allocation + gap, GARBAGE, size);
         std::lock_guard<std::mutex> locked(spans_lock);
         spans[(char *)allocation] = {start, start + size};
+        // The size is kept in the gap, for `release`.
+        allocated_bytes += *(size_t *)allocation = device.is_cuda() ? size : 0;
+        peak_bytes = std::max(peak_bytes, allocated_bytes);
         return {start, allocation, release, device};
     }
     void copy_data(void *to, const void *from, size_t size) const override { memcpy(to, from, size); }
@@ -59,7 +64,12 @@ Span *span_at(const void *address) {
 struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     c10::Device exchangeDevice(c10::Device device) const override { return setDevice(device), GPU; }
     c10::Device getDevice() const override { return GPU; }
-    void setDevice(c10::Device device) const override { TORCH_CHECK(device.index() <= 0, "there is no ", device, ": one GPU is emulated"); }
+    void setDevice(c10::Device device) const override {
+        if (device.index() <= 0) return;
+        std::string reason = c10::str("there is no ", device, ", since one GPU is emulated");
+        report_gap(reason.c_str());
+        TORCH_CHECK(false, reason);
+    }
     c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, GPU); }
     c10::Stream getDefaultStream(c10::Device) const override { return getStream(GPU); }
     c10::Stream getNewStream(c10::Device, int) const override { return getStream(GPU); }
@@ -174,13 +184,8 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
 
     Lent lent;
     for (size_t place = first; place < stack->size(); place++) lent.take((*stack)[place]);
-    try {
-        at::AutoDispatchBelowADInplaceOrView below;
-        op.callBoxed(stack);
-    } catch (const c10::NotImplementedError &error) {
-        report_gap(name.c_str(), error.what_without_backtrace());
-        throw;
-    }
+    at::AutoDispatchBelowADInplaceOrView below;
+    op.callBoxed(stack);
     if (target && !target->is_cuda()) return;
     bool has_contents = name.rfind("aten::empty", 0) && name.rfind("aten::new_empty", 0);
     for (size_t place = first; place < stack->size(); place++)
@@ -190,9 +195,22 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
         });
 }
 
+void run_or_report(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+    try {
+        run_on_cpu(op, stack);
+    } catch (const c10::Error &error) {
+        std::string reason = error.what_without_backtrace();
+        // Some of the CPU's limits are plain errors, which only their words tell from a mistake in the arguments.
+        bool is_limit = reason.find("CPU") != reason.npos && reason.find("support") != reason.npos;
+        if (is_limit || dynamic_cast<const c10::NotImplementedError *>(&error))
+            report_gap(c10::str("torch's CPU code cannot compute ", op.schema().name(), " for the GPU: ", reason).c_str());
+        throw;
+    }
+}
+
 }  // namespace
 
-extern "C" void ptx_start_device(void (*report)(const char *, const char *)) {
+extern "C" void ptx_start_device(void (*report)(const char *)) {
     report_gap = report;
     c10::SetAllocator(c10::kCUDA, &gpu_memory, UINT8_MAX);
     c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new Guard);
@@ -210,7 +228,7 @@ extern "C" void ptx_start_device(void (*report)(const char *, const char *)) {
         if (!op || name.getNamespace() != "aten") continue;
         bool decomposes = op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
         if (!decomposes || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA))
-            library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
+            library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<run_or_report>());
     }
 }
 
@@ -225,3 +243,7 @@ extern "C" void ptx_confine(char *start, char *end) {
     std::lock_guard<std::mutex> locked(spans_lock);
     std::prev(spans.upper_bound(start))->second = {start, end};
 }
+
+extern "C" size_t ptx_allocated_bytes() { return allocated_bytes; }
+extern "C" size_t ptx_peak_bytes() { return peak_bytes; }
+extern "C" void ptx_reset_peak() { peak_bytes = allocated_bytes; }

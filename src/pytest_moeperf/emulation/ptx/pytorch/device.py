@@ -1,7 +1,6 @@
 """Giving torch a CUDA device, whose tensors lie in the host's memory. device.cc is that device."""
 
 import ctypes
-import warnings
 from ctypes import c_char_p, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -15,16 +14,17 @@ from ....core.compilers import compiler_key
 from ....core.errors import KernelFailure, NotEmulated
 from ...building import cached, output_of
 from ..gpu import GPU
+from .operators import replace_operators
 
 SOURCE, TORCH = Path(__file__).with_suffix(".cc"), Path(torch.__file__).parent
 
 
-def _report_gap(operation: bytes, reason: bytes) -> None:
-    sentence = reason.decode().partition(". ")[0]
-    GPU.lacks(f"torch's CPU code computes its operators here, and lacks this {operation.decode()}: {sentence}")
+def _report_gap(reason: bytes) -> None:
+    first_sentence = reason.decode().partition(". ")[0]
+    GPU.lacks(first_sentence)
 
 
-REPORT_GAP = ctypes.CFUNCTYPE(None, c_char_p, c_char_p)(_report_gap)
+REPORT_GAP = ctypes.CFUNCTYPE(None, c_char_p)(_report_gap)
 
 
 @cache
@@ -39,7 +39,8 @@ def _library() -> ctypes.CDLL:
 
     key = (SOURCE.read_text(), str(torch.__version__), torch.version.git_version, compiler_key("g++"))
     library = ctypes.CDLL(str(cached("torch-device.so", key, make)))
-    library.ptx_live_spans.restype = c_size_t
+    for function in (library.ptx_live_spans, library.ptx_allocated_bytes, library.ptx_peak_bytes):
+        function.restype = c_size_t
     return library
 
 
@@ -47,8 +48,7 @@ def _library() -> ctypes.CDLL:
 def start_device() -> None:
     _library().ptx_start_device(REPORT_GAP)
     GPU.live_spans = _live_spans
-    with warnings.catch_warnings(action="ignore"):
-        torch.library.impl("aten::histc", "CUDA", _histogram)
+    replace_operators()
     torch.UntypedStorage.__new__ = _new_storage  # type: ignore[method-assign, assignment]
 
 
@@ -59,9 +59,16 @@ def _new_storage(kind: type, *arguments: Any, **options: Any) -> object:
     return torch._C.StorageBase.__new__(kind, *arguments, **options)
 
 
-def _histogram(values: Tensor, *arguments: float) -> Tensor:
-    """MoE layers count their ids with `histc`, which takes integers only on a GPU."""
-    return torch.histc(values.cpu().double(), *arguments).to(values)  # type: ignore[arg-type]
+def allocated_bytes(device: object = None) -> int:
+    return int(_library().ptx_allocated_bytes())
+
+
+def peak_bytes(device: object = None) -> int:
+    return int(_library().ptx_peak_bytes())
+
+
+def reset_peak(device: object = None) -> None:
+    _library().ptx_reset_peak()
 
 
 def _live_spans() -> list[tuple[int, int]]:

@@ -172,7 +172,7 @@ class _Walk:
         if not own:
             return False
         numbers = np.concatenate(own)
-        effects = numbers[np.isin(self.kinds[numbers], (Kind.EFFECT, Kind.POLL))]
+        effects = numbers[np.isin(self.kinds[numbers], (Kind.EFFECT, Kind.POLL, Kind.STORE))]
         if len(effects):
             return not self.reached[effects].any()
         return not needs_effects and not self.reached[numbers].any()

@@ -13,10 +13,11 @@ from ..gpu import GPU, Tuning
 
 
 class _Choices(dict[object, Any]):
-    """In place of a tuner's best config for each key, all those that fit the GPU."""
+    """A tuner's best config for each key. Asked for one, it gives the chosen one of all that fit the GPU."""
 
     def __init__(self, kernel: str) -> None:
         self._kernel, self._fitting = kernel, list[object]()
+        self._configs: dict[object, list[object]] = {}
         self.current: object = None
 
     def fits(self, config: object) -> None:
@@ -26,13 +27,13 @@ class _Choices(dict[object, Any]):
         self.current, self._fitting = None, []
 
     def __setitem__(self, key: object, best: object) -> None:
-        super().__setitem__(key, self._fitting or [best])
+        super().__setitem__(key, best)
+        self._configs[key] = self._fitting or [best]
 
     def __getitem__(self, key: object) -> object:
-        configs = super().__getitem__(key)
+        configs = self._configs[key]
         self.current = configs[GPU.choice % len(configs)]
-        if (tuning := Tuning(self._kernel, str(self.current), len(configs))) not in GPU.tunings:
-            GPU.tunings.append(tuning)
+        GPU.note_tunings([Tuning(self._kernel, str(self.current), len(configs))])
         return self.current
 
     @contextmanager

@@ -15,6 +15,8 @@ class Kind(IntEnum):
     BARRIER = 4
     BRANCH = 5
     EXIT = 6
+    STORE = 7
+    """An effect that other blocks may see, so its block may first let them run."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ TYPES = {
     "f64": "f64",
 }
 
-EFFECT, POLL, COLLECTIVE = Kind.EFFECT, Kind.POLL, Kind.COLLECTIVE
+EFFECT, POLL, COLLECTIVE, STORE = Kind.EFFECT, Kind.POLL, Kind.COLLECTIVE, Kind.STORE
 FTZ = "(?:.ftz)?"
 NAN = "(?:.(?P<nan>NaN))?"
 SPACE = "(?:.(?P<space>global|shared|local|param|const)(?:::cta)?)?"

@@ -1,8 +1,9 @@
 """Loads, stores and atomics."""
 
-from .entry import EFFECT, HINTS, ORDER, POLL, SHARED, SPACE, VECTOR, I
+from .entry import EFFECT, HINTS, ORDER, POLL, SHARED, SPACE, STORE, VECTOR, I
 
 LOAD = "$T *from = in_$space(warp, lane, p, $N / 8 * d_count); FOR(i, d_count) d[i] = from[i]"
+WRITE = "$T *to = note_write(warp, in_$space(warp, lane, p, $N / 8 * a_count)); FOR(i, a_count) to[i] = a[i]"
 CELL = "$T *cell = note_write(warp, in_$space(warp, lane, p, $N / 8)); d = *cell; warp->polled_address = (u64)cell;"
 # Each register of the vector has one half or two.
 ADD_HALVES = """enum { halves = sizeof "$pair" == 1 ? 1 : 2 };
@@ -28,12 +29,8 @@ MEMORY = [
         f"{LOAD}; warp->polled_address = (u64)from",
         POLL,
     ),
-    I(
-        f"st(?:.weak)?{ORDER}*{SPACE}{ORDER}*{HINTS}{VECTOR}.<data>",
-        "[p], {a}, policy?",
-        "$T *to = note_write(warp, in_$space(warp, lane, p, $N / 8 * a_count)); FOR(i, a_count) to[i] = a[i]",
-        EFFECT,
-    ),
+    I(f"st(?:.weak)?(?:.(?P<space>global))?{HINTS}{VECTOR}.<data>", "[p], {a}, policy?", WRITE, STORE),
+    I(f"st(?:.weak)?{ORDER}*{SPACE}{ORDER}*{HINTS}{VECTOR}.<data>", "[p], {a}, policy?", WRITE, EFFECT),
     I(
         f"{ATOM}.(?P<op>add|min|max|and|or|xor|exch|inc|dec){ORDER}*{HINTS}.<int bits f64>",
         "=d, [p], a, policy?",
