@@ -32,6 +32,7 @@ def test_counts(moe_kernel):
 
 
 @cases(model=Model(257, 2, 128, 128), format="fp8_block", tokens=[1, 24])
+@cases(model=Model(257, 2, 128, 128), format="fp8_block", tokens=24, activations="nan")
 @cases(op="routed_gemm", model=Model(257, 2, 256, 256), format="fp8_block", tokens=[1, 24])
 def test_shapes_with_tuned_configs(moe_kernel):
     """Libraries file their tuned block sizes by the experts and their width, and those sizes reach other code.
