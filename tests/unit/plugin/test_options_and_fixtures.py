@@ -45,7 +45,12 @@ def test_markers_skip_with_the_cause(pytester, plain_machine):
     pytester.makepyfile(MARKED)
     result = pytester.runpytest("--strict-markers")
     result.assert_outcomes(passed=2, skipped=4)
-    result.stdout.fnmatch_lines(["*needs amx: this CPU has no amx_tile", "*needs cuda: no NVIDIA driver is installed"])
+    result.stdout.fnmatch_lines(
+        [
+            "*needs amx: this CPU has no amx_tile",
+            "*needs cuda: no NVIDIA driver is installed; pytest --moe-emulate=cuda checks it on a CPU",
+        ]
+    )
     pytester.runpytest("-o", "moe_markers=false").assert_outcomes(passed=6)
 
 
