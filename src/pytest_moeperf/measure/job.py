@@ -8,7 +8,7 @@ from typing import Any
 from ..core.hardware import Needs, gpu_is_exclusive
 from ..core.machine import Machine, this_machine
 from ..core.memory import PROCESSES, SERVER, WORKER, Memory
-from ..emulation.ptx.choice import TRY_THE_EMULATOR, obstacle_on
+from ..emulation.ptx.choice import obstacle_on, with_emulator_hint
 from ..kernels.base import FEATURES, Kernel
 from ..kernels.spec import KernelSpec
 from ..ops import Case, operation_of
@@ -79,8 +79,7 @@ class Job:
             return obstacle_on(self.spec.process.named_card, needs)
         # A launcher may be an emulator of AMX too, which only its worker can tell.
         reason = needs.obstacle(self.spec.process.emulated or ("amx" if self.spec.process.launcher else ""))
-        can_be_emulated = needs.marker != "amx" and needs == self.needs
-        return f"{reason}; {TRY_THE_EMULATOR}" if reason and can_be_emulated else reason
+        return with_emulator_hint(reason, needs) if needs == self.needs else reason
 
     @property
     def device(self) -> type[Device]:

@@ -11,7 +11,7 @@ from ..core.markers import HARDWARE
 from ..core.outcome import Ground, Outcome
 from ..core.report import Finding, could_not_run, never_ran
 from ..core.text import counted, first_few
-from ..emulation.ptx.choice import TRY_THE_EMULATOR, card_to_emulate, obstacle_on
+from ..emulation.ptx.choice import card_to_emulate, obstacle_on, with_emulator_hint
 from .items import is_ours, parameter_of
 from .options import emulated, listed, value_of
 from .record import Record, record_of, tried_by
@@ -55,9 +55,7 @@ def missing_hardware(item: pytest.Item) -> str | None:
         elif is_ours(item):
             reason = parameter_of(item).obstacle(needs)
         else:
-            reason = needs.obstacle()
-            if reason and marker.name != "amx":
-                reason += f"; {TRY_THE_EMULATOR}"
+            reason = with_emulator_hint(needs.obstacle(), needs)
         if reason:
             return reason
         if marker.name in listed(item.config, "moe_require"):

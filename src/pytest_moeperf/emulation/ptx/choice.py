@@ -6,8 +6,6 @@ from ...core import hardware
 from ...core.hardware import SM100_FAMILY, Gpu, Needs
 from .cards import B200, CARDS, H100, Card
 
-TRY_THE_EMULATOR = "pytest --moe-emulate=cuda checks it on a CPU"
-
 
 def named_card(wanted: Collection[str]) -> Card | None:
     return next((CARDS[name] for name in wanted if name in CARDS), None)
@@ -28,6 +26,13 @@ def card_to_emulate(wanted: Collection[str], marker: str = "cuda") -> Card | Non
         real = hardware.gpu()
         return None if isinstance(real, Gpu) and real.capability == card.capability else card
     return usual_card(marker) if "cuda" in wanted and hardware.why_unusable(marker) else None
+
+
+def with_emulator_hint(reason: str | None, needs: Needs) -> str | None:
+    """`reason` says why the machine does not meet these needs, if it does not."""
+    if reason and needs.marker != "amx":
+        return f"{reason}; pytest --moe-emulate=cuda checks it on a CPU"
+    return reason
 
 
 def obstacle_on(card: Card, needs: Needs) -> str | None:
