@@ -26,7 +26,7 @@ def nvcc() -> Path:
     if not (program := shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))):
         raise NotEmulated("it needs nvcc; get it with: pip install 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]'")
     if not shutil.which("g++"):
-        raise NotEmulated("nvcc takes g++, which was not found")
+        raise NotEmulated("nvcc needs g++, which was not found")
     return Path(program)
 
 
