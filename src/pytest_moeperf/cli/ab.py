@@ -14,8 +14,10 @@ from ..core.report import Report
 from ..measure.across_builds import NOT_CORRECT, checked_of, compare_timings
 from ..ops import operation_of
 from ..runner.benchmarks import Benchmark
-from ..runs.comparison import Compared, Comparison
+from ..runs.compared import Compared
+from ..runs.comparison import Comparison
 from ..runs.correctness import correctness_change
+from ..runs.counts import compare_counts
 from .across_builds.arguments import BUILD_HELP, add_build_arguments, workbench
 from .across_builds.findings import findings_in, notes_in, origin_in, unmatched_in
 from .across_builds.sweeps import run_sweeps
@@ -50,12 +52,11 @@ def run(options: Namespace) -> int:
         timed = run_benchmarks(options, [baseline, candidate], () if are_kernels else LABELS, bench)
         sweeps, interrupted = run_sweeps(options, timed, bench)
 
-    compared = [_compared(case, options.threshold, are_kernels) for case in timed.cases]
     comparison = Comparison(
         baseline.name,
         candidate.name,
         options.threshold,
-        cases=list(filter(None, compared)),
+        cases=[change for case in timed.cases for change in _compared(case, options.threshold, are_kernels)],
         unmatched=unmatched_in(timed),
         cpu=bench.collection.cpu,
         base_origin=origin_in(timed, baseline),
@@ -78,13 +79,15 @@ def _is_kernel(text: str) -> bool:
     return bool(KERNEL.fullmatch(text)) and not (commit_of(text) or shutil.which(text) or Path(text).is_dir())
 
 
-def _compared(case: CaseRun, threshold: float, are_kernels: bool) -> Compared | None:
+def _compared(case: CaseRun, threshold: float, are_kernels: bool) -> list[Compared]:
     name, (baseline, candidate) = case.benchmark.name, case.results.values()
     change = _wrong_kernels(case) if are_kernels else None
     if not change and baseline.timing and candidate.timing:
-        return compare_timings(name, baseline.timing, candidate.timing, threshold)
+        return [compare_timings(name, baseline.timing, candidate.timing, threshold)]
+    if not change and baseline.counted and candidate.counted:
+        return compare_counts(name, baseline.counted, candidate.counted)
     change = change or correctness_change(name, checked_of(baseline), checked_of(candidate))
-    return _with_workload(change, case.benchmark) if change else None
+    return [_with_workload(change, case.benchmark)] if change else []
 
 
 def _wrong_kernels(case: CaseRun) -> Compared | None:

@@ -27,10 +27,12 @@ from ..measure.job import Job
 from ..measure.measurement import admitted, measure
 from ..measure.results import Result
 from ..render.comparison import verdict_text
+from ..render.counts import changed_counts
 from ..render.sweep import tally_text
 from ..runner.accuracy import Key
-from ..runs.comparison import Compared, error_grew
+from ..runs.compared import Compared, error_grew
 from ..runs.correctness import correctness_change
+from ..runs.counts import compare_counts
 from ..runs.findings import judged
 from ..stats.rules import Once, Steps
 from .across_builds.arguments import Workbench, add_build_arguments, workbench
@@ -115,12 +117,14 @@ class _Bisector:
         self.untimed: list[Compared] = []
         """The cases that the good end gets wrong."""
         self.changes: list[tuple[Compared, Result]] = []
-        """For each case that both ends timed, how they compare, and the good end's result."""
+        """For each case that both ends timed or counted, how they compare, and the good end's result."""
         for case in ends.cases:
-            good, bad = case.results.values()
+            name, (good, bad) = case.benchmark.name, case.results.values()
             if good.timing and bad.timing:
-                change = compare_timings(case.benchmark.name, good.timing, bad.timing, options.threshold)
+                change = compare_timings(name, good.timing, bad.timing, options.threshold)
                 self.changes.append((change, good))
+            elif good.counted and bad.counted:
+                self.changes += [(case, good) for case in compare_counts(name, good.counted, bad.counted)]
 
     def find(self) -> None:
         """It searches for the gravest thing that the bad end has, and that the user has not allowed."""
@@ -141,7 +145,7 @@ class _Bisector:
         for case in self.ends.cases:
             good, bad = case.results.values()
             change = correctness_change(case.benchmark.name, checked_of(good), checked_of(bad))
-            if change is None or (good.timing and bad.timing):
+            if change is None or (good.timing and bad.timing) or (good.counted and bad.counted):
                 continue
             self.notes.append(f"{change.case}: {change.note}")
             if self._fails(change):
@@ -173,9 +177,13 @@ class _Bisector:
 
     def _find_slower(self) -> None:
         bisection, threshold = self.bisection, self.options.threshold
-        if not self.changes:
+        if any(changed_counts(change) for change, _ in self.changes):
+            history = f"`moeperf history {bisection.good[:8]}..{bisection.bad[:8]}`"
+            self.notes.append(f"Counts changed, which fails nothing; {history} shows in which commits.")
+        timed = [(change, good) for change, good in self.changes if change.ratio]
+        if not timed:
             return
-        total, good = max(self.changes, key=lambda pair: pair[0].low or 0)
+        total, good = max(timed, key=lambda pair: pair[0].low or 0)
         bisection.case, bisection.total, bisection.verdict = total.case, total, total.verdict
         ratio, low = total.ratio or 0, total.low or 0
         # A slowdown that is certain can be searched for, even if it is not certain to pass the threshold.
@@ -229,12 +237,13 @@ class _Bisector:
         result = self._timed_alone(job, build)
         if result.outcome is Outcome.REFUSED:
             return True
-        return False if result.timing else result.reason
+        return False if result.timing or result.counted else result.reason
 
     def _errs_more(self, good: Result, build: Build) -> bool | str:
         result = self._timed_alone(good.job, build)
-        assert good.timing is not None
-        return error_grew(good.timing.row.rel_error, result.timing.row.rel_error) if result.timing else result.reason
+        before, after = (one.timing.row if one.timing else one.counted for one in (good, result))
+        assert before is not None
+        return error_grew(before.rel_error, after.rel_error) if after else result.reason
 
     def _fails_in_the_sweep(self, sweep: KernelSweep, key: Key, verdict: Outcome, build: Build) -> bool | str:
         """Only that one test is run, so other faults may come and go in the range."""
@@ -303,5 +312,7 @@ def bisection_text(report: Report[Bisection]) -> Iterator[str]:
         yield from (f"  {described(commit)}" for commit in bisection.suspects)
     elif report.exit_status:
         yield "No commit was searched for."
+    elif not bisection.total:
+        yield "No case is newly broken, so there is nothing to find. Nothing was timed."
     else:
         yield "No case is slower or newly broken, so there is nothing to find."

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from textwrap import indent
 
 from ..builds.checkout import BuildFailed
 from ..builds.git import commits_in
@@ -17,10 +19,13 @@ from ..core.units import show_time
 from ..measure.across_builds import checked_of, compare_timings, with_baselines
 from ..measure.results import Result, Timing
 from ..render.comparison import cells, verdict_text
+from ..render.counts import changed_counts, changes_table, counts_tally
 from ..render.report import kind_of, write_report
 from ..render.sweep import sweep_remarks, sweep_table, tally_text
-from ..runs.comparison import Compared, SweepTally, across
+from ..runs.compared import Compared
+from ..runs.comparison import SweepTally, across
 from ..runs.correctness import correctness_change
+from ..runs.counts import compare_counts
 from ..runs.findings import judged
 from ..runs.losses import Unmatched
 from ..runs.saved import read_run
@@ -81,8 +86,9 @@ def run(options: Namespace) -> int:
     steps, drifts = [], []
     for case in timed.cases:
         own_steps, drift = _steps_of(case.benchmark.name, case.results, options.threshold)
-        steps += own_steps
-        drifts += [drift] if drift else []
+        counted_steps, counted_ends = _counted_steps_of(case.benchmark.name, case.results)
+        steps += own_steps + counted_steps
+        drifts += [drift] if drift else counted_ends
     files = [paths[0] for paths in timed.saved if paths]
     history = History(options.threshold, steps, drifts, unmatched_in(timed), [*map(str, files)])
     findings, notes = findings_in(timed, bench.collection) + unbuilt, notes_in(timed)
@@ -95,7 +101,7 @@ def run(options: Namespace) -> int:
         history.sweeps.append(sweep.tally())
         findings += sweep.findings()
         notes += sweep.notes()
-    if files and any(step.ratio for step in steps):
+    if files and any(step.ratio or step.was_counted for step in steps):
         try:
             write_report([*map(read_run, files)], options.output, "", options.threshold)
         except (BadInput, OSError, KeyboardInterrupt) as error:
@@ -137,7 +143,7 @@ def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> t
         if build in baselines:
             before = results[baselines[build]]
             change = correctness_change(name, checked_of(before), checked_of(result))
-            if change and not (before.timing and result.timing):
+            if change and not (before.timing and result.timing) and not (before.counted and result.counted):
                 steps.append(_step(change, baselines[build], build))
         if result.timing:
             if timed:
@@ -147,6 +153,18 @@ def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> t
         return steps, None
     timed_steps = [neighbours for neighbours in steps if neighbours.ratio]
     return steps, across(timed_steps, step(timed[0], timed[-1]), threshold)
+
+
+def _counted_steps_of(name: str, results: Mapping[Build, Result]) -> tuple[list[Step], list[Step]]:
+    """The same on the emulated GPU, where a case has a step for each autotune config."""
+    counted = {build: result.counted for build, result in results.items() if result.counted}
+
+    def steps(before: Build, after: Build) -> list[Step]:
+        return [_step(change, before, after) for change in compare_counts(name, counted[before], counted[after])]
+
+    builds = list(counted)
+    ends = steps(builds[0], builds[-1]) if len(builds) > 2 else []
+    return [step for pair in pairwise(builds) for step in steps(*pair)], ends
 
 
 def _step(change: Compared, before: Build, after: Build) -> Step:
@@ -163,14 +181,17 @@ def _message(build: Build) -> str:
 
 def history_text(report: Report[History]) -> Iterator[str]:
     history = report.result
-    timed_steps = [step for step in history.steps if not step.swept]
+    timed_steps = [step for step in history.steps if not (step.swept or step.was_counted)]
+    timed_drifts = [drift for drift in history.drifts if not drift.was_counted]
+    counted_steps = [step for step in history.steps if step.was_counted]
+    yield from _count_changes(counted_steps)
     for case, steps in grouped(timed_steps, lambda step: step.case).items():
         first = next((step for step in steps if step.ratio), None)
         lines = []
         if first:
             seconds = show_time(first.base_seconds or 0)
             lines.append([_short(first.previous or ""), "(the first timed)", seconds, "-", "-", "-"])
-        drifts = [drift for drift in history.drifts if drift.case == case]
+        drifts = [drift for drift in timed_drifts if drift.case == case]
         ends = [replace(drift, message="(the last against the first)") for drift in drifts]
         for step in (*steps, *ends):
             _, _, new, ratio, interval, *_, verdict = cells(step)
@@ -186,10 +207,28 @@ def history_text(report: Report[History]) -> Iterator[str]:
         yield "\n".join(f"- {printable(remark)}" for remark in remarks)
     threshold = f"{100 * history.threshold:g}%"
     summary = f"Each build against the one before it, at a threshold of {threshold}: {_tally(timed_steps)}."
-    tallies = [_tally(history.drifts) + "."] if history.drifts else []
+    if counted_steps:
+        summary = f"{summary}\n" if timed_steps else "Each build against the one before it. "
+        summary += counts_tally(counted_steps)
+    tallies = [_tally(timed_drifts) + "."] if timed_drifts else []
     tallies += [printable(tally_text(tally)) for tally in history.sweeps]
     yield f"{summary}\nThe last against the first: " + "\n".join(tallies) if tallies else summary
     yield from map(printable, report.remarks())
+
+
+def _count_changes(steps: Sequence[Step]) -> Iterator[str]:
+    for case, own in grouped(steps, lambda step: step.case).items():
+        blocks = [
+            printable(case),
+            *(f"- {printable(note)}" for note in dict.fromkeys(step.note for step in own) if note),
+        ]
+        for step in own:
+            commit = f"{_short(step.commit)} {printable(step.message)}".rstrip()
+            changes = (
+                f"\n{indent(changes_table(step, printable), '    ')}" if changed_counts(step) else " no count changed"
+            )
+            blocks.append(f"{commit}:{changes}")
+        yield "\n".join(blocks)
 
 
 def _tally(steps: list[Step]) -> str:

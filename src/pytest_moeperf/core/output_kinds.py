@@ -21,7 +21,12 @@ RESULT_KEYS = (
     {"kernel", "case", "right", "failure", "repeats", "notes"},
 )
 # `show`, `record` and a command without a result have so few keys that a file must have no others.
-SHORT_RESULT_KEYS = ({"rows", "failed"}, {"file", "tokens", "layers"}, {"broken", "notes"})
+SHORT_RESULT_KEYS = (
+    {"rows", "failed"},
+    {"rows", "failed", "counted"},
+    {"file", "tokens", "layers"},
+    {"broken", "notes"},
+)
 RUN_KEYS = {"machine_info", "commit_info", "benchmarks", "datetime"}
 # The report and the page of `pick` each have such a title, and begin their styles in this way.
 PAGE_HEADS = (

@@ -19,6 +19,10 @@ from ..core.machine import cache_folder
 from ..core.row import digest
 
 
+def build_folder() -> Path:
+    return cache_folder() / "emulation"
+
+
 def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
     """Takes a file's name and a key, and returns the path of that file in the cache.
 
@@ -26,7 +30,7 @@ def cached(name: str, key: object, make: Callable[[Path], object]) -> Path:
     compilers read are part of every key.
     """
     stem, dot, suffix = name.partition(".")
-    path = cache_folder() / "emulation" / f"{stem}-{digest(key, compiler_key(_c_command())):016x}{dot}{suffix}"
+    path = build_folder() / f"{stem}-{digest(key, compiler_key(_c_command())):016x}{dot}{suffix}"
     if os.access(path, os.R_OK):
         return path
     lock_file = Path(f"{path}.lock")

@@ -43,6 +43,8 @@ class Process:
     """The hardware that is emulated, if any: amx or cuda."""
     named_card: Card | None = None
     """The GPU that the user asked to have emulated."""
+    is_counted: bool = False
+    """The user asked for the emulated GPU, so a benchmark on it gets counts in place of a time."""
     library_environment: tuple[tuple[str, str], ...] = ()
     """The adapter's variables: those for emulated tiles, or while it is timed those of its server."""
     folder: Path | None = None
@@ -105,7 +107,7 @@ class KernelSpec:
     @property
     def is_never_timed(self) -> bool:
         """It is for a GPU, and falls back to the CPU here although nobody asked for that."""
-        return bool(self.process.emulated == "cuda" and self.adapter.hardware and self.adapter.hardware.fallback)
+        return self.process.emulated == "cuda" and not self.process.is_counted
 
     @property
     def tunable_values(self) -> dict[str, object]:
@@ -133,11 +135,11 @@ class KernelSpec:
             if "amx" not in wanted or not why_unusable("amx"):
                 return self
             return self.with_process(emulated="amx", library_environment=tuple(self.adapter.amx_environment.items()))
-        if needs.fallback and self.adapter.emulated_card:
-            wanted = [*wanted, "cuda"]
-        if card_to_emulate(wanted, needs.marker) is None:
-            return self
-        return self.with_process(emulated="cuda", named_card=named_card(wanted))
+        if card_to_emulate(wanted, needs.marker):
+            return self.with_process(emulated="cuda", named_card=named_card(wanted), is_counted=True)
+        if needs.fallback and self.adapter.emulated_card and card_to_emulate([*wanted, "cuda"], needs.marker):
+            return self.with_process(emulated="cuda")
+        return self
 
     def with_process(self, **changes: Any) -> "KernelSpec":
         return replace(self, process=replace(self.process, **changes))

@@ -15,7 +15,8 @@ from ..core.outcome import Ground, Outcome
 from ..kernels.declared import declarations_of
 from ..kernels.registry import select
 from ..kernels.spec import KernelSpec
-from ..runs.comparison import Compared, compare_results
+from ..runs.compared import Compared
+from ..runs.comparison import compare_results
 from ..runs.correctness import Checked
 from ..runs.saved import SavedResult
 from ..stats.evidence import Evidence

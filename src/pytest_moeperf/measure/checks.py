@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self
 
 from ..core.arithmetic import Arithmetic
 from ..core.clock import keep_to, running_time
+from ..core.counts import CallCounts
 from ..core.errors import FailureKind, KernelFailure, by_machine
 from ..core.hardware import NO_LAUNCH, shown_isa
 from ..core.source_lines import SourceLines
@@ -49,6 +50,8 @@ class Check:
     launches: Launches = field(default_factory=Launches)
     """Those of its calls on the emulated GPU."""
     lines: Sequence[SourceLines] = ()
+    counts: Sequence[CallCounts] = ()
+    """If they were asked for, those of the call on its first batch, with each autotune config."""
     token_counts: frozenset[int] = frozenset()
     """The sizes of the batches, which a test may have cut from the case's own."""
     busiest: int = 0
@@ -137,6 +140,17 @@ def check(
     return replace(checked, proves_nothing=proves_nothing, judged_the_case=not batches)
 
 
+def check_and_count(job: Job, pool: WorkerPool) -> Check:
+    """Judge the case's own batches on the emulated GPU, and then count a call that is judged too."""
+    pool.release_for(job.case)
+    with own_threads(job.case):
+        expected = reference_for(job, pool)
+        checked = _made(
+            replace(job, config=None), pool, pool.inputs.batches(job.case), lambda calls: calls.count(expected)
+        )
+    return replace(checked, proves_nothing=not (checked.failure or checked.verdicts[0].telling), judged_the_case=True)
+
+
 def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], Check]:
     """The outputs, unjudged. It still fails if a call crashes, or writes where it must not."""
     if job.own_batch:
@@ -182,6 +196,7 @@ class _Calls:
         self._tiles: Counter[str] = Counter()
         self._false_claim = ""
         self._configs = ConfigSweep(job.config)
+        self._counts: dict[int, CallCounts] = {}
 
     def as_check(self, failure: KernelFailure | None = None) -> Check:
         checked = Check(
@@ -209,7 +224,7 @@ class _Calls:
         with suppress(KernelFailure):
             lines = self._pool.worker(self._job).call(Host.source_lines)
         isas = frozenset([NO_LAUNCH]) if checked.isas and not launches.count else checked.isas
-        return replace(checked, isas=isas, launches=launches, lines=lines)
+        return replace(checked, isas=isas, launches=launches, lines=lines, counts=list(self._counts.values()))
 
     def judge(self, reference: Reference, see: See | None, seconds: float, deadline: float) -> None:
         end = running_time() + seconds
@@ -223,6 +238,23 @@ class _Calls:
             keep_to(deadline)
             self._judge_outputs(reference, self._outputs(0))
         self.check_the_rest()
+
+    def count(self, reference: Reference) -> None:
+        """A first call compiles, tunes and fills caches. The later ones are those that a GPU would be timed on."""
+        self._judge_outputs(reference, self.bound_outputs())
+        for choice in chain([self._configs.choice], self._configs.further_runs()):
+            if choice not in self._counts:
+                self._judge_outputs(reference, [self._counted_output()])
+        self.check_the_rest()
+
+    def _counted_output(self) -> Any:
+        self._pool.progress("counting")
+        ran = self._pool.worker(self._job).call_within(patience_with(self._job), Host.count, self._configs.choice)
+        self._configs.note(ran.launches)
+        assert ran.counts is not None
+        config = "; ".join(f"{tuning.kernel} with {tuning.config}" for tuning in ran.launches.tunings)
+        self._counts[self._configs.choice] = replace(ran.counts, config=config)
+        return ran.output
 
     def _judge_outputs(self, reference: Reference, outputs: Iterable[Any]) -> None:
         if self._operation.computes:

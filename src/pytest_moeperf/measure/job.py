@@ -91,6 +91,10 @@ class Job:
         return device_for(self.needs or self.spec.adapter.hardware).is_gpu
 
     @property
+    def is_counted(self) -> bool:
+        return self.spec.process.is_counted
+
+    @property
     def takes_the_gpu(self) -> bool:
         """No other worker can use the GPU meanwhile."""
         return self.device.is_gpu and gpu_is_exclusive()

@@ -15,6 +15,7 @@ from ..stats.rules import Rule
 from ..stats.scheduler import schedule
 from .admission import why_not_projected, why_not_ranked, why_not_timed
 from .controls import MachineWatch
+from .counting import count
 from .job import Job
 from .pool import WorkerPool
 from .results import Result, Timing, admit, classify
@@ -83,7 +84,7 @@ def admitted(jobs: Sequence[Job], settings: Settings, pool: WorkerPool) -> Measu
     for job in jobs:
         pool.progress(f"asking {job.spec.title}")
         result = admit(job, settings, pool)
-        if result.outcome is Outcome.UNMEASURED and (refusal := why_not_timed(job, pool)):
+        if result.outcome is Outcome.UNMEASURED and not job.is_counted and (refusal := why_not_timed(job, pool)):
             result = classify(job, refusal, settings, pool)
         results.append(result)
     return Measurement(results, Evidence(tuple(n for n, r in enumerate(results) if r.outcome is Outcome.UNMEASURED)))
@@ -98,6 +99,8 @@ def measure(
     watch: MachineWatch | None = None,
 ) -> Measurement:
     """Check and time the running jobs until the rule is content. As many are interleaved as fit the budget."""
+    if any(so_far.results[number].job.is_counted for number in so_far.evidence.running):
+        return _counted(so_far, settings, pool)
     sampler = WorkerSampler([result.job for result in so_far.results], limits, settings.budget, pool, watch)
     try:
         return _concluded(so_far, schedule(rule, sampler, so_far.evidence), sampler, limits, settings, pool)
@@ -105,6 +108,14 @@ def measure(
         raise Interrupted(_concluded(so_far, interruption.finished, sampler, limits, settings, pool)) from None
     finally:
         pool.close_replicas()
+
+
+def _counted(so_far: Measurement, settings: Settings, pool: WorkerPool) -> Measurement:
+    """Counts are exact, so the emulated GPU needs no interleaving and no rule."""
+    results = list(so_far.results)
+    for number in so_far.evidence.running:
+        results[number] = count(results[number].job, settings, pool)
+    return Measurement(results, Evidence(()))
 
 
 def _concluded(

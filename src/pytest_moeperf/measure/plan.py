@@ -34,6 +34,8 @@ WEIGHTS_FOR_AN_EXACT_TIME = 555 << 20
 OUTLIER_SHARE = 0.1
 # Kernels change their method at up to ten tokens, and a share of a prompt must be past that.
 LEAST_PREFILL_TOKENS = 16
+# The emulated GPU takes under a minute over a call that reads this many weights, and multiplies this many.
+MOST_COUNTED_WEIGHTS, MOST_COUNTED_PRODUCTS = 600 << 20, 16 << 30
 # In a marker, this format stands for some mixes of those that the kernel takes.
 MIXED = "mixed"
 
@@ -51,6 +53,8 @@ class Planner:
     whole_layers: bool = False
     """A layer is timed whole wherever each kernel fits, however long it takes to make."""
     machine: Machine = field(default_factory=this_machine)
+    only_counts: bool = False
+    """Nothing will be timed, so only the kernels on the emulated GPU have benchmarks."""
 
     def jobs(self, cases: Iterable[Case], *, with_kernel: bool, timed: bool) -> list[Job]:
         """Timed jobs come table by table. Others are ordered to keep weights, and then each kernel's load, in use."""
@@ -58,6 +62,8 @@ class Planner:
         if timed and len(self.specs) > 1:
             # A kernel that is never timed has no place in a table, unless it alone was asked for and must say why.
             unsized = [job for job in unsized if not job.spec.is_never_timed]
+        if timed and self.only_counts:
+            unsized = [job for job in unsized if job.is_counted or job.spec is NO_KERNEL]
         if not (timed or self.own_models):
             unsized = [self._widened_for_pools(_widened_for_format(job)) for job in unsized]
         jobs = dict.fromkeys(self._sized(unsized, timed))
@@ -86,7 +92,7 @@ class Planner:
         """Fill in the batches, and enough copies of the layer to fill the cache three times, or as many as fit."""
         least = _with_least_rotation(job, timed)
         case, operation = least.case, operation_of(least.case)
-        if job.case.layers or not timed or case.cache == "warm" or job.device.is_gpu:
+        if job.case.layers or not timed or case.cache == "warm" or job.device.is_gpu or job.is_counted:
             return least
         # Popular experts, as in skewed or real routing, are in nearly every call, so only copies can push them out.
         calls = case.planned(draws=1) if case.routing == "skewed" or case.is_traced else case
@@ -108,14 +114,16 @@ class Planner:
     def _table_of(self, job: Job) -> object:
         """Kernels that a GPU cannot hold are planned apart, so that they force no projection on the others."""
         is_held = job.device.is_gpu and self._fits_at(job, self._exact_size(job), timed=True)
-        return job.table, job.case.model, job.case.fixed_size, is_held
+        return job.table, job.case.model, job.case.fixed_size, is_held, job.is_counted
 
     def _size_of(self, table: Sequence[Job], timed: bool) -> Case:
         """A case of the largest size that suits the table. If none does it is the smallest, which may not fit."""
         first = table[0]
         if not _may_shrink(first.case) or (not timed and self._fits_at(first, first.case, timed)):
             return first.case
-        *larger, smallest = self._sizes(first, timed)
+        if timed and first.is_counted:
+            return first.case if self.whole_layers else _size_to_count(first)
+        *larger, smallest = _sizes(first, timed, self.threads)
         # A kernel that fits at no size is refused, and must not shrink the others.
         runnable = [job for job in table if self._fits_at(job, smallest, timed)]
         return next((size for size in larger if runnable and self._suits(runnable, size, timed)), smallest)
@@ -126,14 +134,6 @@ class Planner:
         copies = self._copies_to_fit(table[0], size) if timed else 1
         too_large = sum(not self._fits_at(job, size, timed, copies) for job in table)
         return too_large <= OUTLIER_SHARE * len(table)
-
-    def _sizes(self, job: Job, timed: bool) -> list[Case]:
-        """From the largest to the smallest. A time needs each expert's load kept, and a check only fewer experts."""
-        case = job.case
-        if timed and operation_of(case).takes_ids:
-            return list(dict.fromkeys([case, *(plan.case for plan in faithful_plans(job, self.threads))]))
-        counts = reversed(range(case.top_k, case.experts, case.top_k))
-        return [case, *(case.planned(resident_experts=count) for count in counts)]
 
     def _exact_size(self, job: Job) -> Case:
         """The smallest size whose time is that of the whole layer."""
@@ -225,6 +225,26 @@ def _may_shrink(case: Case) -> bool:
     return operation_of(case).may_drop_experts and not case.fixed_size
 
 
+def _size_to_count(job: Job) -> Case:
+    """The largest that the emulator soon gets through. It is the same on every machine, so that counts are too."""
+    sizes = _sizes(job, timed=True, threads=1)
+
+    def is_quick(case: Case) -> bool:
+        products = case.tokens * case.top_k * _weights_per_expert(case)
+        return case.experts * _weights_per_expert(case) <= MOST_COUNTED_WEIGHTS and products <= MOST_COUNTED_PRODUCTS
+
+    return next(filter(is_quick, sizes), sizes[-1])
+
+
+def _sizes(job: Job, timed: bool, threads: int) -> list[Case]:
+    """From the largest to the smallest. A time needs each expert's load kept, and a check only fewer experts."""
+    case = job.case
+    if timed and operation_of(case).takes_ids:
+        return list(dict.fromkeys([case, *(plan.case for plan in faithful_plans(job, threads))]))
+    counts = reversed(range(case.top_k, case.experts, case.top_k))
+    return [case, *(case.planned(resident_experts=count) for count in counts)]
+
+
 def _resized(job: Job, size: Case) -> Job:
     return job.planned(resident_experts=size.resident_experts, stand_in=size.stand_in, scale=size.scale)
 
@@ -232,7 +252,8 @@ def _resized(job: Job, size: Case) -> Job:
 def _with_least_rotation(job: Job, timed: bool) -> Job:
     """With its batches and one copy of the layer, unless the case says how many."""
     case = job.case
-    draws = case.draws or (1 if timed and case.cache == "warm" else operation_of(case).planned_draws(case, timed))
+    needs_one = timed and (case.cache == "warm" or job.is_counted)
+    draws = case.draws or (1 if needs_one else operation_of(case).planned_draws(case, timed))
     return job.planned(draws=draws, layers=case.layers or 1)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from ..core.counts import Counted
 from ..core.errors import FailureKind, KernelFailure, by_machine, headline
 from ..core.outcome import Ground, Outcome
 from ..core.row import Row
@@ -31,6 +32,7 @@ class Result:
     faults: tuple[KnownFault, ...] = ()
     """The known faults that the case meets. If it is still to run, or was correct, those that it only may meet."""
     timing: Timing | None = None
+    counted: Counted | None = None
 
     @property
     def possible_fault(self) -> str | None:

@@ -43,7 +43,8 @@ class Settings:
     @cached_property
     def planner(self) -> Planner:
         threads = max((spec.process.threads.count for spec in self.specs), default=1)
-        return Planner(self.specs, self.formats, self.budget, threads, bool(self.scope.models), self.whole_layers)
+        planner = Planner(self.specs, self.formats, self.budget, threads, bool(self.scope.models), self.whole_layers)
+        return replace(planner, only_counts=self.emulated == ["cuda"] and not self.named)
 
     @property
     def emulated(self) -> list[str]:

@@ -94,5 +94,10 @@ def as_given(config: pytest.Config) -> list[str]:
 
 def keeps_times(config: pytest.Config) -> bool:
     """Whether the times are to be saved, plotted, or compared with saved ones."""
-    names = ("save", "autosave", "json", "compare", "histogram")
+    return needs_times(config) or any(config.getoption(f"benchmark_{name}") for name in ("save", "autosave", "json"))
+
+
+def needs_times(config: pytest.Config) -> bool:
+    """Whether it asks for what counts cannot give."""
+    names = ("compare", "histogram")
     return bool(value_of(config, "moe_compare")) or any(config.getoption(f"benchmark_{name}") for name in names)

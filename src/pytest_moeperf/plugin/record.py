@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 import pytest
 
+from ..core.counts import Counted
 from ..core.outcome import Ground, Outcome
 from ..core.row import L1Errors, Row
 from ..core.source_lines import SourceLines, merged
@@ -14,7 +15,7 @@ from ..core.text import first_few
 from ..emulation.ptx.cards import Card
 from ..emulation.ptx.configs import Launches
 from ..emulation.ptx.gpu import Tuning
-from ..runs.comparison import Compared
+from ..runs.compared import Compared
 from .items import RECORD
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     refused_timing: bool = False
     """It passed its check, and was skipped or failed because it could not be timed."""
     row: Row | None = None
+    counted: Counted | None = None
     checked_for_regression: bool = False
     compared: Compared | None = None
     unmatched: str | None = None

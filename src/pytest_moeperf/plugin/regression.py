@@ -17,7 +17,8 @@ from ..core.row import Row
 from ..core.text import printable
 from ..core.units import parse_percent
 from ..render.comparison import cells
-from ..runs.comparison import Compared, check_hardware, compare_results, results_by_key
+from ..runs.compared import Compared
+from ..runs.comparison import check_hardware, compare_results, results_by_key
 from ..runs.findings import objections, stopped_in
 from ..runs.losses import failures, unmatched_cases
 from ..runs.provenance import machine_facts
@@ -127,5 +128,7 @@ def _why_unfit(file: Path) -> str | None:
         status = read_run(file).status
         if status.ab_side:
             return "was saved by `moeperf ab` or `moeperf history`"
+        if status.counted:
+            return "has counts from the emulator, and no times"
         return "failed its regression check" if status.gate_failed else None if status.complete else "is incomplete"
     return None

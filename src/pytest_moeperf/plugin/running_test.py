@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import pytest
 
+from ..core.counts import Counted
 from ..core.errors import BadInput, KernelFailure
 from ..core.outcome import Outcome
 from ..measure.admission import Refusal
@@ -29,6 +30,7 @@ class RunningTest:
     """What was known of the job before it ran. It is None until the test has been admitted."""
     checks: list[Check] = field(default_factory=list)
     timing: Timing | None = None
+    counted: Counted | None = None
     why_not_timed: str | None = None
     """Its benchmark was checked, but a time would mean nothing."""
     advice: list[str] = field(default_factory=list)
@@ -73,14 +75,14 @@ class RunningTest:
         KernelHandle(job, self.settings, self.pool, self.checks).check()
 
     def take(self, timed: Result) -> None:
-        """What came of its benchmark, which was checked and timed together with the others of its table."""
+        """What came of its benchmark, which was checked, and then counted or timed with the others of its table."""
         if timed.refusal:
             self.skip(timed.refusal)
         if timed.check is None:
             self.check(timed.job)
             return
         self.checks.append(timed.check)
-        self.timing = timed.timing
+        self.timing, self.counted = timed.timing, timed.counted
         if timed.check.failure:
             raise timed.check.blame
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from ..core.counts import Counted
 from ..core.outcome import Outcome
 from ..core.report import Finding
 from ..measure.results import Timing
@@ -53,6 +54,12 @@ class RunSaver:
         self._journal.write(self._bridge.document)
         if complaint:
             pytest.fail(complaint, pytrace=False)
+
+    def add_counted(self, counted: Counted) -> None:
+        """A test may run again, once for each autotune config."""
+        if counted not in self._journal.status.counted:
+            self._journal.status.counted.append(counted)
+        self._journal.write(self._bridge.document)
 
     def add_untimed(self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> None:
         """For a benchmark that did not pass. One that failed only for being slower has been saved already."""

@@ -13,14 +13,16 @@ from ..core.progress import ProgressLine
 from ..core.signals import interrupt_when_told_to_end
 from ..core.text import first_few
 from ..measure.admission import EMULATED, Refusal, blocked_by, why_not_timed
+from ..measure.counting import count
 from ..measure.job import NO_KERNEL, Job
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
+from ..runs.saved import case_name
 from . import options
 from .bridge import install_clock
 from .failures import Examiner
 from .header import header
-from .items import LAUNCHED, RUNNING, SESSION, ends_the_test, is_ours, is_timed, parameter_of
+from .items import LAUNCHED, RUNNING, SESSION, ends_the_test, file_of, is_ours, is_timed, parameter_of
 from .known_faults import as_heeded
 from .old_json import clear_old_json
 from .parametrize import needless_skips, runnable_checks
@@ -80,11 +82,17 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         benchmarks = list(filter(is_timed, session.items))
-        if benchmarks and not (self.config.option.collectonly or self._why_nothing_is_timed):
+        if not benchmarks or self.config.option.collectonly or _is_parallel(self.config):
+            return
+        saves_counts = any(parameter_of(item).is_counted for item in benchmarks) and not options.needs_times(
+            self.config
+        )
+        if saves_counts or not self._why_nothing_is_timed:
             self._saver = RunSaver(self.config, self._all_benchmarks, benchmarks)
             self.config.pluginmanager.register(self._saver)
-            self._tables = TableTimer(benchmarks, as_heeded(self.settings, self.config), self.pool)
             self.config.add_cleanup(interrupt_when_told_to_end())
+        if not self._why_nothing_is_timed:
+            self._tables = TableTimer(benchmarks, as_heeded(self.settings, self.config), self.pool)
             self.config.pluginmanager.register(self._tables)
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
@@ -128,6 +136,8 @@ class Session:
             test.why_not_timed = refusal.reason
         if self._tables and not (test.why_not_timed or self._timing_is_disabled):
             test.take(self._tables.time(item, job))
+        elif job.is_counted and not self._timing_is_disabled:
+            test.take(count(job, self.settings, self.pool))
         else:
             test.check(job)
         return True
@@ -151,6 +161,10 @@ class Session:
     def _keep_time(self, test: RunningTest) -> None:
         if self._saver and test.timing:
             self._saver.add(test.item, test.timing)
+        elif test.counted and (self._saver or not options.keeps_times(self.config)):
+            test.record.counted = replace(test.counted, name=case_name(test.item.name), test_file=file_of(test.item))
+            if self._saver:
+                self._saver.add_counted(test.record.counted)
         elif test.why_not_timed and not self._timing_is_disabled:
             test.record.refused_timing = True
             if options.keeps_times(self.config):
@@ -199,8 +213,12 @@ class Session:
                 terminal.write(f"\n  {line[:116]} ", flush=True)
 
 
-def _why_nothing_is_timed(config: pytest.Config, settings: Settings) -> str | None:
+def _is_parallel(config: pytest.Config) -> bool:
     # pytest-benchmark goes by this variable too, and then refuses to take times.
-    if "PYTEST_XDIST_WORKER" in os.environ or config.getoption("dist", "no") != "no":
+    return "PYTEST_XDIST_WORKER" in os.environ or config.getoption("dist", "no") != "no"
+
+
+def _why_nothing_is_timed(config: pytest.Config, settings: Settings) -> str | None:
+    if _is_parallel(config):
         return SHARED_CORES
     return EMULATED.format(settings.emulated[0].upper()) if settings.emulated else None

@@ -13,6 +13,7 @@ from ..core.outcome import Ground
 from ..core.text import grouped, table_width, text_table, wrapped
 from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_error
 from ..render.comparison import HEADERS, cells, remark
+from ..render.counts import count_tables
 from ..runs.comparison import WEAK_EVIDENCE
 from .gpu_summary import gpu_lines, missed_lines
 from .known_faults import faults_gone, faults_met
@@ -21,7 +22,7 @@ from .traits import common_traits
 
 
 def write_summary(terminal: pytest.TerminalReporter, records: list[Record], problems: list[str]) -> None:
-    width = table_width()
+    width, counted = table_width(), [record.counted for record in records if record.counted]
     sections = {
         "accuracy": _accuracy(records, width),
         "reduced layers": (wrapped(line, width) for line in _reductions(records)),
@@ -32,6 +33,7 @@ def write_summary(terminal: pytest.TerminalReporter, records: list[Record], prob
         "not checked": (wrapped(line, width) for line in _idle(records)),
         "relative L1 error by weight pattern": _patterns(records),
         "speed": _speed(records, width, terminal.config.get_verbosity() > 0),
+        "counts": count_tables(counted, width, terminal.config.get_verbosity() > 0),
         "against the baseline": _compared(records),
         "known faults": (wrapped(line, width) for line in faults_met(records, terminal.config)),
         "known faults that are gone": faults_gone(records, width),
@@ -131,8 +133,9 @@ def _longest(records: list[Record]) -> str:
 
 
 def _reductions(records: list[Record]) -> Iterator[str]:
-    """A speed table names its own shape."""
-    reductions = [(record, reduction) for record in records if not record.row for reduction in record.reductions]
+    """A table of times or of counts names its own shape."""
+    checks = (record for record in records if not (record.row or record.counted))
+    reductions = [(record, reduction) for record in checks for reduction in record.reductions]
     for (model, total), group in grouped(reductions, lambda pair: (pair[1].model, pair[1].model_experts)).items():
         counts = [reduction.experts for _, reduction in group]
         span = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else str(counts[0])

@@ -112,7 +112,7 @@ class CaseChart:
         if self.breaks:
             handles.append(Line2D([], [], **BREAK))
             labels.append("more changed than the commit")
-        _legend(right, handles, labels, bool(self.starved))
+        legend(right, handles, labels, bool(self.starved))
 
     def _draw_trend(self, axes: Axes) -> None:
         first, median, third = self.quartiles
@@ -127,12 +127,8 @@ class CaseChart:
             colour = "#D55E00" if ratio > 1 else "#0072B2"
             axes.axvline(place - 0.5, color=colour, linestyle=":", linewidth=1.2)
             axes.annotate(f" {ratio - 1:+.1%}", (place - 0.5, 0.04), xycoords=("data", "axes fraction"), color=colour)
-        # Evenly spaced labels, no more than fit side by side.
-        most = 4 if max(map(len, self.labels)) < 9 else 3
-        places = range(0, len(median), math.ceil(len(median) / most))
-        axes.set_xticks(places, [self.labels[place] for place in places])
+        commit_axis(axes, self.labels)
         axes.set(
-            xlabel="commit",
             ylabel="latency",
             title="Median and quartiles",
             ylim=(0.85 * first.min(), 1.05 * third.max()),
@@ -167,7 +163,7 @@ class WorkloadChart:
         for row in starved:
             _mark_starved(left, row.size[1], row.layer_seconds)
             _mark_starved(right, *_on_roofline(row))
-        _legend(right, handles, list(self.kernels), bool(starved))
+        legend(right, handles, list(self.kernels), bool(starved))
 
 
 class Chart(Protocol):
@@ -269,6 +265,14 @@ def _copy_line(axes: Axes, rows: list[Row]) -> None:
     axes.set_xticks(sorted({row.size[1] for row in rows}))
 
 
+def commit_axis(axes: Axes, labels: Sequence[str]) -> None:
+    """Evenly spaced labels, no more than fit side by side."""
+    most = 4 if max(map(len, labels)) < 9 else 3
+    places = range(0, len(labels), math.ceil(len(labels) / most))
+    axes.set_xticks(places, [_cut(labels[place], LABEL_LENGTH) for place in places])
+    axes.set_xlabel("commit")
+
+
 def _log_axis(axis: Axis, quantity: str, show: Any) -> None:
     axis.set_label_text(f"{quantity} (log scale)")
     low, high = axis.get_view_interval()
@@ -293,7 +297,7 @@ def _mark_starved(axes: Axes, x: float, y: float) -> None:
     axes.annotate(STARVED, (x, y), (0, 5), textcoords="offset points", ha="center", weight="bold")
 
 
-def _legend(axes: Axes, handles: list[Any], labels: list[str], any_starved: bool) -> None:
+def legend(axes: Axes, handles: list[Any], labels: list[str], any_starved: bool) -> None:
     if any_starved:
         handles = [*handles, Line2D([], [], linestyle="")]
         labels = [*labels, f"{STARVED} other programs took the cores"]

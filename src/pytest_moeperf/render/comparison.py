@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,9 @@ from tabulate import tabulate
 from ..core.outcome import Outcome
 from ..core.text import counted, grouped, printable
 from ..core.units import KERNEL_ERROR, show_error, show_rate, show_time
-from ..runs.comparison import Compared, Comparison
+from ..runs.compared import Compared
+from ..runs.comparison import Comparison
+from .counts import changes_text, counts_tally
 from .sweep import sweep_remarks, sweep_table, tally_text
 
 HEADERS = ("case", "baseline", "candidate", "time ratio", "interval", "runs", KERNEL_ERROR, "verdict")
@@ -98,7 +101,7 @@ def _setting(comparison: Comparison) -> Iterator[str]:
     for role, (name, origin) in builds.items():
         yield f"{role}: {name} ({origin})" if origin else f"{role}: {name}"
     threads = sorted({case.threads for case in comparison.cases if case.threads and not case.device})
-    if comparison.cpu:
+    if comparison.cpu and not (comparison.cases and all(case.was_counted or case.swept for case in comparison.cases)):
         yield ", ".join([f"CPU: {comparison.cpu}", *(counted(count, "thread") for count in threads)])
     yield from dict.fromkeys(f"GPU: {case.device}" for case in comparison.cases if case.device)
 
@@ -113,7 +116,9 @@ def _text(
     swept = [case for case in comparison.cases if case.swept]
     cases = [case for case in comparison.cases if not case.swept]
     cases.sort(key=lambda case: list(Outcome).index(case.verdict))
-    counts = Counter(case.verdict for case in cases)
+    emulated = [case for case in cases if case.was_counted]
+    others = [case for case in cases if not case.was_counted]
+    counts = Counter(case.verdict for case in others)
     tally = ", ".join(f"{count} {verdict_text(verdict)}" for verdict, count in counts.items()) or "nothing was compared"
     by_note = grouped((case for case in cases if remark(case)), remark)
     # A remark about the machine is often the same for every case.
@@ -126,9 +131,11 @@ def _text(
     remarks += map(str, comparison.unmatched)
     blocks = [
         "\n".join(f"- {escape(line)}" for line in _setting(comparison)),
-        table(cases) if cases else "",
+        table(others) if others else "",
+        *changes_text(emulated, escape, style),
         "\n".join(f"- {escape(line)}" for line in remarks),
-        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}",
+        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}" if others or not emulated else "",
+        counts_tally(emulated) if emulated else "",
         sweep_table(swept, escape, style) if swept else "",
         "\n".join(f"- {escape(line)}" for line in sweep_remarks(swept)),
         *(escape(tally_text(sweep)) for sweep in comparison.sweeps),
@@ -157,6 +164,8 @@ def _csv(comparison: Comparison) -> str:
 
 def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, dict):
+        return json.dumps(value)
     return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value)) if isinstance(value, str) else value
 
 

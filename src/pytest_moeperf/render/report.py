@@ -13,11 +13,14 @@ from ..core.files import replace_file
 from ..core.machine import allowed_cpus
 from ..core.signals import end_with_parent
 from ..core.units import show_error, show_time
+from ..runs.count_timeline import CountSeries, count_series_of
 from ..runs.saved import Run
-from ..runs.timeline import changes, points_of, series_of, steps_of
+from ..runs.timeline import Step, changes, points_of, series_of, steps_of
 from ..stats.intervals import THRESHOLD
 from .charts import CaseChart, Chart, render, workload_charts
 from .comparison import remark
+from .count_charts import count_charts
+from .counts import NOT_TIMES, changed_counts
 from .report_notes import notes_on_case, notes_on_runs, notes_on_steps, summary
 
 # Nobody reads further, and the page stays small.
@@ -40,12 +43,15 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
     series = series_of(points, keyword)
     by_series = steps_of(points, series, threshold)
     steps = changes(points, by_series.values(), keyword)
-    if not series and not (steps and kind.startswith("htm")):
+    count_series = count_series_of(points, keyword)
+    if not series and not count_series and not (steps and kind.startswith("htm")):
         raise BadInput(f"no timed case's name contains {keyword!r}" if keyword else "these runs have no timed case")
     workloads = list(workload_charts(series))
     case_notes = [notes_on_case(by_series[case], threshold) for case in series]
     run_notes = notes_on_runs(points, keyword, threshold)
     charts: list[Chart] = [*(CaseChart.of(case, by_series[case]) for case in series), *workloads]
+    counted = [chart for case in count_series for chart in count_charts(case)]
+    charts += counted
     if kind in ("svg", "png"):
         if len(charts) > MOST_IN_A_PICTURE:
             raise BadInput(f"a picture holds {MOST_IN_A_PICTURE} charts, and there are {len(charts)}; choose with -k")
@@ -55,7 +61,8 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         ]
         # What concerns no one chart goes below the last.
         notes += [[] for _ in workloads]
-        notes[-1] = [*(summary(step) for step in steps if not step.series), *run_notes]
+        notes += [[NOT_TIMES] for _ in counted]
+        notes[-1] += [*(summary(step) for step in steps if not step.series), *run_notes]
         replace_file(output, render(charts, kind, [*map(_first_notes, notes)]))
         return
     try:
@@ -70,7 +77,10 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         runs=runs,
         series=series,
         case_pictures=pictures[: len(series)],
-        workloads=list(zip(workloads, pictures[len(series) :], strict=True)),
+        workloads=list(zip(workloads, pictures[len(series) :], strict=False)),
+        counted=list(zip(counted, pictures[len(series) + len(workloads) :], strict=True)),
+        count_changes=_count_changes(count_series)[:MOST_CHANGES],
+        not_times=NOT_TIMES,
         steps=steps[:MOST_CHANGES],
         more_steps=len(steps) - MOST_CHANGES,
         tally=Counter(word for step in steps for word in (step.compared.verdict, step.compared.accuracy)),
@@ -80,6 +90,12 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         remark=remark,
     )
     replace_file(output, page.encode())
+
+
+def _count_changes(count_series: Sequence[CountSeries]) -> list[tuple[Step, list[list[str]]]]:
+    """Each step in which a count changed, with those counts. The latest come first."""
+    steps = sorted((step for case in count_series for step in case.steps()), key=lambda step: -step.after.index)
+    return [(step, lines) for step in steps if (lines := changed_counts(step.compared))]
 
 
 def _first_notes(notes: Sequence[str]) -> list[str]:

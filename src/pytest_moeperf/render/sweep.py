@@ -7,7 +7,8 @@ from tabulate import tabulate
 from ..core.outcome import Outcome
 from ..core.text import counted, grouped
 from ..core.units import show_error
-from ..runs.comparison import Compared, SweepTally
+from ..runs.compared import Compared
+from ..runs.comparison import SweepTally
 
 HEADERS = ("accuracy test", "baseline error", "candidate error", "verdict")
 WORDS = {

@@ -15,6 +15,7 @@ from ..core.errors import BadInput
 from ..core.hardware import cpu_name
 from ..core.outcome import Outcome
 from ..core.report import Finding
+from ..kernels.spec import KernelSpec
 from ..measure.job import Job
 from ..measure.options import SWEEP
 from ..measure.pool import WorkerPool
@@ -29,6 +30,10 @@ from ..runs.journal import Destination
 from ..runs.saved import Selection
 from .process import PytestRunner
 
+NO_GPU = (
+    "these kernels need a GPU, and this machine has none that they can use. "
+    "To check them and compare their counts on the emulator, add --moe-emulate=cuda after the --"
+)
 CONFLICTS = ("moe_python", "moe_in_process", "moe_compare", "benchmark_disable", "benchmark_skip")
 EVERY_BENCHMARK = ("--benchmark-only", "--continue-on-collection-errors", "--maxfail=0")
 # These settings of a project are meant for its own tests.
@@ -82,12 +87,21 @@ def collect_benchmarks(command: str, arguments: Sequence[str], runner: PytestRun
         collector = collect(replace(collector.search, in_suite=True))
     for error in collector.errors.values():
         print(error, file=sys.stderr)
+    if collector.lacks_a_gpu:
+        raise BadInput(NO_GPU)
     if collector.search.in_suite and not collector.user_named_tests:
         print("This project has no test that uses moe_benchmark, so the suite's benchmarks run.", file=sys.stderr)
     if collector.collection is None:
         causes = " ".join(finding.message for finding in collector.findings)
         raise BadInput(causes or "no benchmark matches these kernels, formats and arguments")
     return collector.collection
+
+
+def _lacks_a_gpu(spec: KernelSpec) -> bool:
+    needs = spec.adapter.hardware
+    if needs is None or needs.marker == "amx" or spec.process.is_counted:
+        return False
+    return spec.is_never_timed or bool(needs.obstacle())
 
 
 def _has_signs(path: Path) -> bool:
@@ -140,6 +154,7 @@ class _Collector(SearchPlugin):
         self.errors: dict[str, str] = {}
         """By node id, the tracebacks of what could not be collected."""
         self.collection: Collection | None = None
+        self.lacks_a_gpu = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -150,7 +165,7 @@ class _Collector(SearchPlugin):
     def pytest_configure(self, config: pytest.Config) -> None:
         given = {flag(name): config.getoption(name) for name in CONFLICTS}
         given |= {name: config.getini(name) for name in CONFLICTS if name.startswith("moe_")}
-        given |= {"--moe-emulate": validate(config).emulate, "-n": config.getoption("numprocesses", None)}
+        given |= {"--moe-emulate=amx": "amx" in validate(config).emulate, "-n": config.getoption("numprocesses", None)}
         for option, value in given.items():
             if value:
                 command = self.search.command
@@ -173,6 +188,8 @@ class _Collector(SearchPlugin):
         self.found_any = any(map(is_timed, items))
         yield
         chosen = [item for item in items if is_timed(item)]
+        specs = [parameter_of(item).spec for item in chosen] or validate(config).specs
+        self.lacks_a_gpu = all(map(_lacks_a_gpu, specs))
         if chosen:
             self.collection = self._collection(config, chosen)
 

@@ -16,6 +16,9 @@ import pytest
 
 from ..core.errors import BadInput
 from ..core.signals import interrupt_with_parent
+from ..emulation.ptx.cards import Card
+from ..emulation.ptx.gpu import GPU
+from ..emulation.ptx.start import pretend
 from ..measure.pool import WorkerPool
 from ..worker.fork_server import Log
 
@@ -29,10 +32,12 @@ NO_REWRITE_WARNING = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
 
 @dataclass
 class _Surroundings:
-    """What an adapter needs in order to be imported. pytest's settings and a conftest.py may add to both."""
+    """What an adapter needs in order to be imported. pytest's settings and a conftest.py may add to it."""
 
     import_paths: list[str] = field(default_factory=lambda: list(sys.path))
     variables: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    gpu: Card | None = field(default_factory=lambda: GPU.card)
+    """The emulated one, about which a module may ask."""
 
     def adopt(self) -> None:
         sys.path[:] = self.import_paths
@@ -40,6 +45,8 @@ class _Surroundings:
         os.environ.clear()
         os.environ.update({name: value for name, value in self.variables.items() if not name.startswith("PYTEST_")})
         os.environ.update(pytests_own)
+        if self.gpu:
+            pretend(self.gpu)
 
 
 class PytestRunner:

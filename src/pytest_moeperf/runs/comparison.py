@@ -11,68 +11,17 @@ from ..core.outcome import Outcome
 from ..core.row import Row
 from ..core.text import grouped
 from ..stats.intervals import chained, from_repetitions
-from .losses import Unmatched, failures, unmatched_cases
+from .compared import Compared, error_grew
+from .counts import compare_counts
+from .losses import Unmatched, counted_by_key, failures, unmatched_cases, unmatched_counts
 from .provenance import Machine, differences
 from .saved import Run, SavedResult, repeated_names, told_apart
 from .separate import Repeats, from_separate_runs
 
-# Inputs are the same bytes for both builds. Rounding in another order moves the error of one narrow token by about a
-# tenth, and the least further rounding step adds two fifths. The floor is float32's own noise.
-ACCURACY_FACTOR, ACCURACY_FLOOR = 1.25, 1e-6
 WEAK_EVIDENCE = (
     "Separate runs are weak evidence, because a shared machine changes speed between them. "
     "`moeperf ab` and `moeperf history` interleave the builds, and resolve a few per cent."
 )
-
-
-@dataclass(frozen=True)
-class Compared:
-    """One case. Its fields are the keys of the JSON and the columns of the CSV."""
-
-    case: str
-    verdict: Outcome
-    ratio: float | None = None
-    low: float | None = None
-    high: float | None = None
-    base_seconds: float | None = None
-    new_seconds: float | None = None
-    base_error: float | None = None
-    new_error: float | None = None
-    base_runs: int = 0
-    new_runs: int = 0
-    note: str = ""
-    paired: bool = False
-    """The builds were interleaved. The counts of runs are then counts of repetitions."""
-    base_arithmetic: str | None = None
-    new_arithmetic: str | None = None
-    coarser: bool = False
-    """The candidate declares more rounding, and so is allowed a larger error."""
-    base_declared: str | None = None
-    new_declared: str | None = None
-    """The arithmetic of each build in brief."""
-    less_accurate: bool = False
-    """Both are builds of one kernel, and its error clearly grew."""
-    op: str | None = None
-    model: str | None = None
-    kernel: str | None = None
-    format: str | None = None
-    tokens: int | None = None
-    threads: int | None = None
-    device: str | None = None
-    """The workload, as the candidate ran it."""
-    swept: bool = False
-    """It is a test of the accuracy sweep, which has no time."""
-
-    @property
-    def accuracy(self) -> str:
-        before, after = self.base_error or 0, self.new_error or 0
-        return "less accurate" if error_grew(before, after) else "more accurate" if error_grew(after, before) else ""
-
-
-def error_grew(before: float, after: float) -> bool:
-    return after > before * ACCURACY_FACTOR + ACCURACY_FLOOR
-
-
 ComparedT = TypeVar("ComparedT", bound=Compared)
 
 
@@ -209,7 +158,9 @@ def compare_runs(
     result = Comparison(_name_of_runs(base), _name_of_runs(new), threshold, cpu=str(new[-1].machine.get("cpu", "")))
     if shared := {run.path.resolve() for run in base} & {run.path.resolve() for run in new}:
         result.notes.append(f"{min(shared).name} is both a baseline and a candidate.")
-    if hardware := check_hardware([*base, *new], new[-1].machine, override):
+    # Counts are the same on every machine.
+    timed = [run for run in (*base, *new) if run.results or not run.status.counted]
+    if hardware := check_hardware(timed, new[-1].machine, override):
         result.notes.append(f"The hardware differs: {'; '.join(hardware)}.")
     result.notes += [f"Run {run.label} is incomplete." for run in (*base, *new) if not run.status.complete]
 
@@ -221,9 +172,15 @@ def compare_runs(
     result.cases += [Compared(name, Outcome.WRONG, note=message) for name, message in new_failed.items()]
     matched = [key for key in after if key in before and key[0] not in new_failed]
     result.cases += [compare_results(before[key], after[key], threshold, repeats) for key in matched]
-    fixed = [name for name, _ in after.keys() - before.keys() if name in base_failed and name not in new_failed]
+    counted_before, counted_after = counted_by_key(base), counted_by_key(new)
+    for key, counted in counted_after.items():
+        if key in counted_before and counted.name not in new_failed:
+            result.cases += compare_counts(counted.name, counted_before[key], counted)
+    only_new = {*after, *counted_after} - {*before, *counted_before}
+    fixed = [name for name, _ in only_new if name in base_failed and name not in new_failed]
     result.cases += [Compared(name, Outcome.FIXED, note="it was wrong in the baseline") for name in sorted(fixed)]
-    result.unmatched += (missing for missing in unmatched_cases(base, new) if missing.case not in fixed)
+    unmatched = (*unmatched_cases(base, new), *unmatched_counts(base, new))
+    result.unmatched += (missing for missing in unmatched if missing.case not in fixed)
     result.notes += [
         f"{failure.name} failed in run {run.label}, and passed in a later one."
         for run in new

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ..core.outcome import Outcome
-from .comparison import Compared, error_grew
+from .compared import Compared, error_grew
 
 # An output of zeros has this error. Beyond it an output is garbage, whose size changes from run to run.
 WHOLLY_WRONG = 1.0

@@ -9,7 +9,7 @@ from ..core.report import PASSED, Finding, Report
 from ..core.text import counted
 from ..core.units import show_error
 from ..stats.intervals import is_inconclusive
-from .comparison import Compared
+from .compared import Compared
 from .losses import Unmatched
 from .saved import Status
 

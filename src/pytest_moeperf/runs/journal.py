@@ -61,7 +61,7 @@ class Journal:
         if not self._destinations:
             return
         run = document()
-        if run["benchmarks"] or self.status.failed:
+        if run["benchmarks"] or self.status.failed or self.status.counted:
             status = msgspec.to_builtins(self.status)
             content = json_text({**run, "moeperf": status})
             for destination in self._destinations:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..core.counts import Counted
 from ..core.row import Row
 from ..core.text import grouped
 from .provenance import differences
@@ -44,11 +45,33 @@ def unmatched_cases(base: Sequence[Run], new: Sequence[Run]) -> Iterator[Unmatch
         yield Unmatched(name, f"{reason}; {cause}" if cause else reason, lost=bool(cause))
 
 
+def counted_by_key(runs: Sequence[Run]) -> dict[tuple[str, str], Counted]:
+    """Counts repeat exactly, so the latest stand for all."""
+    return {counted.key: counted for run in sorted(runs, key=lambda run: run.saved) for counted in run.status.counted}
+
+
+def unmatched_counts(base: Sequence[Run], new: Sequence[Run]) -> Iterator[Unmatched]:
+    """The same as `unmatched_cases`, for the cases on the emulated GPU."""
+    before, after = counted_by_key(base), counted_by_key(new)
+    only_before, only_after = (
+        [key[0] for key in one if key not in other] for one, other in ((before, after), (after, before))
+    )
+    yield from (Unmatched(name, "only the candidate has counts") for name in only_after if name not in only_before)
+    for name in only_before:
+        if name in only_after:
+            yield Unmatched(name, "the workload or the emulated GPU differs")
+        elif name not in failures(new):
+            had = [run.status for run in base if any(counted.name == name for counted in run.status.counted)]
+            emulating = (run.status for run in reversed(new) if run.status.counted or not run.results)
+            cause = next(filter(None, (_why_lost(name, had, status, False) for status in emulating)), None)
+            yield Unmatched(name, "; ".join(filter(None, ("only the baseline has counts", cause))), lost=bool(cause))
+
+
 def failures(runs: Sequence[Run]) -> dict[str, str]:
     """The cases that are wrong, with the message. The latest run that reached a case decides."""
     messages: dict[str, str] = {}
     for run in sorted(runs, key=lambda run: run.saved):
-        passed = {result.name for result in run.results}
+        passed = {result.name for result in run.results} | {counted.name for counted in run.status.counted}
         messages = {name: message for name, message in messages.items() if name not in passed}
         messages |= {failure.name: f"in run {run.label}, {failure.message}" for failure in run.status.failed}
     return messages

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from ..builds.git import Commit
+from ..core.counts import Counted
 from ..core.errors import BadInput
 from ..core.row import SCHEMA, Row
 from .migration import read_row, unsaved_options, with_files
@@ -22,7 +23,8 @@ from .provenance import Machine
 MAX_FILE_BYTES = 1 << 30
 # Dates outside these overflow in Python's and matplotlib's arithmetic.
 FIRST_YEAR, LAST_YEAR = 1970, 2999
-_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+MOST = 1e30
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=MOST)]
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -52,6 +54,8 @@ class Status(msgspec.Struct):
     ab_side: bool = False
     """It is one build's run from `ab` or `history`."""
     selection: Selection = msgspec.field(default_factory=Selection)
+    counted: list[Counted] = []
+    """The benchmarks on the emulated GPU. They stay out of pytest-benchmark's list, since they have no time."""
 
 
 class _Stats(msgspec.Struct):
@@ -113,7 +117,8 @@ def case_name(test: str) -> str:
 
 def repeated_names(runs: Iterable[Run]) -> set[str]:
     """The names that more than one test of a run has."""
-    counts = (Counter(entry.name for entry in (*run.results, *run.status.failed)) for run in runs)  # type: ignore[attr-defined]
+    entries = ((*run.results, *run.status.failed, *run.status.counted) for run in runs)
+    counts = (Counter(entry.name for entry in own) for own in entries)  # type: ignore[attr-defined]
     return {name for count in counts for name in count if count[name] > 1}
 
 
@@ -129,7 +134,11 @@ def told_apart(runs: Iterable[Run], repeated: Collection[str]) -> list[Run]:
         failed = [
             Failure(qualified(entry.name, entry.test_file, repeated), entry.message) for entry in run.status.failed
         ]
-        renamed.append(replace(run, results=results, status=msgspec.structs.replace(run.status, failed=failed)))
+        counted = [
+            replace(entry, name=qualified(entry.name, entry.test_file, repeated)) for entry in run.status.counted
+        ]
+        status = msgspec.structs.replace(run.status, failed=failed, counted=counted)
+        renamed.append(replace(run, results=results, status=status))
     return renamed
 
 
@@ -171,10 +180,21 @@ def _parse(path: Path, document: object) -> Run:
     commit, when = msgspec.structs.replace(saved.commit_info, time=time), saved.datetime.astimezone(UTC)
     if strange := [date for date in (time, when) if date and not FIRST_YEAR <= date.year <= LAST_YEAR]:
         raise ValueError(f"its date, {strange[0].date()}, is not between the years {FIRST_YEAR} and {LAST_YEAR}")
+    for counted in status.counted:
+        _check_counts(counted)
     results = [*map(_result, ours)]
     rows = with_files([entry.name for entry in results], [entry.row for entry in results])
     results = [replace(entry, row=row) for entry, row in zip(results, rows, strict=True)]
     return Run(path, when, commit, saved.machine_info.moeperf, status, results)
+
+
+def _check_counts(counted: Counted) -> None:
+    parts = [counts for call in counted.calls for counts in call.kernels.values()]
+    amounts = [counted.rel_error, counted.needed_flops, counted.needed_bytes]
+    amounts += [call.torch_operators for call in counted.calls]
+    amounts += [value for counts in parts for value in vars(counts).values() if value is not None]
+    if not counted.calls or not all(0 <= amount <= MOST for amount in amounts):
+        raise ValueError(f"{counted.name} has no counts, or one that cannot be")
 
 
 def _result(benchmark: dict[str, Any]) -> SavedResult:

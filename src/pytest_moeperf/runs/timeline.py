@@ -13,7 +13,8 @@ from ..builds.git import count_between, positions
 from ..core.outcome import MOVED, Outcome
 from ..core.row import Row
 from ..core.text import counted, grouped, printable
-from .comparison import Compared, across, compare_results, measured_together
+from .compared import Compared
+from .comparison import across, compare_results, measured_together
 from .saved import Failure, Run, SavedResult, repeated_names, told_apart
 from .separate import Repeats
 
@@ -26,6 +27,9 @@ class Point:
     message: str
     runs: list[Run]
     index: int = 0
+
+    def counted(self, case: str) -> bool:
+        return any(counted.name == case for run in self.runs for counted in run.status.counted)
 
 
 @dataclass(eq=False)
@@ -184,7 +188,10 @@ def _failed(points: Sequence[Point], point: Point, failure: Failure) -> Step:
         if result.name == failure.name
     ]
     if not passed:
-        return Step(None, None, point, compared)
+        earlier_points = reversed(points[: point.index])
+        return Step(
+            None, next((earlier for earlier in earlier_points if earlier.counted(failure.name)), None), point, compared
+        )
     before, run, result = passed[-1]
     if run.machine != failed_run.machine:
         return Step(None, before, point, compared, ["the hardware changed"])

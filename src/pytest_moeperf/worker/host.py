@@ -6,7 +6,7 @@ import os
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -258,10 +258,17 @@ class Host:
         self._rotate(case, [HeldBatch(batch)])
 
     def run(self, layer: int, draw: int, config: int = 0) -> Ran:
-        if self._preparation.tunings and config != self._prepared_with and draw == 0:
+        count_tiles = amx.executed if self._emulated == "amx" else Counter[str]
+        return self._with_config(config, draw == 0, lambda: self._rotation.run(layer, draw, count_tiles))
+
+    def count(self, config: int) -> Ran:
+        return self._with_config(config, True, lambda: self._rotation.count())
+
+    def _with_config(self, config: int, starts_a_round: bool, make_call: Callable[[], Ran]) -> Ran:
+        if self._preparation.tunings and config != self._prepared_with and starts_a_round:
             self._prepare_again(config)
         with with_config(config) as launches:
-            ran = self._rotation.run(layer, draw, amx.executed if self._emulated == "amx" else Counter)
+            ran = make_call()
         launches.add(replace(self._preparation, count=0))
         if self._preparation.was_tuning:
             # All configs have written to what was prepared, so the next round of calls gets that of one alone.

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import torch  # noqa: F401, since what it imports must count as loaded before any kernel
 
+from ..emulation.building import build_folder
+from ..emulation.ptx.gpu import GPU
+
 SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
@@ -16,7 +19,7 @@ PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 @dataclass(frozen=True)
 class LoadedCode:
     files: frozenset[str]
-    """Every module and shared library."""
+    """Every module and shared library, and each kernel that the emulated GPU ran."""
     kernel: frozenset[str]
     """Those that came with the kernel, and not with Python, torch or the system."""
     named: frozenset[str]
@@ -49,10 +52,11 @@ def loaded_code(required: str, library_files: tuple[str, ...]) -> LoadedCode:
     packages = tuple(f"{Path(modules[name]).parent}/" for name in ("torch", "numpy") if name in modules)
     new |= {file for file in libraries - _LIBRARIES_AT_START - {*modules.values()} if not file.startswith(packages)}
     kernel = {file for file in new if _package_of(file) or not file.startswith((*SYSTEM_FOLDERS, standard))}
+    # The emulator builds from the sources at hand, so none of its files is an earlier build's.
+    kernel = {file for file in kernel if not Path(file).is_relative_to(build_folder().resolve())}
+    files = {*modules.values(), *libraries, *(str(launched.file) for launched in GPU.launched)}
     named = {*map(os.path.realpath, library_files), *([modules[required]] if required in modules else [])}
-    return LoadedCode(
-        *map(frozenset, ({*modules.values(), *libraries}, kernel | named, named, _published(kernel | named)))
-    )
+    return LoadedCode(*map(frozenset, (files, kernel | named, named, _published(kernel | named))))
 
 
 def _package_of(file: str) -> str | None:

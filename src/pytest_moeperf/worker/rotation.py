@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.counts import CallCounts
 from ..core.errors import KernelFailure
 from ..emulation.ptx.configs import Launches
+from ..emulation.ptx.counting import CallCounter
 from ..kernels.base import Call, Kernel
 from ..ops import Case, operation_of
 from .buffers import HeldBatch
@@ -28,6 +30,7 @@ class Ran:
     """The emulated tile instructions that the call executed, by kind."""
     launches: Launches = field(default_factory=Launches)
     """Those of the call on the emulated GPU."""
+    counts: CallCounts | None = None
 
 
 class Rotation:
@@ -78,6 +81,15 @@ class Rotation:
         self.device.synchronize()
         held.check()
         return Ran(self.kept(place, self.output(place, result)), str(isa), tiles)
+
+    def count(self) -> Ran:
+        """Make the first call again, after `run`, and count what it launches on the emulated GPU."""
+        counter = CallCounter()
+        self._prepare(0)
+        result = counter.call(self.calls[0])
+        self.device.synchronize()
+        self.batches[0].check()
+        return Ran(self.kept(0, self.output(0, result)), "", {}, counts=counter.counts())
 
     def repeat(self, place: int) -> Any:
         """Make a call that `run` has made before, without its slow checks. Returns the output, where it lies."""

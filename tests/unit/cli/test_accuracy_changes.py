@@ -9,7 +9,8 @@ import pytest
 from pytest_moeperf.core.outcome import Outcome
 from pytest_moeperf.core.report import Report
 from pytest_moeperf.render.comparison import FORMATS
-from pytest_moeperf.runs.comparison import Compared, Comparison, SweepTally
+from pytest_moeperf.runs.compared import Compared
+from pytest_moeperf.runs.comparison import Comparison, SweepTally
 from pytest_moeperf.runs.correctness import Checked, correctness_change
 from pytest_moeperf.runs.findings import judged
 

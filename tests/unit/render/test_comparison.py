@@ -4,7 +4,8 @@ import pytest
 
 from pytest_moeperf.core.outcome import Outcome
 from pytest_moeperf.render.comparison import FORMATS
-from pytest_moeperf.runs.comparison import Compared, Comparison
+from pytest_moeperf.runs.compared import Compared
+from pytest_moeperf.runs.comparison import Comparison
 
 
 @pytest.mark.parametrize(("paired", "new_rate"), [(True, "800"), (False, "500")])

@@ -30,6 +30,9 @@ class BuildJournal:
         if timing := result.timing:
             row = replace(timing.row, test_file=benchmark.test_file)
             self._benchmarks.append(saved_benchmark(benchmark.described, row, timing.samples))
+        elif result.counted:
+            name = case_name(benchmark.described["name"])
+            self._journal.status.counted.append(replace(result.counted, name=name, test_file=benchmark.test_file))
         elif result.outcome in NOT_CORRECT:
             name = case_name(benchmark.described["name"])
             self._journal.status.failed.append(Failure(name, result.reason, benchmark.test_file))

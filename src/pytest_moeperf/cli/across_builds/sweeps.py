@@ -14,7 +14,8 @@ from ...measure.job import Job
 from ...measure.results import Result
 from ...measure.sweeps import Scope
 from ...runner.accuracy import Key, SweptTest, few_experts, sweep
-from ...runs.comparison import Compared, SweepTally
+from ...runs.compared import Compared
+from ...runs.comparison import SweepTally
 from ...runs.correctness import Checked, correctness_change
 from .arguments import Workbench
 from .timing import BuildsRun

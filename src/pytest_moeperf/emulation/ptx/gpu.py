@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ...core.counts import Counts
 from ...core.errors import NotEmulated
 from .cards import Card
 
@@ -30,6 +31,8 @@ class EmulatedGpu:
     launches: int = 0
     launched: set[Any] = field(default_factory=set)
     """Each `PtxKernel` whose executed lines have not been taken yet."""
+    counted: list[tuple[Any, Counts]] | None = None
+    """While this is a list, each launch adds its `PtxKernel` and its counts."""
     trials: int = 0
     """How often an autotuner has tried a config."""
     tunings: list[Tuning] = field(default_factory=list)

@@ -6,16 +6,18 @@ import pickle
 import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from ...core.counts import Counts
 from ...core.errors import KernelFailure, NotEmulated
 from ...core.source_lines import SourceLines
 from ..building import cached
 from .addresses import Span, describe_address, span_of
+from .assembler import Resources, assembled
 from .cards import Card
 from .gpu import GPU
 from .translation.forms import address_of, machine
@@ -24,6 +26,9 @@ from .translation.syntax import Variable, read_entry
 
 FAULT, UNKNOWN = 1, 2
 LARGEST_GRID, LARGEST_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
+# These are the fields of `Counts` in machine.h.
+COUNTS = ["warp_instructions", "lane_instructions", "tensor_flops", "global_loads"]
+COUNTS += ["bytes_read", "bytes_written", "sectors_read", "sectors_written"]
 # The order of blocks and of warps is shuffled by this, anew for each launch.
 orders = random.Random(0)
 
@@ -47,7 +52,8 @@ class PtxKernel:
             file.write_bytes(pickle.dumps(translate(read_entry(ptx, name))))
 
         try:
-            self.program: Program = pickle.loads(cached("program", (ptx, name, _own_source()), make).read_bytes())
+            self.file = cached("program", (ptx, name, _own_source()), make)
+            self.program: Program = pickle.loads(self.file.read_bytes())
             addresses = np.array([address_of(form.source) for form in self.program.forms])
         except NotEmulated as gap:
             raise GPU.keep(gap) from None
@@ -58,6 +64,8 @@ class PtxKernel:
         """For each statement, whether a launch has run it since its lines were last taken."""
         self.read_source_lines: Callable[[PtxKernel], Iterable[SourceLines]] | None = None
         """For a compiler that can say more about the lines that ran than its PTX does."""
+        self.read_resources: Callable[[], Resources] = partial(assembled, ptx, self.program.name)
+        """A compiler that has options or an assembler of its own replaces this."""
         self._card, self._variables = card, {} if variables is None else variables
         for variable, places in self.program.constants:
             self.program.operands[places] = memory_of(variable, self._variables).ctypes.data
@@ -104,7 +112,9 @@ class PtxKernel:
             len(parameters),
             self._card.multiprocessors,
         )
-        fields = [*(array.ctypes.data for array in arrays), *sizes, *grid, threads, orders.getrandbits(64)]
+        counts = np.zeros(len(COUNTS), np.uint64)
+        addresses = [*(array.ctypes.data for array in arrays), 0 if GPU.counted is None else counts.ctypes.data]
+        fields = [*addresses, *sizes, *grid, threads, orders.getrandbits(64)]
         GPU.launches += 1
         GPU.launched.add(self)
         if status := machine()[0].ptx_launch((ctypes.c_uint64 * len(fields))(*fields)):
@@ -112,6 +122,10 @@ class PtxKernel:
             if status == UNKNOWN:
                 raise GPU.lacks(f"the emulator does not know {message}")
             raise GPU.keep(KernelFailure(message))
+        if GPU.counted is not None:
+            executed = dict(zip(COUNTS, counts.tolist(), strict=True))
+            shape = {"block_threads": threads, "shared_bytes": self.static_shared_bytes + shared_bytes}
+            GPU.counted.append((self, Counts(launches=1, blocks=math.prod(grid), **shape, **executed)))
 
     def _why_invalid(self, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int) -> str | None:
         program, threads = self.program, math.prod(block)

@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 
 import numpy as np
 from torch import Tensor
 
 from ....core.errors import KernelFailure, NotEmulated
+from ..assembler import assembled
 from ..cards import REGISTERS, USUAL_SHARED_BYTES, Card
 from ..kernel import LARGEST_BLOCK, LARGEST_GRID, PtxKernel
 from ..translation.program import LANES
@@ -21,10 +22,18 @@ MOST_THREAD_REGISTERS, RESERVED_SHARED_BYTES = 256, 1024
 class DeviceCode:
     """The two functions take the name of a kernel. The kernels share their `__device__` variables."""
 
-    def __init__(self, card: Card, ptx: Callable[[str], str], registers: Callable[[str], int]) -> None:
+    def __init__(
+        self, card: Card, ptx: Callable[[str], str], registers: Callable[[str], int], options: Sequence[str] = ()
+    ) -> None:
+        """`options` are those of nvcc that concern the assembler."""
         self.variables: dict[str, np.ndarray] = {}
-        self.kernel = cache(lambda name: PtxKernel(ptx(name), card, name or None, self.variables))
-        self.ptx, self.registers = ptx, cache(registers)
+        self._card, self._options = card, options
+        self.ptx, self.registers, self.kernel = ptx, cache(registers), cache(self._load)
+
+    def _load(self, name: str) -> PtxKernel:
+        kernel = PtxKernel(self.ptx(name), self._card, name or None, self.variables)
+        kernel.read_resources = partial(assembled, self.ptx(name), kernel.program.name, self._options)
+        return kernel
 
     def launch(self, name: str, sizes: Sequence[int], arguments: Sequence[int], tensors: Mapping[str, Tensor]) -> None:
         grid, block, (shared_bytes, cluster, shared_limit) = sizes[:3], sizes[3:6], sizes[6:9]

@@ -11,8 +11,8 @@ import torch
 from ....core.errors import KernelFailure, NotEmulated
 from ...building import cached, content_of, output_of
 from ..pytorch.device import TORCH
+from ..toolkit import compilers, header_flags
 from .runtime import RUNTIME
-from .toolkit import compilers, header_flags
 
 PREFIX, REGISTER = "emulated_", "__cudaRegisterFatBinary"
 NVIDIA_NAME = re.compile(r"_*(cu(da|blas|sparse|solver|rand|dnn|fft)?|nccl|nvrtc|nvml)[A-Z]\w*")

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from ....core.errors import KernelFailure, NotEmulated
 from ...building import cached, content_of, output_of
+from ..assembler import assembled
 from ..cards import Card
 from ..gpu import GPU
+from ..toolkit import compilers, header_flags, nvcc
 from .device_code import DeviceCode
 from .host_code import LinkedCode
 from .linking import link, template_instance
 from .runtime import RUNTIME
-from .toolkit import compilers, header_flags, nvcc
 
 TARGET_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
 # Every stream is the same one here, and these would only rename the runtime's functions.
@@ -41,14 +42,7 @@ class Compiler:
 
     def registers(self, ptx: str, kernel: str) -> int:
         """Only the assembler knows how many a thread takes. Host code chooses its tiles by that."""
-        options = [f"-arch=sm_{self._target}", *_split_off(self.flags, REGISTER_OPTIONS)[0], f"-Xptxas=-v,-e,{kernel}"]
-
-        def make(report: Path) -> None:
-            (text := report.with_suffix(".ptx")).write_text(ptx)
-            printed = output_of(nvcc(), "-cubin", text, *options, "-o", report.with_suffix(".cubin"))
-            report.write_text(re.findall(r"Used (\d+) registers", printed)[0])
-
-        return int(cached("registers.txt", (ptx, options, compilers()), make).read_text())
+        return assembled(ptx, kernel, self._assembler_options).registers
 
     def host_code(self, source: str, libraries: Sequence[str] = (), definitions: str = "") -> tuple[Path, LinkedCode]:
         """Takes CUDA source, and loads it as `library` does."""
@@ -90,7 +84,7 @@ class Compiler:
             signature = definitions and f".entry {kernel}(" not in text and kernel and template_instance(kernel)
             return self.ptx(f"{definitions}\ntemplate __global__ {signature};") if signature else text
 
-        return DeviceCode(self.card, ptx, lambda kernel: self.registers(ptx(kernel), kernel))
+        return DeviceCode(self.card, ptx, lambda kernel: self.registers(ptx(kernel), kernel), self._assembler_options)
 
     def _compile_cuda(self, unit: Path, folder: Path) -> None:
         _compile([*self._nvcc, *HOST_FLAGS, "--keep", f"--keep-dir={unit.parent}"], "-c", unit, unit.with_suffix(".o"))
@@ -118,6 +112,10 @@ class Compiler:
                 f"the flags compile for {targets}, which an {self.card.name} cannot run; emulate another GPU"
             )
         return "{}{}".format(*max(usable))
+
+    @property
+    def _assembler_options(self) -> list[str]:
+        return [f"-arch=sm_{self._target}", *_split_off(self.flags, REGISTER_OPTIONS)[0]]
 
     @property
     def _nvcc(self) -> list[object]:

@@ -39,13 +39,14 @@ typedef struct Transfer {
     Piece pieces[];
 } Transfer;
 
-// These are in bulk_copies.c and tensor_map.c.
+// These are in bulk_copies.c, tensor_map.c and counting.c.
 Transfer *ptx_new_transfer(u32 count, enum Element);
 Transfer *ptx_range(Warp *, u64 global, u32 shared, u32 size, enum Element);
 Transfer *ptx_box(Warp *, u32 lane, u64 map, const s32 *place, u32 count, u32 rank, u32 shared, int is_store);
 void ptx_bulk_load(Warp *, u32 lane, Transfer *, u32 mbarrier);
 void ptx_bulk_store(Warp *, u32 lane, Transfer *, enum Reduction);
 void ptx_drop_transfers(void);
+void ptx_count_transfer(const Transfer *, enum CountedAs);
 void ptx_replace_in_map(void *map, enum Field, u32 axis, u64 value);
 
 // A swizzle of so many bits trades the 16-byte pieces of a row, by the number of the 128-byte line that they are in.

@@ -52,6 +52,7 @@ static void finish_bulk_load(Warp *warp, const u64 *arguments) {
 
 void ptx_bulk_load(Warp *warp, u32 lane, Transfer *transfer, u32 mbarrier) {
     in_shared(warp, lane, mbarrier, 8);
+    if (ptx.launch.counts) ptx_count_transfer(transfer, READS);
     FOR_PIECES(piece, transfer) {
         if (piece->used) tensor_bytes(piece->global, piece->used);
         memset(in_shared(warp, lane, piece->shared, 16), GARBAGE, 16);
@@ -108,6 +109,7 @@ void ptx_bulk_store(Warp *warp, u32 lane, Transfer *transfer, enum Reduction how
         memcpy(piece->bytes, in_shared(warp, lane, piece->shared, 16), 16);
         if (piece->used) tensor_bytes(piece->global, piece->used), ptx_check_async_read(warp, piece->shared, 16);
     }
+    if (ptx.launch.counts) ptx_count_transfer(transfer, how == NO_REDUCTION ? WRITES : READS | WRITES);
     put_off_transfer(warp, lane, BULK_READS, finish_bulk_read, transfer);
     put_off_transfer(warp, lane, BULK_STORES, finish_bulk_store, transfer)->arguments[1] = how;
 }

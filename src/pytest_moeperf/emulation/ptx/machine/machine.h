@@ -2,7 +2,7 @@
 #pragma once
 #include "numbers.h"
 
-enum { LANES = 32, BARRIERS = 16 };
+enum { LANES = 32, BARRIERS = 16, SECTOR = 32 };
 // A GPU keeps the start of shared memory for itself.
 enum { FIRST_SHARED = 1024 };
 // These bytes are a NaN in every float type that has one, and -1 as an index.
@@ -11,13 +11,27 @@ enum { GARBAGE = 0xff };
 typedef struct Warp Warp;
 typedef struct Block Block;
 
-// instructions/entry.py has the same kinds. program.py fills in an Instruction, and kernel.py a Launch.
+// instructions/entry.py has the same kinds and roles. program.py fills in an Instruction, and kernel.py a Launch.
 enum Kind { PURE, EFFECT, POLL, COLLECTIVE, BARRIER, BRANCH, EXIT, STORE };
+enum CountedAs { COMPUTES = 0, READS = 1, WRITES = 2, UNCOUNTED = 4 };
 typedef struct {
     void (*run)(Warp *, const s64 *operands, u32 lanes);
-    s64 kind, guard, guard_is_negated, operands;
+    s64 kind, role, guard, guard_is_negated, operands;
     s64 target;  // For a collective, this is the register that holds its members, or else the members less 2^32.
 } Instruction;
+
+// kernel.py reads these in this order.
+enum { COUNTS = 8 };
+typedef union {
+    struct { u64 warp_instructions, lane_instructions, tensor_flops, global_loads, bytes_read, bytes_written, sectors_read, sectors_written; };
+    u64 all[COUNTS];
+} Counts;
+
+// What the lanes of the running instruction have touched in global memory. For TMA it has only the last transfer's hash.
+typedef struct { u64 bytes, count, highest, sectors[LANES], transfer; } Request;
+
+// The latest poll of a warp's turn, and how things stood before it.
+typedef struct { u32 instruction; u64 progress, bytes_read_after; Counts before; } Poll;
 
 typedef struct { u64 start, end; } Span;
 typedef struct {
@@ -27,6 +41,7 @@ typedef struct {
     char *parameters;
     const Span *tensors;
     u8 *executed;  // This has a flag for each instruction.
+    Counts *counts;  // If this is given, it is filled in, and blocks and warps run in the order of their numbers.
     u64 tensor_count, special_bytes, register_bytes, local_bytes, shared_bytes, parameter_bytes, multiprocessors;
     u64 grid[3], threads, seed;
 } Launch;
@@ -51,6 +66,8 @@ struct Warp {
     u8 carry[LANES];
     u32 awaited_mbarrier;
     u64 polled_address;
+    u32 has_trip;
+    Counts trip;  // These are the counts of its last trip round a loop that may be waiting.
     Pending *pending;
     u32 pending_count, pending_room, committed[BULK_STORES + 1][LANES];
 };
@@ -76,6 +93,8 @@ extern struct Machine {
     Warp *warp;
     u32 instruction, epochs;
     u64 progress, random;
+    Counts counts;
+    Request request;
 } ptx;
 
 #define FOR_LANES(lane, lanes) for (u32 rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), 1); rest_ &= rest_ - 1)
@@ -92,6 +111,10 @@ void ptx_wait_at_barrier(Warp *, u32 barrier, u32 threads);
 u32 ptx_random(u32 below);
 u32 ptx_print(Warp *, u32 lane, u64 format, u64 values);
 void ptx_fail_assertion(Warp *, u32 lane, u64 message);
+void ptx_add_to_request(u64 address, u32 size);
+void ptx_end_request(enum CountedAs);
+void ptx_note_trip(Warp *, const Poll *);
+void ptx_count_poll(Warp *, Poll *, u64 earlier_address);
 
 // This is a step of the hash FNV-1a.
 INLINE u64 hashed(u64 hash, u32 value) { return (hash ^ value) * 0x100000001b3; }
@@ -104,10 +127,13 @@ INLINE void *tensor_bytes(u64 address, u32 size) {
     if (address < ptx.recent_tensor.start || address > ptx.recent_tensor.end - size) ptx_find_tensor(address, size);
     return (void *)address;
 }
-INLINE void *in_global(Warp *warp, u32 lane, u64 address, u32 size) {
+INLINE void *in_const(Warp *warp, u32 lane, u64 address, u32 size) {
     return aligned(0, (u64)tensor_bytes(address, size), size);
 }
-#define in_const in_global
+INLINE void *in_global(Warp *warp, u32 lane, u64 address, u32 size) {
+    if (ptx.launch.counts) ptx_add_to_request(address, size);
+    return in_const(warp, lane, address, size);
+}
 INLINE void *in_shared(Warp *warp, u32 lane, u32 address, u32 size) {
     if (address < FIRST_SHARED || (u64)address + size > ptx.launch.shared_bytes)
         ptx_fault("an access of %u bytes is at offset %d of shared memory, of which the block has %d bytes", size,

@@ -89,6 +89,7 @@ typedef struct {
     u8 is_padded : 1;  // Each 16 values of 4 bits are followed by 8 unused bytes.
     u8 is_narrow : 1;  // A row has only 16 bytes.
 } Tile;
+INLINE u32 depth_of(Tile tile) { return 8 * ROW_BYTES / (tile.is_padded ? 8 : bits_of(tile.type)); }
 typedef struct { u32 rows, depth, row_step, k_step; f32 values[WIDEST * DEEPEST]; } Decoded;
 
 Tile ptx_tile(u64 descriptor, u32 swizzle, enum Type, int is_mn_major);

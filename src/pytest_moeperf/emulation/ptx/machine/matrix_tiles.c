@@ -7,7 +7,6 @@ Tile ptx_tile(u64 descriptor, u32 swizzle, enum Type type, int is_mn_major) {
     return (Tile){descriptor & 0x3fff, descriptor >> 16 & 0x3fff, descriptor >> 32 & 0x3fff, type, swizzle, is_mn_major != 0};
 }
 
-static u32 depth_of(Tile tile) { return 8 * ROW_BYTES / (tile.is_padded ? 8 : bits_of(tile.type)); }
 
 // The manual's canonical layouts. Memory has lines in groups of 8, which are rows of a K-major tile, and otherwise the
 // values at one K. This is the part of an address that depends on the group.

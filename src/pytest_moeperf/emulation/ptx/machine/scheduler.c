@@ -54,7 +54,9 @@ void ptx_find_tensor(u64 address, u32 size) {
     ptx_fault("an access of %u bytes is outside the GPU's tensors, at <a %lx>", size, address);
 }
 
+// In a launch that is counted it is always the last, with which a shuffle changes nothing.
 u32 ptx_random(u32 below) {
+    if (ptx.launch.counts) return below - 1;
     ptx.random = ptx.random * 6364136223846793005u + 1442695040888963407u;
     return (ptx.random >> 32) * below >> 32;
 }
@@ -133,9 +135,16 @@ INLINE void send(Warp *warp, u32 lanes, u32 instruction) {
     for (u32 lane = 0; lane < LANES; lane++) warp->next[lane] = lanes >> lane & 1 ? instruction : warp->next[lane];
 }
 
+INLINE void count_instruction(const Instruction *it, u32 lanes) {
+    if (!ptx.launch.counts || it->role == UNCOUNTED) return;
+    ptx.counts.warp_instructions++, ptx.counts.lane_instructions += __builtin_popcount(lanes);
+    if (ptx.request.count | ptx.request.transfer) ptx_end_request(it->role);
+}
+
 // The lanes that are furthest behind run together, until they part or catch up with others.
 static void run_warp(Warp *warp) {
     u32 polled = 0, resting = 0;
+    Poll poll;
     ptx.warp = warp;
     for (u32 ready; (ready = warp->alive & ~warp->parked & ~warp->barred & ~resting);) {
         u32 at = earliest(warp, ready), group = lanes_with(warp->next, at) & ready, stop = earliest(warp, ready & ~group);
@@ -143,7 +152,10 @@ static void run_warp(Warp *warp) {
             const Instruction *it = ptx.launch.code + (ptx.instruction = at);
             const s64 *operands = ptx.launch.operands + it->operands;
             u32 lanes = group, leaving = 0;
-            if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) continue;
+            if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) {
+                count_instruction(it, 0);
+                continue;
+            }
             ptx.launch.executed[at] = 1;
             switch (it->kind) {
             case STORE:
@@ -152,15 +164,21 @@ static void run_warp(Warp *warp) {
                 ptx.progress++;
             case PURE:
                 it->run(warp, operands, lanes);
+                count_instruction(it, lanes);
                 continue;
-            case POLL:
+            case POLL: {
                 if (polled & lanes) {
+                    if (ptx.launch.counts) ptx_note_trip(warp, &poll);
                     resting |= leaving = lanes;
                     break;
                 }
-                polled |= lanes;
+                u64 earlier_address = warp->polled_address;
+                polled |= lanes, poll = (Poll){at, ptx.progress, .before = ptx.counts};
                 it->run(warp, operands, lanes);
+                count_instruction(it, lanes);
+                if (ptx.launch.counts) ptx_count_poll(warp, &poll, earlier_address);
                 continue;
+            }
             case COLLECTIVE: {
                 u32 members = it->target < 0 ? it->target : ((u32 *)(warp->registers + it->target))[__builtin_ctz(lanes)];
                 u32 present = lanes | (warp->parked ? warp->parked & lanes_with(warp->next, at) : 0);
@@ -171,18 +189,23 @@ static void run_warp(Warp *warp) {
                 if (present & ~members) ptx_unknown("lanes that name different members,");
                 warp->parked &= ~present, group |= present;
                 it->run(warp, operands, present);
-                if (!warp->waits_for_warpgroup) continue;
-                resting |= leaving = present;
-                break;
+                if (warp->waits_for_warpgroup) {
+                    resting |= leaving = present;
+                    break;
+                }
+                count_instruction(it, present);
+                continue;
             }
             case BARRIER:
                 it->run(warp, operands, lanes);
+                count_instruction(it, lanes);
                 warp->barred |= lanes;
                 arrive_if_all_are_barred(warp);
                 // The last warp to arrive must not always be the first to go on.
                 resting |= lanes;
                 break;
             case BRANCH:
+                count_instruction(it, lanes);
                 if (lanes == group) {
                     at = it->target - 1;
                     continue;
@@ -190,6 +213,7 @@ static void run_warp(Warp *warp) {
                 send(warp, lanes, it->target), group &= ~lanes;
                 break;
             case EXIT:
+                count_instruction(it, lanes);
                 retire(warp, lanes), group &= ~lanes;
             }
             send(warp, leaving, at), group &= ~leaving;
@@ -215,7 +239,7 @@ static Block *new_block(u32 number) {
         .warp_count = warps,
         .live_warps = warps,
         // A block that pauses loses the updates of others, and one that does not overwrites what they have yet to read.
-        .pauses = ptx_random(2),
+        .pauses = !launch->counts && ptx_random(2),
     };
     block->multiprocessor = number % launch->multiprocessors;
     FOR(axis, 3) block->place[axis] = number % launch->grid[axis], number /= launch->grid[axis];
@@ -333,6 +357,7 @@ enum Status ptx_launch(const Launch *launch) {
     shuffle(order = calloc(count, sizeof *order), count);
     enum Status status = setjmp(ending);
     if (status == DONE) run_blocks(count);
+    if (launch->counts) *launch->counts = ptx.counts;
     while (live_count) drop_block(0);
     ptx_drop_transfers();
     free(live), free(order);

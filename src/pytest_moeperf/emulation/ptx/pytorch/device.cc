@@ -21,7 +21,7 @@ struct Span { char *start, *end; };
 std::mutex spans_lock;
 // For each allocation, this has the part that a kernel may touch. Tensors are still freed after static objects are.
 auto &spans = *new std::map<char *, Span>;
-size_t allocated_bytes, peak_bytes;
+size_t allocated_bytes, peak_bytes, operator_count;
 void (*report_gap)(const char *reason);
 
 void release(void *allocation) {
@@ -167,6 +167,11 @@ void move_to_gpu(const c10::Storage &storage, bool has_contents) {
     storage.unsafeGetStorageImpl()->set_allocator(&gpu_memory);
 }
 
+bool gives_a_view(const c10::FunctionSchema &schema) {
+    const c10::AliasInfo *alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+    return (alias && !alias->isWrite()) || schema.name() == "aten::_unsafe_view";
+}
+
 void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     const c10::FunctionSchema &schema = op.schema();
     const std::string &name = schema.name();
@@ -186,8 +191,9 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     for (size_t place = first; place < stack->size(); place++) lent.take((*stack)[place]);
     at::AutoDispatchBelowADInplaceOrView below;
     op.callBoxed(stack);
-    if (target && !target->is_cuda()) return;
     bool has_contents = name.rfind("aten::empty", 0) && name.rfind("aten::new_empty", 0);
+    operator_count += has_contents && !gives_a_view(schema);
+    if (target && !target->is_cuda()) return;
     for (size_t place = first; place < stack->size(); place++)
         for_tensors((*stack)[place], [&](const at::Tensor &result) {
             if (!lent.has(result.storage())) move_to_gpu(result.storage(), has_contents);
@@ -245,5 +251,6 @@ extern "C" void ptx_confine(char *start, char *end) {
 }
 
 extern "C" size_t ptx_allocated_bytes() { return allocated_bytes; }
+extern "C" size_t ptx_operator_count() { return operator_count; }
 extern "C" size_t ptx_peak_bytes() { return peak_bytes; }
 extern "C" void ptx_reset_peak() { peak_bytes = allocated_bytes; }

@@ -39,8 +39,8 @@ def _library() -> ctypes.CDLL:
 
     key = (SOURCE.read_text(), str(torch.__version__), torch.version.git_version, compiler_key("g++"))
     library = ctypes.CDLL(str(cached("torch-device.so", key, make)))
-    for function in (library.ptx_live_spans, library.ptx_allocated_bytes, library.ptx_peak_bytes):
-        function.restype = c_size_t
+    for function in ("ptx_live_spans", "ptx_allocated_bytes", "ptx_peak_bytes", "ptx_operator_count"):
+        getattr(library, function).restype = c_size_t
     return library
 
 
@@ -65,6 +65,11 @@ def allocated_bytes(device: object = None) -> int:
 
 def peak_bytes(device: object = None) -> int:
     return int(_library().ptx_peak_bytes())
+
+
+def operator_count() -> int:
+    """How many of torch's operators have run for the GPU, without those that only allocate or make a view."""
+    return int(_library().ptx_operator_count())
 
 
 def reset_peak(device: object = None) -> None:

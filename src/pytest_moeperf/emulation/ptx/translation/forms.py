@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...building import shared_library
 from .instructions import INSTRUCTIONS
-from .instructions.entry import TYPES, Instruction, Kind
+from .instructions.entry import TYPES, Instruction, Kind, Role
 
 MACHINE = Path(__file__).parents[1] / "machine"
 HEADERS = ("numbers.h", "machine.h", "asynchronous.h", "matrix.h")
@@ -38,6 +38,7 @@ class Form:
     writes_first: bool = False
     members: int | None = None
     """Which operand names the lanes of a collective."""
+    role: Role = Role.COMPUTES
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def form_of(opcode: str, shapes: tuple[Shape, ...]) -> Form | None:
                     writer.function(code, instruction.kind),
                     bool(parameters and parameters[0].is_result),
                     names.index("members") if "members" in names else None,
+                    instruction.role,
                 )
     return None
 

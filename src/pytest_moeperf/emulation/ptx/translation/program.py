@@ -75,7 +75,7 @@ def translate(entry: Entry) -> Program:
         if form.kind == Kind.COLLECTIVE:
             members = -1 if form.members is None else statement.operands[form.members].values[0]
             target = members % 2**32 - 2**32 if isinstance(members, int) else slots[members]
-        table.append((numbers[form], form.kind, guard, statement.guard_is_negated, len(operands), target))
+        table.append((numbers[form], form.kind, form.role, guard, statement.guard_is_negated, len(operands), target))
         for value in _values(statement):
             if isinstance(value, Symbol) and value.name in constants:
                 constants[value.name][1].append(len(operands))

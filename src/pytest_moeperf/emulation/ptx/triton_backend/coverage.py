@@ -26,7 +26,7 @@ from ..translation.instructions.entry import Kind
 from ..translation.program import Numbers
 
 # These are the columns of `Program.table`.
-KIND, GUARD, TARGET = 1, 2, 5
+KIND, GUARD, TARGET = 1, 3, 6
 Place = tuple[int, int]
 """The line and the column of a statement in its function."""
 

@@ -4,7 +4,7 @@ import gc
 import inspect
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..kernel import PtxKernel
 from ..tensor_map import triton_tensor_map
 from ..translation.program import LANES
 from ..translation.syntax import MOST_THREADS
+from .assembler import assembled_by_triton
 from .coverage import TritonLines
 
 FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -94,7 +95,9 @@ class _Launcher:
             raise GPU.lacks("the emulator does not know clusters of blocks")
         if not (file := get_cache_manager(self._metadata.hash).get_file(self._file_name)):
             raise GPU.lacks("Triton has kept no PTX in its cache, as happens with TRITON_STORE_BINARY_ONLY")
-        kernel = PtxKernel(Path(file).read_text(), self._card)
+        ptx = Path(file).read_text()
+        kernel = PtxKernel(ptx, self._card)
+        kernel.read_resources = partial(assembled_by_triton, ptx, self._metadata)
         kernel.read_source_lines = TritonLines(self._source, self._metadata)
         return kernel
 

@@ -1,6 +1,6 @@
 """Asynchronous copies, and mbarriers."""
 
-from .entry import EFFECT, ORDER, POLL, SHARED, I, Instruction
+from .entry import EFFECT, ORDER, POLL, SHARED, I, Instruction, Role
 
 COPY = f"cp.async.c[ag]{SHARED}.global"
 PREFETCH = r"(?:.L2::\d+B)?"
@@ -12,9 +12,9 @@ WAIT = "if (lane == __builtin_ctz(lanes)) ptx_wait_for_groups(warp, lanes, {}, l
 def _copies(hint: str, policy: str) -> list[Instruction]:
     pattern, start = f"{COPY}{hint}{PREFETCH}", "ptx_copy(warp, lane, to, from, size, {})"
     return [
-        I(pattern, f"[to], [from], size{policy}", start.format("size"), EFFECT),
-        I(pattern, f"[to], [from], size, used{policy}", start.format("used"), EFFECT),
-        I(pattern, f"[to], [from], size, ignores:pred{policy}", start.format("ignores ? 0 : size"), EFFECT),
+        I(pattern, f"[to], [from], size{policy}", start.format("size"), EFFECT, Role.READS),
+        I(pattern, f"[to], [from], size, used{policy}", start.format("used"), EFFECT, Role.READS),
+        I(pattern, f"[to], [from], size, ignores:pred{policy}", start.format("ignores ? 0 : size"), EFFECT, Role.READS),
     ]
 
 

@@ -1,7 +1,7 @@
 """The form of an entry, and the pieces of patterns that many have."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 
 class Kind(IntEnum):
@@ -19,12 +19,24 @@ class Kind(IntEnum):
     """An effect that other blocks may see, so its block may first let them run."""
 
 
+class Role(IntFlag):
+    """How an instruction is counted."""
+
+    COMPUTES = 0
+    READS = 1
+    WRITES = 2
+    """With this or the one before, what its lanes touch in global memory is traffic."""
+    UNCOUNTED = 4
+    """It is the emulator's own, and no part of the kernel."""
+
+
 @dataclass(frozen=True)
 class Instruction:
     pattern: str
     operands: str = ""
     code: str = ""
     kind: Kind = Kind.PURE
+    role: Role = Role.COMPUTES
 
 
 TYPES = {

@@ -10,13 +10,15 @@ TRANSPOSED = "((u16 *)&v[m][4 * column + row / 2])[row % 2]"
 MATRICES = f".sync.aligned(?:.m8n8|.x(?P<count>[124]))+{{}}(?:.m8n8)?{SPACE}.b16"
 
 
-def _mma(shapes: str, d: str, a: str, b: str) -> Instruction:
+def _mma(depths: str, d: str, a: str, b: str) -> Instruction:
     return I(
-        f"mma.sync.aligned.{shapes}.row.col(?P<saturates>.satfinite)?.(?P<D>{d}).(?P<A>{a}).(?P<B>{b}).(?P=D)",
+        f"mma.sync.aligned.m16n8k(?P<depth>{depths}).row.col(?P<saturates>.satfinite)?"
+        f".(?P<D>{d}).(?P<A>{a}).(?P<B>{b}).(?P=D)",
         "={d}, {a}, {b}, {c}",
         """f32 sums[4][LANES];
         multiply_fragments(sums, a, TYPE_$A, b, TYPE_$B, b_count);
-        add_fragments(d, c, sums, TYPE_$D, "$saturates"[0])""",
+        add_fragments(d, c, sums, TYPE_$D, "$saturates"[0]);
+        ptx.counts.tensor_flops += 2 * 16 * 8 * $depth""",
         COLLECTIVE,
     )
 
@@ -59,9 +61,9 @@ MATRIX = [
         }""",
         COLLECTIVE,
     ),
-    _mma("m16n8k(?:8|16)", "f32", "b?f16", "(?P=A)"),
-    _mma("m16n8k(?:8|16)", "f16", "f16", "f16"),
-    _mma("m16n8k(?:4|8)", "f32", "tf32", "tf32"),
-    _mma("m16n8k(?:16|32)", "f32|f16", FP8, FP8),
-    _mma("m16n8k(?:16|32)", "s32", INT8, INT8),
+    _mma("8|16", "f32", "b?f16", "(?P=A)"),
+    _mma("8|16", "f16", "f16", "f16"),
+    _mma("4|8", "f32", "tf32", "tf32"),
+    _mma("16|32", "f32|f16", FP8, FP8),
+    _mma("16|32", "s32", INT8, INT8),
 ]

@@ -1,6 +1,6 @@
 """The `wgmma` instructions of SM90, and the checks that in_flight.py puts before other instructions."""
 
-from .entry import COLLECTIVE, I, Instruction
+from .entry import COLLECTIVE, I, Instruction, Role
 from .matrix import FP8, INT8
 
 MMA = r"wgmma.mma_async.sync.aligned.m64n\d+"
@@ -32,6 +32,6 @@ WARPGROUP = [
     I("wgmma.fence.sync.aligned", code="warp->wgmma_fences++", kind=COLLECTIVE),
     I("wgmma.commit_group.sync.aligned", code="warp->committed[WGMMA][0]++, ptx.progress++", kind=COLLECTIVE),
     I("wgmma.wait_group.sync.aligned", "left", "ptx_wgmma_wait(warp, left[first])", COLLECTIVE),
-    I("check.(?P<access>read|write)", "&r", "ptx_check_$access(warp, r.offsets[0])"),
-    I("check.move", "&to, &from", "ptx_check_move(warp, to.offsets[0], from)"),
+    I("check.(?P<access>read|write)", "&r", "ptx_check_$access(warp, r.offsets[0])", role=Role.UNCOUNTED),
+    I("check.move", "&to, &from", "ptx_check_move(warp, to.offsets[0], from)", role=Role.UNCOUNTED),
 ]

@@ -1,6 +1,6 @@
 """Branches, barriers, and exchanges between the lanes of a warp."""
 
-from .entry import COLLECTIVE, NAN, I, Instruction, Kind
+from .entry import COLLECTIVE, NAN, I, Instruction, Kind, Role
 
 VOTE = "Block *block = warp->block; ptx_wait_at_barrier(warp, id, count)"
 CLOCK = "d = warp->block->clock += lane == __builtin_ctz(lanes) ? 1000 : 0"
@@ -15,9 +15,9 @@ CONTROL = [
     I("call.vprintf", "=d, format:u64, values:u64", "d = ptx_print(warp, lane, format, values)"),
     I("bar.vote", "a:pred, id, count?", f"{VOTE}; (a ? block->ayes : block->noes)[id]++", Kind.BARRIER),
     I("bar.vote.not", "a:pred, id, count?", f"{VOTE}; (a ? block->noes : block->ayes)[id]++", Kind.BARRIER),
-    I("bar.result.popc", "=d", "d = warp->ayes"),
-    I("bar.result.and", "=d:pred", "d = !warp->noes"),
-    I("bar.result.or", "=d:pred", "d = warp->ayes != 0"),
+    I("bar.result.popc", "=d", "d = warp->ayes", role=Role.UNCOUNTED),
+    I("bar.result.and", "=d:pred", "d = !warp->noes", role=Role.UNCOUNTED),
+    I("bar.result.or", "=d:pred", "d = warp->ayes != 0", role=Role.UNCOUNTED),
     I("read.smid.<bits int>", "=d", "d = warp->block->multiprocessor"),
     # Time passes only when it is read, so that a loop that waits for a time ends.
     I("read.(?:clock|clock64|globaltimer|globaltimer_lo).<bits int>", "=d", CLOCK),

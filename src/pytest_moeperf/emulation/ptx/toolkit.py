@@ -8,9 +8,9 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-from ....core.compilers import compiler_key
-from ....core.errors import NotEmulated
-from ...building import output_of
+from ...core.compilers import compiler_key
+from ...core.errors import NotEmulated
+from ..building import output_of
 
 
 @cache
