@@ -65,7 +65,7 @@ def run_on(run, pytester, monkeypatch):
 def test_each_outcome_is_labelled_and_nothing_is_timed(run_on):
     required = "--moe-require=card.right,card.novel"
     result = run_on("Right Overruns SwallowsAFault OnlyTorch Novel Absent", "--moe-emulate=amx,cuda", required)
-    result.assert_outcomes(passed=2, failed=4, skipped=6)
+    result.assert_outcomes(passed=4, failed=4, skipped=4)
     for line in (
         "moeperf: *; no GPU, NVIDIA H100 * (emulated)",
         "moeperf: card on NVIDIA H100 * (emulated), from *card_kernels.py",
@@ -77,7 +77,8 @@ def test_each_outcome_is_labelled_and_nothing_is_timed(run_on):
         "card.swallows_a_fault on *: * is outside the GPU's tensors*",
         "2 x card.novel: cannot emulate CUDA: the emulator does not know the instruction at `novel.u32`*",
         "2 x card.absent: no_such_library is not installed",
-        "2 x card.only_torch, card.right: checked, but not timed: * is emulated*",
+        "kernel * card.only_torch * card.right",
+        "launches * 0 * 1",
         "card.novel is required, but 2 of its tests were skipped*",
     ):
         result.stdout.fnmatch_lines([line])

@@ -4,11 +4,13 @@ import re
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..builds.git import commit_of
 from ..builds.prepare import kernel_as_build
+from ..core.errors import BadInput
 from ..core.outcome import Outcome
 from ..core.report import Report
 from ..measure.across_builds import NOT_CORRECT, checked_of, compare_timings
@@ -47,6 +49,8 @@ def run(options: Namespace) -> int:
         for text in texts:
             one_kernel(text)
     with workbench(options, [sys.executable] if are_kernels else texts, known_faults=are_kernels) as bench:
+        if are_kernels:
+            _require_one_kind_of_device(texts, bench.settings.emulate)
         baseline, candidate = map(kernel_as_build if are_kernels else bench.prepare, texts)
         # Two kernels are not two points in one kernel's history, so their runs are not saved.
         timed = run_benchmarks(options, [baseline, candidate], () if are_kernels else LABELS, bench)
@@ -77,6 +81,11 @@ def run(options: Namespace) -> int:
 
 def _is_kernel(text: str) -> bool:
     return bool(KERNEL.fullmatch(text)) and not (commit_of(text) or shutil.which(text) or Path(text).is_dir())
+
+
+def _require_one_kind_of_device(texts: Sequence[str], emulate: Sequence[str]) -> None:
+    if len({one_kernel(text).emulating(emulate).process.is_counted for text in texts}) > 1:
+        raise BadInput("only one of the two kernels runs on the emulated GPU, and counts cannot be set against a time")
 
 
 def _compared(case: CaseRun, threshold: float, are_kernels: bool) -> list[Compared]:

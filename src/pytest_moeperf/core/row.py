@@ -17,6 +17,8 @@ CROWDED = 0.17
 # A time is impossible if it beats the measured peaks by these factors. The peaks are torch's, on a machine that may
 # have been busy, and a kernel may use narrower numbers than torch can.
 IMPOSSIBLE_READING, IMPOSSIBLE_COMPUTING = 8, 16
+# A time is inflated if the timer's own floor is over this share of it.
+FLOOR_SHARE = 0.05
 Detail = object
 """Any value that JSON can hold."""
 
@@ -89,6 +91,8 @@ class DeviceState:
     """What a device went through while a kernel was timed on it. The CPU reports none of this."""
 
     launches_hidden: bool | None = None
+    timer_floor_seconds: float | None = None
+    """What the timer gives for a call that does nothing."""
     driver: str | None = None
     sm_clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
@@ -207,6 +211,10 @@ class Row(Standing, MachineState, DeviceState, Workload):
     def was_starved(self) -> bool:
         """Other programs took cores that the kernel needed, for most of the time in which it was timed."""
         return (self.starved or 0) > CROWDED and (self.other_load is None or self.other_load > CROWDED)
+
+    @property
+    def is_near_the_timers_floor(self) -> bool:
+        return (self.timer_floor_seconds or 0) > FLOOR_SHARE * self.seconds
 
     @property
     def computes(self) -> bool:

@@ -21,12 +21,15 @@ from ..runs.correctness import Checked
 from ..runs.saved import SavedResult
 from ..stats.evidence import Evidence
 from ..stats.rules import Steps, steps_of
+from ..worker.host import Host
 from .admission import Refusal
 from .checks import Check, check
+from .counting import count
 from .job import NO_KERNEL, Job, memory_together
 from .measurement import Measurement, admitted, measure
 from .pool import WorkerPool
 from .results import Result, Timing, classify
+from .same_code import LoadedBuilds, compare_code
 from .settings import Settings
 from .timing import BRIEF
 
@@ -120,6 +123,21 @@ def time_builds(start: Measurement, rule: Steps, settings: Settings, pool: Worke
     if sum(bool(result.timing) for result in results) > 1:
         return results
     return [_only_checked(result, settings, pool) for result in results]
+
+
+def count_builds(
+    start: Measurement, builds: Sequence[Build], settings: Settings, pool: WorkerPool
+) -> tuple[list[Result], LoadedBuilds]:
+    """A result for each build, and what they loaded. An emulated call is slow, so the counted one shows that too."""
+    results, jobs, codes = list(start.results), {}, {}
+    for number in start.evidence.running:
+        build, job = builds[number], results[number].job
+        # An earlier kernel in this worker would have left its own imports.
+        pool.restart(job)
+        results[number] = count(job, settings, pool)
+        if results[number].counted and not build.kernel:
+            jobs[build], codes[build] = job, pool.worker(job).call(Host.code)
+    return results, compare_code(jobs, codes, pool)
 
 
 def with_blame_for_loading(results: Sequence[Result]) -> list[Result]:

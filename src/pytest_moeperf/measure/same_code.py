@@ -37,6 +37,11 @@ def loaded_builds(jobs: Mapping[Build, Job], pool: WorkerPool) -> LoadedBuilds:
     # Two kernels or settings come from one build.
     jobs = {build: job for build, job in jobs.items() if not build.kernel}
     codes = {build: code for build, job in jobs.items() if len(jobs) > 1 and (code := code_of(job, pool))}
+    return compare_code(jobs, codes, pool)
+
+
+def compare_code(jobs: Mapping[Build, Job], codes: Mapping[Build, LoadedCode], pool: WorkerPool) -> LoadedBuilds:
+    """`codes` has what the builds loaded, as far as they ran."""
     origins = {
         build: origin_of(build, codes.get(build), pool.usable_library(job).commit) for build, job in jobs.items()
     }

@@ -120,7 +120,6 @@ class Session:
         test = item.stash[RUNNING] = RunningTest(item, settings, self.pool)
         if is_timed(item):
             test.record.timed = True
-            test.why_not_timed = self._why_nothing_is_timed
             install_clock(item)
         if self._tables:
             self._tables.begin(item)
@@ -132,8 +131,7 @@ class Session:
     def pytest_moeperf_benchmark(self, item: pytest.Item, job: Job) -> bool:
         test: RunningTest = item.stash[RUNNING]
         refusal = why_not_timed(job, self.pool)
-        if refusal and not test.why_not_timed:
-            test.why_not_timed = refusal.reason
+        test.why_not_timed = self._why_nothing_is_timed or (refusal.reason if refusal else None)
         if self._tables and not (test.why_not_timed or self._timing_is_disabled):
             test.take(self._tables.time(item, job))
         elif job.is_counted and not self._timing_is_disabled:

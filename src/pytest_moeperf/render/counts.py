@@ -162,4 +162,4 @@ def changes_text(cases: Sequence[Compared], escape: Callable[[str], str], style:
 
 def counts_tally(cases: Sequence[Compared]) -> str:
     changed = sum(bool(changed_counts(case)) for case in cases)
-    return f"Checked and counted on the emulator: {changed} changed, {len(cases) - changed} unchanged. {NOT_TIMES}"
+    return f"Counted on the emulator: {changed} changed, {len(cases) - changed} unchanged. {NOT_TIMES}"

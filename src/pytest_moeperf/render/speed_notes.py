@@ -58,6 +58,10 @@ def _warnings(row: Row, rows: Sequence[Row]) -> Iterator[str]:
     if row.throttled:
         yield f"the GPU was throttled ({', '.join(row.throttled)})"
     yield from row.caveats or ()
+    if row.is_near_the_timers_floor:
+        floor = max(other.timer_floor_seconds or 0 for other in rows)
+        shortest = min(other.seconds for other in rows if other.kernel == row.kernel and other.timer_floor_seconds)
+        yield f"the timer gives {show_time(floor)} for an empty call, or up to {floor / shortest:.0%} of its times"
     if row.launches_hidden is False:
         yield "the call waits for the GPU, so its time includes launch gaps"
 

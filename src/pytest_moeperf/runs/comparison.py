@@ -82,6 +82,8 @@ def compare_results(
         remarks.append(f"the libraries' server environments differ in {', '.join(sorted(dict(variables)))}")
     if moved := [name for name in after[-1].left_out or () if name not in (before[-1].left_out or ())]:
         remarks.append(f"only the candidate's time is known to leave out preparing {', '.join(moved)}")
+    if before[-1].is_near_the_timers_floor or after[-1].is_near_the_timers_floor:
+        remarks.append("the timer's floor is over a twentieth of a time, which brings the ratio nearer to 1")
     if after[0].cache == "warm":
         remarks.append("the weights stayed in the cache")
     if after[0].projected:

@@ -307,6 +307,9 @@ class Host:
     def code_after_a_call(self) -> LoadedCode:
         """A kernel may import or open its library only when it is called."""
         self._rotation.warm_up()
+        return self.code()
+
+    def code(self) -> LoadedCode:
         return loaded_code(self._kernels[0].requires, self._kernels[0].library_files())
 
     def check_weights(self) -> None:

@@ -54,7 +54,7 @@ def loaded_code(required: str, library_files: tuple[str, ...]) -> LoadedCode:
     kernel = {file for file in new if _package_of(file) or not file.startswith((*SYSTEM_FOLDERS, standard))}
     # The emulator builds from the sources at hand, so none of its files is an earlier build's.
     kernel = {file for file in kernel if not Path(file).is_relative_to(build_folder().resolve())}
-    files = {*modules.values(), *libraries, *(str(launched.file) for launched in GPU.launched)}
+    files = {*modules.values(), *libraries, *map(str, GPU.programs)}
     named = {*map(os.path.realpath, library_files), *([modules[required]] if required in modules else [])}
     return LoadedCode(*map(frozenset, (files, kernel | named, named, _published(kernel | named))))
 

@@ -63,6 +63,14 @@ def test_a_call_that_waits_for_the_card_is_timed_with_its_gaps_and_says_so(card)
     assert not timer.state().launches_hidden
 
 
+def test_the_floor_is_what_a_pair_of_events_takes_even_after_a_call_that_waits(card, monkeypatch):
+    queue = card.queue
+    monkeypatch.setattr(card, "queue", lambda duration, launch=5_000: queue(duration or 2_000, launch))
+    timer = device.Cuda()
+    timer.time(lambda: (card.queue(10_000), card.wait()), False)
+    assert timer.state() == DeviceState(launches_hidden=False, timer_floor_seconds=pytest.approx(2e-6))
+
+
 def test_throttling_in_any_block_is_recorded(monkeypatch):
     reasons = iter([0x1, 0x4 | 0x20, 0x2])
     for name, answer in {

@@ -9,7 +9,14 @@ from ...builds.prepare import Build
 from ...core.clock import running_time
 from ...core.errors import Interrupted
 from ...core.outcome import Outcome
-from ...measure.across_builds import admitted_builds, formats_on, refused, time_builds, with_blame_for_loading
+from ...measure.across_builds import (
+    admitted_builds,
+    count_builds,
+    formats_on,
+    refused,
+    time_builds,
+    with_blame_for_loading,
+)
 from ...measure.job import Job
 from ...measure.results import Result
 from ...measure.same_code import LoadedBuilds, loaded_builds
@@ -18,6 +25,8 @@ from ...stats.rules import Steps
 from ..arguments import warn
 from .arguments import Workbench
 from .saving import BuildJournal
+
+SAME_CODE = "both builds would run the same code"
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,8 @@ def _timed_in_order(
         progress.subject = benchmark.name
         if benchmark.body.outcome is Outcome.WRONG:
             yield _failed_in_its_body(benchmark, builds)
+        elif benchmark.job.is_counted:
+            yield _counted(benchmark, builds, Outcome.UNCHECKED in options.allowed, bench)
         else:
             rule = Steps(options.threshold, options.time, count).within(end - running_time(), count - place)
             yield _timed(benchmark, builds, rule, Outcome.UNCHECKED in options.allowed, warned, bench)
@@ -93,6 +104,15 @@ def _timed_in_order(
 def _failed_in_its_body(benchmark: Benchmark, builds: Sequence[Build]) -> CaseRun:
     not_run = Result(benchmark.job, Outcome.UNMEASURED, "the test failed on another build")
     return CaseRun(benchmark, {build: benchmark.bodies.get(build, not_run) for build in builds})
+
+
+def _counted(benchmark: Benchmark, builds: Sequence[Build], even_one_binary: bool, bench: Workbench) -> CaseRun:
+    settings, pool = bench.settings, bench.pool
+    start = admitted_builds(benchmark.job, builds, settings, pool)
+    results, loaded = count_builds(start, builds, settings, pool)
+    if loaded.are_one_binary and not even_one_binary:
+        results = list(refused(start, SAME_CODE, settings, pool).results)
+    return CaseRun(benchmark, dict(zip(builds, with_blame_for_loading(results), strict=True)), loaded)
 
 
 def _timed(
@@ -112,7 +132,7 @@ def _timed(
         warn(warning)
         warned.add(warning)
     if loaded.are_one_binary and not even_one_binary:
-        start = refused(start, "both builds would run the same code", settings, pool)
+        start = refused(start, SAME_CODE, settings, pool)
     try:
         results, interrupted = time_builds(start, rule, settings, pool), False
     except Interrupted as interruption:

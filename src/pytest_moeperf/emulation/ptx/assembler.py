@@ -18,7 +18,7 @@ class Resources(NamedTuple):
 def assembled(ptx: str, kernel: str, options: Sequence[str] = ()) -> Resources:
     """`options` are nvcc's. Unless they name an architecture, it is that of the PTX."""
     if not any(option.startswith("-arch") for option in options):
-        options = [f"-arch={re.findall(r'[.]target +(sm_[0-9a-z]+)', ptx)[0]}", *options]
+        options = [*(f"-arch={target}" for target in re.findall(r"(?m)^\s*[.]target +(sm_\w+)", ptx)), *options]
 
     def make(report: Path) -> None:
         (text := report.with_suffix(".ptx")).write_text(_in_a_known_version(ptx))

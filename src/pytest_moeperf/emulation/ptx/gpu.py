@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ...core.counts import Counts
@@ -31,6 +32,8 @@ class EmulatedGpu:
     launches: int = 0
     launched: set[Any] = field(default_factory=set)
     """Each `PtxKernel` whose executed lines have not been taken yet."""
+    programs: set[Path] = field(default_factory=set)
+    """The file of each kernel that has ever been launched."""
     counted: list[tuple[Any, Counts]] | None = None
     """While this is a list, each launch adds its `PtxKernel` and its counts."""
     trials: int = 0

@@ -52,8 +52,8 @@ class PtxKernel:
             file.write_bytes(pickle.dumps(translate(read_entry(ptx, name))))
 
         try:
-            self.file = cached("program", (ptx, name, _own_source()), make)
-            self.program: Program = pickle.loads(self.file.read_bytes())
+            self._file = cached("program", (ptx, name, _own_source()), make)
+            self.program: Program = pickle.loads(self._file.read_bytes())
             addresses = np.array([address_of(form.source) for form in self.program.forms])
         except NotEmulated as gap:
             raise GPU.keep(gap) from None
@@ -117,6 +117,7 @@ class PtxKernel:
         fields = [*addresses, *sizes, *grid, threads, orders.getrandbits(64)]
         GPU.launches += 1
         GPU.launched.add(self)
+        GPU.programs.add(self._file)
         if status := machine()[0].ptx_launch((ctypes.c_uint64 * len(fields))(*fields)):
             message = self._message(named, live)
             if status == UNKNOWN:

@@ -14,6 +14,7 @@ from .base import Device, Gpu, Monitor, Peak
 
 # These are GPU clock cycles, and come to about 0.1 ms and 30 ms.
 SHORTEST_HOLD, LONGEST_HOLD = 200_000, 50_000_000
+FLOOR_SAMPLES = 25
 FIRST_WITH_FP8 = (8, 9)
 # These are NVML's bits, less those for an idle GPU and for clocks that the user chose.
 THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
@@ -82,7 +83,10 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def state(self) -> DeviceState:
-        return DeviceState(launches_hidden=self._hides_launches)
+        # A new timer holds the stream even if this one has given that up.
+        timer = Cuda()
+        floor = statistics.median(timer.time(lambda: None, cold=False)[0] for _ in range(FLOOR_SAMPLES))
+        return DeviceState(launches_hidden=self._hides_launches, timer_floor_seconds=floor)
 
     def _time(
         self, call: Call, start: torch.cuda.Event, end: torch.cuda.Event, evictor: Tensor | None
