@@ -72,7 +72,7 @@ def test_each_outcome_is_labelled_and_nothing_is_timed(run_on):
         "layer * card.right * sm_90 (emulated) *",
         "layer * card.only_torch * torch on the CPU *",
         "copy.cu:12",
-        "1 test of card.only_torch passed with no launch*",
+        "2 tests of card.only_torch passed with no launch*",
         "card.overruns on *: * is outside the GPU's tensors, at offset 1024 of `*`, which has 1024 *",
         "card.swallows_a_fault on *: * is outside the GPU's tensors*",
         "2 x card.novel: cannot emulate CUDA: the emulator does not know the instruction at `novel.u32`*",

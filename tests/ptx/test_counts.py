@@ -30,8 +30,9 @@ def counts_of(call):
     return counter.counts()
 
 
-def counted(statements, stride=4, blocks=1, threads=32):
-    kernel, data = PtxKernel(KERNEL.format(statements=statements, stride=stride), H100), torch.zeros(1 << 14)
+def counted(statements, stride=4, blocks=1, threads=32, data=None):
+    kernel = PtxKernel(KERNEL.format(statements=statements, stride=stride), H100)
+    data = torch.zeros(1 << 14) if data is None else data
     arguments = [data.data_ptr().to_bytes(8, "little")]
     launch = lambda: kernel.launch((blocks, 1, 1), (threads, 1, 1), 64, arguments, {"data": data})  # noqa: E731
     return counts_of(launch).kernels["kernel"]
@@ -99,6 +100,18 @@ TRAFFIC = {
 @pytest.mark.parametrize(("statements", "stride", "expected"), TRAFFIC.values(), ids=TRAFFIC)
 def test_traffic(statements, stride, expected):
     assert traffic(counted(statements, stride)) == expected
+
+
+def test_scattered_loads_have_the_sectors_that_numpy_finds():
+    rng, blocks = np.random.default_rng(0), 200
+    words = rng.integers(1 << 20, size=(blocks, 24))
+    words = rng.permuted(np.concatenate([words, words[:, :8] ^ 1], 1), axis=1)
+    data = torch.zeros(2 << 20, dtype=torch.int32)
+    data[: words.size] = torch.from_numpy(words.ravel() + (1 << 20))
+    statements = """mov.u32 r0, %ctaid.x; mad.wide.u32 place, r0, 128, place; ld.global.b32 r0, [place];
+        mad.wide.u32 place, r0, 4, base; ld.global.b32 r0, [place];"""
+    expected = sum(4 + len(np.unique(row // 8)) for row in words)
+    assert counted(statements, blocks=blocks, data=data).sectors_read == expected
 
 
 def test_lanes_that_part_run_their_instructions_apart():

@@ -142,7 +142,7 @@ def _changes(before: Figures, after: Figures, names: Sequence[str]) -> list[list
 def _change(old: float | None, new: float | None) -> str:
     if not old or new is None:
         return "-"
-    return f"x{new / old:.2f}" if new >= 2 * old else f"{100 * (new / old - 1):+.3g}%"
+    return f"x{new / old:.2f}" if new >= 2 * old else f"{new / old - 1:+.2%}"
 
 
 def changes_table(case: Compared, escape: Callable[[str], str], style: str = "simple") -> str:

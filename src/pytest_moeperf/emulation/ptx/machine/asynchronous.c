@@ -68,7 +68,7 @@ static void finish_copy(Warp *warp, const u64 *arguments) {
 void ptx_copy(Warp *warp, u32 lane, u32 to, u64 from, u32 size, u32 used) {
     if (used > size) ptx_fault("a copy of %u bytes is told to read %u", size, used);
     if (used) aligned(0, (u64)tensor_bytes(from, used), size);
-    if (used && ptx.launch.counts) ptx_add_to_request(from, used);
+    if (used) note_access(lane, from, used);
     u64 arguments[] = {(u64)memset(in_shared(warp, lane, to, size), GARBAGE, size), from, size, used};
     memcpy(ptx_put_off(warp, lane, COPIES, finish_copy)->arguments, arguments, sizeof arguments);
 }

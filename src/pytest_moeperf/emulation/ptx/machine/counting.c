@@ -6,30 +6,37 @@ static void add_traffic(enum CountedAs role, u64 bytes, u64 sectors) {
     if (role & WRITES) ptx.counts.bytes_written += bytes, ptx.counts.sectors_written += sectors;
 }
 
-// Lanes mostly go through memory in order, and then no search is needed.
-void ptx_add_to_request(u64 address, u32 size) {
-    Request *request = &ptx.request;
-    u64 sector = address / SECTOR;
-    // Only `printf` touches more, and that is no traffic.
-    if (request->count == LANES) return;
-    request->bytes += size;
-    if (request->count && sector <= request->highest) {
-        for (u32 index = request->count; index--;)
-            if (request->sectors[index] == sector) return;
-    } else
-        request->highest = sector;
-    request->sectors[request->count++] = sector;
+// A lane brings a new sector unless an earlier one has it. This takes vectors, since a kernel may do little but load.
+static u32 distinct_sectors(const u32 *numbers, const u32 *sizes) {
+    typedef s32 Eight __attribute__((vector_size(32), aligned(4)));
+    const Eight places = {0, 1, 2, 3, 4, 5, 6, 7};
+    Eight sectors[LANES / 8], is_old[LANES / 8];
+    FOR(part, LANES / 8) {
+        is_old[part] = ((const Eight *)sizes)[part] == 0;
+        sectors[part] = ((const Eight *)numbers)[part] | is_old[part];
+    }
+    FOR(lane, LANES) FOR(part, LANES / 8)
+        if (part >= lane / 8) is_old[part] |= (sectors[part] == ((s32 *)sectors)[lane]) & (places + 8 * part > lane);
+    // A true comparison is -1.
+    s32 distinct = LANES;
+    for (int lane = 0; lane < LANES; lane++) distinct += ((s32 *)is_old)[lane];
+    return distinct;
 }
 
-void ptx_end_request(enum CountedAs role) {
-    add_traffic(role, ptx.request.bytes, ptx.request.count);
+// A sector's number wraps after 128 GiB, which is harmless within one instruction.
+void ptx_count_accesses(enum CountedAs role) {
+    u32 sectors[LANES], sizes[LANES], bytes = 0;
+    for (int lane = 0; lane < LANES; lane++) bytes += sizes[lane] = ptx.accesses[lane] >> ADDRESS_BITS;
+    if (!bytes) return;
+    for (int lane = 0; lane < LANES; lane++) sectors[lane] = ptx.accesses[lane] / SECTOR;
+    add_traffic(role, bytes, distinct_sectors(sectors, sizes));
     ptx.counts.global_loads += role == READS;
-    ptx.request.bytes = ptx.request.count = ptx.request.transfer = 0;
+    memset(ptx.accesses, 0, sizeof ptx.accesses);
 }
 
 // The pieces of a box come row by row, so those that share a sector are neighbours.
 void ptx_count_transfer(const Transfer *transfer, enum CountedAs role) {
-    u64 bytes = 0, sectors = 0, previous = ~0ull, hash = 1;
+    u64 bytes = 0, sectors = 0, previous = ~0ull, hash = ~ptx.counts.warp_instructions;
     for (const Piece *piece = transfer->pieces; piece < transfer->pieces + transfer->count; piece++) {
         if (!piece->used) continue;
         u64 first = piece->global / SECTOR, last = (piece->global + piece->used - 1) / SECTOR;
@@ -37,8 +44,8 @@ void ptx_count_transfer(const Transfer *transfer, enum CountedAs role) {
         hash = hashed(hashed(hash, piece->global), piece->shared);
     }
     // The CuTe DSL has a whole warp issue one and the same store. ptxas makes a single instruction of that.
-    if (hash == ptx.request.transfer) return;
-    ptx.request.transfer = hash;
+    if (hash == ptx.last_transfer) return;
+    ptx.last_transfer = hash;
     add_traffic(role, bytes, sectors);
     ptx.counts.global_loads += role == READS;
 }

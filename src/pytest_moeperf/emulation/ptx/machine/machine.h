@@ -2,7 +2,7 @@
 #pragma once
 #include "numbers.h"
 
-enum { LANES = 32, BARRIERS = 16, SECTOR = 32 };
+enum { LANES = 32, BARRIERS = 16, SECTOR = 32, ADDRESS_BITS = 56 };
 // A GPU keeps the start of shared memory for itself.
 enum { FIRST_SHARED = 1024 };
 // These bytes are a NaN in every float type that has one, and -1 as an index.
@@ -26,9 +26,6 @@ typedef union {
     struct { u64 warp_instructions, lane_instructions, tensor_flops, global_loads, bytes_read, bytes_written, sectors_read, sectors_written; };
     u64 all[COUNTS];
 } Counts;
-
-// What the lanes of the running instruction have touched in global memory. For TMA it has only the last transfer's hash.
-typedef struct { u64 bytes, count, highest, sectors[LANES], transfer; } Request;
 
 // The latest poll of a warp's turn, and how things stood before it.
 typedef struct { u32 instruction; u64 progress, bytes_read_after; Counts before; } Poll;
@@ -94,7 +91,8 @@ extern struct Machine {
     u32 instruction, epochs;
     u64 progress, random;
     Counts counts;
-    Request request;
+    u64 accesses[LANES];  // These are the lanes' addresses in global memory, each below its size, until they are counted.
+    u64 last_transfer;    // This is a hash of TMA's latest transfer, and of when it was issued.
 } ptx;
 
 #define FOR_LANES(lane, lanes) for (u32 rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), 1); rest_ &= rest_ - 1)
@@ -111,8 +109,7 @@ void ptx_wait_at_barrier(Warp *, u32 barrier, u32 threads);
 u32 ptx_random(u32 below);
 u32 ptx_print(Warp *, u32 lane, u64 format, u64 values);
 void ptx_fail_assertion(Warp *, u32 lane, u64 message);
-void ptx_add_to_request(u64 address, u32 size);
-void ptx_end_request(enum CountedAs);
+void ptx_count_accesses(enum CountedAs);
 void ptx_note_trip(Warp *, const Poll *);
 void ptx_count_poll(Warp *, Poll *, u64 earlier_address);
 
@@ -127,11 +124,13 @@ INLINE void *tensor_bytes(u64 address, u32 size) {
     if (address < ptx.recent_tensor.start || address > ptx.recent_tensor.end - size) ptx_find_tensor(address, size);
     return (void *)address;
 }
+// One store is cheaper than asking whether the launch is counted.
+INLINE void note_access(u32 lane, u64 address, u32 size) { ptx.accesses[lane] = address | (u64)size << ADDRESS_BITS; }
 INLINE void *in_const(Warp *warp, u32 lane, u64 address, u32 size) {
     return aligned(0, (u64)tensor_bytes(address, size), size);
 }
 INLINE void *in_global(Warp *warp, u32 lane, u64 address, u32 size) {
-    if (ptx.launch.counts) ptx_add_to_request(address, size);
+    note_access(lane, address, size);
     return in_const(warp, lane, address, size);
 }
 INLINE void *in_shared(Warp *warp, u32 lane, u32 address, u32 size) {
@@ -161,6 +160,13 @@ INLINE void *in_(Warp *warp, u32 lane, u64 address, u32 size) {
     if (local < ptx.launch.local_bytes) return in_local(warp, lane, local, size);
     if (parameter < ptx.launch.parameter_bytes) return in_param(warp, lane, parameter, size);
     return in_global(warp, lane, address, size);
+}
+
+// This is for what lies at a generic address and is no traffic: a tensor map, or the arguments of `printf`.
+INLINE void *uncounted(Warp *warp, u32 lane, u64 address, u32 size) {
+    void *bytes = in_(warp, lane, address, size);
+    ptx.accesses[lane] = 0;
+    return bytes;
 }
 
 // Takes the host's address of an ordinary write in any space, and returns it.

@@ -4,7 +4,7 @@
 #include "machine.h"
 
 static const char *string_at(Warp *warp, u32 lane, u64 address) {
-    for (u64 end = address; *(char *)in_(warp, lane, end, 1);) end++;
+    for (u64 end = address; *(char *)uncounted(warp, lane, end, 1);) end++;
     return (char *)address;
 }
 
@@ -28,7 +28,7 @@ u32 ptx_print(Warp *warp, u32 lane, u64 format, u64 values) {
         int is_double = strchr("aAeEfFgG", conversion) != NULL;
         u32 size = is_double || strpbrk(piece, "lzps") ? 8 : 4;
         values += -values % size;
-        const void *value = in_(warp, lane, values, size);
+        const void *value = uncounted(warp, lane, values, size);
         if (is_double) printf(piece, *(double *)value);
         else if (conversion == 's') printf(piece, *(u64 *)value ? string_at(warp, lane, *(u64 *)value) : "(null)");
         else if (size == 8) printf(piece, *(u64 *)value);

@@ -136,13 +136,13 @@ INLINE void send(Warp *warp, u32 lanes, u32 instruction) {
 }
 
 INLINE void count_instruction(const Instruction *it, u32 lanes) {
-    if (!ptx.launch.counts || it->role == UNCOUNTED) return;
+    if (it->role == UNCOUNTED) return;
     ptx.counts.warp_instructions++, ptx.counts.lane_instructions += __builtin_popcount(lanes);
-    if (ptx.request.count | ptx.request.transfer) ptx_end_request(it->role);
+    if (it->role != COMPUTES) ptx_count_accesses(it->role);
 }
 
 // The lanes that are furthest behind run together, until they part or catch up with others.
-static void run_warp(Warp *warp) {
+INLINE void run_lanes(Warp *warp, int is_counted) {
     u32 polled = 0, resting = 0;
     Poll poll;
     ptx.warp = warp;
@@ -153,7 +153,7 @@ static void run_warp(Warp *warp) {
             const s64 *operands = ptx.launch.operands + it->operands;
             u32 lanes = group, leaving = 0;
             if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) {
-                count_instruction(it, 0);
+                if (is_counted) count_instruction(it, 0);
                 continue;
             }
             ptx.launch.executed[at] = 1;
@@ -164,19 +164,18 @@ static void run_warp(Warp *warp) {
                 ptx.progress++;
             case PURE:
                 it->run(warp, operands, lanes);
-                count_instruction(it, lanes);
+                if (is_counted) count_instruction(it, lanes);
                 continue;
             case POLL: {
                 if (polled & lanes) {
-                    if (ptx.launch.counts) ptx_note_trip(warp, &poll);
+                    if (is_counted) ptx_note_trip(warp, &poll);
                     resting |= leaving = lanes;
                     break;
                 }
                 u64 earlier_address = warp->polled_address;
                 polled |= lanes, poll = (Poll){at, ptx.progress, .before = ptx.counts};
                 it->run(warp, operands, lanes);
-                count_instruction(it, lanes);
-                if (ptx.launch.counts) ptx_count_poll(warp, &poll, earlier_address);
+                if (is_counted) count_instruction(it, lanes), ptx_count_poll(warp, &poll, earlier_address);
                 continue;
             }
             case COLLECTIVE: {
@@ -193,19 +192,19 @@ static void run_warp(Warp *warp) {
                     resting |= leaving = present;
                     break;
                 }
-                count_instruction(it, present);
+                if (is_counted) count_instruction(it, present);
                 continue;
             }
             case BARRIER:
                 it->run(warp, operands, lanes);
-                count_instruction(it, lanes);
+                if (is_counted) count_instruction(it, lanes);
                 warp->barred |= lanes;
                 arrive_if_all_are_barred(warp);
                 // The last warp to arrive must not always be the first to go on.
                 resting |= lanes;
                 break;
             case BRANCH:
-                count_instruction(it, lanes);
+                if (is_counted) count_instruction(it, lanes);
                 if (lanes == group) {
                     at = it->target - 1;
                     continue;
@@ -213,7 +212,7 @@ static void run_warp(Warp *warp) {
                 send(warp, lanes, it->target), group &= ~lanes;
                 break;
             case EXIT:
-                count_instruction(it, lanes);
+                if (is_counted) count_instruction(it, lanes);
                 retire(warp, lanes), group &= ~lanes;
             }
             send(warp, leaving, at), group &= ~leaving;
@@ -222,6 +221,9 @@ static void run_warp(Warp *warp) {
         send(warp, group, at);
     }
 }
+
+// The compiler makes two copies, so that a launch which is not counted pays nothing here.
+static void run_warp(Warp *warp) { ptx.launch.counts ? run_lanes(warp, 1) : run_lanes(warp, 0); }
 
 static Block *new_block(u32 number) {
     const Launch *launch = &ptx.launch;

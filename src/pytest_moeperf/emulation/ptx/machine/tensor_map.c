@@ -90,7 +90,7 @@ static int find_row(const TensorMap *map, const s32 *corner, u32 row, u64 *addre
 // For a gather or a scatter, `place` has a column and then four rows. Otherwise it has the corner of the box.
 Transfer *ptx_box(Warp *warp, u32 lane, u64 map_address, const s32 *place, u32 count, u32 rank, u32 shared, int is_store) {
     if (map_address % 64) ptx_fault("a tensor map is not aligned to 64 bytes");
-    const TensorMap *map = in_(warp, lane, map_address, sizeof(TensorMap));
+    const TensorMap *map = uncounted(warp, lane, map_address, sizeof(TensorMap));
     check_map(map, rank, is_store);
     int has_own_rows = count > rank;
     u32 bits = bits_of_element(map), piece_bytes = is_padded(map) ? 2 * bits : 16, rows = 1;

@@ -12,7 +12,7 @@ SIGNALS = ".mbarrier::complete_tx::bytes"
 RANGE = "ptx_range(warp, global, shared, size, {})"
 BOX = "ptx_box(warp, lane, map, place, place_count, $rank, shared, {})"
 REPLACE = f"tensormap.replace.tile.(?P<field>{{}}){SPACE}.b1024.(?P<T>b32|b64)"
-REPLACED = "ptx_replace_in_map(in_$space(warp, lane, p, 64), FIELD_$field, {}, value)"
+REPLACED = "ptx_replace_in_map(in_$space(warp, lane, p, 64), FIELD_$field, {}, value); ptx.accesses[lane] = 0"
 
 BULK_COPIES = [
     I(
@@ -72,7 +72,7 @@ BULK_COPIES = [
     I(
         "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.(?:cta|cluster|gpu|sys).sync.aligned",
         "[to], [from], size",
-        "memcpy(in_global(warp, first, to[first], 128), in_shared(warp, first, from[first], 128), 128)",
+        "memcpy(uncounted(warp, first, to[first], 128), in_shared(warp, first, from[first], 128), 128)",
         COLLECTIVE,
     ),
 ]
