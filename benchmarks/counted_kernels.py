@@ -1,6 +1,6 @@
-"""The counts of real kernels on the emulator: whether their padding is what the routing implies, and what counting costs.
+"""Whether real kernels have the padding on the emulator that their routing implies, and what counting costs.
 
-Marlin pads each expert's slots to its block size, and FlashInfer each group's rows to its tile of 128. The implied FLOPs
+Marlin pads each expert's slots to its block size, and FlashInfer each group's rows to its tile of 128. The padded rows
 are worked out here from the batch alone. The cost is the median time of a counted call over that of a plain one,
 interleaved.
 """

@@ -46,11 +46,9 @@ def run(options: Namespace) -> int:
     are_kernels = all(map(_is_kernel, texts))
     if are_kernels:
         options.pytest_arguments.insert(0, f"--moe-kernel={options.new}")
-        for text in texts:
-            one_kernel(text)
     with workbench(options, [sys.executable] if are_kernels else texts, known_faults=are_kernels) as bench:
         if are_kernels:
-            _require_one_kind_of_device(texts, bench.settings.emulate)
+            _check_kernels(texts, bench.settings.emulate)
         baseline, candidate = map(kernel_as_build if are_kernels else bench.prepare, texts)
         # Two kernels are not two points in one kernel's history, so their runs are not saved.
         timed = run_benchmarks(options, [baseline, candidate], () if are_kernels else LABELS, bench)
@@ -83,7 +81,8 @@ def _is_kernel(text: str) -> bool:
     return bool(KERNEL.fullmatch(text)) and not (commit_of(text) or shutil.which(text) or Path(text).is_dir())
 
 
-def _require_one_kind_of_device(texts: Sequence[str], emulate: Sequence[str]) -> None:
+def _check_kernels(texts: Sequence[str], emulate: Sequence[str]) -> None:
+    """This waits for the emulated GPU, about which a kernel's module may ask as it is imported."""
     if len({one_kernel(text).emulating(emulate).process.is_counted for text in texts}) > 1:
         raise BadInput("only one of the two kernels runs on the emulated GPU, and counts cannot be set against a time")
 

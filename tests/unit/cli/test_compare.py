@@ -33,7 +33,7 @@ def test_a_run_with_rankings_controls_and_a_selection_opens_whole():
     path = RELEASED.with_name("audited.json")
     run, saved = read_run(path), json.loads(path.read_text())
     assert_whole(run, saved)
-    assert msgspec.to_builtins(run.status) == saved["moeperf"] | {"stopped": []}
+    assert msgspec.to_builtins(run.status) == saved["moeperf"] | {"stopped": [], "counted": []}
     assert {result.row.kernel: result.row.left_out for result in run.results} == {
         "torch.int8_prequantized": ["x"],
         "torch.expert": None,

@@ -144,3 +144,14 @@ def test_a_named_model_is_checked_with_all_the_experts_that_fit(machine, model, 
     assert job.memory <= budget
     assert (job.case.experts == model.experts) == is_whole
     assert is_whole or job.planned(resident_experts=job.case.experts + model.top_k).memory > budget
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "size"), [(QWEN, 1, (128, 1)), (QWEN, 128, (128, 1)), (QWEN, 1024, (32, 4)), (KIMI, 1, (8, 1))]
+)
+def test_a_counted_layer_has_one_size_on_every_machine(model, tokens, size):
+    specs = [spec.with_process(emulated="cuda", is_counted=True) for spec in select(["sglang.marlin_jit"])]
+    for machine in MACHINES.values():
+        planner = Planner(specs, ("int4",), machine.default_budget, machine.threads, True, machine=machine)
+        (job,) = planner.jobs([Case(model=model, tokens=tokens)], with_kernel=True, timed=True)
+        assert (*sizes([job]), job.case.draws, job.case.layers) == (size, 1, 1)
