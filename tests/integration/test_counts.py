@@ -113,6 +113,17 @@ def test_ab_never_passes_two_commits_that_load_one_copy_of_the_kernel(project, p
     assert "would run the same code" in done.stdout
 
 
+def test_ab_never_passes_a_source_that_both_commits_take_from_the_working_tree(project):
+    """The line numbers of the kernel say where its source is."""
+    Path("mine.py").write_text(f"{KERNEL}    ptx = ptx.replace('/src/copy.cu', {str(Path('copy.cu').absolute())!r})")
+    for text in ("// One way.", "// Another way."):
+        Path("copy.cu").write_text(text)
+        project("", text)
+    done = command("ab", "HEAD~1", "HEAD", "--no-accuracy", "--", *CHOICE)
+    assert done.returncode == 2
+    assert "copy.cu differs, but both builds load" in done.stdout
+
+
 def test_history_and_bisect_name_the_commit_and_a_wrong_one_has_no_counts(project, pytester):
     reads_twice = project(READ_AGAIN, "Read <b>twice</b>")
     project(READ_AGAIN, "Change nothing")
@@ -120,13 +131,22 @@ def test_history_and_bisect_name_the_commit_and_a_wrong_one_has_no_counts(projec
     done = command("history", "HEAD~3..HEAD", "--no-accuracy", "--json=history.json", "--", *CHOICE)
     assert done.returncode == 1, done.stdout + done.stderr
     pytest.LineMatcher(done.stdout.splitlines()).fnmatch_lines(
-        [f"{reads_twice[:8]} Read <b>twice</b>:", "*bytes read * 1,024 * 2,048 * x2.00", "*nothing: no count changed"]
+        [
+            f"*..{reads_twice[:8]} Read <b>twice</b>:",
+            "*bytes read * 1,024 * 2,048 * x2.00",
+            "*nothing: no count changed",
+        ]
     )
     (wrong,) = (step for step in json_of(pytester, "history.json")["steps"] if step["verdict"] == "wrong")
     assert (wrong["commit"], wrong["new_counts"]) == (broken, None)
     assert [len(run.status.counted) for run in saved(pytester)] == [1, 1, 1, 0]
     page = Path("history.html").read_text()
     assert all(text in page for text in ("<td>2,048</td>", "Read &lt;b&gt;twice", "Counts of one call"))
+
+    done = command("ab", "HEAD~1", "HEAD", "--format=markdown", "--", *CHOICE)
+    assert done.returncode == 1
+    assert all(text in done.stdout for text in ("newly broken", "(emulated)", f"commit {broken[:8]}"))
+    assert not any(text in done.stdout for text in ("tokens/s", "CPU", "threshold"))
 
     done = command("bisect", "HEAD~2", "HEAD", "--no-accuracy", "--", *CHOICE)
     assert (done.returncode, f"The culprit is {broken}" in done.stdout) == (1, True)

@@ -6,6 +6,8 @@ import torch
 
 from pytest_moeperf.core.counts import Counts
 from pytest_moeperf.emulation.ptx.counting import CallCounter
+from pytest_moeperf.emulation.ptx.coverage import own_sources
+from pytest_moeperf.emulation.ptx.gpu import GPU
 from pytest_moeperf.emulation.ptx.kernel import orders
 from pytest_moeperf.ptx import H100, Compiler, PtxKernel
 
@@ -138,6 +140,24 @@ def test_a_wait_counts_once_however_long_it_takes(waiting_block):
     assert (counts.warp_instructions, *traffic(counts)) == (2 * (AROUND + 3) + 2 + 3, 1, 4, 1, 4, 1)
 
 
+def test_a_wait_that_one_thread_hands_round_its_block_counts_once():
+    """This is how Triton waits for a scalar. The flag is set by the last block, and so after the others have begun."""
+    statements = """mov.u32 r1, %ctaid.x; setp.eq.u32 p, r1, 2; @p st.volatile.global.b32 [base], 1; @p bra END;
+        WAIT: setp.eq.u32 p, t, 0; @p atom.global.cas.b32 r0, [base], 1, 1; @p st.shared.b32 [s], r0; bar.sync 0;
+        ld.shared.b32 r0, [s]; bar.sync 0; setp.eq.u32 p, r0, 0; @p bra WAIT;
+        END:"""
+    counts = counted(statements, blocks=3, threads=128)
+    assert (counts.warp_instructions, counts.bytes_read) == (4 * (3 * (AROUND + 4) + 2 * 8), 2 * 4)
+
+
+def test_a_loop_in_which_one_thread_adds_to_a_counter_is_no_wait():
+    statements = """mov.u32 r1, 0;
+        AGAIN: setp.eq.u32 p, t, 0; @p atom.global.add.u32 r0, [base], 1; bar.sync 0; add.u32 r1, r1, 1;
+        setp.lt.u32 p, r1, 5; @p bra AGAIN;"""
+    counts = counted(statements, threads=64)
+    assert (counts.warp_instructions, counts.bytes_written) == (2 * (AROUND + 1 + 5 * 6), 5 * 4)
+
+
 def test_a_wait_for_a_bulk_copy_counts_once():
     statements = """mbarrier.init.shared.b64 [s+512], 1; mbarrier.arrive.expect_tx.shared.b64 _, [s+512], 256;
         cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [s], [base], 256, [s+512];
@@ -183,6 +203,16 @@ def test_torch_operators_are_counted_without_views_and_allocations(use_gpu):
     x = torch.ones(4, 4, device="cuda")
     call = counts_of(lambda: torch.empty_like(x).copy_(x.T.view(4, 4)[:2].sum() + x))
     assert (call.torch_operators, call.kernels) == (3, {})
+
+
+def test_only_cuda_files_of_a_kernels_own_tell_builds_apart(monkeypatch):
+    """A Triton kernel from the cache names the copy of its module that was compiled first."""
+    monkeypatch.setattr(GPU, "sources", set())
+    paths = ["/src/mine.cu", "/old/checkout/mine.py", "/usr/local/cuda/include/cuda_bf16.hpp"]
+    statements = "".join(f"\n.loc {number} 1 1\nmov.u32 r0, 0;" for number in (1, 2, 3))
+    files = "".join(f'\n.file {number} "{path}"' for number, path in enumerate(paths, 1))
+    PtxKernel(KERNEL.format(statements=statements, stride=4) + files, H100)
+    assert own_sources() == {"/src/mine.cu"}
 
 
 DOTS = {

@@ -19,7 +19,7 @@ from ..runner.benchmarks import Benchmark
 from ..runs.compared import Compared
 from ..runs.comparison import Comparison
 from ..runs.correctness import correctness_change
-from ..runs.counts import compare_counts
+from ..runs.counts import compare_counts, on_the_emulator
 from .across_builds.arguments import BUILD_HELP, add_build_arguments, workbench
 from .across_builds.findings import findings_in, notes_in, origin_in, unmatched_in
 from .across_builds.sweeps import run_sweeps
@@ -112,9 +112,9 @@ def _wrong_kernels(case: CaseRun) -> Compared | None:
 
 
 def _with_workload(change: Compared, benchmark: Benchmark) -> Compared:
-    case = benchmark.job.case
+    case, card = benchmark.job.case, benchmark.job.spec.emulated_card
     return replace(
-        change,
+        on_the_emulator(change, card.name) if card else change,
         op=case.op,
         model=case.model.title or str(case.model),
         kernel=benchmark.job.spec.title,

@@ -19,6 +19,7 @@ from ..measure.across_builds import (
     admitted_builds,
     checked_of,
     compare_timings,
+    count_builds,
     formats_on,
     job_on,
     time_builds,
@@ -258,6 +259,8 @@ class _Bisector:
     def _timed_alone(self, job: Job, build: Build) -> Result:
         """A kernel may be wrong only while it is timed."""
         start = admitted([job_on(job, build)], self.settings, self.pool)
+        if job.is_counted:
+            return count_builds(start, [build], self.settings, self.pool)[0][0]
         return measure(start, Once(), BUILD_LIMITS, self.settings, self.pool).results[0]
 
     def _step(self, job: Job, before: Build, after: Build, threshold: float) -> Compared | str:

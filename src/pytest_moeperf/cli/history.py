@@ -25,7 +25,7 @@ from ..render.sweep import sweep_remarks, sweep_table, tally_text
 from ..runs.compared import Compared
 from ..runs.comparison import SweepTally, across
 from ..runs.correctness import correctness_change
-from ..runs.counts import compare_counts
+from ..runs.counts import compare_counts, on_the_emulator
 from ..runs.findings import judged
 from ..runs.losses import Unmatched
 from ..runs.saved import read_run
@@ -39,6 +39,7 @@ from .outputs import deliver, output_file
 # Each build of a history has a Python process of its own for as long as the command runs.
 MOST_BUILDS = 64
 # A path to an interpreter may have two dots too, but only next to a slash.
+ENDS = "(the last against the first)"
 RANGE = re.compile(r"(?<!/)\.\.(?!/)")
 
 
@@ -87,7 +88,10 @@ def run(options: Namespace) -> int:
     for case in timed.cases:
         own_steps, drift = _steps_of(case.benchmark.name, case.results, options.threshold)
         counted_steps, counted_ends = _counted_steps_of(case.benchmark.name, case.results)
-        steps += own_steps + counted_steps
+        card = case.benchmark.job.spec.emulated_card
+        own_steps = [on_the_emulator(step, card.name) if card else step for step in own_steps]
+        places = {_id(build): place for place, build in enumerate(builds)}
+        steps += sorted(own_steps + counted_steps, key=lambda step: places[step.commit]) if card else own_steps
         drifts += [drift] if drift else counted_ends
     files = [paths[0] for paths in timed.saved if paths]
     history = History(options.threshold, steps, drifts, unmatched_in(timed), [*map(str, files)])
@@ -181,10 +185,11 @@ def _message(build: Build) -> str:
 
 def history_text(report: Report[History]) -> Iterator[str]:
     history = report.result
-    timed_steps = [step for step in history.steps if not (step.swept or step.was_counted)]
+    timed_steps = [step for step in history.steps if not (step.swept or step.emulated)]
     timed_drifts = [drift for drift in history.drifts if not drift.was_counted]
     counted_steps = [step for step in history.steps if step.was_counted]
-    yield from _count_changes(counted_steps)
+    counted_drifts = [replace(drift, message=ENDS) for drift in history.drifts if drift.was_counted]
+    yield from _emulated_steps([step for step in history.steps if step.emulated], counted_drifts)
     for case, steps in grouped(timed_steps, lambda step: step.case).items():
         first = next((step for step in steps if step.ratio), None)
         lines = []
@@ -192,7 +197,7 @@ def history_text(report: Report[History]) -> Iterator[str]:
             seconds = show_time(first.base_seconds or 0)
             lines.append([_short(first.previous or ""), "(the first timed)", seconds, "-", "-", "-"])
         drifts = [drift for drift in timed_drifts if drift.case == case]
-        ends = [replace(drift, message="(the last against the first)") for drift in drifts]
+        ends = [replace(drift, message=ENDS) for drift in drifts]
         for step in (*steps, *ends):
             _, _, new, ratio, interval, *_, verdict = cells(step)
             lines.append([_short(step.commit), printable(step.message)[:44], new, ratio, interval, verdict])
@@ -207,7 +212,7 @@ def history_text(report: Report[History]) -> Iterator[str]:
         yield "\n".join(f"- {printable(remark)}" for remark in remarks)
     threshold = f"{100 * history.threshold:g}%"
     summary = f"Each build against the one before it, at a threshold of {threshold}: {_tally(timed_steps)}."
-    if counted_steps:
+    if any(step.emulated for step in history.steps):
         summary = f"{summary}\n" if timed_steps else "Each build against the one before it. "
         summary += counts_tally(counted_steps)
     tallies = [_tally(timed_drifts) + "."] if timed_drifts else []
@@ -216,19 +221,20 @@ def history_text(report: Report[History]) -> Iterator[str]:
     yield from map(printable, report.remarks())
 
 
-def _count_changes(steps: Sequence[Step]) -> Iterator[str]:
-    for case, own in grouped(steps, lambda step: step.case).items():
-        blocks = [
-            printable(case),
-            *(f"- {printable(note)}" for note in dict.fromkeys(step.note for step in own) if note),
-        ]
+def _emulated_steps(steps: Sequence[Step], drifts: Sequence[Step]) -> Iterator[str]:
+    """Each names both its ends, since the counts step over a commit that is wrong."""
+    for case, own in grouped([*steps, *drifts], lambda step: step.case).items():
+        notes = dict.fromkeys(step.note for step in own if step.note and step.was_counted)
+        lines = [printable(case), *(f"- {printable(note)}" for note in notes)]
         for step in own:
-            commit = f"{_short(step.commit)} {printable(step.message)}".rstrip()
-            changes = (
-                f"\n{indent(changes_table(step, printable), '    ')}" if changed_counts(step) else " no count changed"
-            )
-            blocks.append(f"{commit}:{changes}")
-        yield "\n".join(blocks)
+            span = f"{_short(step.previous or '')}..{_short(step.commit)} {printable(step.message)}".rstrip()
+            if not step.was_counted:
+                lines.append(f"{span}: {printable(step.note)}")
+            elif changed_counts(step):
+                lines += [f"{span}:", indent(changes_table(step, printable), "    ")]
+            else:
+                lines.append(f"{span}: no count changed")
+        yield "\n".join(lines)
 
 
 def _tally(steps: list[Step]) -> str:

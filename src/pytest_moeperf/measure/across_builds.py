@@ -22,6 +22,7 @@ from ..runs.saved import SavedResult
 from ..stats.evidence import Evidence
 from ..stats.rules import Steps, steps_of
 from ..worker.host import Host
+from ..worker.loaded_code import LoadedCode
 from .admission import Refusal
 from .checks import Check, check
 from .counting import count
@@ -129,14 +130,17 @@ def count_builds(
     start: Measurement, builds: Sequence[Build], settings: Settings, pool: WorkerPool
 ) -> tuple[list[Result], LoadedBuilds]:
     """A result for each build, and what they loaded. An emulated call is slow, so the counted one shows that too."""
-    results, jobs, codes = list(start.results), {}, {}
+    results, jobs, codes = list(start.results), dict[Build, Job](), dict[Build, LoadedCode]()
     for number in start.evidence.running:
         build, job = builds[number], results[number].job
         # An earlier kernel in this worker would have left its own imports.
         pool.restart(job)
         results[number] = count(job, settings, pool)
+        # Two kernels or settings come from one build.
+        if not build.kernel:
+            jobs[build] = job
         if results[number].counted and not build.kernel:
-            jobs[build], codes[build] = job, pool.worker(job).call(Host.code)
+            codes[build] = pool.worker(job).call(Host.code)
     return results, compare_code(jobs, codes, pool)
 
 

@@ -15,7 +15,6 @@ from ..stats.rules import Rule
 from ..stats.scheduler import schedule
 from .admission import why_not_projected, why_not_ranked, why_not_timed
 from .controls import MachineWatch
-from .counting import count
 from .job import Job
 from .pool import WorkerPool
 from .results import Result, Timing, admit, classify
@@ -77,7 +76,7 @@ class Measurement:
 
 
 def admitted(jobs: Sequence[Job], settings: Settings, pool: WorkerPool) -> Measurement:
-    """A measurement that has not begun. The jobs that may be timed are running."""
+    """A measurement that has not begun. The jobs that may be timed or counted are running."""
     for job in jobs if len(jobs) <= pool.most_servers else ():
         pool.worker(job).warm_up()
     results = []
@@ -99,8 +98,6 @@ def measure(
     watch: MachineWatch | None = None,
 ) -> Measurement:
     """Check and time the running jobs until the rule is content. As many are interleaved as fit the budget."""
-    if any(so_far.results[number].job.is_counted for number in so_far.evidence.running):
-        return _counted(so_far, settings, pool)
     sampler = WorkerSampler([result.job for result in so_far.results], limits, settings.budget, pool, watch)
     try:
         return _concluded(so_far, schedule(rule, sampler, so_far.evidence), sampler, limits, settings, pool)
@@ -108,14 +105,6 @@ def measure(
         raise Interrupted(_concluded(so_far, interruption.finished, sampler, limits, settings, pool)) from None
     finally:
         pool.close_replicas()
-
-
-def _counted(so_far: Measurement, settings: Settings, pool: WorkerPool) -> Measurement:
-    """Counts are exact, so the emulated GPU needs no interleaving and no rule."""
-    results = list(so_far.results)
-    for number in so_far.evidence.running:
-        results[number] = count(results[number].job, settings, pool)
-    return Measurement(results, Evidence(()))
 
 
 def _concluded(

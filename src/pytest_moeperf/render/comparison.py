@@ -101,7 +101,7 @@ def _setting(comparison: Comparison) -> Iterator[str]:
     for role, (name, origin) in builds.items():
         yield f"{role}: {name} ({origin})" if origin else f"{role}: {name}"
     threads = sorted({case.threads for case in comparison.cases if case.threads and not case.device})
-    if comparison.cpu and not (comparison.cases and all(case.was_counted or case.swept for case in comparison.cases)):
+    if comparison.cpu and not (comparison.cases and all(case.emulated or case.swept for case in comparison.cases)):
         yield ", ".join([f"CPU: {comparison.cpu}", *(counted(count, "thread") for count in threads)])
     yield from dict.fromkeys(f"GPU: {case.device}" for case in comparison.cases if case.device)
 
@@ -116,8 +116,9 @@ def _text(
     swept = [case for case in comparison.cases if case.swept]
     cases = [case for case in comparison.cases if not case.swept]
     cases.sort(key=lambda case: list(Outcome).index(case.verdict))
-    emulated = [case for case in cases if case.was_counted]
-    others = [case for case in cases if not case.was_counted]
+    with_counts = [case for case in cases if case.was_counted]
+    without_counts = [case for case in cases if case.emulated and not case.was_counted]
+    others = [case for case in cases if not case.emulated]
     counts = Counter(case.verdict for case in others)
     tally = ", ".join(f"{count} {verdict_text(verdict)}" for verdict, count in counts.items()) or "nothing was compared"
     by_note = grouped((case for case in cases if remark(case)), remark)
@@ -132,10 +133,11 @@ def _text(
     blocks = [
         "\n".join(f"- {escape(line)}" for line in _setting(comparison)),
         table(others) if others else "",
-        *changes_text(emulated, escape, style),
+        sweep_table(without_counts, escape, style, "case") if without_counts else "",
+        *changes_text(with_counts, escape, style),
         "\n".join(f"- {escape(line)}" for line in remarks),
-        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}" if others or not emulated else "",
-        counts_tally(emulated) if emulated else "",
+        f"At a threshold of {100 * comparison.threshold:g}%: {tally}.{legend}" if others or not cases else "",
+        counts_tally(with_counts) if with_counts else "",
         sweep_table(swept, escape, style) if swept else "",
         "\n".join(f"- {escape(line)}" for line in sweep_remarks(swept)),
         *(escape(tally_text(sweep)) for sweep in comparison.sweeps),

@@ -16,7 +16,9 @@ from .charts import COLOURS, HEIGHT, MARKERS, commit_axis, legend
 from .counts import LABELS
 
 WORK = ("launches", "tensor_flops", "bytes_read", "bytes_written", "sectors_read", "global_loads", "warp_instructions")
-RESOURCES = ("block_threads", "registers", "spill_bytes", "shared_bytes")
+RELATIVE = (*WORK, "block_threads", "shared_bytes")
+# Spills mostly start at 0, so they have no ratio.
+OF_A_THREAD = ("registers", "spill_bytes")
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,18 @@ class CountChart:
 
     def draw(self, left: Axes, right: Axes) -> None:
         styles, handles = zip(cycle(COLOURS), cycle(MARKERS), strict=False), []
-        for name in (*WORK, *RESOURCES):
+        for name in (*RELATIVE, *OF_A_THREAD):
             values = np.array([figures[name] for figures in self.figures], float)
-            if name in WORK and not values.any():
+            if name in RELATIVE and not values.any():
                 continue
-            axes, shown = (left, values / values[values > 0][0]) if name in WORK else (right, values)
+            axes, shown = (left, values / values[values > 0][0]) if name in RELATIVE else (right, values)
             colour, marker = next(styles)
             # The counts that never change lie on one line, and must not hide the others.
             emphasis = 1 if len(set(values)) > 1 else 0.3
             handles += axes.plot(shown, marker=marker, color=colour, alpha=emphasis, linewidth=1, label=LABELS[name])
         left.set(title="Counts of one call, over their first value", ylim=(0, 1.1 * left.get_ylim()[1]))
         left.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
-        right.set(title="The most that a launch takes", yscale="symlog", ylim=(-0.3, 1e6))
+        right.set(title="Registers and spill bytes of a thread", ylim=(0, 1.1 * max(right.get_ylim()[1], 10)))
         right.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
         for axes in (left, right):
             commit_axis(axes, self.labels)

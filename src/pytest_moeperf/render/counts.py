@@ -141,7 +141,7 @@ def _changes(before: Figures, after: Figures, names: Sequence[str]) -> list[list
 
 def _change(old: float | None, new: float | None) -> str:
     if not old or new is None:
-        return "-"
+        return "new" if new else "gone" if old else "-"
     return f"x{new / old:.2f}" if new >= 2 * old else f"{new / old - 1:+.2%}"
 
 

@@ -10,7 +10,7 @@ from ..core.units import show_error
 from ..runs.compared import Compared
 from ..runs.comparison import SweepTally
 
-HEADERS = ("accuracy test", "baseline error", "candidate error", "verdict")
+HEADERS = ("baseline error", "candidate error", "verdict")
 WORDS = {
     Outcome.FIXED: "fixed",
     Outcome.WRONG: "newly broken",
@@ -33,7 +33,9 @@ def _listed(cases: Sequence[Compared]) -> Iterator[tuple[Outcome, list[Compared]
         yield verdict, by_verdict[verdict][:MOST_LISTED], len(by_verdict[verdict][MOST_LISTED:])
 
 
-def sweep_table(cases: Sequence[Compared], escape: Callable[[str], str], style: str = "simple") -> str:
+def sweep_table(
+    cases: Sequence[Compared], escape: Callable[[str], str], style: str = "simple", heading: str = "accuracy test"
+) -> str:
     rows = []
     for verdict, listed, more in _listed(cases):
         for case in listed:
@@ -41,7 +43,9 @@ def sweep_table(cases: Sequence[Compared], escape: Callable[[str], str], style: 
             rows.append([escape(case.case), *errors, WORDS[verdict]])
         if more:
             rows.append([f"and {more} more", "", "", WORDS[verdict]])
-    return tabulate(rows, HEADERS, style, colalign=("left", "right", "right", "left"), disable_numparse=True)
+    return tabulate(
+        rows, (heading, *HEADERS), style, colalign=("left", "right", "right", "left"), disable_numparse=True
+    )
 
 
 def sweep_remarks(cases: Sequence[Compared]) -> Iterator[str]:

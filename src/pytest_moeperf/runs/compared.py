@@ -1,6 +1,7 @@
 """One case of a comparison."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..core.counts import Figures
 from ..core.outcome import Outcome
@@ -47,9 +48,11 @@ class Compared:
     """The workload, as the candidate ran it."""
     swept: bool = False
     """It is a test of the accuracy sweep, which has no time."""
+    emulated: bool = False
+    """It is a benchmark on the emulated GPU, which has counts if both builds are correct."""
     base_counts: Figures | None = None
     new_counts: Figures | None = None
-    """On the emulated GPU, which gives no time, those of one call."""
+    """Those of one call."""
     base_counts_by_kernel: dict[str, Figures] | None = None
     new_counts_by_kernel: dict[str, Figures] | None = None
 
@@ -65,3 +68,6 @@ class Compared:
 
 def error_grew(before: float, after: float) -> bool:
     return after > before * ACCURACY_FACTOR + ACCURACY_FLOOR
+
+
+ComparedT = TypeVar("ComparedT", bound=Compared)

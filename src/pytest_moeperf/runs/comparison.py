@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from ..core.arithmetic import FLOATS
 from ..core.errors import BadInput
@@ -11,8 +10,8 @@ from ..core.outcome import Outcome
 from ..core.row import Row
 from ..core.text import grouped
 from ..stats.intervals import chained, from_repetitions
-from .compared import Compared, error_grew
-from .counts import compare_counts
+from .compared import Compared, ComparedT, error_grew
+from .counts import compare_counts, on_the_emulator
 from .losses import Unmatched, counted_by_key, failures, unmatched_cases, unmatched_counts
 from .provenance import Machine, differences
 from .saved import Run, SavedResult, repeated_names, told_apart
@@ -22,7 +21,6 @@ WEAK_EVIDENCE = (
     "Separate runs are weak evidence, because a shared machine changes speed between them. "
     "`moeperf ab` and `moeperf history` interleave the builds, and resolve a few per cent."
 )
-ComparedT = TypeVar("ComparedT", bound=Compared)
 
 
 @dataclass(frozen=True)
@@ -181,6 +179,10 @@ def compare_runs(
     only_new = {*after, *counted_after} - {*before, *counted_before}
     fixed = [name for name, _ in only_new if name in base_failed and name not in new_failed]
     result.cases += [Compared(name, Outcome.FIXED, note="it was wrong in the baseline") for name in sorted(fixed)]
+    gpus = {counted.name: counted.gpu for counted in (*counted_before.values(), *counted_after.values())}
+    result.cases = [
+        case if case.ratio or case.case not in gpus else on_the_emulator(case, gpus[case.case]) for case in result.cases
+    ]
     unmatched = (*unmatched_cases(base, new), *unmatched_counts(base, new))
     result.unmatched += (missing for missing in unmatched if missing.case not in fixed)
     result.notes += [

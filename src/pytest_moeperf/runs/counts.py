@@ -1,11 +1,12 @@
 """Comparing the counts of two builds on the emulated GPU. They are exact, so there is no interval and no threshold."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import zip_longest
 
 from ..core.counts import CallCounts, Counted, Figures
 from ..core.outcome import Outcome
-from .compared import Compared, error_grew
+from .compared import Compared, ComparedT, error_grew
 
 
 def compare_counts(name: str, base: Counted, new: Counted) -> list[Compared]:
@@ -26,14 +27,17 @@ def compare_counts(name: str, base: Counted, new: Counted) -> list[Compared]:
             kernel=new.kernel,
             format=new.format,
             tokens=new.tokens,
-            device=f"{new.gpu} (emulated)",
             base_counts=base.figures(before) if before else None,
             new_counts=new.figures(after) if after else None,
             base_counts_by_kernel=_by_kernel(before),
             new_counts_by_kernel=_by_kernel(after),
         )
-        compared.append(case)
+        compared.append(on_the_emulator(case, new.gpu))
     return compared
+
+
+def on_the_emulator(case: ComparedT, gpu: str) -> ComparedT:
+    return replace(case, device=f"{gpu} (emulated)", emulated=True)
 
 
 def config_name(case: str, number: int) -> str:

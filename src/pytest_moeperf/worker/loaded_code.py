@@ -10,6 +10,7 @@ from pathlib import Path
 import torch  # noqa: F401, since what it imports must count as loaded before any kernel
 
 from ..emulation.building import build_folder
+from ..emulation.ptx.coverage import own_sources
 from ..emulation.ptx.gpu import GPU
 
 SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
@@ -19,7 +20,7 @@ PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 @dataclass(frozen=True)
 class LoadedCode:
     files: frozenset[str]
-    """Every module and shared library, and each kernel that the emulated GPU ran."""
+    """Every module and shared library, and each source that was compiled for the emulated GPU."""
     kernel: frozenset[str]
     """Those that came with the kernel, and not with Python, torch or the system."""
     named: frozenset[str]
@@ -52,11 +53,20 @@ def loaded_code(required: str, library_files: tuple[str, ...]) -> LoadedCode:
     packages = tuple(f"{Path(modules[name]).parent}/" for name in ("torch", "numpy") if name in modules)
     new |= {file for file in libraries - _LIBRARIES_AT_START - {*modules.values()} if not file.startswith(packages)}
     kernel = {file for file in new if _package_of(file) or not file.startswith((*SYSTEM_FOLDERS, standard))}
-    # The emulator builds from the sources at hand, so none of its files is an earlier build's.
-    kernel = {file for file in kernel if not Path(file).is_relative_to(build_folder().resolve())}
-    files = {*modules.values(), *libraries, *map(str, GPU.programs)}
+    kernel = _outside_the_emulator(kernel | _existing(own_sources()))
+    files = _outside_the_emulator({*modules.values(), *libraries, *_existing(GPU.compiled_files)}) | kernel
     named = {*map(os.path.realpath, library_files), *([modules[required]] if required in modules else [])}
     return LoadedCode(*map(frozenset, (files, kernel | named, named, _published(kernel | named))))
+
+
+def _existing(paths: set[str]) -> set[str]:
+    return {os.path.realpath(path) for path in paths if Path(path).is_file()}
+
+
+def _outside_the_emulator(files: set[str]) -> set[str]:
+    """What it builds has the paths of its sources in it, and so says less than they do."""
+    folder = build_folder().resolve()
+    return {file for file in files if not Path(file).is_relative_to(folder)}
 
 
 def _package_of(file: str) -> str | None:

@@ -36,7 +36,7 @@ def test_a_change_in_a_later_config_shows_and_fails_nothing(compare):
         lambda saved: saved["counted"][0]["calls"][1]["kernels"]["grouped_gemm"].update(spill_bytes=8)
     )
     pytest.LineMatcher(output.splitlines()).fnmatch_lines(
-        ["*-t1, config 2", "spill bytes * 0 * 8 * -", "*1 changed, 3 unchanged*"]
+        ["*-t1, config 2", "spill bytes * 0 * 8 * new", "*1 changed, 3 unchanged*"]
     )
     assert status == 0
 

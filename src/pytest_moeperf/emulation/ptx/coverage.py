@@ -44,6 +44,12 @@ def take_lines() -> list[SourceLines]:
     return merged(parts)
 
 
+def own_sources() -> set[str]:
+    """The CUDA source files of all kernels so far, without the headers of compilers and frameworks."""
+    # Triton finds a kernel in its cache by the text, so its PTX may name another copy of a module.
+    return {path for path in GPU.sources if _is_own(path) and not path.endswith(".py")}
+
+
 def statements_by_line(kernel: PtxKernel) -> dict[SourceLine, Numbers]:
     """The numbers of the statements that come from each line, or from a function that was inlined there."""
     if kernel not in _statements:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ...core.counts import Counts
@@ -32,8 +31,10 @@ class EmulatedGpu:
     launches: int = 0
     launched: set[Any] = field(default_factory=set)
     """Each `PtxKernel` whose executed lines have not been taken yet."""
-    programs: set[Path] = field(default_factory=set)
-    """The file of each kernel that has ever been launched."""
+    sources: set[str] = field(default_factory=set)
+    """The files that the lines of all kernels so far come from."""
+    compiled_files: set[str] = field(default_factory=set)
+    """All that nvcc and g++ have read for them, with host code and every header."""
     counted: list[tuple[Any, Counts]] | None = None
     """While this is a list, each launch adds its `PtxKernel` and its counts."""
     trials: int = 0

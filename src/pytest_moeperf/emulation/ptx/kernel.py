@@ -52,14 +52,14 @@ class PtxKernel:
             file.write_bytes(pickle.dumps(translate(read_entry(ptx, name))))
 
         try:
-            self._file = cached("program", (ptx, name, _own_source()), make)
-            self.program: Program = pickle.loads(self._file.read_bytes())
+            self.program: Program = pickle.loads(cached("program", (ptx, name, _own_source()), make).read_bytes())
             addresses = np.array([address_of(form.source) for form in self.program.forms])
         except NotEmulated as gap:
             raise GPU.keep(gap) from None
         except (LookupError, StopIteration, ValueError) as error:
             raise GPU.lacks(f"the emulator cannot read this PTX: {error!r}") from error
         self.program.table[:, 0] = addresses[self.program.table[:, 0]]
+        GPU.sources.update(line.path for lines in self.program.lines for line in lines)
         self.executed = np.zeros(len(self.program.table), np.uint8)
         """For each statement, whether a launch has run it since its lines were last taken."""
         self.read_source_lines: Callable[[PtxKernel], Iterable[SourceLines]] | None = None
@@ -117,7 +117,6 @@ class PtxKernel:
         fields = [*addresses, *sizes, *grid, threads, orders.getrandbits(64)]
         GPU.launches += 1
         GPU.launched.add(self)
-        GPU.programs.add(self._file)
         if status := machine()[0].ptx_launch((ctypes.c_uint64 * len(fields))(*fields)):
             message = self._message(named, live)
             if status == UNKNOWN:

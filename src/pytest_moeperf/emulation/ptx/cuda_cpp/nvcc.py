@@ -157,6 +157,7 @@ class Compiler:
         read = set[str]()
         while not read.issuperset(headers := listed(read)):
             read.update(headers)
+        GPU.compiled_files.update(headers)
         return cached(name, (key, [*map(content_of, headers)]), build)
 
 

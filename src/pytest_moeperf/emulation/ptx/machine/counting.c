@@ -2,8 +2,8 @@
 #include "asynchronous.h"
 
 static void add_traffic(enum CountedAs role, u64 bytes, u64 sectors) {
-    if (role & READS) ptx.counts.bytes_read += bytes, ptx.counts.sectors_read += sectors;
-    if (role & WRITES) ptx.counts.bytes_written += bytes, ptx.counts.sectors_written += sectors;
+    if (role & READS) ptx.warp->counts.bytes_read += bytes, ptx.warp->counts.sectors_read += sectors;
+    if (role & WRITES) ptx.warp->counts.bytes_written += bytes, ptx.warp->counts.sectors_written += sectors;
 }
 
 // A lane brings a new sector unless an earlier one has it. This takes vectors, since a kernel may do little but load.
@@ -30,13 +30,13 @@ void ptx_count_accesses(enum CountedAs role) {
     if (!bytes) return;
     for (int lane = 0; lane < LANES; lane++) sectors[lane] = ptx.accesses[lane] / SECTOR;
     add_traffic(role, bytes, distinct_sectors(sectors, sizes));
-    ptx.counts.global_loads += role == READS;
+    ptx.warp->counts.global_loads += role == READS;
     memset(ptx.accesses, 0, sizeof ptx.accesses);
 }
 
 // The pieces of a box come row by row, so those that share a sector are neighbours.
 void ptx_count_transfer(const Transfer *transfer, enum CountedAs role) {
-    u64 bytes = 0, sectors = 0, previous = ~0ull, hash = ~ptx.counts.warp_instructions;
+    u64 bytes = 0, sectors = 0, previous = ~0ull, hash = hashed((u64)ptx.warp, ptx.warp->counts.warp_instructions);
     for (const Piece *piece = transfer->pieces; piece < transfer->pieces + transfer->count; piece++) {
         if (!piece->used) continue;
         u64 first = piece->global / SECTOR, last = (piece->global + piece->used - 1) / SECTOR;
@@ -47,20 +47,18 @@ void ptx_count_transfer(const Transfer *transfer, enum CountedAs role) {
     if (hash == ptx.last_transfer) return;
     ptx.last_transfer = hash;
     add_traffic(role, bytes, sectors);
-    ptx.counts.global_loads += role == READS;
+    ptx.warp->counts.global_loads += role == READS;
 }
 
 // How often a warp goes round a waiting loop depends on the order in which warps run, and not on the kernel.
-// So a trip is taken back if it did nothing but lead from a poll to the same poll of the same address.
-void ptx_note_trip(Warp *warp, const Poll *poll) {
-    int was_idle = ptx.progress == poll->progress && ptx.counts.bytes_read == poll->bytes_read_after;
-    if (ptx.instruction != poll->instruction || !was_idle || ptx.counts.tensor_flops != poll->before.tensor_flops) return;
-    FOR(field, COUNTS) warp->trip.all[field] = ptx.counts.all[field] - poll->before.all[field];
-    warp->has_trip = 1;
-}
-
-void ptx_count_poll(Warp *warp, Poll *poll, u64 earlier_address) {
-    if (warp->has_trip && warp->polled_address == earlier_address)
-        FOR(field, COUNTS) ptx.counts.all[field] -= warp->trip.all[field], poll->before.all[field] -= warp->trip.all[field];
-    warp->has_trip = 0, poll->bytes_read_after = ptx.counts.bytes_read;
+// So the trip that led to a repeated poll is taken back, unless the warp did some work on it.
+void ptx_count_poll(Warp *warp, Counts before, int repeats) {
+    Poll *earlier = &warp->poll;
+    int has_worked = before.bytes_read != earlier->after.bytes_read || before.bytes_written != earlier->after.bytes_written ||
+                     before.tensor_flops != earlier->after.tensor_flops;
+    if (repeats && !has_worked)
+        FOR(field, COUNTS) warp->counts.all[field] -= before.all[field] - earlier->before.all[field];
+    else
+        earlier->before = before;
+    earlier->after = warp->counts;
 }

@@ -27,8 +27,8 @@ typedef union {
     u64 all[COUNTS];
 } Counts;
 
-// The latest poll of a warp's turn, and how things stood before it.
-typedef struct { u32 instruction; u64 progress, bytes_read_after; Counts before; } Poll;
+// A warp's latest poll. One that is futile has changed nothing, and has not passed an mbarrier.
+typedef struct { u32 instruction, is_futile; u64 address, effects; Counts before, after; } Poll;
 
 typedef struct { u64 start, end; } Span;
 typedef struct {
@@ -38,7 +38,7 @@ typedef struct {
     char *parameters;
     const Span *tensors;
     u8 *executed;  // This has a flag for each instruction.
-    Counts *counts;  // If this is given, it is filled in, and blocks and warps run in the order of their numbers.
+    Counts *counts;  // If this is given, it is added to, and blocks and warps run in the order of their numbers.
     u64 tensor_count, special_bytes, register_bytes, local_bytes, shared_bytes, parameter_bytes, multiprocessors;
     u64 grid[3], threads, seed;
 } Launch;
@@ -63,8 +63,9 @@ struct Warp {
     u8 carry[LANES];
     u32 awaited_mbarrier;
     u64 polled_address;
-    u32 has_trip;
-    Counts trip;  // These are the counts of its last trip round a loop that may be waiting.
+    Poll poll;
+    Counts counts;
+    u64 effects;  // This counts its stores, barriers and the like.
     Pending *pending;
     u32 pending_count, pending_room, committed[BULK_STORES + 1][LANES];
 };
@@ -79,6 +80,8 @@ struct Block {
     u32 *tensor_memory, allocated;  // Each bit of `allocated` stands for 32 columns.
     u32 place[3], multiprocessor, warp_count, live_warps, arrived[BARRIERS], expected[BARRIERS], ayes[BARRIERS], noes[BARRIERS];
     u32 pauses;  // It stops before its first store to global memory, while the rest of its wave runs.
+    u32 yields;    // It is waiting for a change in global memory, which another block may have to make.
+    u32 waits_at;  // If its latest poll repeated a futile one, this is the instruction after it.
     u64 clock;
     Block *next_spare;
     Warp warps[LANES];
@@ -90,7 +93,6 @@ extern struct Machine {
     Warp *warp;
     u32 instruction, epochs;
     u64 progress, random;
-    Counts counts;
     u64 accesses[LANES];  // These are the lanes' addresses in global memory, each below its size, until they are counted.
     u64 last_transfer;    // This is a hash of TMA's latest transfer, and of when it was issued.
 } ptx;
@@ -110,8 +112,7 @@ u32 ptx_random(u32 below);
 u32 ptx_print(Warp *, u32 lane, u64 format, u64 values);
 void ptx_fail_assertion(Warp *, u32 lane, u64 message);
 void ptx_count_accesses(enum CountedAs);
-void ptx_note_trip(Warp *, const Poll *);
-void ptx_count_poll(Warp *, Poll *, u64 earlier_address);
+void ptx_count_poll(Warp *, Counts before, int repeats);
 
 // This is a step of the hash FNV-1a.
 INLINE u64 hashed(u64 hash, u32 value) { return (hash ^ value) * 0x100000001b3; }

@@ -135,16 +135,39 @@ INLINE void send(Warp *warp, u32 lanes, u32 instruction) {
     for (u32 lane = 0; lane < LANES; lane++) warp->next[lane] = lanes >> lane & 1 ? instruction : warp->next[lane];
 }
 
-INLINE void count_instruction(const Instruction *it, u32 lanes) {
+INLINE void count_instruction(Warp *warp, const Instruction *it, u32 lanes) {
     if (it->role == UNCOUNTED) return;
-    ptx.counts.warp_instructions++, ptx.counts.lane_instructions += __builtin_popcount(lanes);
+    warp->counts.warp_instructions++, warp->counts.lane_instructions += __builtin_popcount(lanes);
     if (it->role != COMPUTES) ptx_count_accesses(it->role);
+}
+
+// A wait for global memory may hand its result round the block. One for shared memory with effects would be a pipeline.
+static void run_poll(Warp *warp, const Instruction *it, const s64 *operands, u32 lanes) {
+    Poll *earlier = &warp->poll;
+    Counts before = warp->counts;
+    u64 progress = ptx.progress;
+    it->run(warp, operands, lanes);
+    int is_global = warp->polled_address - (u64)warp->block->shared >= ptx.launch.shared_bytes;
+    int repeats = earlier->is_futile && earlier->instruction == ptx.instruction && earlier->address == warp->polled_address &&
+                  (is_global || earlier->effects == warp->effects);
+    if (ptx.launch.counts) count_instruction(warp, it, lanes), ptx_count_poll(warp, before, repeats);
+    earlier->instruction = ptx.instruction, earlier->address = warp->polled_address;
+    earlier->is_futile = progress == ptx.progress, earlier->effects = warp->effects;
+    warp->block->yields |= repeats && is_global && earlier->is_futile;
+    warp->block->waits_at = repeats && is_global ? ptx.instruction + 1 : 0;
+}
+
+// In Triton one thread polls, and the other warps go round its loop with a false predicate.
+static void pass_poll(Warp *warp, const Instruction *it) {
+    Counts before = warp->counts;
+    count_instruction(warp, it, 0);
+    ptx_count_poll(warp, before, warp->poll.instruction == ptx.instruction && warp->block->waits_at == ptx.instruction + 1);
+    warp->poll.instruction = ptx.instruction, warp->poll.is_futile = 0;
 }
 
 // The lanes that are furthest behind run together, until they part or catch up with others.
 INLINE void run_lanes(Warp *warp, int is_counted) {
     u32 polled = 0, resting = 0;
-    Poll poll;
     ptx.warp = warp;
     for (u32 ready; (ready = warp->alive & ~warp->parked & ~warp->barred & ~resting);) {
         u32 at = earliest(warp, ready), group = lanes_with(warp->next, at) & ready, stop = earliest(warp, ready & ~group);
@@ -153,7 +176,8 @@ INLINE void run_lanes(Warp *warp, int is_counted) {
             const s64 *operands = ptx.launch.operands + it->operands;
             u32 lanes = group, leaving = 0;
             if (it->guard >= 0 && !(lanes &= lanes_with((u32 *)(warp->registers + it->guard), !it->guard_is_negated))) {
-                if (is_counted) count_instruction(it, 0);
+                if (is_counted && it->kind == POLL) pass_poll(warp, it);
+                else if (is_counted) count_instruction(warp, it, 0);
                 continue;
             }
             ptx.launch.executed[at] = 1;
@@ -161,23 +185,19 @@ INLINE void run_lanes(Warp *warp, int is_counted) {
             case STORE:
                 if (warp->block->pauses) start_wave(), ptx.warp = warp, ptx.instruction = at;
             case EFFECT:
-                ptx.progress++;
+                ptx.progress++, warp->effects++;
             case PURE:
                 it->run(warp, operands, lanes);
-                if (is_counted) count_instruction(it, lanes);
+                if (is_counted) count_instruction(warp, it, lanes);
                 continue;
-            case POLL: {
+            case POLL:
                 if (polled & lanes) {
-                    if (is_counted) ptx_note_trip(warp, &poll);
                     resting |= leaving = lanes;
                     break;
                 }
-                u64 earlier_address = warp->polled_address;
-                polled |= lanes, poll = (Poll){at, ptx.progress, .before = ptx.counts};
-                it->run(warp, operands, lanes);
-                if (is_counted) count_instruction(it, lanes), ptx_count_poll(warp, &poll, earlier_address);
+                polled |= lanes;
+                run_poll(warp, it, operands, lanes);
                 continue;
-            }
             case COLLECTIVE: {
                 u32 members = it->target < 0 ? it->target : ((u32 *)(warp->registers + it->target))[__builtin_ctz(lanes)];
                 u32 present = lanes | (warp->parked ? warp->parked & lanes_with(warp->next, at) : 0);
@@ -192,19 +212,19 @@ INLINE void run_lanes(Warp *warp, int is_counted) {
                     resting |= leaving = present;
                     break;
                 }
-                if (is_counted) count_instruction(it, present);
+                if (is_counted) count_instruction(warp, it, present);
                 continue;
             }
             case BARRIER:
                 it->run(warp, operands, lanes);
-                if (is_counted) count_instruction(it, lanes);
-                warp->barred |= lanes;
+                if (is_counted) count_instruction(warp, it, lanes);
+                warp->barred |= lanes, warp->effects++;
                 arrive_if_all_are_barred(warp);
                 // The last warp to arrive must not always be the first to go on.
                 resting |= lanes;
                 break;
             case BRANCH:
-                if (is_counted) count_instruction(it, lanes);
+                if (is_counted) count_instruction(warp, it, lanes);
                 if (lanes == group) {
                     at = it->target - 1;
                     continue;
@@ -212,7 +232,7 @@ INLINE void run_lanes(Warp *warp, int is_counted) {
                 send(warp, lanes, it->target), group &= ~lanes;
                 break;
             case EXIT:
-                if (is_counted) count_instruction(it, lanes);
+                if (is_counted) count_instruction(warp, it, lanes);
                 retire(warp, lanes), group &= ~lanes;
             }
             send(warp, leaving, at), group &= ~leaving;
@@ -262,14 +282,18 @@ static Block *new_block(u32 number) {
 
 static void drop_block(u32 index) {
     Block *block = live[index];
-    for (u32 warp = 0; warp < block->warp_count; warp++) free(block->warps[warp].pending);
+    for (Warp *warp = block->warps; warp < block->warps + block->warp_count; warp++) {
+        free(warp->pending);
+        if (ptx.launch.counts) FOR(field, COUNTS) ptx.launch.counts->all[field] += warp->counts.all[field];
+    }
     free(block->tensor_memory);
     block->next_spare = spare, spare = block, live[index] = live[--live_count];
 }
 
 static void run_block(u32 index) {
     Block *block = live[index];
-    for (u32 round = 0, turns[LANES]; block->live_warps && round < ROUNDS_A_TURN; round++) {
+    block->yields = 0;
+    for (u32 round = 0, turns[LANES]; block->live_warps && !block->yields && round < ROUNDS_A_TURN; round++) {
         u64 before = ptx.progress;
         shuffle(turns, block->warp_count);
         for (u32 turn = 0; turn < block->warp_count; turn++) run_warp(block->warps + turns[turn]);
@@ -359,7 +383,6 @@ enum Status ptx_launch(const Launch *launch) {
     shuffle(order = calloc(count, sizeof *order), count);
     enum Status status = setjmp(ending);
     if (status == DONE) run_blocks(count);
-    if (launch->counts) *launch->counts = ptx.counts;
     while (live_count) drop_block(0);
     ptx_drop_transfers();
     free(live), free(order);

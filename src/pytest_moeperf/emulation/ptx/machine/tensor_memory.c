@@ -245,7 +245,7 @@ void ptx_tensor_multiply(Warp *warp, u32 lane, TensorMma it) {
         claim(warp, TENSOR_CORE, it.a_scales, ALL_STRIPS, shape.rows / LANES, 0);
         claim(warp, TENSOR_CORE, it.b_scales, ALL_STRIPS, (shape.columns + LANES - 1) / LANES, 0);
     }
-    ptx.counts.tensor_flops += 2 * shape.rows * shape.columns * depth_of(shape.b);
+    warp->counts.tensor_flops += 2 * shape.rows * shape.columns * depth_of(shape.b);
     IssuedMma issued = read_for_mma(warp, &it, shape, 1);
     memcpy(ptx_put_off(warp, lane, TENSOR_CORE, finish_mma)->arguments, &issued, sizeof issued);
 }

@@ -52,7 +52,7 @@ void ptx_wgmma(Warp *warp, u32 lanes, const Wgmma *it) {
     ptx_decode(&a, it->a, STRIP, a_of_wgmma);
     ptx_decode(&b, it->b, columns, b_of_wgmma);
     ptx_multiply_strip(sums, &a, 0, &b, it->negates);
-    ptx.counts.tensor_flops += 2 * STRIP * columns * b.depth;
+    warp->counts.tensor_flops += 2 * STRIP * columns * b.depth;
     if (it->type == TYPE_f32) add_to_registers(warp, it, sums, TYPE_f32);
     else if (it->type == TYPE_s32) add_to_registers(warp, it, sums, TYPE_s32);
     else add_to_registers(warp, it, sums, TYPE_f16);

@@ -18,7 +18,7 @@ def _mma(depths: str, d: str, a: str, b: str) -> Instruction:
         """f32 sums[4][LANES];
         multiply_fragments(sums, a, TYPE_$A, b, TYPE_$B, b_count);
         add_fragments(d, c, sums, TYPE_$D, "$saturates"[0]);
-        ptx.counts.tensor_flops += 2 * 16 * 8 * $depth""",
+        warp->counts.tensor_flops += 2 * 16 * 8 * $depth""",
         COLLECTIVE,
     )
 
