@@ -77,6 +77,8 @@ def code_of(job: Job, pool: WorkerPool) -> LoadedCode | None:
 
 
 def is_same(baseline: LoadedCode, candidate: LoadedCode) -> bool:
+    if baseline.programs != candidate.programs:
+        return False
     own = [[*map(Path, one.files - other.files)] for one, other in ((baseline, candidate), (candidate, baseline))]
     # Sizes tell most builds apart, without reading gigabytes.
     return all(sorted(map(fact, own[0])) == sorted(map(fact, own[1])) for fact in (_size, _content))

@@ -27,6 +27,8 @@ class LoadedCode:
     """Those that the adapter gives as its library."""
     published: frozenset[str]
     """Those of the kernel's that were installed from an index of packages, and so are no build of the user's."""
+    programs: frozenset[int] = frozenset()
+    """The hashes of the kernels on the emulated GPU, whose PTX may come from any kind of file."""
 
 
 def _modules() -> dict[str, str]:
@@ -56,7 +58,10 @@ def loaded_code(required: str, library_files: tuple[str, ...]) -> LoadedCode:
     kernel = _outside_the_emulator(kernel | _existing(own_sources()))
     files = _outside_the_emulator({*modules.values(), *libraries, *_existing(GPU.compiled_files)}) | kernel
     named = {*map(os.path.realpath, library_files), *([modules[required]] if required in modules else [])}
-    return LoadedCode(*map(frozenset, (files, kernel | named, named, _published(kernel | named))))
+    kernel |= named
+    return LoadedCode(
+        frozenset(files), frozenset(kernel), frozenset(named), frozenset(_published(kernel)), frozenset(GPU.programs)
+    )
 
 
 def _existing(paths: set[str]) -> set[str]:

@@ -31,6 +31,8 @@ class EmulatedGpu:
     launches: int = 0
     launched: set[Any] = field(default_factory=set)
     """Each `PtxKernel` whose executed lines have not been taken yet."""
+    programs: set[int] = field(default_factory=set)
+    """For each kernel so far, a hash of its instructions. No path or line number goes into it."""
     sources: set[str] = field(default_factory=set)
     """The files that the lines of all kernels so far come from."""
     compiled_files: set[str] = field(default_factory=set)

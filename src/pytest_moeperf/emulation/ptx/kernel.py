@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...core.counts import Counts
 from ...core.errors import KernelFailure, NotEmulated
+from ...core.row import digest
 from ...core.source_lines import SourceLines
 from ..building import cached
 from .addresses import Span, describe_address, span_of
@@ -58,6 +59,7 @@ class PtxKernel:
             raise GPU.keep(gap) from None
         except (LookupError, StopIteration, ValueError) as error:
             raise GPU.lacks(f"the emulator cannot read this PTX: {error!r}") from error
+        GPU.programs.add(digest(self.program.opcodes, self.program.table.tobytes(), self.program.operands.tobytes()))
         self.program.table[:, 0] = addresses[self.program.table[:, 0]]
         GPU.sources.update(line.path for lines in self.program.lines for line in lines)
         self.executed = np.zeros(len(self.program.table), np.uint8)
