@@ -146,7 +146,7 @@ class _Bisector:
         for case in self.ends.cases:
             good, bad = case.results.values()
             change = correctness_change(case.benchmark.name, checked_of(good), checked_of(bad))
-            if change is None or (good.timing and bad.timing) or (good.counted and bad.counted):
+            if change is None or (good.measured and bad.measured):
                 continue
             self.notes.append(f"{change.case}: {change.note}")
             if self._fails(change):
@@ -238,13 +238,12 @@ class _Bisector:
         result = self._timed_alone(job, build)
         if result.outcome is Outcome.REFUSED:
             return True
-        return False if result.timing or result.counted else result.reason
+        return False if result.measured else result.reason
 
     def _errs_more(self, good: Result, build: Build) -> bool | str:
         result = self._timed_alone(good.job, build)
-        before, after = (one.timing.row if one.timing else one.counted for one in (good, result))
-        assert before is not None
-        return error_grew(before.rel_error, after.rel_error) if after else result.reason
+        assert good.measured is not None
+        return error_grew(good.measured.rel_error, result.measured.rel_error) if result.measured else result.reason
 
     def _fails_in_the_sweep(self, sweep: KernelSweep, key: Key, verdict: Outcome, build: Build) -> bool | str:
         """Only that one test is run, so other faults may come and go in the range."""

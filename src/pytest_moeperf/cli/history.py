@@ -147,7 +147,7 @@ def _steps_of(name: str, results: Mapping[Build, Result], threshold: float) -> t
         if build in baselines:
             before = results[baselines[build]]
             change = correctness_change(name, checked_of(before), checked_of(result))
-            if change and not (before.timing and result.timing) and not (before.counted and result.counted):
+            if change and not (before.measured and result.measured):
                 steps.append(_step(change, baselines[build], build))
         if result.timing:
             if timed:

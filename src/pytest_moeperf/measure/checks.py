@@ -124,31 +124,24 @@ def check(
     see: See | None = None,
     seconds: float = math.inf,
     deadline: float = math.inf,
+    counts: bool = False,
 ) -> Check:
     """Judge every call of the rotation, on these batches or else on the case's own. The calls stay bound.
 
     After so many seconds, the remaining copies of the layer are judged on the first batch alone. Past the deadline
-    it raises `OutOfTime`.
+    it raises `OutOfTime`. With `counts`, calls on the emulated GPU are also counted.
     """
     pool.release_for(job.case)
     with own_threads(job.case):
         expected = reference or reference_for(job, pool, batches)
         given = batches or pool.inputs.batches(job.case)
-        checked = _made(job, pool, given, lambda calls: calls.judge(expected, see, seconds, deadline))
+        if counts:
+            checked = _made(job, pool, given, lambda calls: calls.count(expected))
+        else:
+            checked = _made(job, pool, given, lambda calls: calls.judge(expected, see, seconds, deadline))
     # A test that brings batches of its own may well mean their output to be zero.
     proves_nothing = not (batches or checked.failure or checked.verdicts[0].telling)
     return replace(checked, proves_nothing=proves_nothing, judged_the_case=not batches)
-
-
-def check_and_count(job: Job, pool: WorkerPool) -> Check:
-    """Judge the case's own batches on the emulated GPU, and then count a call that is judged too."""
-    pool.release_for(job.case)
-    with own_threads(job.case):
-        expected = reference_for(job, pool)
-        checked = _made(
-            replace(job, config=None), pool, pool.inputs.batches(job.case), lambda calls: calls.count(expected)
-        )
-    return replace(checked, proves_nothing=not (checked.failure or checked.verdicts[0].telling), judged_the_case=True)
 
 
 def run(job: Job, pool: WorkerPool, batches: Sequence[Any]) -> tuple[list[Any], Check]:

@@ -7,7 +7,7 @@ from ..core.outcome import Outcome
 from ..core.row import digest
 from ..ops import operation_of
 from ..ops.base import format_of
-from .checks import Check, check_and_count
+from .checks import Check, check
 from .job import Job
 from .pool import WorkerPool
 from .results import Result, classify
@@ -16,7 +16,7 @@ from .settings import Settings
 
 def count(job: Job, settings: Settings, pool: WorkerPool) -> Result:
     """For a job that has been admitted. A kernel that is wrong has no counts."""
-    result = classify(job, check_and_count(job, pool), settings, pool)
+    result = classify(job, check(replace(job, config=None), pool, counts=True), settings, pool)
     if result.outcome is not Outcome.CORRECT or not result.check:
         return result
     return replace(result, counted=_described(result.check, pool))

@@ -35,6 +35,11 @@ class Result:
     counted: Counted | None = None
 
     @property
+    def measured(self) -> Row | Counted | None:
+        """The row of its time, or else its counts."""
+        return self.timing.row if self.timing else self.counted
+
+    @property
     def possible_fault(self) -> str | None:
         """Such a kernel may pass on these inputs and fail on the next, so it is never ranked or chosen."""
         return f"known fault: {self.faults[0].description}" if self.faults else None

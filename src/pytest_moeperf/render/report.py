@@ -71,14 +71,15 @@ def write_report(runs: Sequence[Run], output: Path, keyword: str, threshold: flo
         raise BadInput(f"drawing the charts needs some room in /dev/shm: {error.strerror}") from error
     with pool:
         pictures = list(pool.map(inline_svg, charts))
+    first_counted = len(series) + len(workloads)
     page = render_page(
         "report.html.j2",
         points=points,
         runs=runs,
         series=series,
         case_pictures=pictures[: len(series)],
-        workloads=list(zip(workloads, pictures[len(series) :], strict=False)),
-        counted=list(zip(counted, pictures[len(series) + len(workloads) :], strict=True)),
+        workloads=list(zip(workloads, pictures[len(series) : first_counted], strict=True)),
+        counted=list(zip(counted, pictures[first_counted:], strict=True)),
         count_changes=_count_changes(count_series)[:MOST_CHANGES],
         not_times=NOT_TIMES,
         steps=steps[:MOST_CHANGES],

@@ -27,18 +27,16 @@ class BuildJournal:
         self._document = partial(run_of_commit, collection.empty_run, build.commit, self._benchmarks)
 
     def add(self, benchmark: Benchmark, result: Result) -> None:
+        name = case_name(benchmark.described["name"])
         if timing := result.timing:
             row = replace(timing.row, test_file=benchmark.test_file)
             self._benchmarks.append(saved_benchmark(benchmark.described, row, timing.samples))
         elif result.counted:
-            name = case_name(benchmark.described["name"])
             self._journal.status.counted.append(replace(result.counted, name=name, test_file=benchmark.test_file))
         elif result.outcome in NOT_CORRECT:
-            name = case_name(benchmark.described["name"])
             self._journal.status.failed.append(Failure(name, result.reason, benchmark.test_file))
         elif result.outcome in (Outcome.UNCHECKED, Outcome.STOPPED):
-            name = f"{benchmark.test_file}::{case_name(benchmark.described['name'])}"
-            self._journal.status.stopped.append(name)
+            self._journal.status.stopped.append(f"{benchmark.test_file}::{name}")
         self._journal.write(self._document)
 
     def finish(self, complete: bool) -> list[Path]:

@@ -16,12 +16,13 @@ class Resources(NamedTuple):
 
 
 def assembled(ptx: str, kernel: str, options: Sequence[str] = ()) -> Resources:
-    """`options` are nvcc's. Unless they name an architecture, it is that of the PTX."""
-    if not any(option.startswith("-arch") for option in options):
-        options = [*(f"-arch={target}" for target in re.findall(r"(?m)^\s*[.]target +(sm_\w+)", ptx)), *options]
+    """`options` are those that nvcc made the PTX with. Without any, it is another compiler's."""
+    if not options:
+        options = [f"-arch={target}" for target in re.findall(r"(?m)^\s*[.]target +(sm_\w+)", ptx)]
+        ptx = _in_a_known_version(ptx)
 
     def make(report: Path) -> None:
-        (text := report.with_suffix(".ptx")).write_text(_in_a_known_version(ptx))
+        (text := report.with_suffix(".ptx")).write_text(ptx)
         arguments = (*options, f"-Xptxas=-v,-e,{kernel}", "-o", report.with_suffix(".cubin"))
         report.write_text(output_of(nvcc(), "-cubin", text, *arguments))
 

@@ -30,9 +30,11 @@ class CallCounter:
             self._operators = operator_count() - operators_before
 
     def counts(self) -> CallCounts:
-        by_name = grouped(self._launches, lambda launch: _plain_name(launch[0].program.name))
-        kernels = {name: total_of([_with_resources(*launch) for launch in own]) for name, own in by_name.items()}
-        return CallCounts(kernels, self._operators)
+        by_name: dict[str, list[Counts]] = {}
+        for kernel, launches in grouped(self._launches, lambda launch: launch[0]).items():
+            total = total_of([counts for _, counts in launches])
+            by_name.setdefault(_plain_name(kernel.program.name), []).append(_with_resources(kernel, total))
+        return CallCounts({name: total_of(totals) for name, totals in by_name.items()}, self._operators)
 
 
 def _with_resources(kernel: PtxKernel, counts: Counts) -> Counts:
