@@ -30,6 +30,7 @@ SECONDS, CHECKS_SHARE = 570, 0.7
 GRACE_SECONDS = 10
 MARLIN = ["--moe-kernel=sglang.marlin_jit", "--moe-require=sglang.marlin_jit", "--moe-format=int4_fp16"]
 TRITON = ["--moe-kernel=triton_moe:Fused", "--moe-require=triton_moe.Fused"]
+HAS_A_GPU = "import torch; raise SystemExit(not torch.cuda.is_available())"
 MACHINE = """import subprocess, torch, triton
 print("torch", torch.__version__, "Triton", triton.__version__, flush=True)
 subprocess.run("nvcc --version; nvidia-smi; nproc", shell=True)"""
@@ -107,6 +108,9 @@ def main():
         parser.error(f"{options.wheels} has no wheels; --help says how to get them")
     if not is_ours(options.output):
         parser.error(f"{options.output} was not written by this script, so it is not replaced")
+    # Without a GPU the instruction tests would skip or be emulated, and pass.
+    if not options.emulate and subprocess.run([sys.executable, "-c", HAS_A_GPU]).returncode:
+        parser.error("this torch finds no GPU; --emulate h100 rehearses without one")
     options.output.parent.mkdir(parents=True, exist_ok=True)
 
     def keep(name, result):
