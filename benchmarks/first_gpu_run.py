@@ -30,6 +30,7 @@ SECONDS, CHECKS_SHARE = 570, 0.7
 GRACE_SECONDS = 10
 MARLIN = ["--moe-kernel=sglang.marlin_jit", "--moe-require=sglang.marlin_jit", "--moe-format=int4_fp16"]
 TRITON = ["--moe-kernel=triton_moe:Fused", "--moe-require=triton_moe.Fused"]
+TRITON_TESTS = ("dots", "hopper", "triton_rows")
 HAS_A_GPU = "import torch; raise SystemExit(not torch.cuda.is_available())"
 MACHINE = """import subprocess, torch, triton
 print("torch", torch.__version__, "Triton", triton.__version__, flush=True)
@@ -46,7 +47,7 @@ def steps(emulated_gpu, folder):
     checks = {
         "machine": ["-c", MACHINE],
         "instructions": [*pytest, "tests/ptx", *instructions, f"-n{min(len(os.sched_getaffinity(0)), 4)}"],
-        "Triton's instructions": [*pytest, "tests/ptx/test_dots.py", "tests/ptx/test_triton_rows.py"],
+        "Triton's instructions": [*pytest, *(f"tests/ptx/test_{name}.py" for name in TRITON_TESTS)],
         "Marlin's accuracy": [*kernels, "tests/correctness/test_routed_gemm.py", *MARLIN],
         "Triton's accuracy": [*kernels, *layer, *TRITON],
     }

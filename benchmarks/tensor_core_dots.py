@@ -1,4 +1,4 @@
-"""Whether Triton's matrix products equal numpy's on an emulated GPU, over random types, shapes and layouts.
+"""Whether Triton's matrix products equal numpy's on a real or emulated GPU, over random types, shapes and layouts.
 
 Triton chooses the instructions, descriptors and swizzles, so this checks the emulator against code that we did not
 write. The values are small whole numbers, so it exits with 1 unless every kernel that Triton compiles is exact.
@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import torch
 from triton.errors import TritonError
 
 from pytest_moeperf import KernelFailure, ptx
@@ -66,7 +67,8 @@ def main():
     parser.add_argument("--count", type=int, default=100, help="how many kernels (default: 100)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    ptx.pretend(CARDS[options.gpu])
+    if not torch.cuda.is_available():
+        ptx.pretend(CARDS[options.gpu])
     rng, verdicts, instructions = random.Random(options.seed), Counter(), Counter()
     for _ in range(options.count):
         is_scaled = rng.random() < (0.3 if options.gpu == "b200" else 0.05)

@@ -1,4 +1,4 @@
-"""Whether the boxes that Triton moves with TMA equal numpy's on an emulated GPU, over random types, ranks and places.
+"""Whether the boxes that Triton moves with TMA equal numpy's on a real or emulated GPU, over random shapes and places.
 
 Triton chooses the swizzle and lays out the tile by its own rules, so this checks the emulator against code that we did
 not write. It exits with 1 unless every box is exact.
@@ -23,7 +23,7 @@ from boxes import Box
 HALVES, WHOLE = [torch.float16, torch.bfloat16], [torch.int32, torch.int64]
 EVERY_TYPE = [torch.uint8, torch.int16, *HALVES, *WHOLE, torch.float32, torch.float64]
 TYPES = {"add": [*HALVES, torch.int32, torch.float32], "min": HALVES + WHOLE, "max": HALVES + WHOLE}
-TYPES |= dict.fromkeys(("and", "or", "xor"), WHOLE) | dict.fromkeys(("gather", "scatter"), EVERY_TYPE[:5])
+TYPES |= dict.fromkeys(("and", "or", "xor"), WHOLE[:1]) | dict.fromkeys(("gather", "scatter"), EVERY_TYPE[:5])
 
 
 def random_box(rng, gpu):
@@ -57,7 +57,8 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    ptx.pretend(CARDS[options.gpu])
+    if not torch.cuda.is_available():
+        ptx.pretend(CARDS[options.gpu])
     rng, verdicts = random.Random(options.seed), Counter()
     for _ in range(options.count):
         verdict = verdict_of(box := random_box(rng, options.gpu))

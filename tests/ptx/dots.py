@@ -37,15 +37,15 @@ def _tile(matrix, row, start, rows, depth, ROWS: tl.constexpr, K: tl.constexpr, 
 @triton.jit
 def matmul(
     left, right, out, rows, depth,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, MAJORS: tl.constexpr, USE: tl.constexpr,
-    TMA: tl.constexpr, FLATTEN: tl.constexpr, SPECIALIZE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, A_MAJOR: tl.constexpr, B_MAJOR: tl.constexpr,
+    USE: tl.constexpr, TMA: tl.constexpr, FLATTEN: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):  # fmt: skip
     for row in tl.range(0, rows, M, flatten=FLATTEN, warp_specialize=SPECIALIZE):
         c = tl.zeros((M, N), out.dtype.element_ty)
         other = tl.zeros((M, N), c.dtype)
         for start in range(0, depth, K):
-            a = _tile(left, row, start, rows, depth, M, K, MAJORS[0], TMA)
-            b = _tile(right, 0, start, 2 * N, depth, N, K, MAJORS[1], TMA).T
+            a = _tile(left, row, start, rows, depth, M, K, A_MAJOR, TMA)
+            b = _tile(right, 0, start, 2 * N, depth, N, K, B_MAJOR, TMA).T
             if USE == "computed":
                 a = (-a.to(tl.float32)).to(a.dtype)
             if USE == "rescaled":
@@ -53,7 +53,7 @@ def matmul(
             else:
                 c = tl.dot(a, b, c, out_dtype=c.dtype)
             if USE == "gated":
-                b = _tile(right, N, start, 2 * N, depth, N, K, MAJORS[1], TMA).T
+                b = _tile(right, N, start, 2 * N, depth, N, K, B_MAJOR, TMA).T
                 other = tl.dot(a, b, other, out_dtype=c.dtype)
         tl.store(out + (row + tl.arange(0, M)[:, None]) * N + tl.arange(0, N)[None, :], c - other)
 
@@ -85,7 +85,7 @@ class Dot:
         left, right = self._argument(a, self.majors[0]), self._argument(b, self.majors[1])
         sums = torch.int32 if self.type == "int8" else torch.float16 if self.adds_in_fp16 else torch.float32
         c = torch.zeros(len(a), self.n, dtype=sums, device="cuda")
-        constants = (self.m, self.n, self.k, tuple(self.majors), self.use, self.tma, self.flatten, self.specialize)
+        constants = (self.m, self.n, self.k, *self.majors, self.use, self.tma, self.flatten, self.specialize)
         kernel = matmul[(1,)](left, right, c, len(a), depth, *constants, num_warps=self.warps, num_stages=self.stages)
         factors = {"computed": -1, "rescaled": np.arange(depth) // self.k % 2 + 1}.get(self.use, 1)
         b = b[: self.n] - b[self.n :] if self.use == "gated" else b[: self.n]

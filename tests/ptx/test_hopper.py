@@ -86,6 +86,12 @@ def test_a_store_that_a_gpu_refuses_fails(use_gpu, column, message):
         box_of("add", torch.float32, (9, 21), (8, 16), (2, column)).run()
 
 
+def test_a_bitwise_reduction_of_int64_fails_as_on_an_h100(use_gpu):
+    use_gpu("h100", only_emulated=True)
+    with pytest.raises(KernelFailure, match="illegal instruction"):
+        box_of("or", torch.int64, (4, 12), (2, 8), (2, 0)).run()
+
+
 MAP = {"data_type": 9, "rank": 2, "address": 4096, "sizes": [100, 7], "strides": [208], "box": [64, 8]}
 MAP |= {"element_strides": [1, 1], "interleave": 0, "swizzle": 3, "l2_promotion": 0, "oob_fill": 0}
 

@@ -52,14 +52,15 @@ def from_bits(bit_at, count=32):
 
 
 def bfe(a, start, count, bits, is_signed):
-    start, count = start & 255, count & 255
+    """An H100 takes all the bits of the start and the count of a 64-bit field, although the manual takes 8."""
+    start, count = (start, count) if bits == 64 else (start & 255, count & 255)
     sign = a >> min(start + count - 1, bits - 1) & 1 if is_signed and count else 0
     return from_bits(lambda n: a >> start + n & 1 if n < count and start + n < bits else sign, bits)
 
 
-def bfi(a, b, start, count):
-    start, count = start & 255, count & 255
-    return from_bits(lambda n: (a >> n - start if start <= n < start + count else b >> n) & 1)
+def bfi(a, b, start, count, bits=32):
+    start, count = (start, count) if bits == 64 else (start & 255, count & 255)
+    return from_bits(lambda n: (a >> n - start if start <= n < start + count else b >> n) & 1, bits)
 
 
 def prmt(a, b, choices):
@@ -72,7 +73,9 @@ WHOLE = {
     "bfe.u32 d, a, b, c": ((32, 32, 32, 32), lambda a, b, c: bfe(a, b, c, 32, False)),
     "bfe.s32 d, a, b, c": ((32, 32, 32, 32), lambda a, b, c: bfe(a, b, c, 32, True)),
     "bfe.s64 d, a, b, c": ((64, 64, 32, 32), lambda a, b, c: bfe(a, b, c, 64, True)),
+    "bfe.u64 d, a, b, c": ((64, 64, 32, 32), lambda a, b, c: bfe(a, b, c, 64, False)),
     "bfi.b32 d, a, b, c, e": ((32, 32, 32, 32, 32), bfi),
+    "bfi.b64 d, a, b, c, e": ((64, 64, 64, 32, 32), lambda a, b, c, e: bfi(a, b, c, e, 64)),
     "prmt.b32 d, a, b, c": ((32, 32, 32, 32), prmt),
     "lop3.b32 d, a, b, c, 0xea": ((32, 32, 32, 32), lambda a, b, c: a & b | c),
     "lop3.b32 d, a, b, c, 0x1a": ((32, 32, 32, 32), lambda a, b, c: (a & b | c) ^ a),

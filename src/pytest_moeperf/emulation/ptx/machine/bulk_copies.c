@@ -105,6 +105,7 @@ static void finish_bulk_store(Warp *warp, const u64 *arguments) {
 
 // A wait with `.read` frees the source, but the target is written only at a full wait, or when the block ends.
 void ptx_bulk_store(Warp *warp, u32 lane, Transfer *transfer, enum Reduction how) {
+    if (transfer->element == ELEMENT_s64 && how >= REDUCE_and) ptx_fault("TMA has no `and`, `or` or `xor` on s64: it is an illegal instruction");
     FOR_PIECES(piece, transfer) {
         memcpy(piece->bytes, in_shared(warp, lane, piece->shared, 16), 16);
         if (piece->used) tensor_bytes(piece->global, piece->used), ptx_check_async_read(warp, piece->shared, 16);

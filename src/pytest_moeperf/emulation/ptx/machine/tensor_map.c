@@ -104,6 +104,8 @@ Transfer *ptx_box(Warp *warp, u32 lane, u64 map_address, const s32 *place, u32 c
     for (u32 axis = 0; is_store && axis < count; axis++)
         if (place[axis] < 0) ptx_fault("a store through a tensor map has the negative coordinate %d", place[axis]);
     u32 per_row = width / piece_bytes;
+    // An H100 stores whole pieces, so it also writes the gap between the end of a row and the next multiple of 16 bytes.
+    if (is_store) length = (length + 15) / 16 * 16;
     if (map->swizzle && per_row > 1 << map->swizzle) ptx_fault("rows of %u bytes are wider than their swizzle of %u", 16 * per_row, 16 << map->swizzle);
     if (map->swizzle && per_row < 1 << map->swizzle) ptx_unknown("rows that are narrower than their swizzle,");
     if ((u64)rows * per_row * 16 > ptx.launch.shared_bytes) ptx_fault("a box of %u rows of %ld bytes is larger than the block's shared memory", rows, width);

@@ -52,17 +52,20 @@ BITS = [
     I("brev.<bits>", "=d, a", "d = 0; for (int bit = 0; bit < $N; bit++) d = d << 1 | (a >> bit & 1)"),
     I("bfind.<int>", "=d:u32, a", "a = a < 0 ? ~a : a; d = a ? 63 - __builtin_clzll(a) : -1"),
     I("bfind.shiftamt.<int>", "=d:u32, a", "a = a < 0 ? ~a : a; d = a ? __builtin_clzll(a) - (64 - $N) : -1"),
+    # The manual takes the low 8 bits of a start and a count. An H100 does so only for fields of 32 bits.
     I(
         "bfe.<int>",
-        "=d, a, start:u8, count:u8",
-        """$U field = start < $N ? a >> start : -(a < 0), mask = low_bits(count);
+        "=d, a, start:u32, count:u32",
+        """if ($N < 64) start &= 255, count &= 255;
+        $U field = start < $N ? a >> start : -(a < 0), mask = low_bits(count);
         int is_negative = ($T)-1 < 0 && count && field >> (op_min(count, $N) - 1) & 1;
         d = is_negative ? field | ~mask : field & mask""",
     ),
     I(
         "bfi.<bits>",
-        "=d, a, b, start:u8, count:u8",
-        "$U mask = low_bits(count) << start % $N; d = start < $N ? (b & ~mask) | (a << start & mask) : b",
+        "=d, a, b, start:u32, count:u32",
+        """if ($N < 64) start &= 255, count &= 255;
+        $U mask = low_bits(count) << start % $N; d = start < $N ? (b & ~mask) | (a << start & mask) : b""",
     ),
     I(
         "lop3.b32",
