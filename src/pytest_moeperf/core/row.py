@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .arithmetic import Arithmetic
-from .units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, show_error
+from .units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, show_error, show_figure
 
 SCHEMA = 1
 # A kernel is crowded out if it goes without this share of the core time that it wants.
@@ -176,8 +176,8 @@ class Row(Standing, MachineState, DeviceState, Workload):
     flops: int
     peak_gb_per_s: float
     peak_tflops: float
-    gb_per_s: float = column("GB/s", "{:.3g}".format)
-    tflops: float = column("TFLOP/s", "{:.3g}".format)
+    gb_per_s: float = column("GB/s", show_figure)
+    tflops: float = column("TFLOP/s", show_figure)
     rel_error: float = column(KERNEL_ERROR, show_error)
     arithmetic: str
     """The declared arithmetic in words, for readers. Comparisons use `declared`."""
@@ -236,9 +236,9 @@ class Row(Standing, MachineState, DeviceState, Workload):
         # A library may use more threads than it was given, and than the peaks were measured with.
         cores = 1 if self.device else max((self.cores_wanted or 0) / self.threads, 1)
         if (self.cache == "cold" or unproven) and self.gb_per_s > IMPOSSIBLE_READING * cores * self.peak_gb_per_s:
-            return f"it means moving {self.gb_per_s:.3g} GB/s, and this machine's peak is {self.peak_gb_per_s:.3g}"
+            return _over_peak(f"moving {show_figure(self.gb_per_s)} GB/s", self.peak_gb_per_s)
         if self.tflops > IMPOSSIBLE_COMPUTING * cores * self.peak_tflops:
-            return f"it means {self.tflops:.3g} TFLOP/s, and this machine's peak is {self.peak_tflops:.3g}"
+            return _over_peak(f"{show_figure(self.tflops)} TFLOP/s", self.peak_tflops)
         return None
 
     def to_saved(self) -> dict[str, object]:
@@ -249,3 +249,7 @@ class Row(Standing, MachineState, DeviceState, Workload):
 def _flat(workload: Workload) -> dict[str, object]:
     named = {name: value for name, value in vars(workload).items() if value is not None and name != "details"}
     return named | workload.details
+
+
+def _over_peak(rate: str, peak: float) -> str:
+    return f"it means {rate}, and this machine's peak is {show_figure(peak)}"

@@ -55,6 +55,11 @@ def show_rate(per_second: float) -> str:
     return f"{per_second:,.{0 if per_second > 100 else 1}f}"
 
 
+def show_figure(value: float) -> str:
+    """Three digits at least, and no exponent for the thousands that a GPU reaches."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def show_time(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.2f} s"

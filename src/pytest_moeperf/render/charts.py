@@ -22,7 +22,7 @@ from ..core.outcome import MOVED
 from ..core.output_kinds import PICTURE_MARK
 from ..core.row import Row
 from ..core.text import counted, printable
-from ..core.units import show_time
+from ..core.units import show_figure, show_time
 from ..runs.timeline import Point, Series, Step
 from .speed_notes import STARVED
 
@@ -249,7 +249,7 @@ def _roofline(axes: Axes, rows: list[Row]) -> None:
     intensities = np.array([min(reach) / 2, reach[-1], max(reach) * 2])
     axes.plot(intensities, np.minimum(intensities * bandwidth, peak), "--", color="#555", linewidth=1)
     axes.set(xscale="log", yscale="log")
-    axes.set_title(f"Roofline: {bandwidth:.3g} GB/s, {peak / 1e3:.3g} TFLOP/s")
+    axes.set_title(f"Roofline: {show_figure(bandwidth)} GB/s, {show_figure(peak / 1e3)} TFLOP/s")
     for axis, quantity in ((axes.xaxis, "FLOP per byte"), (axes.yaxis, "GFLOP/s")):
         _log_axis(axis, quantity, lambda value, _: f"{value:,g}")
 
@@ -259,7 +259,7 @@ def _copy_line(axes: Axes, rows: list[Row]) -> None:
     axes.set(
         xlabel=printable(rows[0].size[0]),
         ylabel="GB/s",
-        title=f"Roofline: a plain copy, {peak:.3g} GB/s",
+        title=f"Roofline: a plain copy, {show_figure(peak)} GB/s",
         ylim=(0, None),
     )
     axes.set_xticks(sorted({row.size[1] for row in rows}))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..core.report import Report
 from ..core.text import WIDTH, counted, first_few, grouped, printable, text_table, wrapped
-from ..core.units import GIB, show_estimate, show_size
+from ..core.units import GIB, show_estimate, show_figure, show_size
 from ..runs.candidates import Candidate, Picked, Standing
 from .report import inline_svg, render_page
 from .tradeoff import TradeoffChart
@@ -97,9 +97,7 @@ def _request(row: Candidate) -> str:
 
 
 def _number(value: float | None) -> str:
-    if not value:
-        return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return show_figure(value) if value else "-"
 
 
 def _remarks(report: Report[Picked]) -> list[str]:

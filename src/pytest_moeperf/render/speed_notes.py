@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ..core.row import Row
 from ..core.text import counted, first_few, grouped
-from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_rate, show_time
+from ..core.units import KERNEL_ERROR, QUANTIZATION_ERROR, TOTAL_ERROR, error_legend, show_figure, show_rate, show_time
 
 STARVED = "!"
 # A quiet machine stays below both: the cores that others use, and the quartile ratio of a calibration workload.
@@ -89,7 +89,9 @@ def _legend(rows: Sequence[Row], verbose: bool) -> Iterator[str]:
         yield "-v shows more."
         return
     moving = grouped(rows, lambda row: row.device or ("reading" if row.computes else "copying"))
-    peaks = [f"{max(row.peak_gb_per_s for row in group):.3g} GB/s for {what}" for what, group in moving.items()]
-    if computing := sorted({f"{row.peak_tflops:.3g}" for row in rows if row.computes}, key=float):
-        peaks.append(f"{' or '.join(computing)} TFLOP/s by the kernel's number type")
+    peaks = [
+        f"{show_figure(max(row.peak_gb_per_s for row in group))} GB/s for {what}" for what, group in moving.items()
+    ]
+    if computing := sorted({row.peak_tflops for row in rows if row.computes}):
+        peaks.append(f"{' or '.join(dict.fromkeys(map(show_figure, computing)))} TFLOP/s by the kernel's number type")
     yield f"The roofline's peaks: {', '.join(peaks)}."

@@ -89,3 +89,10 @@ def test_a_noisy_kernel_does_not_tie_the_others_and_gets_a_range():
 
 def test_kernels_whose_intervals_lie_apart_share_no_rank():
     assert ranked(("a", 2.39, 1.24, "b"), ("b", 1.03, 1.24, "a"))[0] == [1, 2]
+
+
+def test_a_gpus_bandwidth_has_no_exponent():
+    row = replace(ROW, gb_per_s=2290.4, peak_gb_per_s=3120)
+    text = "\n".join(speed_tables([row], 500, verbose=True))
+    assert " 2,290 " in text
+    assert "3,120 GB/s" in text
