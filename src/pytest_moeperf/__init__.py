@@ -9,6 +9,7 @@ from importlib import import_module
 _NAMES = {
     "assertions.grouped_gemm": ("assert_grouped_gemm_close",),
     "assertions.layer": ("assert_moe_close",),
+    "assertions.routing": ("assert_routing_close",),
     "core.arithmetic": ("Arithmetic", "MAX_PARTIAL_SUMS"),
     "core.errors": ("KernelFailure",),
     "core.hardware": ("Needs", "cpu_flags", "why_unusable"),
@@ -23,6 +24,8 @@ _NAMES = {
     "kernels.staging": ("bind_dense",),
     "kernels.torch_base": ("TorchKernel",),
     "models.model": ("Model",),
+    "models.router": ("ROUTER_FEATURES", "Router"),
+    "ops.align": ("AlignBatch",),
     "ops.base": ("format_of", "formats_of"),
     "ops.case": ("Case", "WHOLE_ROW"),
     "ops.export": ("ExportBatch",),
@@ -30,6 +33,7 @@ _NAMES = {
     "ops.grouped_gemm": ("GroupedBatch",),
     "ops.layer": ("LayerBatch",),
     "ops.routed_gemm": ("RoutedBatch", "production_block"),
+    "ops.router": ("RouterBatch",),
     "ops.weights": ("GemmWeights", "LayerWeights"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}

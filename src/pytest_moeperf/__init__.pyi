@@ -1,6 +1,7 @@
 from . import ptx as ptx
 from .assertions.grouped_gemm import assert_grouped_gemm_close as assert_grouped_gemm_close
 from .assertions.layer import assert_moe_close as assert_moe_close
+from .assertions.routing import assert_routing_close as assert_routing_close
 from .core.arithmetic import MAX_PARTIAL_SUMS as MAX_PARTIAL_SUMS
 from .core.arithmetic import Arithmetic as Arithmetic
 from .core.errors import KernelFailure as KernelFailure
@@ -24,6 +25,9 @@ from .kernels.stacking import gate_and_up as gate_and_up
 from .kernels.staging import bind_dense as bind_dense
 from .kernels.torch_base import TorchKernel as TorchKernel
 from .models.model import Model as Model
+from .models.router import ROUTER_FEATURES as ROUTER_FEATURES
+from .models.router import Router as Router
+from .ops.align import AlignBatch as AlignBatch
 from .ops.base import format_of as format_of
 from .ops.base import formats_of as formats_of
 from .ops.case import WHOLE_ROW as WHOLE_ROW
@@ -35,5 +39,6 @@ from .ops.grouped_gemm import GroupedBatch as GroupedBatch
 from .ops.layer import LayerBatch as LayerBatch
 from .ops.routed_gemm import RoutedBatch as RoutedBatch
 from .ops.routed_gemm import production_block as production_block
+from .ops.router import RouterBatch as RouterBatch
 from .ops.weights import GemmWeights as GemmWeights
 from .ops.weights import LayerWeights as LayerWeights

@@ -57,6 +57,14 @@ EDGES = [Model(2, 2, 384, 256), Model(2, 2, 416, 352), Model(2, 2, 264, 144)]
 @cases(fence=["end", "start"], op="grouped_gemm", model=Model(3, 1, 160, 136), capacity=24, rows=[(24, 5, 24)])
 @cases(fence=["end", "start"], model=Model(2, 2, 128, 128, ep=3), tokens=24)
 @cases(fence=["end", "start"], op="export", model=Model(3, 2, 384, 512), ranks=2)
+@cases(fence="malloc", op=["layer", "routed_gemm"], model=EDGES[0], tokens=[1, 21], threads=3, draws=1)
 def test_reads_out_of_bounds(moe_kernel):
     """A read whose value is dropped changes no result, and crashes a server whose tensor ends with its mapping."""
+    moe_kernel.check()
+
+
+@cases(switch="each", model=Model(4, 3, 128, 128, ep=3), tokens=24)
+@cases(switch="each", tokens=1, draws=1)
+def test_switches(moe_kernel):
+    """Each setting that a server may turn on. SGLang pull request 30485 needed one of those and another rank's ids."""
     moe_kernel.check()

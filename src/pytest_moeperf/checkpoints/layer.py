@@ -82,7 +82,7 @@ class RealLayer:
     def router(self) -> RealRouter:
         tensors = self._reader.router(self.model)
         assert tensors is not None
-        return RealRouter(self.model.facts.router, tensors)
+        return RealRouter(self.model.facts.router_with(bias=tensors[2] is not None), tensors)
 
     def bias(self, name: str, expert: int) -> Tensor:
         if not (bias := self._reader.bias(name, expert, self.model)).isfinite().all():

@@ -1,13 +1,13 @@
-"""A checkpoint's router, which turns a token into its experts and their routing weights."""
+"""A router's formulas. They route a checkpoint's tokens, and are the reference for router kernels."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..models.model import Router
+from ..models.router import Router
 from .reader import RouterTensors
 
 SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -18,8 +18,40 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def route(router: Router, logits: Tensor, bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
+    """Takes logits [tokens, experts], and returns the routing weights and the ids [tokens, top_k]."""
+    merits = SCORES[router.scoring](logits) + (0 if bias is None else bias)
+    if router.has_groups:
+        ranks = group_merits(router, merits)
+        allowed = torch.zeros_like(ranks, dtype=torch.bool).scatter_(1, ranks.topk(router.topk_group, 1).indices, True)
+        merits = torch.where(allowed[..., None], by_group(router, merits), -math.inf).flatten(1)
+    ids = merits.topk(top_k, 1).indices
+    return weights_of(router, logits, ids), ids
+
+
+def by_group(router: Router, values: Tensor) -> Tensor:
+    return torch.unflatten(values, 1, (router.num_expert_group, values.shape[1] // router.num_expert_group))
+
+
+def group_merits(router: Router, merits: Tensor) -> Tensor:
+    """DeepSeek-V3 ranks a group by its best two experts, and V2, which has no bias, by its best."""
+    groups = by_group(router, merits)
+    return groups.topk(min(2 if router.bias else 1, groups.shape[2]), 2).values.sum(2)
+
+
+def weights_of(router: Router, logits: Tensor, ids: Tensor) -> Tensor:
+    if router.scoring == "softmax_of_chosen" or (router.scoring == "softmax" and router.renormalize):
+        return logits.gather(1, ids).softmax(1) * router.scale
+    weights = SCORES[router.scoring](logits).gather(1, ids)
+    if router.renormalize:
+        weights = weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
+    return weights * router.scale
+
+
 @dataclass(frozen=True, eq=False)
 class RealRouter:
+    """A checkpoint's router, which starts from the tokens."""
+
     settings: Router
     tensors: RouterTensors
 
@@ -28,25 +60,9 @@ class RealRouter:
         matrix, bias, correction, input_scales, expert_scales = self.tensors
         x = x if input_scales is None else x * input_scales / x.shape[1] ** 0.5
         logits = x @ matrix[:experts].double().T + (0 if bias is None else bias.flatten()[:experts])
-        scoring = self.settings.scoring or ("softmax" if correction is None else "sigmoid")
-        scores = SCORES[scoring](logits)
-        merits = scores if correction is None else scores + correction.flatten()[:experts]
-        ids = self._in_best_groups(merits, top_k).topk(top_k, 1).indices
-        weights = scores.gather(1, ids)
-        if scoring == "softmax_of_chosen" or (scoring == "softmax" and self.settings.renormalizes):
-            weights = logits.gather(1, ids).softmax(1)
-        elif self.settings.renormalizes:
-            weights = weights / weights.sum(1, keepdim=True)
-        return weights * self.settings.scale * (1 if expert_scales is None else expert_scales[ids]), ids
-
-    def _in_best_groups(self, merits: Tensor, top_k: int) -> Tensor:
-        """A layer with experts left out has no whole groups, and so no limit on them."""
-        groups, chosen, experts = self.settings.groups, self.settings.chosen_groups, merits.shape[1]
-        matrix, _, correction, *_ = self.tensors
-        if chosen == groups or experts < len(matrix) or experts % groups or experts // groups * chosen < top_k:
-            return merits
-        by_group = merits.unflatten(1, (groups, -1))
-        # DeepSeek-V3 ranks a group by its best two experts, and V2, which has no correction, by its best.
-        best = by_group.topk(min(1 if correction is None else 2, by_group.shape[2]), 2).values.sum(2)
-        allowed = torch.zeros_like(best, dtype=torch.bool).scatter_(1, best.topk(chosen, 1).indices, True)
-        return torch.where(allowed[..., None], by_group, -math.inf).flatten(1)
+        router = self.settings
+        if experts < len(matrix) or router.why_not_for(experts, top_k):
+            # A layer with experts left out has no whole groups, and so no limit on them.
+            router = replace(router, num_expert_group=1, topk_group=1)
+        weights, ids = route(router, logits, None if correction is None else correction.flatten()[:experts], top_k)
+        return weights * (1 if expert_scales is None else expert_scales[ids]), ids

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..core.errors import KernelFailure, NotEmulated
 from ..core.hardware import cpu_flags
-from .building import shared_library
+from .building import preloading, shared_library
 
 SOURCE = Path(__file__).with_suffix(".c")
 CPUID_SWITCH = "MOEPERF_AMX_CPUID"
@@ -38,10 +38,8 @@ def why_no_cpuid() -> str | None:
 
 
 def environment(library: Path) -> dict[str, str]:
-    """The variables that load the library. LD_PRELOAD cannot hold a path with spaces, so it gets only the name."""
-    added = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
-    joined = {name: ":".join(filter(None, (os.environ.get(name), value))) for name, value in added.items()}
-    return joined | ({} if why_no_cpuid() else {CPUID_SWITCH: "1"})
+    """The variables that load the library."""
+    return preloading(library, os.environ) | ({} if why_no_cpuid() else {CPUID_SWITCH: "1"})
 
 
 def executed() -> Counter[str]:

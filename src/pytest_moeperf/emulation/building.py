@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -89,3 +89,9 @@ def shared_library(name: str, source: str, *flags: object) -> Path:
             raise NotEmulated(f"the C compiler {str(failure).splitlines()[0]}") from None
 
     return cached(f"{name}.so", (source, flags, sorted(cpu_flags()), platform.libc_ver()), make)
+
+
+def preloading(library: Path, variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of these variables that change to preload it. LD_PRELOAD cannot hold a path with spaces."""
+    added = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+    return {name: ":".join(filter(None, (variables.get(name), value))) for name, value in added.items()}

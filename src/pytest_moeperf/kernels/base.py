@@ -10,7 +10,8 @@ from ..core.arithmetic import Arithmetic
 from ..core.hardware import Needs
 from ..core.memory import Memory
 from ..emulation.ptx.cards import Card
-from ..ops.case import DEFAULT_OPERATION, Case
+from ..models.router import ROUTER_FEATURES
+from ..ops.case import DEFAULT_OPERATION, OPERATIONS, Case
 from ..ops.forward import LAYER_FEATURES
 from .serving import Deployment, Serving
 
@@ -18,7 +19,7 @@ Call = Callable[[], object]
 UNKNOWN = "unknown"
 FEATURES = (
     *("expert_map", "skipped_ids", "expert_parallel", "strided_inputs", "unaligned_inputs", "sub_pools"),
-    *("short_blocks", *LAYER_FEATURES),
+    *("short_blocks", *LAYER_FEATURES, *ROUTER_FEATURES),
 )
 SKIPPED_IDS = ("either", "negative", "count")
 
@@ -78,6 +79,8 @@ class Kernel:
     """Its first call on a new shape may compile for minutes, which is not a hang."""
     tunables: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Class attributes that may be tuned, each with the values to try, such as {"block": (16, 64, 256)}."""
+    switches: ClassVar[tuple[str, ...]] = ()
+    """Settings that a server may turn on. The standard sweep checks a few cases with each as `self.switch`."""
     optional: ClassVar[bool] = False
     """To require its hardware is not to require its library."""
 
@@ -87,10 +90,16 @@ class Kernel:
     max_tokens: int
     device: str
     on_emulator: bool = False
+    switch: str = ""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.operation in OPERATIONS and not OPERATIONS[cls.operation].has_format:
+            # Every case has a format, even where that means nothing.
+            cls.formats = ("fp32",)
 
     def load(self, weights: Any) -> None:
-        """Take the case's weights, and repack them as the library needs. This is not timed."""
-        raise NotImplementedError
+        """Take the case's weights, if its operation has any, and repack them for the library. This is not timed."""
 
     def bind(self, batch: Any) -> Call:
         """Return the call that is checked and timed. It fills `batch.out`, or returns a tensor like it."""
@@ -98,6 +107,10 @@ class Kernel:
 
     def unsupported(self, case: Case) -> str | None:
         """Return the reason for a case that the library refuses or documents that it cannot run."""
+        return None
+
+    def tuned_config(self, case: Case, tokens: int) -> object:
+        """Return what the library's table chooses for so many tokens. For a named model, each choice is checked."""
         return None
 
     def why_missing(self) -> str | None:

@@ -9,7 +9,9 @@ SHARING = ("expert_parallel", "skipped_ids")
 
 
 def declarations_of(adapter: type[Kernel]) -> tuple[tuple[str, object], ...]:
-    return tuple((name, tuple(getattr(adapter, name))) for name in ("formats", "mixed_formats", "groups", "features"))
+    return tuple(
+        (name, tuple(getattr(adapter, name))) for name in ("formats", "mixed_formats", "groups", "features", "switches")
+    )
 
 
 def why_not_claimed(adapter: type[Kernel], case: Case) -> str | None:
@@ -18,6 +20,8 @@ def why_not_claimed(adapter: type[Kernel], case: Case) -> str | None:
         return f"it is no {case.op} kernel for {case.format} weights"
     if undeclared := case.features - set(adapter.features):
         return f"it does not declare {min(undeclared)}"
+    if case.switch and case.switch not in adapter.switches:
+        return f"it has no switch {case.switch}"
     if case.group not in (0, get_format(case.format).group, *adapter.groups):
         return f"it does not declare a group of {case.group}"
     return None
@@ -25,7 +29,7 @@ def why_not_claimed(adapter: type[Kernel], case: Case) -> str | None:
 
 def why_lacking_a_feature(adapter: type[Kernel], case: Case) -> str | None:
     """The model needs the feature, so its test is skipped and says why."""
-    needed = list(case.description.features)
+    needed = list(operation_of(case).features(case))
     if operation_of(case).cuts_a_block(case):
         needed.append("short_blocks")
     if case.ep > 1 and set(SHARING).isdisjoint(adapter.features):

@@ -53,6 +53,8 @@ class Process:
     timeout: float = 300
     in_process: bool = False
     """There is no worker, and the kernel runs in this very process."""
+    may_guard_malloc: bool = False
+    """Our own malloc is preloaded. Only oversubscribed workers have it, since those are never timed."""
 
     @property
     def usual(self) -> "Process":
@@ -64,7 +66,7 @@ class Process:
         """How the fork server of such a worker is started. One serves all the cases that have threads of their own."""
         if not self.threads.share_a_core:
             return self.usual
-        return replace(self.usual, environment=self.environment + NO_SPINNING)
+        return replace(self.usual, environment=self.environment + NO_SPINNING, may_guard_malloc=True)
 
 
 @dataclass(frozen=True)

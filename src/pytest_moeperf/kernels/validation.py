@@ -19,7 +19,16 @@ from ..ops.case import DEFAULT_OPERATION, OPERATIONS, Case
 from .base import FEATURES, SKIPPED_IDS, Kernel
 
 MEMBERS = [name for name in {*vars(Kernel), *Kernel.__annotations__} if not name.startswith("_")]
-_TUPLES = ("formats", "mixed_formats", "groups", "features", "cpu_flags", "amx_cpu_flags", "system_libraries")
+_TUPLES = (
+    "formats",
+    "mixed_formats",
+    "groups",
+    "features",
+    "switches",
+    "cpu_flags",
+    "amx_cpu_flags",
+    "system_libraries",
+)
 # The type of each member, or of what a method returns, and how to write one.
 _TYPES: dict[str, tuple[Any, str]] = {
     "input_dtypes": (Mapping, 'a dict, such as {"ids": torch.int32}'),
@@ -28,7 +37,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "hardware": (Needs | None, 'a Needs, such as Needs("cuda") or Needs("amx", fallback=True)'),
 }
 _INPUT_DTYPES = {
-    **dict.fromkeys(("x", "routing_weights", "alpha", "out"), (torch.bfloat16, torch.float16, torch.float32)),
+    **dict.fromkeys(("x", "routing_weights", "alpha", "out", "logits"), (torch.bfloat16, torch.float16, torch.float32)),
     **dict.fromkeys(("ids", "masked_m"), (torch.int32, torch.int64)),
 }
 # At this likeness `feature` is taken for `features`, and `operator` is not taken for `operation`.
@@ -69,6 +78,9 @@ def _validate_values(adapter: type[Kernel]) -> None:
         one_of("format", weight_format, FORMATS)
     for feature in adapter.features:
         one_of("feature", feature, FEATURES)
+    for switch in adapter.switches:
+        if not (isinstance(switch, str) and switch.isidentifier()):
+            raise BadInput(f"each of switches must be a name in letters, digits and underscores, not {switch!r}")
     one_of("skipped_id", adapter.skipped_id, SKIPPED_IDS)
     if adapter.alignment not in (1 << power for power in range(13)):
         raise BadInput(f"alignment must be a power of two up to 4096, not {adapter.alignment!r}")
@@ -88,7 +100,8 @@ def _validate_values(adapter: type[Kernel]) -> None:
 
 def _validate_methods(adapter: type[Kernel]) -> None:
     for method, argument in (("load", "weights"), ("bind", "batch")):
-        if getattr(adapter, method) is getattr(Kernel, method):
+        is_needed = method == "bind" or OPERATIONS[adapter.operation].has_weights
+        if is_needed and getattr(adapter, method) is getattr(Kernel, method):
             raise BadInput(f"define {method}(self, {argument})")
         _check_call(getattr(adapter, method), 2, f"{method} must take (self, {argument})")
     _check_call(adapter, 0, "its __init__ must take no arguments; do the set-up in load(self, weights)")

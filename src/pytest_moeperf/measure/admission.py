@@ -21,6 +21,7 @@ from ..ops.base import formats_of
 from ..ops.case import PATTERNS
 from ..ops.forward import describe_layer
 from ..ops.rounding import DTYPE_NAMES
+from ..worker import guarded_heap
 from ..worker.guard_pages import are_watched
 from .job import NO_KERNEL, Job, fit_together, memory_together
 from .pool import WorkerPool
@@ -124,6 +125,10 @@ def _planning_refusals(job: Job, budget: int) -> Iterator[Refusal]:
         yield Refusal(Ground.UNSUPPORTED, f"in pytest's own process it needs --moe-threads={job.case.threads}")
     if job.case.fence != "none" and not are_watched():
         yield Refusal(Ground.UNSUPPORTED, "this system does not say which pages were read")
+    if job.case.fence == "malloc" and job.spec.process.in_process:
+        yield Refusal(Ground.UNSUPPORTED, "only a worker can have guard pages after its malloc's blocks")
+    elif job.case.fence == "malloc" and isinstance(problem := guarded_heap.built(), str):
+        yield Refusal(Ground.UNSUPPORTED, f"no guard pages can follow malloc's blocks: {problem}")
     if job.case.soak > MAX_EMULATED_SOAK and hardware:
         yield Refusal(Ground.UNSUPPORTED, "it is emulated here, which is too slow for a soak")
     if job.memory > budget:

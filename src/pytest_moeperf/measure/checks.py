@@ -19,9 +19,9 @@ from ..emulation.ptx.configs import ONLY_WHILE_TUNING, ConfigSweep, Launches
 from ..kernels.base import UNKNOWN
 from ..ops import operation_of
 from ..ops.base import Reference
-from ..ops.changes import same_bits
 from ..ops.verdict import Verdict
 from ..worker.buffers import pack
+from ..worker.guards import same_outputs
 from ..worker.host import Host
 from ..worker.rotation import Ran
 from .job import Job
@@ -254,7 +254,7 @@ class _Calls:
             judged, self._kept = self._kept, []
             outputs = self._kept = list(outputs)
             # Copies of a layer and configs of a kernel mostly give the same bits, which need no second verdict.
-            if len(judged) >= len(self._kept) and all(map(same_bits, self._kept, judged)):
+            if len(judged) >= len(self._kept) and all(map(same_outputs, self._kept, judged)):
                 return
         verdict = reference.judge(outputs, self._arithmetic)
         self._verdicts.append(verdict)
@@ -270,7 +270,7 @@ class _Calls:
         for call, draw, output in soaked(self._pool.worker(self._job), calls, patience_with(self._job)):
             if not arithmetic:
                 verdict = reference.judge([output], self._arithmetic, draw)
-            elif draw >= len(self._kept) or same_bits(output, self._kept[draw]):
+            elif draw >= len(self._kept) or same_outputs(output, self._kept[draw]):
                 continue
             else:
                 self._kept[draw] = output

@@ -19,6 +19,7 @@ from ..kernels.lookup import location_of
 from ..kernels.registry import registered
 from ..kernels.spec import KernelSpec
 from ..models.model import ACTIVATION_SETTINGS, Model
+from ..models.router import Router
 from ..ops import Case
 from ..worker.trees import map_tensors, named_tensors
 from .checks import Check, reference_for
@@ -107,7 +108,7 @@ def write_dump(failed: Check, pool: WorkerPool, parent: Path) -> Path:
         "kernel": kernel_name(spec),
         "threads": spec.process.threads.count,
         "numa_nodes": spec.process.threads.numa_nodes,
-        "case": own | {"model": model},
+        "case": own | {"model": model, "router": case.router and vars(case.router)},
     }
     if spec.emulated_card:
         described |= {"emulated_gpu": name_of(spec.emulated_card), "config": failed.job.config}
@@ -142,6 +143,7 @@ def read_dump(path: Path) -> Dump:
         if own["model"].get("activation") not in ACTIVATION_SETTINGS:
             # An earlier release ran an activation that it lacked as SiLU, and saved the model's own.
             own["model"]["activation"] = "silu"
+        own["router"] = own.get("router") and Router(**own["router"])
         case = Case(**own | {"model": Model(**own["model"])})
         case = case.planned(draws=1, layers=1)
         kernel, threads, nodes = str(described["kernel"]), int(described["threads"]), tuple(described["numa_nodes"])

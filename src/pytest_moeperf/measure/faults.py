@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion
 from simpleeval import EvalWithCompoundTypes, InvalidExpression
 
 from ..core.errors import BadInput, FailureKind, one_of
+from ..models.router import Router
 from ..ops import Case
 from ..ops.case import marker_fields
 from ..ops.forward import LayerDescription
@@ -63,6 +64,7 @@ class KnownFault:
 @lru_cache(maxsize=256)
 def _holds(condition: str, case: Case, build: str, pools: int) -> bool:
     given = {"build": build, "pools": pools, "clamps": case.description.clamps, **vars(case.description)}
+    given |= vars(case.router or Router())
 
     def value_of(name: ast.Name) -> object:
         if name.id == "busiest":
@@ -133,7 +135,7 @@ def _checked(key: str, condition: str) -> str:
         raise BadInput(f"{key} = {condition!r} may only use comparisons, arithmetic, and, or, not, gcd, min and max")
     if constant := next(_always_true(tree.body), None):
         raise BadInput(f"in {key}, {ast.unparse(constant)} is always true; join whole comparisons with `and` or `or`")
-    names = [name for name in marker_fields() if name != "model"]
+    names = [name for name in marker_fields() if name not in ("model", "router")]
     names += [
         "seed",
         "experts",
@@ -147,7 +149,7 @@ def _checked(key: str, condition: str) -> str:
         "busiest",
         *FUNCTIONS,
     ]
-    names += vars(LayerDescription())
+    names += [*vars(LayerDescription()), *vars(Router())]
     if unknown := [node.id for node in nodes if isinstance(node, ast.Name) and node.id not in names]:
         raise BadInput(f"unknown name {unknown[0]!r} in {key}; the names are {', '.join(names)}")
     return expression

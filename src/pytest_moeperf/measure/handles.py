@@ -22,6 +22,10 @@ from .own_threads import own_threads
 from .pool import WorkerPool
 from .results import admit
 from .settings import Settings
+from .sweeps import BUCKETS
+
+# A library's table is asked about these counts. Its entries lie further apart as they grow.
+TABLE_TOKENS = [*range(1, 1024), *range(1024, 8192, 8), *range(8192, (1 << 17) + 1, 128)]
 
 
 class KernelHandle:
@@ -103,6 +107,14 @@ class KernelHandle:
         if result.outcome is not Outcome.UNMEASURED or result.faults:
             return None
         return KernelHandle(result.job, self._settings, self._pool, self._checks)
+
+    def tuned_token_counts(self) -> list[int]:
+        """Returns the fewest tokens that reach each config of its library's table which no bucket of the sweep does."""
+        counts = [*BUCKETS, *TABLE_TOKENS]
+        first_count: dict[str, int] = {}
+        for config, tokens in zip(self._pool.tuned_configs(self._job, counts), counts, strict=True):
+            first_count.setdefault(config, tokens)
+        return [tokens for tokens in first_count.values() if tokens not in BUCKETS]
 
     def _use_own_weights(self) -> None:
         if self._own and self._own.has_other_weights:

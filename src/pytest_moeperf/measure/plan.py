@@ -38,6 +38,8 @@ LEAST_PREFILL_TOKENS = 16
 MOST_COUNTED_WEIGHTS, MOST_COUNTED_PRODUCTS = 600 << 20, 16 << 30
 # In a marker, this format stands for some mixes of those that the kernel takes.
 MIXED = "mixed"
+# In a marker, this stands for each of the switches that the kernel has.
+EVERY_SWITCH = "each"
 
 
 @dataclass(frozen=True)
@@ -183,8 +185,8 @@ class Planner:
             names = [case.format] if case.format else self.formats or [operation_of(case).default_format]
             offers = [(NO_KERNEL, name) for name in names if name in (self.formats or [name])]
         in_format = {name: replace(case, format=name) for _, name in offers}
-        for spec, name in offers:
-            job = Job(in_format[name], spec)
+        for job in (job for spec, name in offers for job in _with_switches(Job(in_format[name], spec))):
+            spec, name = job.spec, job.case.format
             if case.soak and job.is_for_a_gpu:
                 # A soak's threads provoke races on a CPU. A GPU kernel brings its own.
                 job = Job(replace(job.case, threads=0), spec)
@@ -197,11 +199,13 @@ class Planner:
         if job.spec is NO_KERNEL:
             return job
         # Many libraries can start their threads only once in a process.
-        if case.sub_pools or (case.threads and not process.in_process):
+        guards_malloc = case.fence == "malloc"
+        if case.sub_pools or ((case.threads or guards_malloc) and not process.in_process):
             nodes, usual = process.threads.numa_nodes[:1] * max(case.sub_pools, 1), process.threads
             # A soak lasts so long that other programs may take the cores, so it always has this to fall back on.
             crowded = case.threads > (1 if case.soak else self.machine.threads // self.machine.parallel_runs)
-            threads = replace(usual, count=case.threads or case.sub_pools, numa_nodes=nodes, share_a_core=crowded)
+            count = case.threads or case.sub_pools or usual.count
+            threads = replace(usual, count=count, numa_nodes=nodes, share_a_core=crowded or guards_malloc)
             process = replace(process, threads=threads, usual_threads=usual)
         return Job(case.planned(pools=len(process.threads.numa_nodes)), replace(job.spec, process=process))
 
@@ -214,6 +218,12 @@ class Planner:
             return job
         model = replace(case.model, intermediate=math.lcm(case.intermediate, step * pools))
         return Job(replace(case, model=model), job.spec)
+
+
+def _with_switches(job: Job) -> list[Job]:
+    if job.case.switch != EVERY_SWITCH:
+        return [job]
+    return [Job(replace(job.case, switch=name), job.spec) for name in job.spec.adapter.switches]
 
 
 def _mixes(names: Sequence[str]) -> list[str]:

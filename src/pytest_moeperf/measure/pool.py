@@ -196,6 +196,9 @@ class WorkerPool:
     def why_unsupported(self, job: Job) -> str | None:
         return self.worker(job).call(Host.unsupported, _address(job), job.case)
 
+    def tuned_configs(self, job: Job, token_counts: Sequence[int]) -> list[str]:
+        return self.worker(job).call(Host.tuned_configs, _address(job), job.case, token_counts)
+
     def arithmetic(self, job: Job) -> Arithmetic:
         """Another build has its own copy of the adapter, which may declare something else."""
         if (process := job.spec.process).python == Process.python and not (process.folder or process.build):
@@ -214,7 +217,7 @@ class WorkerPool:
         """Load the kernel unless it is loaded already, with a pause after each copy of the layer."""
         worker, case, max_tokens = self.worker(job), job.case, max(job.case.tokens, tokens, USUAL_MAX_TOKENS)
         translates = translates_skipped_ids(job.spec.adapter, case)
-        conditions = (case.neighbour, case.reloaded, case.fence, case.dirty, translates)
+        conditions = (case.neighbour, case.reloaded, case.fence, case.dirty, case.switch, translates)
         how = (job.spec, job.device, case.plan.layers, max_tokens, conditions)
         if self._loaded.get(worker) == _Loaded(worker.pid, case.weights_key, how):
             return

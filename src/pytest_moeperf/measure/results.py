@@ -64,7 +64,7 @@ def classify(job: Job, attempt: Check | Refusal | None, settings: Settings, pool
             Ground.POINTLESS, "its expected output is all zeros or noise, so a wrong kernel would pass too"
         )
     if isinstance(attempt, Refusal):
-        if attempt.ground is Ground.TOO_LARGE and settings.scope.has_users_sizes:
+        if attempt.ground is Ground.TOO_LARGE and settings.scope.has_users_size(job.case):
             attempt = replace(attempt, ground=Ground.BLOCKED)
         outcome = Outcome.UNCHECKED if attempt.ground.leaves_unchecked else Outcome.REFUSED
         return Result(job, outcome, attempt.reason, refusal=attempt)

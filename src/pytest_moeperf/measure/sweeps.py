@@ -15,6 +15,8 @@ from ..ops.case import PROBE, marker_fields
 SWEEPS = ("quick", "standard", "full")
 # These token counts depend on the shape: kernels commonly change their method once experts average four tokens.
 _RELATIVE_TOKENS: dict[object, int] = {"decode_limit": 0, "first_prefill": 1}
+# Libraries file tuned kernels by powers of two. A count between two of those can also leave a remainder of tiles.
+BUCKETS = sorted({*(2**power for power in range(13)), *(3 * 2**power for power in range(11))})
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ class Scope:
     own_test: bool = False
     """The cases are those of a test that the user wrote."""
 
-    @property
-    def has_users_sizes(self) -> bool:
-        """The user chose the shapes or the token counts, so one that does not fit was asked for and not checked."""
-        return bool(self.own_test or self.models or self.overrides.get("tokens"))
+    def has_users_size(self, case: Case) -> bool:
+        """The user chose the shape or the token count, so if it does not fit it was asked for and not checked."""
+        is_bucket = self.models and case.fixed_size and case.tokens in BUCKETS
+        return bool(self.own_test or self.models or self.overrides.get("tokens")) and not is_bucket
 
 
 def expand(declared: Mapping[str, object], scope: Scope) -> Iterator[Case]:
@@ -52,6 +54,11 @@ def expand(declared: Mapping[str, object], scope: Scope) -> Iterator[Case]:
         scope.models or scope.overrides.get("tokens")
     ):
         return
+    if list(choices.get("tokens", ())) == ["buckets"]:
+        if not scope.models or scope.overrides.get("tokens"):
+            return
+        # A table is looked up by the model's very shape, so no expert may be left out.
+        choices |= {"tokens": BUCKETS, "fixed_size": [True]}
     choices.update({name: values for name, values in {"model": scope.models, **scope.overrides}.items() if values})
     for values in product(*choices.values()):
         yield _case(dict(zip(choices, values, strict=True)), scope)

@@ -1,12 +1,14 @@
 """What a config says of the model around its experts: the layers, shared experts and the router."""
 
+from dataclasses import replace
+
 from ..core.errors import size_up_to
 from ..core.text import counted, printable
-from .model import MAX_LIMIT, Facts, Router
+from .model import Facts
 from .quantization import quant_method_of, quantization_of
+from .router import MAX_SCALE, SCORINGS, Router
 from .section import Section
 
-SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "softmax_of_chosen")
 FIRST_LAYER = (
     "first_k_dense_replace",
     "num_dense_layers",
@@ -29,15 +31,17 @@ def facts_of(section: Section) -> Facts:
         notes.append(f"the router's scoring, {scoring}, is not understood, so a checkpoint's routing is approximate")
     layers = layers_with_experts(section)
     quantization, exact_formats = quantization_of(section, layers)
-    return Facts(
+    facts = Facts(
         moe_layers=len(layers) or None,
         shared_experts=shared or int(bool(section.value(*SHARED_WIDTHS))),
         quantization=quantization,
         quant_method=quant_method_of(section),
         exact_formats=exact_formats,
-        router=_router(section, scoring if scoring in SCORINGS else ""),
+        router=_router(section, scoring if scoring in SCORINGS else "softmax"),
+        guesses_scoring=scoring not in SCORINGS,
         notes=tuple(notes),
     )
+    return replace(facts, router=facts.router_with(bias=_has_selection_bias(section)))
 
 
 def layers_with_experts(section: Section) -> list[int]:
@@ -68,10 +72,17 @@ def _router(section: Section, scoring: str) -> Router:
     name, scale = section.find("routed_scaling_factor", "moe_routed_scaling_factor", "route_scale", "routed_scale")
     return Router(
         scoring=scoring,
-        renormalizes=section.value("norm_topk_prob", "route_norm") is not False,
-        groups=groups,
-        chosen_groups=min(
-            section.count("topk_group", "num_expert_groups_per_tok", "n_limited_groups") or groups, groups
-        ),
-        scale=size_up_to(name, scale or 1, MAX_LIMIT),
+        renormalize=section.value("norm_topk_prob", "route_norm") is not False,
+        num_expert_group=groups,
+        topk_group=min(section.count("topk_group", "num_expert_groups_per_tok", "n_limited_groups") or groups, groups),
+        scale=size_up_to(name, scale or 1, MAX_SCALE),
     )
+
+
+def _has_selection_bias(section: Section) -> bool:
+    """Since DeepSeek-V3, a config that counts groups of experts has one, unless it names another method."""
+    if (given := section.value("use_expert_bias", "moe_router_enable_expert_bias", "use_routing_bias")) is not None:
+        return bool(given)
+    if method := section.value("topk_method"):
+        return method == "noaux_tc"
+    return bool(section.value("n_group")) and section.value("scoring_func") != "softmax"

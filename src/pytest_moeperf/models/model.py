@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from ..core.errors import BadInput, size_up_to, true_or_false, whole_number
 from ..core.limits import MAX_RANKS
+from .router import Router
 
 # These are far above any real model. They turn a typing mistake or a broken config into a message.
 LIMITS = {"experts": 1 << 16, "top_k": 1 << 10, "hidden": 1 << 20, "intermediate": 1 << 20}
@@ -23,21 +24,8 @@ ACTIVATION_SYNONYMS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fas
 
 
 @dataclass(frozen=True, kw_only=True)
-class Router:
-    """How a checkpoint's logits become ids and routing weights."""
-
-    scoring: str = ""
-    """One of `facts.SCORINGS`. If no config says, it is sigmoid with a correction bias, and softmax without."""
-    renormalizes: bool = True
-    groups: int = 1
-    chosen_groups: int = 1
-    """A token's experts all come from this many of the groups."""
-    scale: float = 1
-
-
-@dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What is known of the model around a layer. None of it changes what a kernel computes."""
+    """What is known of the model around a layer. Only a router kernel computes any of it."""
 
     title: str = ""
     """The name of its file, folder or repository. It is for readers, and ids go by the shape."""
@@ -51,9 +39,16 @@ class Facts:
     """The tool whose layout its tensors have, as its config names it."""
     exact_formats: tuple[str, ...] = ()
     """The formats that hold its published experts without loss, if those are quantized."""
-    router: Router = Router()
+    router: Router = field(default_factory=Router)
+    guesses_scoring: bool = False
+    """No config says how the router scores, so that is sigmoid with a bias, and softmax without."""
     notes: tuple[str, ...] = ()
     """What was assumed, left out or not understood."""
+
+    def router_with(self, bias: bool) -> Router:
+        """A checkpoint's tensors know better than its config whether there is a bias."""
+        guess = "sigmoid" if bias else "softmax"
+        return replace(self.router, bias=bias, scoring=guess if self.guesses_scoring else self.router.scoring)
 
 
 @dataclass(frozen=True)

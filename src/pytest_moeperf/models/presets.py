@@ -11,9 +11,19 @@ from ..core.errors import BadInput
 from .config import read_config
 from .files import ModelFiles
 from .model import ACTIVATION_SETTINGS, LIMITS, Facts, Model
+from .router import Router
 
 EXAMPLE = "experts=8,top_k=2,hidden=1024,intermediate=512"
 _EXACT = {"gpt-oss": ("mxfp4", "gguf_mxfp4"), "deepseek-v3": ("fp8_block",), "kimi-k2": ("fp8_block",)}
+# The others have a softmax, and renormalize.
+_ROUTERS = {
+    "deepseek-v3": Router(scoring="sigmoid", bias=True, num_expert_group=8, topk_group=4, scale=2.5),
+    "deepseek-v2-lite": Router(renormalize=False),
+    "glm-4.5-air": Router(scoring="sigmoid", bias=True),
+    "kimi-k2": Router(scoring="sigmoid", bias=True, scale=2.827),
+    "llama-4-scout": Router(scoring="sigmoid", renormalize=False),
+    "nemotron-3-nano": Router(scoring="sigmoid", bias=True, scale=2.5),
+}
 # docs/models.md gives the source of each.
 # After each come its layers with experts, its shared experts, and the millions of its other and of its output weights.
 PRESETS = {
@@ -24,6 +34,7 @@ PRESETS = {
             shared_experts=shared,
             other_weights=others * 10**6 or None,
             output_weights=output * 10**6,
+            router=_ROUTERS.get(model.name, Router()),
             exact_formats=next((names for family, names in _EXACT.items() if model.name.startswith(family)), ()),
         ),
     )

@@ -36,6 +36,7 @@ MAX_DEPTH = 6
 # No config has this field. It lists what a file or a family has that the suite cannot compute.
 NOT_UNDERSTOOD = "keys not understood"
 _GPT_OSS = {"swiglu_alpha": 1.702, "swiglu_limit": 7, "expert_biases": True}
+_BIASED = {"use_expert_bias": True}
 _UNSCALED = {"norm_topk_prob": False}
 # Some families have in their code what others put in a config. A field that is given wins over these.
 IMPLIED: dict[str, Mapping[str, object]] = {
@@ -43,11 +44,12 @@ IMPLIED: dict[str, Mapping[str, object]] = {
     "llama4_text": {"moe_apply_router_weight_on_input": True, "scoring_func": "sigmoid", "n_shared_experts": 1}
     | _UNSCALED,
     **{family: {NOT_UNDERSTOOD: ["post_expert_norm"]} for family in ("ergo", "muse_spark_text", "muse-spark")},
-    "nemotron_h": {"mlp_hidden_act": "relu2"},
+    "nemotron_h": {"mlp_hidden_act": "relu2"} | _BIASED,
+    **dict.fromkeys(("afmoe", "deepseek_v3", "deepseek_v4", "hy_v3", "laguna", "minimax_m2"), _BIASED),
     "zaya": {"zero_expert_num": 1},
     "lfm2_moe": {"scoring_func": "sigmoid"},
-    "ernie4_5_moe": {"scoring_func": "softmax"},
-    "longcat_flash": {"scoring_func": "softmax"} | _UNSCALED,
+    "ernie4_5_moe": {"scoring_func": "softmax"} | _BIASED,
+    "longcat_flash": {"scoring_func": "softmax"} | _UNSCALED | _BIASED,
     **dict.fromkeys(("jamba", "olmoe", "qwen2_moe", "qwen3_moe", "deepseek_v2"), _UNSCALED),
 }
 

@@ -151,6 +151,10 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         reasons += [format.why_not_quantized() for format in formats_of(case) if case.weights in PATTERNS]
         return next(filter(None, reasons), None)
 
+    def features(self, case: Case) -> Sequence[str]:
+        """What the model needs of a kernel. One that does not declare it skips the case, and says so."""
+        return case.description.features
+
     def cuts_a_block(self, case: Case) -> bool:
         return any(format.cuts_a_block(*shape) for format, shape in self._matrices(case))
 
@@ -163,6 +167,10 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         return len(batch.ids) if self.takes_ids else case.tokens
 
     def judged_part(self, batch: BatchT, output: Any) -> Any:
+        return output
+
+    def comparable(self, batch: BatchT, output: Any) -> Any:
+        """The judged part as one tensor, in which outputs that mean the same are close."""
         return output
 
     def explain(self, case: Case, weights: WeightsT, wrong: Wrong) -> str | None:

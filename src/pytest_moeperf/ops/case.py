@@ -8,17 +8,20 @@ from ..core.errors import one_of, true_or_false, whole_number
 from ..core.limits import MAX_DRAWS, MAX_LAYERS, MAX_THREADS, MAX_TOKENS, Cache, Routing
 from ..models.files import Source, Trace
 from ..models.model import Model
+from ..models.router import Router
 from .forward import LayerDescription, describe_layer
 
 Mixing = Literal["softmax", "signed", "uneven"]
 Activations = Literal["normal", "small", "magnitudes", "large", "very_large", "outliers", "sparse", "flat", "nan"]
 Layout = Literal["dense", "sliced", "transposed", "unaligned"]
 Reduction = Literal["atomic", "fp32", "plain"]
-GuardPageSide = Literal["none", "end", "start"]
+Logits = Literal["normal", "ties", "negative", "underflow", "large", "large_bias", "nonfinite"]
+GuardPageSide = Literal["none", "end", "start", "malloc"]
 PATTERNS = ("random", "uniform_scale", "alternating_scale", "ramp_scale")
 DRAWN = ("drawn", "signed_scales", "zero_scales", "wide_scales", "extreme_codes", "code_bands", "subnormal_codes")
 DEFAULT_OPERATION = "layer"
 USUAL_CAPACITY = 4096
+USUAL_BLOCK_SIZE = 16
 WHOLE_ROW = -1
 # The counts are odd and the widths unequal, so that a kernel cannot confuse two indices and go unnoticed.
 PROBE = Model(experts=9, top_k=3, hidden=384, intermediate=256)
@@ -34,6 +37,10 @@ class Parameters:
     """Whether the batches of this operation have `ids`, which name the experts of each token."""
     activates: ClassVar[bool] = False
     """Whether it computes the model's activation. The other operations take only the shape from a model."""
+    has_weights: ClassVar[bool] = True
+    """Without any, a kernel needs no `load`, and a model's widths mean nothing."""
+    has_format: ClassVar[bool] = True
+    """Without one, a kernel declares no `formats`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -92,11 +99,16 @@ class Case:
     threads: int = 0
     """The kernel gets this many threads, whatever the options say and however few cores there are."""
     fence: GuardPageSide = "none"
-    """At this end, each input, output and weight lies against a guard page, which the kernel must not even read."""
+    """At this end, each input, output and weight lies against a guard page, which the kernel must not even read.
+
+    With `malloc`, one follows each block that the kernel allocates itself.
+    """
     dirty: bool = False
     """A larger batch of NaN runs before every call, and fresh memory is full of NaN."""
     soak: int = 0
     """After the batches are judged, their calls are made this often in all, and judged again. Memory must not grow."""
+    switch: str = ""
+    """The one of the adapter's `switches` that is on. In a marker, `each` stands for each of them in turn."""
     fixed_size: bool = False
     """The case is about its very size, so it is never made smaller, and no other model or token count replaces it."""
     seed: int = 0
@@ -112,6 +124,9 @@ class Case:
     reduce: Reduction = "atomic"
     capacity: int = USUAL_CAPACITY
     rows: tuple[int, ...] = ()
+    router: Router | None = None
+    logits: Logits = "normal"
+    block_size: int = USUAL_BLOCK_SIZE
     other_words: tuple[tuple[str, str], ...] = ()
     """The words in its id that come from other operations' parameters, each after the name of its operation."""
 
@@ -239,6 +254,10 @@ class Case:
         return (self.op, *layer, self.format, self.group, self.weights, self.expert_map, self.seed, self.source)
 
     @property
+    def shown_format(self) -> str:
+        return self.format if self.parameters.has_format else ""
+
+    @property
     def size_label(self) -> str:
         return self.parameters.size_label(self.tokens)
 
@@ -261,7 +280,7 @@ class Case:
         words |= {self.cache: self.cache != "cold", "neighbour": self.neighbour, "reloaded": self.reloaded}
         words |= {f"pools{self.sub_pools}": self.sub_pools, f"threads{self.threads}": self.threads}
         words |= {f"fenced_{self.fence}": self.fence != "none", "dirty": self.dirty, f"soak{self.soak}": self.soak}
-        return _words(words)
+        return _words(words | {self.switch: self.switch})
 
     def planned(self, **changes: Any) -> "Case":
         """The same case with some fields of its plan changed."""
@@ -270,7 +289,7 @@ class Case:
 
     def label(self, kernel: str = "") -> str:
         """The case as it was asked for. Saved runs know a benchmark by this, however large it was made."""
-        weight_format = f"{self.format}_g{self.group if self.group > 0 else 'row'}" if self.group else self.format
+        weight_format = f"{self.format}_g{self.group if self.group > 0 else 'row'}" if self.group else self.shown_format
         parts = [self.op, kernel, weight_format, str(self.model), self.size_label, *self.variations]
         return "-".join(part for part in parts if part)
 

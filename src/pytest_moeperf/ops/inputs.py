@@ -28,10 +28,10 @@ def routed_inputs(case: Case, draw: int) -> list[Tensor]:
     if case.activations == "nan":
         # A token with a NaN and no expert may rightly give either NaN or zero.
         x = torch.where(among(ids, case.own_experts).any(1, keepdim=True), x, x.nan_to_num(0))
-    return [_in_layout(tensor, case.layout) for tensor in (x, ids, draw_routing_weights(case, draw))]
+    return [in_layout(tensor, case.layout) for tensor in (x, ids, draw_routing_weights(case, draw))]
 
 
-def _in_layout(tensor: Tensor, layout: str) -> Tensor:
+def in_layout(tensor: Tensor, layout: str) -> Tensor:
     rows, columns = tensor.shape
     match layout:
         case "sliced":

@@ -330,6 +330,12 @@ def _ranges(indices: Tensor, most: int = 6) -> str:
     return ", ".join(ranges) + (", ..." if len(runs) > most else "")
 
 
+def unwritten_note(values: Tensor) -> str:
+    """For a message that shows these values."""
+    content = values.flatten().contiguous().view(torch.uint8).view(-1, values.itemsize)
+    return " (never written)" if _unwritten(content).all(1).any() else ""
+
+
 def _unwritten(content: Tensor) -> Tensor:
     return (content == UNWRITTEN[0]) | (content == UNWRITTEN[1])
 

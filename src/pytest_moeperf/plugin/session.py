@@ -125,7 +125,7 @@ class Session:
             self._tables.begin(item)
         if not item.get_closest_marker("skip"):
             job, record = test.job, test.record
-            record.kernel, record.op, record.format = job.spec.name, job.case.op, job.case.format
+            record.kernel, record.op, record.format = job.spec.name, job.case.op, job.case.shown_format or "-"
             self.pool.progress.subject = job.table if is_timed(item) else job.case.true_label(job.spec.title)
 
     def pytest_moeperf_benchmark(self, item: pytest.Item, job: Job) -> bool:

@@ -17,6 +17,7 @@ WORDS = {
     "ep": "some experts lie on other ranks",
     "fenced_end": "a guard page follows each tensor",
     "fenced_start": "a guard page precedes each tensor",
+    "fenced_malloc": "a guard page follows each block from malloc",
     "neighbour": "another layer runs between the calls",
     "reloaded": "other weights were at the same addresses before",
 }

@@ -32,13 +32,17 @@ def speed_tables(rows: Sequence[Row], width: int, verbose: bool = False) -> Iter
         yield from (wrapped(printable(note), width) for note in notes(ordered, verbose))
 
 
+def widths_of(op: str, hidden: int, intermediate: int) -> list[str]:
+    return [] if op in OPERATIONS and not OPERATIONS[op].has_weights else [f"{hidden} x {intermediate}"]
+
+
 def _title(row: Row) -> str:
     experts = f"{row.experts} of {row.model_experts}" if row.experts < row.model_experts else row.experts
     name, count = row.size
     top_k = f" at top-k {row.details['top_k']}" if row.projected else ""
     details = [
         f"{experts} experts{top_k}",
-        f"{row.hidden} x {row.intermediate}",
+        *widths_of(row.op, row.hidden, row.intermediate),
         counted(int(count), name.removesuffix("s")),
     ]
     details += [counted(row.threads, "thread"), *row.variations, *([] if row.computes else [row.format])]

@@ -132,8 +132,7 @@ def _output(rotation: Rotation) -> Tensor:
     rotation.batches[0].poison_outputs()
     result = rotation.calls[0]()
     rotation.device.synchronize()
-    output: Tensor = rotation.kept(0, rotation.output(0, result))
-    return output
+    return rotation.comparable(0, rotation.kept(0, rotation.output(0, result)))
 
 
 def _matmul_flops(work: Callable[[], object]) -> int:

@@ -11,8 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..emulation import amx
+from ..emulation.building import preloading
 from ..emulation.ptx.gpu import GPU
 from ..kernels.spec import Process
+from . import guarded_heap
 
 PACKAGE = Path(__file__).parents[1]
 # This loads our package, and nothing else of our environment, into any interpreter. Imports make no garbage to collect.
@@ -89,6 +91,9 @@ class ForkServer:
             variables |= {"MOEPERF_BUILD": str(build), "LD_LIBRARY_PATH": libraries}
         if process.emulated == "amx" and isinstance(library := amx.built(), Path):
             variables |= amx.environment(library)
+        variables = {**_inherited(), **variables, **dict(process.library_environment + process.environment)}
+        if process.may_guard_malloc and isinstance(library := guarded_heap.built(), Path):
+            variables |= preloading(library, variables)
         with theirs:
             self._server = subprocess.Popen(
                 [*process.launcher, process.python, "-c", BOOT, str(PACKAGE), str(theirs.fileno()), *paths],
@@ -99,7 +104,7 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C is meant for us, and we then close the sockets.
                 start_new_session=True,
-                env={**_inherited(), **variables, **dict(process.library_environment + process.environment)},
+                env=variables,
             )
 
     def fork_supervisor(self, control: socket.socket, log: Log, preloads: tuple[str, ...]) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import zlib
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..core.errors import KernelFailure
 from ..core.shared_memory import PAGE
-from ..ops.changes import bits_of
+from ..ops.changes import bits_of, same_bits
 from ..ops.verdict import UNWRITTEN
 from .guard_pages import BetweenGuardPages, GuardPage
 from .trees import map_tensors, named_tensors
@@ -22,7 +23,7 @@ M_PERTURB = -6
 
 def poison(tensor: Tensor) -> None:
     if not tensor.is_contiguous():
-        tensor.fill_(torch.nan)
+        tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
         return
     content = tensor.view(-1).view(torch.uint8)
     pairs = len(content) // 2 * 2
@@ -36,6 +37,10 @@ def poison_new_memory(on: bool) -> None:
     ctypes.CDLL(None).mallopt(M_PERTURB, 0x100 if on else 0)
     # The public function also imports torch's compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(on, warn_only=True)
+
+
+def same_outputs(first: object, second: object) -> bool:
+    return all(map(same_bits, named_tensors(first, "").values(), named_tensors(second, "").values()))
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -89,6 +94,8 @@ def _page_sums(tensor: Tensor) -> Tensor:
 
 def checked_output(result: object, out: Any) -> Any:
     """What a call returned, or else the buffer that it filled."""
+    if is_dataclass(out):
+        return _named_output(result, out)
     if not isinstance(out, Tensor):
         return out
     if isinstance(result, Tensor):
@@ -108,3 +115,15 @@ def checked_output(result: object, out: Any) -> Any:
             f"the call returned a {type(result).__name__}; return the output alone, as a tensor, or fill batch.out"
         )
     return out
+
+
+def _named_output(result: object, out: Any) -> Any:
+    """Libraries return such tensors as a tuple. Their shapes and dtypes are for the reference to judge."""
+    if not isinstance(result, tuple | list):
+        return result if type(result) is type(out) else out
+    if len(result) != len(vars(out)) or any(type(part) is not Tensor for part in result):
+        given = ", ".join(type(part).__name__ for part in result)
+        raise KernelFailure(
+            f"the call returned ({given}); return the tensors ({', '.join(vars(out))}), or fill batch.out"
+        )
+    return type(out)(*result)

@@ -47,6 +47,7 @@ from .devices import DEVICES
 from .devices.base import Device, Gpu, Peak
 from .devices.emulated import EmulatedCuda
 from .guard_pages import GuardPage
+from .guarded_heap import GuardedHeap, guarded_heap
 from .guards import WeightWatch, poison_new_memory
 from .loaded_code import LoadedCode, loaded_code
 from .placement import placed
@@ -135,6 +136,8 @@ class Host:
     _controls: Controls | None = None
     _card: Card | None = None
     _is_dirty = False
+    _heap: GuardedHeap | None = None
+    """It is set while the kernel's own blocks are guarded."""
     time_sharing: TimeSharing | None = None
 
     def __init__(self, threads: Threads, emulated: str = "") -> None:
@@ -218,7 +221,13 @@ class Host:
         adapter = address.resolve()
         reason = why_not_claimed(adapter, case) or why_lacking_a_feature(adapter, case)
         reason = reason or self._instance(adapter, address.device, case.tokens).unsupported(case)
+        if not reason and case.fence == "malloc" and isinstance(heap := guarded_heap(), str):
+            return heap
         return str(reason) if reason else None
+
+    def tuned_configs(self, address: KernelAddress, case: Case, token_counts: Sequence[int]) -> list[str]:
+        kernel = self._instance(address.resolve(), address.device, case.tokens)
+        return [repr(kernel.tuned_config(case, tokens)) for tokens in token_counts]
 
     def arithmetic(self, address: KernelAddress, case: Case) -> Arithmetic:
         return address.resolve().arithmetic_for(case)
@@ -232,7 +241,10 @@ class Host:
             torch.backends.mkldnn.enabled = format_of(case).activation_dtype != torch.float16  # type: ignore[assignment]
         first, self._replacement = (weights.rolled(), weights) if case.reloaded else (weights, None)
         self._adapter = adapter = with_local_ids(address.resolve(), case)
-        guard_page = GuardPage(case.fence, adapter.alignment, adapter.padding)
+        self._switch = case.switch
+        if case.fence == "malloc" and isinstance(heap := guarded_heap(), GuardedHeap):
+            self._heap = heap
+        guard_page = GuardPage("none" if case.fence == "malloc" else case.fence, adapter.alignment, adapter.padding)
         self._watch, self._buffers = WeightWatch(first, guard_page), Buffers(self._device, guard_page)
         self._sources = [self._watch.weights]
         self._set_dirty(case.dirty)
@@ -258,6 +270,7 @@ class Host:
         self._rotate(case, [HeldBatch(batch)])
 
     def run(self, layer: int, draw: int, config: int = 0) -> Ran:
+        self._guard_malloc()
         count_tiles = amx.executed if self._emulated == "amx" else Counter[str]
         return self._with_config(config, draw == 0, lambda: self._rotation.run(layer, draw, count_tiles))
 
@@ -315,6 +328,8 @@ class Host:
     def check_weights(self) -> None:
         assert self._watch is not None
         self._watch.check()
+        if self._heap:
+            self._heap.check()
 
     def sample(self, seconds: float, most: int, cold: bool, disable_gc: bool, wake: bool, seed: int) -> Turn:
         """Go on with the rotation from where it stopped.
@@ -362,7 +377,14 @@ class Host:
         self._buffers = Buffers(self._device, GuardPage())
         self._preparation, self._prepared_with = Launches(), 0
         self._set_dirty(False)
+        if self._heap:
+            self._heap.stop()
+        self._heap, self._switch = None, ""
         self._unbind()
+
+    def _guard_malloc(self) -> None:
+        if self._heap:
+            self._heap.guard(self._adapter.padding)
 
     def _set_dirty(self, dirty: bool) -> None:
         if dirty != self._is_dirty:
@@ -426,6 +448,8 @@ class Host:
 
     def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:
         kernel = self._instance(self._adapter, self._device.name, max_tokens)
+        kernel.switch = self._switch
+        self._guard_malloc()
         with self._preparing():
             kernel.load(weights)
         return kernel

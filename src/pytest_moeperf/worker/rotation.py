@@ -70,13 +70,16 @@ class Rotation:
         isa = self._kernels[layer].isa(case, lambda: results.append(call()))
         result = results[-1] if results else call()
         tiles = dict(count_tiles() - before)
-        if isinstance(result, Tensor) and result.device.type == "cuda" and self.device.name != "cuda":
+        returned = [part for part in (result if isinstance(result, tuple) else [result]) if isinstance(part, Tensor)]
+        if self.device.name != "cuda" and any(tensor.device.type == "cuda" for tensor in returned):
             raise KernelFailure('the host\'s clock cannot time a GPU; write an adapter with hardware = Needs("cuda")')
-        if type(result) is Tensor and not held.holds(result) and not self._returned:
+        fresh = [tensor for tensor in returned if type(tensor) is Tensor and not held.holds(tensor)]
+        if fresh and not self._returned:
             # A call that only hands back what `bind` computed would be timed doing nothing.
             self._returned = True
             with torch.inference_mode():
-                poison(result)
+                for tensor in fresh:
+                    poison(tensor)
             result = call()
         self.device.synchronize()
         held.check()
@@ -107,6 +110,10 @@ class Rotation:
         """The part that is judged, where it lies. `result` is what the call returned."""
         batch = self.batches[self.draw_of(place)].batch
         return self.operation.judged_part(batch, checked_output(result, batch.out))
+
+    def comparable(self, place: int, kept: Any) -> Tensor:
+        tensor: Tensor = self.operation.comparable(self.batches[self.draw_of(place)].batch, kept)
+        return tensor
 
     def kept(self, place: int, output: Any) -> Any:
         """A copy that later calls leave alone."""

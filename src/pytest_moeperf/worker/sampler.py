@@ -126,7 +126,10 @@ class Sampler:
             if self._rotation.operation.computes:
                 kept = self._findings.outputs[draw]
                 kept.append(self._rotation.kept(place, output))
-                kept[1:] = sorted(kept[1:], key=lambda other: distance(other, kept[0]))[-1:]
+                first = self._rotation.comparable(place, kept[0])
+                kept[1:] = sorted(kept[1:], key=lambda other: distance(self._rotation.comparable(place, other), first))[
+                    -1:
+                ]
 
 
 def _spoil(out: Any, rng: np.random.Generator) -> None:

@@ -62,7 +62,7 @@ def test_the_spellings_of_deepseeks_reference_code(read):
     shape = {"dim": 128, "inter_dim": 1024, "moe_inter_dim": 192, "n_routed_experts": 16, "n_activated_experts": 3}
     model = read(shape | {"n_layers": 7, "n_dense_layers": 2, "n_expert_groups": 4, "n_limited_groups": 2})
     assert (model, model.facts.moe_layers) == (Model(16, 3, 128, 192), 5)
-    assert (model.facts.router.groups, model.facts.router.chosen_groups) == (4, 2)
+    assert (model.facts.router.num_expert_group, model.facts.router.topk_group) == (4, 2)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,10 @@ from pytest_moeperf import (
     GGUF,
     LAYER_FEATURES,
     RARER_GGUF,
-    UNKNOWN,
     Arithmetic,
     Call,
     Case,
     GemmWeights,
-    Kernel,
     LayerBatch,
     LayerWeights,
     Matrices,
@@ -26,11 +24,11 @@ from pytest_moeperf import (
     RoutedBatch,
     bind_dense,
     formats_of,
-    ggml_build,
 )
 
 from .activations import activation_steps
-from .library import BASE, Ggml, cpu_backends, folder, shared_ggml
+from .base import GgmlKernel
+from .router import Argsort
 
 FORMATS = {format.name: format for format in (*GGUF, *RARER_GGUF)}
 REPACKED = ("q4_0", "q4_k", "gguf_mxfp4", *(("q8_0", "q5_k", "q6_k") if platform.machine() == "aarch64" else ()))
@@ -54,37 +52,17 @@ def _scratch(purpose: str, *shape: int) -> Tensor:
     return torch.empty(shape)
 
 
-class _Ggml(Kernel):
+class _Ggml(GgmlKernel):
     formats = tuple(format.name for format in GGUF)
     mixed_formats = tuple(FORMATS)
     features: ClassVar[tuple[str, ...]] = ("skipped_ids",)
     skipped_id = "negative"
     input_dtypes: ClassVar = {"x": torch.float32, "ids": torch.int32, "out": torch.float32}
-    install = f"build llama.cpp, and set {ggml_build.FOLDER_VARIABLE} to its build/bin"
     buffer_type: ClassVar[str] = ""
     """ggml's name for the memory in which it rearranges weights. Without one, it reads ours, as from a mapped file."""
 
     def __init__(self) -> None:
         self._kept: list[object] = []
-
-    @property
-    def ggml(self) -> Ggml:
-        return shared_ggml(self.threads)
-
-    def why_missing(self) -> str | None:
-        return None if (folder() / BASE).exists() and cpu_backends() else f"no ggml is in {folder()}"
-
-    def library_files(self) -> tuple[str, ...]:
-        return (str(self.ggml.file),)
-
-    def version(self) -> str:
-        return str(self.ggml.version().decode())
-
-    def commit(self) -> str:
-        return str(self.ggml.commit().decode()).removeprefix(UNKNOWN)
-
-    def build(self) -> str:
-        return self.ggml.instruction_set()
 
     def unsupported(self, case: Case) -> str | None:
         if ("skipped_ids" in case.features or case.ep > 1) and self.version().startswith("0."):
@@ -142,14 +120,7 @@ class _Ggml(Kernel):
         with ggml.context(room, kept) as context:
             graph = ggml.new_graph_custom(context, room, False)
             ggml.build_forward_expand(graph, self.result(context, batch, scratch))
-        compute, backend = ggml.backend_graph_compute, ggml.backend
-
-        # The graph holds bare addresses, so the call holds what lies there.
-        def call(_kept: object = kept) -> None:
-            if status := compute(backend, graph):
-                raise RuntimeError(f"ggml_backend_graph_compute gave status {status}")
-
-        return call
+        return self.call_of(graph, kept)
 
     def _allocate(self, context: int) -> int:
         kind = self.ggml.extra_buffer_type(self.buffer_type)
@@ -226,4 +197,4 @@ class _Gemm(_Ggml):
 
 _PLAIN = {"name": "ggml.mul_mat_id", "runtime": "llama.cpp with --no-repack (in llama-bench, --repack 0)"}
 _REPACKING = {"name": "ggml.repack", "buffer_type": "CPU_REPACK", "formats": REPACKED, "runtime": "llama.cpp"}
-KERNELS = [(base, attributes) for base in (_Layer, _Gemm) for attributes in (_PLAIN, _REPACKING)]
+KERNELS = [*((base, attributes) for base in (_Layer, _Gemm) for attributes in (_PLAIN, _REPACKING)), Argsort]

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from pytest_moeperf import Case, LayerDescription, RoutedBatch, ptx
+from pytest_moeperf import Arithmetic, Case, LayerDescription, RoutedBatch, ptx
 
 from ..shared.triton import Triton, TritonGemm, TritonLayer
 from .emulated import emulate_sglang
@@ -18,6 +19,7 @@ from .imports import provide_sgl_kernel
 PACKAGE = "sglang.srt.layers.moe.moe_runner.triton_utils"
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2", "ungated_gelu": "gelu"}
 ACTIVATIONS |= dict.fromkeys(("swiglu_oai", "silu_then_clamp"), "silu")
+SUM_IN_GEMM, DETERMINISTIC = "enable_fused_moe_sum_all_reduce", "enable_deterministic_inference"
 SETTINGS = SimpleNamespace(
     deterministic=SimpleNamespace(enable_deterministic_inference=False),
     moe=SimpleNamespace(enable_fused_moe_sum_all_reduce=False),
@@ -37,6 +39,7 @@ def _library() -> Any:
 
 class _Sglang(Triton):
     name, package, config_module = "sglang.triton", "sglang", PACKAGE
+    name_of_dtypes = "get_config_dtype_str"
     install = "pip install sglang==1.0.1"
 
     def use_emulator(self, card: ptx.Card) -> None:
@@ -47,9 +50,12 @@ class _Sglang(Triton):
         provide_sgl_kernel(may_be_real=not self.on_emulator)
         return _library()
 
+    def apply_switch(self) -> None:
+        SETTINGS.moe.enable_fused_moe_sum_all_reduce = self.switch == SUM_IN_GEMM
+        SETTINGS.deterministic.enable_deterministic_inference = self.switch == DETERMINISTIC
+
 
 class Gemm(_Sglang, TritonGemm):
-    name_of_dtypes = "get_config_dtype_str"
     layer_only_keys = ("USE_TMA",)
 
     def matmul(self, batch: RoutedBatch, blocks: Sequence[Tensor], config: dict[str, int], dtype: object) -> None:
@@ -60,6 +66,12 @@ class Gemm(_Sglang, TritonGemm):
 
 class Layer(_Sglang, TritonLayer):
     features = ("skipped_ids", "short_blocks", *list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+    switches = (SUM_IN_GEMM, DETERMINISTIC, "inplace")
+    lookup_extras: ClassVar = {"return_down_config": True}
+
+    @classmethod
+    def arithmetic_for(cls, case: Case) -> Arithmetic:
+        return replace(super().arithmetic_for(case), rounded_total=case.switch == SUM_IN_GEMM)
 
     def unsupported(self, case: Case) -> str | None:
         if case.format == "fp8_block" and case.description.gated and case.intermediate % 128:
@@ -72,6 +84,7 @@ class Layer(_Sglang, TritonLayer):
             "is_gated": layer.gated,
             "gemm1_alpha": layer.alpha if layer.activation == "swiglu_oai" else None,
             "gemm1_limit": layer.limit or None,
+            "inplace": self.switch == "inplace",
             "b1": self.inward.bias,
             "b2": self.down.bias,
         }

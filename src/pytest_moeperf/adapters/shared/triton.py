@@ -34,6 +34,8 @@ from .marlin_layout import align_blocks, align_with_skipped
 
 # These fill in the block sizes that a tuning leaves unset. Each is the smallest value that is tried.
 USUAL_BLOCKS = (16, 64, 64)
+# By package, since its settings are those of the whole process.
+_switch_that_is_on: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class Stacked:
     scales: Tensor | None
     bias: Tensor | None
     group: int
+
+    @classmethod
+    def shaped(cls, case: Case, rows: int, columns: int) -> "Stacked":
+        """It has no values, and is enough to look a config up."""
+        dtype = format_of(case).data_dtype
+        shape, dtype = ((rows, columns // 2), torch.uint8) if case.format == "int4" else ((rows, columns), dtype)
+        return cls(torch.empty(case.experts, *shape, dtype=dtype, device="meta"), None, None, format_of(case).group)
 
     @property
     def is_fp8(self) -> bool:
@@ -75,6 +84,8 @@ class Triton(Kernel):
     package: ClassVar[str]
     config_module: ClassVar[str]
     """The module that has `override_config`."""
+    name_of_dtypes: ClassVar[str]
+    """The library's function that names a GEMM's dtypes, by which its configs are filed."""
     config_extras: ClassVar[Mapping[str, int]] = {}
     """What the library needs in a config besides the block sizes."""
     tunables: ClassVar = {"block_m": (16, 32, 64), "block_n": (64, 128), "block_k": (64, 128)}
@@ -85,6 +96,10 @@ class Triton(Kernel):
 
     def library(self) -> Any:
         """The library's module of MoE functions, made ready to run outside a server."""
+        raise NotImplementedError
+
+    def apply_switch(self) -> None:
+        """Set the library's settings to what `self.switch` says."""
         raise NotImplementedError
 
     @classmethod
@@ -122,6 +137,16 @@ class Triton(Kernel):
             return "Triton has e4m3 only from SM89 on"
         return None
 
+    def config_for(
+        self, inward: Stacked, down: Sequence[int], dtype: torch.dtype, top_k: int, tokens: int, **more: bool
+    ) -> Any:
+        """What the library chooses for a layer with this first matrix, and a second of this shape."""
+        library = self.library()
+        kind = getattr(library, self.name_of_dtypes)(dtype, use_fp8_w8a8=inward.is_fp8, use_int4_w4a16=inward.is_int4)
+        sizes = (inward.codes.shape, down, top_k, kind, tokens)
+        with self.configured():
+            return library.try_get_optimal_moe_config(*sizes, block_shape=inward.block_shape, **more)
+
     def placed(self, matrices: Matrices) -> Stacked:
         codes = matrices.data.view(torch.uint8) if matrices.data.dtype == torch.int32 else matrices.data
         scales = matrices.scales
@@ -133,7 +158,12 @@ class Triton(Kernel):
         return Stacked(codes.to(self.device, copy=True), scales, bias, matrices.format.group)
 
     def configured(self) -> AbstractContextManager[object]:
-        """Within it, the tuned block sizes replace the library's, if any are set."""
+        """Within it the switch is on, and the tuned block sizes replace the library's, if any are set."""
+        if _switch_that_is_on.get(self.package, "") != self.switch:
+            _switch_that_is_on[self.package] = self.switch
+            self.apply_switch()
+            # The library remembers which table it found, and a switch can rule the tables out.
+            import_module(self.library().try_get_optimal_moe_config.__module__).get_moe_configs.cache_clear()
         if not any(given := (self.block_m, self.block_n, self.block_k)):
             return nullcontext()
         dimensions = zip("MNK", given, USUAL_BLOCKS, strict=True)
@@ -145,8 +175,6 @@ class Triton(Kernel):
 class TritonGemm(Triton):
     operation = "routed_gemm"
     features = ("skipped_ids", "short_blocks")
-    name_of_dtypes: ClassVar[str]
-    """The library's function that names a GEMM's dtypes, by which its configs are filed."""
     layer_only_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of a config that the library's layer takes out, since its kernel has no such arguments."""
 
@@ -159,24 +187,27 @@ class TritonGemm(Triton):
     def bind(self, batch: RoutedBatch) -> Call:
         import triton.language as tl
 
-        config = self._chosen_config(batch.x, batch.ids.shape[1])
+        config = self._chosen_config(self.matrices, batch.x.dtype, batch.ids.shape[1], len(batch.x))
         align = align_with_skipped if (batch.ids < 0).any() else align_blocks
         blocks = align(batch.ids, len(self.matrices.codes), config["BLOCK_SIZE_M"])
         dtype = tl.bfloat16 if batch.x.dtype == torch.bfloat16 else tl.float16
         return lambda: self.matmul(batch, blocks, config, dtype)
 
-    def _chosen_config(self, x: Tensor, top_k: int) -> dict[str, int]:
-        library, matrices, (experts, rows, _) = self.library(), self.matrices, self.matrices.codes.shape
-        name_of = getattr(library, self.name_of_dtypes)
-        kind = name_of(x.dtype, use_fp8_w8a8=matrices.is_fp8, use_int4_w4a16=matrices.is_int4)
+    def tuned_config(self, case: Case, tokens: int) -> object:
+        matrices = Stacked.shaped(case, case.intermediate, case.hidden)
+        return self._chosen_config(matrices, format_of(case).activation_dtype, case.top_k, tokens)
+
+    def _chosen_config(self, matrices: Stacked, dtype: torch.dtype, top_k: int, tokens: int) -> dict[str, int]:
+        (experts, rows, columns), packed = matrices.codes.shape, 2 if matrices.is_int4 else 1
         # It looks a layer up, so the GEMM is given as that of gate and up.
-        shapes = (matrices.codes.shape, (experts, x.shape[1], rows // (4 if matrices.is_int4 else 2)))
-        with self.configured():
-            config = library.try_get_optimal_moe_config(*shapes, top_k, kind, len(x), block_shape=matrices.block_shape)
+        config = self.config_for(matrices, (experts, columns * packed, rows // 2 // packed), dtype, top_k, tokens)
         return {name: value for name, value in config.items() if name not in self.layer_only_keys}
 
 
 class TritonLayer(Triton):
+    lookup_extras: ClassVar[Mapping[str, bool]] = {}
+    """What else its layer gives the function that looks a config up."""
+
     def layer_arguments(self, layer: LayerDescription) -> Mapping[str, object]:
         """The activation and the biases, in the library's words."""
         raise NotImplementedError
@@ -185,6 +216,11 @@ class TritonLayer(Triton):
         if case.description.biases and case.format == "int4":
             return "its int4 kernel takes no biases"
         return why_not_interleaved(case) or super().unsupported(case)
+
+    def tuned_config(self, case: Case, tokens: int) -> object:
+        inward = Stacked.shaped(case, case.intermediate * (2 if case.description.gated else 1), case.hidden)
+        down = Stacked.shaped(case, case.hidden, case.intermediate).codes.shape
+        return self.config_for(inward, down, format_of(case).activation_dtype, case.top_k, tokens, **self.lookup_extras)
 
     def load(self, weights: LayerWeights) -> None:
         inward = gate_and_up(weights, interleaved=weights.layer.activation == "swiglu_oai")
@@ -208,6 +244,6 @@ class TritonLayer(Triton):
             # A dense tensor is its own `contiguous`, so only a caller with other ones pays for this.
             x, mix, ids = batch.x.contiguous(), batch.routing_weights.contiguous(), batch.ids.contiguous()
             with self.configured():
-                return layer(x, *matrices, mix, ids, **self.arguments)
+                return layer(x.clone() if self.arguments.get("inplace") else x, *matrices, mix, ids, **self.arguments)
 
         return call

@@ -6,6 +6,7 @@ from .export import Copy
 from .gemm import Masked, MaskedFp8, Routed, RoutedFp8
 from .layer import Bmm, Einsum, Expert, GroupedMm, Int4, Int8, Int8Prequantized, Nvfp4
 from .layouts import MarlinLayoutGemm, MarlinLayoutLayer, Nvfp4Layout
+from .routing import Sort, TopK
 
 
 def _on_cuda(*adapters: type[Kernel]) -> list[object]:
@@ -20,3 +21,4 @@ KERNELS: list[object] = [Expert, Bmm, Einsum, GroupedMm, Int8, Int8Prequantized,
 KERNELS += _on_cuda(Expert, Bmm, Einsum, GroupedMm)
 KERNELS += [Copy, Routed, Masked, RoutedFp8, MaskedFp8, *_on_cuda(Routed, Masked)]
 KERNELS += [MarlinLayoutGemm, MarlinLayoutLayer, Nvfp4Layout, *_on_cuda(MarlinLayoutGemm, Nvfp4Layout)]
+KERNELS += [TopK, Sort, *_on_cuda(TopK, Sort)]

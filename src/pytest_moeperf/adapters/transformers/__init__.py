@@ -1,13 +1,15 @@
 """transformers' experts, in each of the implementations that a model can be loaded with."""
 
-from importlib import import_module
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from pytest_moeperf import Arithmetic, Call, Case, LayerBatch, LayerWeights, Memory, TorchKernel, gate_and_up
+from pytest_moeperf import Arithmetic, Call, Case, LayerBatch, LayerWeights, Memory, gate_and_up
+
+from .base import Transformers, module_of
+from .router import Routers
 
 # For each activation, a family whose experts have it, and the function that its config names.
 FAMILIES = {
@@ -22,24 +24,10 @@ FAMILIES = {
 }
 
 
-def _module(family: str) -> ModuleType:
-    return import_module(f"transformers.models.{family}.modeling_{family}")
-
-
-class _Experts(TorchKernel):
-    requires = "transformers"
-    preloads = ("transformers.models.qwen3_moe.modeling_qwen3_moe",)
-    install = "pip install 'transformers>=5'"
+class _Experts(Transformers):
     formats = ("bf16",)
     features = (*list(FAMILIES)[1:], "biases", "skipped_ids")
     implementation: ClassVar[str]
-
-    def why_missing(self) -> str | None:
-        if int(self.version().partition(".")[0]) < 5:
-            return f"transformers {self.version()} is too old"
-        # Imported any later, its megabytes would be taken for a leak of the kernel's.
-        _module(FAMILIES["silu"][0])
-        return None
 
     def unsupported(self, case: Case) -> str | None:
         if self.implementation == "grouped_mm" and (case.hidden % 8 or case.intermediate % 8):
@@ -50,7 +38,7 @@ class _Experts(TorchKernel):
         if layer.activation == "soft_caps" and not (layer.limit and layer.up_limit):
             return "it needs both soft caps"
         try:
-            _module(family := FAMILIES[layer.activation][0])
+            module_of(family := FAMILIES[layer.activation][0])
         except ModuleNotFoundError:
             return f"transformers {self.version()} has no {family}, whose experts have {layer.activation}"
         return None
@@ -81,7 +69,7 @@ class _Experts(TorchKernel):
             _experts_implementation=self.implementation,
         )
         with torch.device("meta"):
-            self.experts = getattr(_module(family), name)(config).requires_grad_(False)
+            self.experts = getattr(module_of(family), name)(config).requires_grad_(False)
         inward, down = gate_and_up(weights, interleaved=layer.biases), weights.down
         tensors = {"gate_up_proj" if layer.gated else "up_proj": inward.data, "down_proj": down.data.clone()}
         if inward.bias is not None and down.bias is not None:
@@ -107,7 +95,7 @@ class _Experts(TorchKernel):
         return on_one_rank if skipped().any() else lambda: experts(batch.x, batch.ids, batch.routing_weights)
 
 
-KERNELS = [
+KERNELS: list[object] = [
     (
         _Experts,
         {
@@ -118,3 +106,4 @@ KERNELS = [
     )
     for name in ("eager", "grouped_mm", "batched_mm")
 ]
+KERNELS.append(Routers)

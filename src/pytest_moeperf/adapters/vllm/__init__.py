@@ -1,5 +1,5 @@
 """vLLM's layer for CPUs, and its Triton kernels."""
 
-from . import cpu, triton
+from . import cpu, router, triton
 
-KERNELS = [cpu.VllmCpu, triton.Gemm, triton.Layer]
+KERNELS = [cpu.VllmCpu, triton.Gemm, triton.Layer, router.CpuRouter]

@@ -1,5 +1,6 @@
 """vLLM's Triton `fused_moe`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -30,11 +31,14 @@ ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swiglu
 ACTIVATIONS |= {"relu2": "relu2_no_mul", "ungated_gelu": "gelu_no_mul"}
 # On a GPU, at up to so many slots for each expert, an int4 layer goes to a CUDA kernel. That adds slices of K in bf16.
 FEW_SLOTS, SLICE = 6, 128
+BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
+_users_batch_invariance = os.environ.get(BATCH_INVARIANT, "0")
 
 
 class _Vllm(Triton):
     name, package, config_module = "vllm.triton", "vllm", PACKAGE
     config_extras: ClassVar = {"SPLIT_K": 1}
+    name_of_dtypes = "_get_config_dtype_str"
     install = "pip install vllm==0.35.0"
 
     def use_emulator(self, card: ptx.Card) -> None:
@@ -47,10 +51,11 @@ class _Vllm(Triton):
     def library(self) -> Any:
         return import_module(f"{PACKAGE}.fused_moe")
 
+    def apply_switch(self) -> None:
+        os.environ[BATCH_INVARIANT] = "1" if self.switch == BATCH_INVARIANT else _users_batch_invariance
+
 
 class Gemm(_Vllm, TritonGemm):
-    name_of_dtypes = "_get_config_dtype_str"
-
     def unsupported(self, case: Case) -> str | None:
         if case.format == "fp8_block" and case.hidden % (case.group or 128):
             return "it quantizes activations only in whole groups"
@@ -71,6 +76,7 @@ class Gemm(_Vllm, TritonGemm):
 
 class Layer(_Vllm, TritonLayer):
     features = ("expert_map", "expert_parallel", *list(ACTIVATIONS)[1:], "biases", "weights_on_input")
+    switches = (BATCH_INVARIANT,)
 
     @classmethod
     def arithmetic_for(cls, case: Case) -> Arithmetic:

@@ -81,6 +81,8 @@ def _job_in_worker(failed: Check) -> tuple[Job, bool]:
     spec, may_shrink = failed.job.spec, True
     if failed.failure.kind not in SHOWN_KINDS:
         raise NoScript("a script shows a wrong result, a crash, an exception or an access out of bounds")
+    if not operation_of(failed.job.case).has_weights:
+        raise NoScript(f"a script compares with one expected output, and `{failed.job.case.op}` has many correct ones")
     if failed.job.own_batch:
         importable = importable_spec(spec)
         if isinstance(importable, str):
