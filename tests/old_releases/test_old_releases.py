@@ -1,6 +1,6 @@
 """Faults that libraries released and then fixed. The suite must fail before each fix, and pass after it.
 
-`tox -e releases` runs these. They run only when they are asked for, so they fail, and do not skip, without AVX-512.
+`tox -e releases` runs these. They run only when they are asked for, so those that need AVX-512 fail without it.
 """
 
 import shlex
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -18,6 +19,8 @@ from pytest_moeperf.core.hardware import cpu_flags, why_unusable
 
 TESTS = Path(__file__).parents[1]
 GGML = "llama-cpp-python"
+NVCC = "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.2"
+GATE = "--moe-kernel=sglang.fused_gate --moe-emulate=h100 --moe-format=fp32"
 
 
 class Fault(NamedTuple):
@@ -51,10 +54,39 @@ FAULTS = {
     "transformers-eager-skips": Fault(
         "transformers", "5.17.0", "5.18.0", "--moe-kernel=transformers.eager -k skipped", "smaller than num_classes"
     ),
+    "transformers-groups-masked-with-zero": Fault(
+        "transformers",
+        "5.5.4",
+        "5.6.0",
+        "--moe-kernel=transformers.router -k 'deepseek-v3 and negative_logits'",
+        "and the best groups are",
+    ),
+    "sglang-group-ties": Fault("sglang", "0.5.23", "1.0.1", f"{GATE} -k 'groups and ties_logits'", "the best groups"),
+    "sglang-repeated-ids": Fault("sglang", "0.5.20", "0.5.21", f"{GATE} -k 'e60k5 and nonfinite'", "an expert twice"),
+    "sglang-softplus": Fault(
+        "sglang", "0.5.19", "0.5.20", f"{GATE} -k 'sqrtsoftplus and underflow'", "which should be"
+    ),
+    "sglang-padding-overrun": Fault(
+        "sglang",
+        "0.5.21",
+        "0.5.22",
+        "--moe-kernel=sglang.align --moe-emulate=h100 -k tokens_and_blocks",
+        "moe_align_kernel.cu",
+    ),
     "ggml-small-scratch": Fault(
         GGML, "0.3.9", "0.3.10", "--moe-kernel=ggml.repack -k 'q4_0 and e270'", "died of SIGABRT"
     ),
 }
+
+
+def install_what_sglang_imports(folder, packages):
+    """They stay out of our own environment, where old releases of transformers would trip over them."""
+    needs = [f"torch=={version('torch').partition('+')[0]}", "triton==3.9.0", NVCC, "ninja", "meteorjson", "dill"]
+    arguments = [f"--python={folder}/bin/python", "-q", "-r", TESTS / "libraries/triton.txt", *needs]
+    subprocess.run([sys.executable, "-I", TESTS / "libraries/install.py", *arguments], check=True)
+    # Older releases import this to decode images, and its wheel needs a torch that is built for CUDA.
+    packages.joinpath("torchvision").mkdir(exist_ok=True)
+    packages.joinpath("torchvision/io.py").write_text("decode_jpeg = None")
 
 
 def installed(library, release):
@@ -65,9 +97,12 @@ def installed(library, release):
         script, arguments = "build_ggml.py", [f"--release={requirement}", f"--target={folder}"]
     else:
         venv.create(folder, symlinks=True)
-        next(folder.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        # kt-kernel pins a torch that it does not link.
-        alone = ["--no-deps"] if library == "kt-kernel" else []
+        packages = next(folder.glob("lib/*/site-packages"))
+        packages.joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        if library == "sglang":
+            install_what_sglang_imports(folder, packages)
+        # These pin a torch that their kernels do not link.
+        alone = ["--no-deps"] if library in ("kt-kernel", "sglang") else []
         script, arguments = "install.py", [f"--python={folder}/bin/python", "-q", *alone, requirement]
     subprocess.run([sys.executable, "-I", TESTS / "libraries" / script, *arguments], check=True)
     return folder
@@ -76,7 +111,8 @@ def installed(library, release):
 @pytest.fixture
 def folders(fault):
     """Both releases. They are installed before pytester moves the home folder, which has the caches."""
-    assert "avx512bw" in cpu_flags(), "several of these faults are in code for AVX-512"
+    if fault.library in ("kt-kernel", "onnxruntime", GGML):
+        assert "avx512bw" in cpu_flags(), "several of this library's faults are in code for AVX-512"
     if "SIGILL" in fault.says and not why_unusable("amx"):
         pytest.skip("it dies only on a CPU without AMX")
     return [installed(fault.library, release) for release in (fault.fails_on, fault.passes_on)]

@@ -26,8 +26,9 @@ def test_only_operations_and_adapters_name_an_operation():
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in OPERATIONS
     ]
-    # A checkpoint's tensors have a layer's number in their names.
-    assert [place for place in found if not place.startswith("checkpoints/layout.py")] == []
+    # These words also name a checkpoint's tensors, a directive of PTX, and a field of a case.
+    other_meanings = ("checkpoints/layout.py", "emulation/ptx/", "measure/dump.py", "measure/faults.py")
+    assert [place for place in found if not place.startswith(other_meanings)] == []
 
 
 def public_types(scope):

@@ -175,3 +175,60 @@ class SpreadsItsScalesEvenly(Right):
     def decoded(self, matrices, place):
         scales = torch.nn.functional.interpolate(matrices.scales[place][None, None], (matrices.rows, matrices.columns))
         return matrices.data[place].float() * scales[0, 0]
+
+
+class ReadsPastItsScratch(Right):
+    """FlashInfer 4237: it reads one int32 past a block of its own, and drops the value."""
+
+    allocate = staticmethod(lambda size: _pointer_from("malloc", size))
+
+    def done(self, batch):
+        block = self.allocate(192)
+        ctypes.c_int32.from_address(block + 192).value  # noqa: B018
+        LIBC.free(ctypes.c_void_p(block))
+
+
+class ReadsPastAlignedScratch(ReadsPastItsScratch):
+    allocate = staticmethod(lambda size: _pointer_from("aligned_alloc", 64, size))
+
+
+class ReadsPastGrownScratch(ReadsPastItsScratch):
+    allocate = staticmethod(lambda size: _pointer_from("realloc", _pointer_from("calloc", 4, 8), size))
+
+
+class ReadsPastATensorFromItsLoad(Right):
+    def load(self, weights):
+        super().load(weights)
+        self.scratch = torch.zeros(48)
+
+    def done(self, batch):
+        ctypes.c_int32.from_address(self.scratch.data_ptr() + 192).value  # noqa: B018
+
+
+class SaysThatItReadsPastItsScratch(ReadsPastItsScratch):
+    padding = 4
+
+
+def _pointer_from(function, *arguments):
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_size_t] * len(arguments))((function, LIBC))(*arguments)
+
+
+class WrongWithOneSwitch(Right):
+    name = "serving.switched"
+    switches = ("harmless", "doubling")
+
+    def done(self, batch):
+        batch.out.mul_(2 if self.switch == "doubling" else 1)
+
+
+class WrongInTwoEntries(Right):
+    """Its table has one entry that a power of two reaches, and one that lies between all the buckets."""
+
+    name = "serving.tuned"
+
+    def tuned_config(self, case, tokens):
+        return next(entry for entry in (8, 16, 17, 20, 1 << 20) if tokens <= entry)
+
+    def done(self, batch):
+        is_tuned = (self.weights.experts, self.weights.hidden) == (6, 64)
+        batch.out.mul_(2 if is_tuned and self.tuned_config(None, len(batch.x)) in (16, 20) else 1)

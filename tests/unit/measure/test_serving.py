@@ -36,6 +36,10 @@ def job(kernel, **fields):
         (kernels.TrustsNewMemory, {"dirty": True}, "are NaN"),
         (kernels.ReadsPastDown, {"fence": "end"}, r"read or wrote past the end of weights\.down\.data$"),
         (kernels.ReadsBeforeIds, {"fence": "start"}, r"read or wrote before batch\.ids$"),
+        (kernels.ReadsPastItsScratch, {"fence": "malloc"}, "past the end of a block of 192 bytes from malloc"),
+        (kernels.ReadsPastAlignedScratch, {"fence": "malloc"}, "a block of 192 bytes"),
+        (kernels.ReadsPastGrownScratch, {"fence": "malloc"}, "a block of 192 bytes"),
+        (kernels.ReadsPastATensorFromItsLoad, {"fence": "malloc", "threads": 3}, "a block of 192 bytes"),
         (kernels.LosesTheRemainder, {"threads": 31}, "columns 62-63"),
         (kernels.WrongOnce, {"soak": 200, "draws": 4}, "then came call 146 of 200"),
         (kernels.LeaksObjects, {"soak": 3500}, r"leaks 2,\d{3} bytes a call"),
@@ -58,6 +62,7 @@ def test_a_condition_shows_its_fault_and_passes_a_right_kernel(pool, kernel, fie
         (kernels.SaysThatItReadsPastDown, {"fence": "end"}),
         (kernels.NeedsPages, {"fence": "end"}),
         (kernels.NeedsPages, {}),
+        (kernels.SaysThatItReadsPastItsScratch, {"fence": "malloc"}),
         (kernels.SkipsOnlyTheCount, {"routing": "skipped"}),
         (kernels.SkipsOnlyTheCount, {"model": SHARED, "routing": "skipped"}),
         (
