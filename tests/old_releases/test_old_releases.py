@@ -61,7 +61,7 @@ FAULTS = {
         "--moe-kernel=transformers.router -k 'deepseek-v3 and negative_logits'",
         "and the best groups are",
     ),
-    "sglang-group-ties": Fault("sglang", "0.5.23", "1.0.1", f"{GATE} -k 'groups and ties_logits'", "the best groups"),
+    "sglang-group-ties": Fault("sglang", "0.5.23", "1.0.1", f"{GATE} -k 'groups and ties_logits'", "takes expert"),
     "sglang-repeated-ids": Fault("sglang", "0.5.20", "0.5.21", f"{GATE} -k 'e60k5 and nonfinite'", "an expert twice"),
     "sglang-softplus": Fault(
         "sglang", "0.5.19", "0.5.20", f"{GATE} -k 'sqrtsoftplus and underflow'", "which should be"

@@ -42,5 +42,8 @@ def grouped_cases(test):
 @cases(op="routed_gemm", sweep="standard", model="qwen3-30b-a3b", format="q4_k", tokens=[1, 32])
 @cases(op="grouped_gemm", sweep=["quick"], model=Model(4, 1, 1024, 512), tokens=32, capacity=128)
 @grouped_cases
+@cases(op=["router", "align"], sweep=["quick"], model="deepseek-v3", format="fp32", tokens=32)
+@cases(op=["router", "align"], sweep="standard", model="deepseek-v3", format="fp32", tokens=[1, 128])
+@cases(op=["router", "align"], sweep="full", model=["qwen3-30b-a3b", "deepseek-v3"], tokens=[1, 16, 128, 4096])
 def test_speed(moe_kernel, moe_benchmark):
     moe_benchmark(moe_kernel)

@@ -60,6 +60,11 @@ def show_figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def show_widths(hidden: int, intermediate: int) -> list[str]:
+    """A case without weights has widths of 1, which are not shown."""
+    return [f"{hidden} x {intermediate}"] if hidden * intermediate > 1 else []
+
+
 def show_time(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.2f} s"

@@ -38,7 +38,7 @@ class Parameters:
     activates: ClassVar[bool] = False
     """Whether it computes the model's activation. The other operations take only the shape from a model."""
     has_weights: ClassVar[bool] = True
-    """Without any, a kernel needs no `load`, and a model's widths mean nothing."""
+    """Without any, a kernel needs no `load`."""
     has_format: ClassVar[bool] = True
     """Without one, a kernel declares no `formats`."""
 

@@ -41,8 +41,8 @@ class Weightless(Operation[NoWeights, BatchT]):
 
 
 def without_weights(case: Case, experts: int, top_k: int) -> Case:
-    """The case on so many experts of one rank. Its id leaves out the widths."""
+    """The case on so many experts of one rank. Its widths are 1, and its id leaves them out."""
     name = case.model.name or f"e{experts}k{top_k}"
-    model = Model(experts, top_k, case.hidden, case.intermediate, name, facts=case.model.facts)
+    model = Model(experts, top_k, 1, 1, name, facts=case.model.facts)
     defaults = {field.name: field.default for field in fields(Case) if field.name in UNUSED}
     return replace(case, model=model, layers=1, **defaults)  # type: ignore[arg-type]

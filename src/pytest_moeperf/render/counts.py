@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from ..core.counts import RESOURCES, Counted, Figures
 from ..core.text import grouped, printable, text_table, wrapped
+from ..core.units import show_widths
 from ..runs.compared import Compared
 
 NOT_TIMES = "Counts are not times: a kernel that executes more may still be faster."
@@ -75,7 +76,8 @@ def count_tables(benchmarks: Sequence[Counted], width: int, verbose: bool = Fals
 
 
 def _title(benchmark: Counted) -> str:
-    shape = f"{benchmark.model_experts} experts, {benchmark.hidden} x {benchmark.intermediate}"
+    widths = show_widths(benchmark.hidden, benchmark.intermediate)
+    shape = ", ".join([f"{benchmark.model_experts} experts", *widths])
     return f"{benchmark.op} {benchmark.model} on an emulated {benchmark.gpu}: {shape}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..core.row import Row
 from ..core.text import counted, grouped, printable, text_table, wrapped
-from ..core.units import QUANTIZATION_ERROR, show_estimate, show_time
+from ..core.units import QUANTIZATION_ERROR, show_estimate, show_time, show_widths
 from ..ops.base import Operation
 from ..ops.case import OPERATIONS
 from .speed_notes import STARVED, notes
@@ -32,17 +32,13 @@ def speed_tables(rows: Sequence[Row], width: int, verbose: bool = False) -> Iter
         yield from (wrapped(printable(note), width) for note in notes(ordered, verbose))
 
 
-def widths_of(op: str, hidden: int, intermediate: int) -> list[str]:
-    return [] if op in OPERATIONS and not OPERATIONS[op].has_weights else [f"{hidden} x {intermediate}"]
-
-
 def _title(row: Row) -> str:
     experts = f"{row.experts} of {row.model_experts}" if row.experts < row.model_experts else row.experts
     name, count = row.size
     top_k = f" at top-k {row.details['top_k']}" if row.projected else ""
     details = [
         f"{experts} experts{top_k}",
-        *widths_of(row.op, row.hidden, row.intermediate),
+        *show_widths(row.hidden, row.intermediate),
         counted(int(count), name.removesuffix("s")),
     ]
     details += [counted(row.threads, "thread"), *row.variations, *([] if row.computes else [row.format])]

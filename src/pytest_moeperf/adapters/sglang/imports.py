@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -21,6 +23,18 @@ def module_if_there(name: str) -> Any:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
     return None
+
+
+@cache
+def module_alone(name: str) -> Any:
+    """Without the packages that it lies in, which import most of a server. Returns None if there is no such file."""
+    file = Path(import_module("sglang").__path__[0], *name.split(".")[1:]).with_suffix(".py")
+    spec = spec_from_file_location(name, file)
+    if not (file.exists() and spec and spec.loader):
+        return None
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @cache

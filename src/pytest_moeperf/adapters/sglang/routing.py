@@ -9,7 +9,7 @@ import torch
 from pytest_moeperf import AlignBatch, Arithmetic, Call, Case, Kernel, Needs, RouterBatch, ptx
 
 from .emulated import emulate_sglang
-from .imports import module_if_there, provide_sgl_kernel
+from .imports import module_alone, provide_sgl_kernel
 
 
 class _Routing(Kernel):
@@ -26,7 +26,7 @@ class _Routing(Kernel):
 
     def library(self) -> Any:
         provide_sgl_kernel(may_be_real=not self.on_emulator)
-        return module_if_there(self.module)
+        return module_alone(self.module)
 
     def why_missing(self) -> str | None:
         if not find_spec("triton"):
