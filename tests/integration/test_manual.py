@@ -1,4 +1,4 @@
-"""The examples on the page about your own kernel, as a reader would save and run them."""
+"""The examples on the pages about your own kernel, as a reader would save and run them."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs/own-tests.md").read_text()
+PAGE = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("own-tests.md", "routing.md"))
 SOURCES = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 RUNS = dict(re.findall(r"^```\n\$ (.*?)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
 FILES = {source.splitlines()[0].removeprefix("# "): source for source in SOURCES}

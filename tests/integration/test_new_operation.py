@@ -1,7 +1,7 @@
 """An operation from outside the package runs, is timed, and shows in a report that does not know it."""
 
 
-def test_a_fifth_operation_takes_one_file(moeperf, run, pytester, saved_rows):
+def test_another_operation_takes_one_file(moeperf, run, pytester, saved_rows):
     pytester.chdir()
     kernels = "--moe-kernel=toy_operation:Right,toy_operation:AlwaysFirst"
     result = run("--pyargs", "toy_operation", kernels, "--benchmark-max-time=0.01", "--benchmark-json=run.json")

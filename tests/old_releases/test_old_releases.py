@@ -20,6 +20,7 @@ from pytest_moeperf.core.hardware import cpu_flags, why_unusable
 TESTS = Path(__file__).parents[1]
 GGML = "llama-cpp-python"
 NVCC = "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.2"
+ALIGN = "--moe-kernel=sglang.align --moe-emulate=h100 -k qwen3-30b-a3b-t33"
 GATE = "--moe-kernel=sglang.fused_gate --moe-emulate=h100 --moe-format=fp32"
 
 
@@ -61,18 +62,14 @@ FAULTS = {
         "--moe-kernel=transformers.router -k 'deepseek-v3 and negative_logits'",
         "and the best groups are",
     ),
-    "sglang-group-ties": Fault("sglang", "0.5.23", "1.0.1", f"{GATE} -k 'groups and ties_logits'", "takes expert"),
+    "sglang-group-ties": Fault("sglang", "0.5.23", "1.0.1", f"{GATE} -k 'bias-groups and ties_logits'", "takes expert"),
     "sglang-repeated-ids": Fault("sglang", "0.5.20", "0.5.21", f"{GATE} -k 'e60k5 and nonfinite'", "an expert twice"),
     "sglang-softplus": Fault(
         "sglang", "0.5.19", "0.5.20", f"{GATE} -k 'sqrtsoftplus and underflow'", "which should be"
     ),
-    "sglang-padding-overrun": Fault(
-        "sglang",
-        "0.5.21",
-        "0.5.22",
-        "--moe-kernel=sglang.align --moe-emulate=h100 -k tokens_and_blocks",
-        "moe_align_kernel.cu",
-    ),
+    # The release in between has the next fault, in the same case.
+    "sglang-padding-overrun": Fault("sglang", "0.5.21", "0.5.23", ALIGN, "outside the GPU's tensors"),
+    "sglang-missing-barrier": Fault("sglang", "0.5.22", "0.5.23", ALIGN, "whose expert is"),
     "ggml-small-scratch": Fault(
         GGML, "0.3.9", "0.3.10", "--moe-kernel=ggml.repack -k 'q4_0 and e270'", "died of SIGABRT"
     ),

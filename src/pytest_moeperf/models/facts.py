@@ -28,7 +28,7 @@ def facts_of(section: Section) -> Facts:
         )
     scoring = printable(str(section.value("scoring_func", "score_function", "score_func") or ""))[:40]
     if scoring not in ("", *SCORINGS):
-        notes.append(f"the router's scoring, {scoring}, is not understood, so a checkpoint's routing is approximate")
+        notes.append(f"the router's scoring, {scoring}, is not understood, so its routing is approximate")
     layers = layers_with_experts(section)
     quantization, exact_formats = quantization_of(section, layers)
     facts = Facts(

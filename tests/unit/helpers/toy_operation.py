@@ -1,4 +1,4 @@
-"""A fifth operation, a kernel for it and its tests, in one file outside the package."""
+"""Another operation, a kernel for it and its tests, in one file outside the package."""
 
 from dataclasses import dataclass
 
