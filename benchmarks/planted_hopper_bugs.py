@@ -1,7 +1,7 @@
 """Which bugs the standard sweep catches on an emulated H100, when they are planted in vLLM's and SGLang's Triton GEMMs.
 
-There are 12 bugs, and then SGLang's `swap_ab` branch multiplied by zero. A model wrote them without reading the
-emulator. Each is planted in a copy of the Python source, in the PTX before ptxas assembles it, or in a tensor map. The
+There are 12 bugs, which a model wrote without reading the emulator. Then come SGLang's `swap_ab` branch multiplied by
+zero, and the bug of its pull request 30485. Each is planted in a copy of the Python source, in the PTX before ptxas assembles it, or in a tensor map. The
 libraries choose their own block sizes, and the sweep runs in one format that reaches the code.
 
 A bug is caught if a `wgmma` build that has it was launched, pytest exits with 1, and the same tests pass without it.
@@ -96,6 +96,12 @@ BUGS = {
         "(tl.load(b_scale_ptrs) * b_scale[None, :])",
     ),
     "zero: the swap_ab branch is multiplied by zero": (sglang("fp8_block"), "source", SWAPPED_SCALES, r"\g<0> * 0"),
+    "switch: another rank's rows are zeroed in an output that has one row for each token": (
+        sglang("bf16")._replace(first_tests="test_serving.py"),
+        "source",
+        r"\(c_sorted or FUSE_SWIGLU\) or \(FUSE_ADD_TO_OUTPUT or FUSE_SUM_ALL_REDUCE\)\n        \):\n            write_zeros",
+        "(c_sorted or FUSE_SWIGLU) or FUSE_ADD_TO_OUTPUT\n        ):\n            write_zeros",
+    ),
 }
 
 

@@ -37,6 +37,10 @@ MAX_DEPTH = 6
 NOT_UNDERSTOOD = "keys not understood"
 _GPT_OSS = {"swiglu_alpha": 1.702, "swiglu_limit": 7, "expert_biases": True}
 _BIASED = {"use_expert_bias": True}
+_BIASED_FAMILIES = (
+    *("afmoe", "axk2", "bailing_hybrid", "deepseek_v3", "deepseek_v4", "hy_v3", "inkling2", "inkling2_loop"),
+    *("kimi_linear", "laguna", "minimax_m2", "minimax_m3_vl", "step3p7"),
+)
 _UNSCALED = {"norm_topk_prob": False}
 # Some families have in their code what others put in a config. A field that is given wins over these.
 IMPLIED: dict[str, Mapping[str, object]] = {
@@ -45,7 +49,10 @@ IMPLIED: dict[str, Mapping[str, object]] = {
     | _UNSCALED,
     **{family: {NOT_UNDERSTOOD: ["post_expert_norm"]} for family in ("ergo", "muse_spark_text", "muse-spark")},
     "nemotron_h": {"mlp_hidden_act": "relu2"} | _BIASED,
-    **dict.fromkeys(("afmoe", "deepseek_v3", "deepseek_v4", "hy_v3", "laguna", "minimax_m2"), _BIASED),
+    **dict.fromkeys(_BIASED_FAMILIES, _BIASED),
+    **{family: {"use_expert_bias": False} for family in ("mistral4", "mistral_large4")},
+    **{family: {"scoring_func": "sigmoid_of_chosen"} for family in ("kolibri1", "kolibri1_1")},
+    "flint": {"scoring_func": "sigmoid"},
     "zaya": {"zero_expert_num": 1},
     "lfm2_moe": {"scoring_func": "sigmoid"},
     "ernie4_5_moe": {"scoring_func": "softmax"} | _BIASED,

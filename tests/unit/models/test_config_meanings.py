@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_moeperf import Model
+from pytest_moeperf import Model, Router
 from pytest_moeperf.core.errors import BadInput
 from pytest_moeperf.models.presets import parse_model
 
@@ -90,3 +90,22 @@ def test_the_spellings_of_deepseeks_reference_code(read):
 def test_the_quantization_is_that_of_the_experts(read, outer, quantization, said, exact):
     facts = read(outer | {"quantization_config": quantization, "text_config": PLAIN}).facts
     assert (facts.quantization, facts.exact_formats) == (said, exact)
+
+
+@pytest.mark.parametrize(
+    ("fields", "router"),
+    [
+        ({}, Router()),
+        ({"model_type": "qwen2_moe"}, Router(renormalize=False)),
+        ({"model_type": "minimax_m2"}, Router(scoring="sigmoid", bias=True)),
+        ({"n_group": 1, "routed_scaling_factor": 2.5}, Router(scoring="sigmoid", bias=True, scale=2.5)),
+        ({"n_group": 1, "model_type": "mistral4"}, Router()),
+        (
+            {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"},
+            Router(num_expert_group=4, topk_group=2),
+        ),
+        ({"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc"}, Router(scoring="sqrtsoftplus", bias=True)),
+    ],
+)
+def test_a_config_brings_its_router(read, fields, router):
+    assert read(PLAIN | fields).facts.router == router
