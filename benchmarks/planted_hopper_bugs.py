@@ -1,10 +1,12 @@
 """Which bugs the standard sweep catches on an emulated H100, when they are planted in vLLM's and SGLang's Triton GEMMs.
 
 There are 12 bugs, which a model wrote without reading the emulator. Then come SGLang's `swap_ab` branch multiplied by
-zero, and the bug of its pull request 30485. Each is planted in a copy of the Python source, in the PTX before ptxas assembles it, or in a tensor map. The
-libraries choose their own block sizes, and the sweep runs in one format that reaches the code.
+zero, and the bug of its pull request 30485. Each is planted in a copy of the Python source, in the PTX before ptxas
+assembles it, or in a tensor map. The libraries choose their own block sizes, and the sweep runs in one format
+that reaches the code.
 
-A bug is caught if a `wgmma` build that has it was launched, pytest exits with 1, and the same tests pass without it.
+A bug is caught if pytest exits with 1, and the same tests pass without it. For all but the last, a `wgmma` build that
+has it must have been launched.
 """
 
 import os
@@ -98,9 +100,9 @@ BUGS = {
     "zero: the swap_ab branch is multiplied by zero": (sglang("fp8_block"), "source", SWAPPED_SCALES, r"\g<0> * 0"),
     "switch: another rank's rows are zeroed in an output that has one row for each token": (
         sglang("bf16")._replace(first_tests="test_serving.py"),
-        "source",
-        r"\(c_sorted or FUSE_SWIGLU\) or \(FUSE_ADD_TO_OUTPUT or FUSE_SUM_ALL_REDUCE\)\n        \):\n            write_zeros",
-        "(c_sorted or FUSE_SWIGLU) or FUSE_ADD_TO_OUTPUT\n        ):\n            write_zeros",
+        "condition",
+        r"FUSE_ADD_TO_OUTPUT or FUSE_SUM_ALL_REDUCE(?=\)\s+\):\s+write_zeros)",
+        "FUSE_ADD_TO_OUTPUT",
     ),
 }
 
@@ -110,6 +112,9 @@ def with_hooks(source, *arguments):
 
 
 def try_bug(folder, target, source, place, *edit):
+    if place == "condition":
+        # It is decided as the kernel is compiled, so no line of the PTX shows it.
+        return outcome(folder, target, replaced(source, *edit), source)
     shutil.copy(triton_hooks.__file__, folder)
     log = folder / "launches.txt"
     log.write_text("")

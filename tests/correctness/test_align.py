@@ -36,6 +36,7 @@ def test_routing(moe_kernel):
 @fixed(model=experts(8, 300, top_k=1), tokens=[16, 17, 18, 32, 33, 64, 65, 1023, 1024, 1025, 4097])
 @fixed(model=experts(1, 31, 32, 33, 63, 64, 65, 255, 256, 257, 511, 512, 991, 1023, 1024), tokens=[3, 100, 600])
 @fixed(model=experts(65, 1023, 1024), routing=["skipped", "overloaded"], tokens=[3, 100, 600])
+@fixed(model=experts(32, top_k=8), tokens=8193)  # past 16 bits
 @fixed(model=experts(4, 257, 2049), tokens=[8193, 32769], sweep="full")
 def test_counts(moe_kernel):
     """vLLM and SGLang change their method at 16, 64 and 1,024 slots, and at 64 and 1,024 experts with one for -1."""

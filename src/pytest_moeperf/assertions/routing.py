@@ -1,5 +1,7 @@
 """`assert_routing_close`, for a router's output on the user's own logits."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -44,6 +46,10 @@ def assert_routing_close(
     ids = _by_token(tensor_of("topk_ids", topk_ids, INTEGERS), "topk_ids")
     weights = _by_token(tensor_of("topk_weights", topk_weights, (*FLOATS, torch.float64)), "topk_weights")
     experts, top_k = logits.shape[1], ids.shape[1]
+    if len(logits) != len(ids) == experts:
+        raise BadInput(
+            f"logits is {[*logits.shape]}, and must have a row for each of the {len(ids)} tokens; transpose it"
+        )
     if top_k > experts:
         raise BadInput(f"topk_ids has {top_k} experts for each token, and logits only {experts}")
     if bias is not None:
@@ -67,6 +73,8 @@ def assert_routing_close(
     if reason := router.why_not_for(experts, top_k):
         raise BadInput(reason)
     arithmetic = arithmetic or Arithmetic(intermediates=_coarser(logits, weights))
+    if weights.dtype in (torch.bfloat16, torch.float16) and not arithmetic.routing_weights:
+        arithmetic = replace(arithmetic, routing_weights=DTYPE_NAMES[weights.dtype])
     output = TopK(weights, ids)
     verdict = judge_routing(RouterBatch(logits, bias, top_k, router, output), output, arithmetic)
     return verdict.enforce(arithmetic).rel_error

@@ -20,12 +20,12 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 
 def route(router: Router, logits: Tensor, bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
     """Takes logits [tokens, experts], and returns the routing weights and the ids [tokens, top_k]."""
-    merits = SCORES[router.scoring](logits) + (0 if bias is None else bias)
+    choice_scores = SCORES[router.scoring](logits) + (0 if bias is None else bias)
     if router.has_groups:
-        ranks = group_merits(router, merits)
+        ranks = group_scores(router, choice_scores)
         allowed = torch.zeros_like(ranks, dtype=torch.bool).scatter_(1, ranks.topk(router.topk_group, 1).indices, True)
-        merits = torch.where(allowed[..., None], by_group(router, merits), -math.inf).flatten(1)
-    ids = merits.topk(top_k, 1).indices
+        choice_scores = torch.where(allowed[..., None], by_group(router, choice_scores), -math.inf).flatten(1)
+    ids = choice_scores.topk(top_k, 1).indices
     return weights_of(router, logits, ids), ids
 
 
@@ -33,9 +33,9 @@ def by_group(router: Router, values: Tensor) -> Tensor:
     return torch.unflatten(values, 1, (router.num_expert_group, values.shape[1] // router.num_expert_group))
 
 
-def group_merits(router: Router, merits: Tensor) -> Tensor:
+def group_scores(router: Router, choice_scores: Tensor) -> Tensor:
     """DeepSeek-V3 ranks a group by its best two experts, and V2, which has no bias, by its best."""
-    groups = by_group(router, merits)
+    groups = by_group(router, choice_scores)
     return groups.topk(min(2 if router.bias else 1, groups.shape[2]), 2).values.sum(2)
 
 

@@ -20,6 +20,7 @@ from ..measure.options import KERNEL, Values, emulated_hardware
 from ..measure.pool import WorkerPool
 from ..measure.settings import Settings
 from ..ops import Case
+from ..ops.case import OPERATIONS
 from .kernels import chosen_kernels, start_emulated_gpu
 
 
@@ -44,9 +45,9 @@ def _tables(statuses: Mapping[KernelSpec, tuple[Outcome, str]]) -> Iterator[str]
         yield tabulate(lines, ["cannot run here", "why"], maxcolwidths=[34, table_width() - 36], break_long_words=False)
     yield from installed()[1]
     yield tabulate([(name, hardware.why_unusable(name) or "usable") for name in HARDWARE], ["hardware", "here"])
-    formats = []
+    formats, with_weights = [], [spec for spec in running if OPERATIONS[spec.adapter.operation].has_weights]
     for name, weight_format in FORMATS.items():
-        takers = {spec.name for spec in running if spec.adapter.takes_format(name)}
+        takers = {spec.name for spec in with_weights if spec.adapter.takes_format(name)}
         bits = 8 * weight_format.matrix_bytes(4096, 4096) / 4096**2
         formats.append((name, f"{bits:.3g}", weight_format.group or "-", len(takers)))
     yield tabulate(formats, ["format", "bits per weight", "default group size", "kernels here"], disable_numparse=True)
@@ -54,12 +55,16 @@ def _tables(statuses: Mapping[KernelSpec, tuple[Outcome, str]]) -> Iterator[str]
 
 def _running(libraries: Mapping[KernelSpec, str]) -> str:
     """A kernel has one line for all the operations that it has the same formats for."""
-    alike = grouped(libraries, lambda spec: (spec.name, ", ".join(spec.adapter.formats), libraries[spec]))
+    alike = grouped(libraries, lambda spec: (spec.name, _formats(spec), libraries[spec]))
     lines = [
         (name, ", ".join(spec.adapter.operation for spec in group), formats, library)
         for (name, formats, library), group in alike.items()
     ]
     return tabulate(lines, ["runs here", "operation", "formats", "library"], maxcolwidths=[None, 18, 28, 42])
+
+
+def _formats(spec: KernelSpec) -> str:
+    return ", ".join(spec.adapter.formats) if OPERATIONS[spec.adapter.operation].has_format else "-"
 
 
 def _status(spec: KernelSpec, pool: WorkerPool) -> tuple[Outcome, str]:

@@ -17,7 +17,7 @@ def declarations_of(adapter: type[Kernel]) -> tuple[tuple[str, object], ...]:
 def why_not_claimed(adapter: type[Kernel], case: Case) -> str | None:
     """A kernel gets no test for such a case."""
     if adapter.operation != case.op or not adapter.takes_format(case.format):
-        return f"it is no {case.op} kernel for {case.format} weights"
+        return f"it is no {case.op} kernel for {case.format}{' weights' if operation_of(case).has_weights else ''}"
     if undeclared := case.features - set(adapter.features):
         return f"it does not declare {min(undeclared)}"
     if case.switch and case.switch not in adapter.switches:

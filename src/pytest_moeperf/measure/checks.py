@@ -183,6 +183,8 @@ class _Calls:
     def __init__(self, job: Job, pool: WorkerPool, batches: Sequence[Any]) -> None:
         self._job, self._pool, self._batches, self._operation = job, pool, batches, operation_of(job.case)
         self._arithmetic = pool.arithmetic(job)
+        rounds = self._operation.computes and self._operation.has_format
+        self._shown_arithmetic = self._arithmetic if rounds else None
         self._verdicts: list[Verdict] = []
         self._kept: list[Any] = []
         self._isas: set[str] = set()
@@ -195,7 +197,7 @@ class _Calls:
         checked = Check(
             self._job,
             verdicts=tuple(self._verdicts),
-            arithmetic=self._arithmetic if self._operation.computes else None,
+            arithmetic=self._shown_arithmetic,
             isas=frozenset(self._isas),
             tiles=tuple(self._tiles.items()),
             token_counts=frozenset(self._operation.token_count(self._job.case, batch) for batch in self._batches),
@@ -262,7 +264,7 @@ class _Calls:
             once_tuned = reference.judge(list(self._outputs(0)), self._arithmetic)
             if not once_tuned.problems:
                 verdict.problems.append(ONLY_WHILE_TUNING)
-        verdict.enforce(self._arithmetic if self._operation.computes else None)
+        verdict.enforce(self._shown_arithmetic)
 
     def _soak(self, reference: Reference) -> None:
         """Each new output takes the place of its batch's, since a verdict on all the batches is the surer one."""

@@ -67,21 +67,25 @@ class Dump:
 
 def worst_call(failed: Check, pool: WorkerPool) -> Call:
     weights = pool.inputs.weights(failed.job.case)
-    calls = [
-        Call(weights, batch, reference_for(failed.job, pool, [batch]).first_exact(), got)
-        for batch, got in zip(failed.batches, failed.outputs or [None], strict=False)
-    ]
-    return max(calls, key=_error)
+    errors: dict[int, float] = {}
+    calls = []
+    for number, (batch, got) in enumerate(zip(failed.batches, failed.outputs or [None], strict=False)):
+        reference = reference_for(failed.job, pool, [batch])
+        calls.append(Call(weights, batch, reference.first_exact(), got))
+        if isinstance(got, Tensor):
+            errors[number] = _error(got, calls[-1].expected)
+        else:
+            # Such an output may be far from the expected one and still be correct.
+            errors[number] = got is not None and bool(reference.judge([got], pool.arithmetic(failed.job)).problems)
+    return calls[max(errors, key=errors.__getitem__)]
 
 
 def worst_batch(failed: Check, pool: WorkerPool) -> Any:
     return failed.batches[0] if len(failed.batches) == 1 else worst_call(failed, pool).batch
 
 
-def _error(call: Call) -> float:
-    if not isinstance(call.got, Tensor):
-        return 0
-    return float(((call.got.double() - call.expected).norm() / call.expected.norm()).nan_to_num(torch.inf))
+def _error(got: Tensor, expected: Tensor) -> float:
+    return float(((got.double() - expected).norm() / expected.norm()).nan_to_num(torch.inf))
 
 
 def kernel_name(spec: KernelSpec) -> str:

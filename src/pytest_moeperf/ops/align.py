@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,7 +106,7 @@ def _misplaced(batch: AlignBatch, output: Alignment) -> Iterator[str]:
         yield f"place {place} of block {block} holds {value}; there are {padding} slots, so the padding is {padding}"
     is_slot = slots < padding
     for block, place in (
-        (is_slot & (torch.cat([experts, experts[:1]])[slots] != owners[:, None])).nonzero()[:1].tolist()
+        (is_slot & (torch.nn.functional.pad(experts, (0, 1))[slots] != owners[:, None])).nonzero()[:1].tolist()
     ):
         slot, owner = int(slots[block, place]), f"{owners[block]}{unwritten_note(owners[block])}"
         yield f"slot {slot} {_belongs(experts[slot])}, and is in block {block}, whose expert is {owner}"
@@ -194,6 +195,10 @@ class Align(Weightless[AlignBatch]):
 
 
 def _draw_map(case: Case) -> Tensor:
-    """Half of the experts are this rank's, in no order."""
-    places = torch.from_numpy(generator(case, "map", case.experts).permutation(case.experts)).int()
-    return torch.where(places < (case.experts + 1) // 2, places, SKIPPED)
+    """About half of the experts are this rank's, in no order. A misread id reaches the first or last, so those are."""
+    rng = generator(case, "map", case.experts)
+    is_own = rng.permutation(case.experts) % 2 == 0
+    is_own[[0, -1]] = True
+    places = np.full(case.experts, SKIPPED, np.int32)
+    places[is_own] = rng.permutation(int(is_own.sum()))
+    return torch.from_numpy(places)

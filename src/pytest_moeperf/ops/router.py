@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checkpoints.router import SCORES, by_group, group_merits, route, weights_of
+from ..checkpoints.router import SCORES, by_group, group_scores, route, weights_of
 from ..core.arithmetic import Arithmetic
 from ..core.errors import BadInput, one_of
 from ..core.row import Detail
@@ -28,6 +28,8 @@ RENORMALIZING_EPSILON = 1e-20
 ULPS, ULPS_PER_ARGUMENT = 8, 2
 # In a narrower dtype, each of so many steps may round: a sum, exp and a division.
 NARROW_STEPS = 3
+# In bf16, a logsumexp of usual logits is off by up to this. One of larger logits is too coarse to excuse.
+LOGSUMEXP_ERROR = 0.03
 ORDER = "the call must return (topk_weights, topk_ids), or fill batch.out"
 
 
@@ -89,18 +91,19 @@ def judge_routing(batch: RouterBatch, output: TopK, arithmetic: Arithmetic) -> V
     tokens = batch.logits.double().amax(1).isfinite().nonzero()[:, 0]
     logits, ids = batch.logits[tokens].double(), output.topk_ids.long()[tokens]
     router, dtype = _equivalent(batch.router), DTYPES.get(arithmetic.intermediates or "", batch.logits.dtype)
-    merits = _score_bounds(router.scoring, logits, dtype)
+    choice_scores = _score_bounds(router.scoring, logits, dtype)
     if batch.bias is not None:
-        added = torch.finfo(torch.promote_types(dtype, batch.bias.dtype)).eps
-        merits = _widened(Bounds(merits.low + batch.bias, merits.high + batch.bias), added)
-    wrong = (~_is_best_choice(router, merits, ids)).nonzero()[:, 0]
+        added = torch.finfo(torch.promote_types(dtype, DTYPES.get(arithmetic.weights or "", batch.bias.dtype))).eps
+        rounding = added * (choice_scores.high.abs().nan_to_num(posinf=0) + batch.bias.abs())
+        choice_scores = Bounds(choice_scores.low + batch.bias - rounding, choice_scores.high + batch.bias + rounding)
+    wrong = (~_is_best_choice(router, choice_scores, ids)).nonzero()[:, 0]
     if len(wrong):
         row = int(wrong[0])
         choice = _wrong_choice(router, logits[row : row + 1], batch.bias, ids[row])
         return Verdict([f"token {tokens[row]} {choice}", _how_many(len(wrong), batch, "experts")], math.inf, math.inf)
 
     weights, exact = output.topk_weights[tokens].double(), weights_of(router, logits, ids)
-    stored = (output.topk_weights.dtype, DTYPES.get(arithmetic.routing_weights or "", dtype))
+    stored = (dtype, DTYPES.get(arithmetic.routing_weights or "", dtype))
     bounds = _weight_bounds(router, logits, ids, dtype, max(stored, key=lambda one: torch.finfo(one).eps))
     return _judge_weights(batch, weights, exact, bounds, tokens, ids)
 
@@ -137,13 +140,13 @@ def _widened(bounds: Bounds, share: Tensor | float, least: float = 0) -> Bounds:
     return Bounds(bounds.low - low, bounds.high + high)
 
 
-def _least(dtype: torch.dtype) -> float:
+def _underflow_limit(dtype: torch.dtype) -> float:
     """Anything smaller may become zero. GPUs flush the subnormal numbers of fp32, and keep those of fp16."""
     return max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, FP32.tiny)
 
 
 def _score_bounds(scoring: str, logits: Tensor, dtype: torch.dtype) -> Bounds:
-    scores, least = SCORES[scoring](logits), _least(dtype)
+    scores, least = SCORES[scoring](logits), _underflow_limit(dtype)
     if scoring == "softmax_of_chosen":
         return _widened(Bounds(scores, scores), torch.finfo(dtype).eps)
     argument = (logits - logits.amax(1, keepdim=True) if scoring == "softmax" else logits.clamp(max=0)).nan_to_num(
@@ -153,19 +156,22 @@ def _score_bounds(scoring: str, logits: Tensor, dtype: torch.dtype) -> Bounds:
     summing = math.sqrt(logits.shape[1]) if scoring == "softmax" else 0
     share = FP32.eps * (ULPS + summing - ULPS_PER_ARGUMENT * argument)
     if dtype != torch.float32:
-        # The difference from the largest logit is rounded too.
-        share += (NARROW_STEPS - argument * (scoring == "softmax")) * torch.finfo(dtype).eps / 2
+        # A softmax may be rounded while it is still a logarithm.
+        logarithm = logits.log_softmax(1).nan_to_num(0, 0, 0) if scoring == "softmax" else 0
+        share += (NARROW_STEPS - logarithm) * torch.finfo(dtype).eps / 2
     bounds = _widened(Bounds(scores, scores), share, math.sqrt(least) if scoring == "sqrtsoftplus" else least)
     return Bounds(bounds.low.clamp(min=0), bounds.high)
 
 
-def _is_best_choice(router: Router, merits: Bounds, ids: Tensor) -> Tensor:
-    """For each token, whether some merits within the bounds lead to its experts."""
-    is_chosen = torch.zeros_like(merits.low, dtype=torch.bool).scatter_(1, ids, True)
-    weakest = merits.high.gather(1, ids).amin(1, keepdim=True)
+def _is_best_choice(router: Router, choice_scores: Bounds, ids: Tensor) -> Tensor:
+    """For each token, whether some scores within the bounds lead to its experts."""
+    is_chosen = torch.zeros_like(choice_scores.low, dtype=torch.bool).scatter_(1, ids, True)
+    weakest = choice_scores.high.gather(1, ids).amin(1, keepdim=True)
     is_used = by_group(router, is_chosen).any(2)
-    has_better_expert = by_group(router, ~is_chosen & (merits.low > weakest)).any(2)
-    ranks = _widened(Bounds(group_merits(router, merits.low), group_merits(router, merits.high)), FP32.eps)
+    has_better_expert = by_group(router, ~is_chosen & (choice_scores.low > weakest)).any(2)
+    ranks = _widened(
+        Bounds(group_scores(router, choice_scores.low), group_scores(router, choice_scores.high)), FP32.eps
+    )
     # Each group is tried as the last to be taken. That decides which others must be taken, and which may.
     cut = ranks.high[:, :, None]
     must = is_used[:, None] | (ranks.low[:, None] > cut)
@@ -176,15 +182,14 @@ def _is_best_choice(router: Router, merits: Bounds, ids: Tensor) -> Tensor:
 
 def _wrong_choice(router: Router, logits: Tensor, bias: Tensor | None, ids: Tensor) -> str:
     """It takes the logits of one token, as a row."""
-    merits = SCORES[router.scoring](logits) + (0 if bias is None else bias)
+    choice_scores = SCORES[router.scoring](logits) + (0 if bias is None else bias)
     right = route(router, logits, bias, len(ids))[1][0].tolist()
-    taken = min(set(ids.tolist()) - set(right), key=lambda expert: float(merits[0, expert]))
+    taken = min(set(ids.tolist()) - set(right), key=lambda expert: float(choice_scores[0, expert]))
     left = next(expert for expert in right if expert not in ids)
     score = "score" if bias is None else "score with the bias"
-    words = (
-        f"takes expert {taken}, whose {score} is {merits[0, taken]:.8g}, over expert {left}, with {merits[0, left]:.8g}"
-    )
-    best_groups = group_merits(router, merits)[0].topk(router.topk_group).indices.sort().values.tolist()
+    lower, higher = (f"{choice_scores[0, expert]:.8g}" for expert in (taken, left))
+    words = f"takes expert {taken}, whose {score} is {lower}, over expert {left}, with {higher}"
+    best_groups = group_scores(router, choice_scores)[0].topk(router.topk_group).indices.sort().values.tolist()
     group = taken // (logits.shape[1] // router.num_expert_group)
     return words if group in best_groups else f"{words}; it is in group {group}, and the best groups are {best_groups}"
 
@@ -201,10 +206,10 @@ def _weight_bounds(router: Router, logits: Tensor, ids: Tensor, dtype: torch.dty
         scores = Bounds(low, (scores.high / scores.low.sum(1, keepdim=True)).clamp(max=1))
     elif router.scoring == "softmax":
         # A kernel may subtract the logarithm of the sum, whose rounding moves all of a token's weights alike.
-        factor = (logits.logsumexp(1, keepdim=True).abs() * torch.finfo(dtype).eps).exp()
-        scores = Bounds(scores.low / factor, (scores.high * factor).nan_to_num(1).clamp(max=1))
+        factor = (logits.logsumexp(1, keepdim=True).abs() * torch.finfo(dtype).eps).clamp(max=LOGSUMEXP_ERROR).exp()
+        scores = Bounds(scores.low / factor, (scores.high * factor).clamp(max=1))
     share = NARROW_STEPS * torch.finfo(stored).eps / 2 + math.sqrt(ids.shape[1]) * FP32.eps
-    return _widened(Bounds(scores.low * router.scale, scores.high * router.scale), share, _least(stored))
+    return _widened(Bounds(scores.low * router.scale, scores.high * router.scale), share, _underflow_limit(stored))
 
 
 def _judge_weights(

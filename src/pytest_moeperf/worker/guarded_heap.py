@@ -66,7 +66,8 @@ class GuardedHeap:
             raise NotEmulated(f"guard pages follow only the first {ARENA // GIB} GiB that a worker allocates")
         is_touched = np.zeros(pages, np.uint8)
         arguments = (self._arena.ctypes.data, pages * mmap.PAGESIZE, is_touched.ctypes.data)
-        ctypes.CDLL(None).mincore(*map(ctypes.c_size_t, arguments))
+        if ctypes.CDLL(None).mincore(*map(ctypes.c_size_t, arguments)):
+            raise NotEmulated("this system did not say which pages were read")
         touched = self._sizes[np.flatnonzero(is_touched)]
         if len(sizes := touched[touched > 0]):
             raise KernelFailure(f"the kernel read or wrote past the end of a block of {sizes[0]} bytes from malloc")

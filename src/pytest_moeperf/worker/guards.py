@@ -119,6 +119,8 @@ def checked_output(result: object, out: Any) -> Any:
 
 def _named_output(result: object, out: Any) -> Any:
     """Libraries return such tensors as a tuple. Their shapes and dtypes are for the reference to judge."""
+    if isinstance(result, Tensor) and not any(result is part for part in vars(out).values()):
+        result = [result]
     if not isinstance(result, tuple | list):
         return result if type(result) is type(out) else out
     if len(result) != len(vars(out)) or any(type(part) is not Tensor for part in result):

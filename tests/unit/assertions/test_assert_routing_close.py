@@ -91,3 +91,33 @@ def test_a_mistake_in_the_arguments_is_no_failure_of_the_kernel(logits, keywords
 def test_swapped_arguments_are_named(logits):
     with pytest.raises(BadInput, match="the arguments are topk_weights, topk_ids and logits"):
         assert_routing_close(*softmax_topk(logits)[::-1], logits)
+
+
+def test_transposed_logits_are_named(logits):
+    with pytest.raises(BadInput, match="transpose it"):
+        assert_routing_close(*softmax_topk(logits), logits.T)
+
+
+@pytest.mark.parametrize("offset", [0, 20, 100])
+def test_large_logits_buy_no_tolerance_in_bf16(logits, offset):
+    logits = (logits + offset).bfloat16()
+    weights, ids = logits.softmax(1).topk(4)
+    assert_routing_close(weights, ids, logits, renormalize=False)
+    with pytest.raises(AssertionError, match="which should be"):
+        assert_routing_close(weights * 1.1, ids, logits, renormalize=False)
+
+
+def test_a_softmax_may_be_rounded_as_a_logarithm():
+    logits = (torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) / 4).bfloat16()
+    assert_routing_close(*logits.log_softmax(1).exp().topk(8), logits, renormalize=False)
+
+
+def test_a_bias_may_be_added_in_bf16_only_where_that_is_declared(logits):
+    logits, bias = logits.bfloat16(), torch.linspace(8, 8.2, 32)
+    ids = (logits.sigmoid() + bias.bfloat16()).topk(4).indices
+    arguments = (logits.sigmoid().gather(1, ids), ids, logits)
+    settings = {"scoring": "sigmoid", "renormalize": False}
+    assert_routing_close(*arguments, **settings, bias=bias.bfloat16())
+    assert_routing_close(*arguments, **settings, bias=bias, arithmetic=Arithmetic(weights="bf16"))
+    with pytest.raises(AssertionError, match="score with the bias"):
+        assert_routing_close(*arguments, **settings, bias=bias)

@@ -24,17 +24,17 @@ class Router(Kernel):
             return logits.softmax(1)
         return logits.sigmoid() if scoring == "sigmoid" else logits.exp().log1p().where(logits < 20, logits).sqrt()
 
-    def merits(self, scores, bias):
+    def choice_scores(self, scores, bias):
         return scores if bias is None else scores + bias
 
     def group_ranks(self, groups, count):
         return groups.topk(count, 2).values.sum(2)
 
-    def choose(self, merits, top_k):
-        merits, ids = merits.nan_to_num(-1e30, neginf=-1e35), []
+    def choose(self, choice_scores, top_k):
+        choice_scores, ids = choice_scores.nan_to_num(-1e30, neginf=-1e35), []
         for _ in range(top_k):
-            ids.append(merits.argmax(1, keepdim=True))
-            merits = merits.scatter(1, ids[-1], -math.inf)
+            ids.append(choice_scores.argmax(1, keepdim=True))
+            choice_scores = choice_scores.scatter(1, ids[-1], -math.inf)
         return torch.cat(ids, 1)
 
     def weights(self, scores, ids, bias):
@@ -46,13 +46,15 @@ class Router(Kernel):
     def route(self, batch):
         router = batch.router
         scores = self.scores(batch.logits, router.scoring)
-        merits = self.merits(scores, batch.bias)
+        choice_scores = self.choice_scores(scores, batch.bias)
         if router.has_groups:
-            groups = merits.unflatten(1, (router.num_expert_group, merits.shape[1] // router.num_expert_group))
+            groups = choice_scores.unflatten(
+                1, (router.num_expert_group, choice_scores.shape[1] // router.num_expert_group)
+            )
             best = self.group_ranks(groups, 2 if router.bias else 1).topk(router.topk_group, 1).indices
             is_kept = torch.zeros(groups.shape[:2], dtype=torch.bool).scatter(1, best, True)
-            merits = groups.masked_fill(~is_kept[..., None], self.excluded).flatten(1)
-        ids = self.choose(merits, batch.top_k)
+            choice_scores = groups.masked_fill(~is_kept[..., None], self.excluded).flatten(1)
+        ids = self.choose(choice_scores, batch.top_k)
         weights = self.weights(scores, ids.clamp(max=scores.shape[1] - 1), batch.bias)
         if router.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + self.epsilon)
@@ -65,24 +67,28 @@ class Router(Kernel):
 class NanRowRepeatsAnExpert(Router):
     """vLLM 39391: nothing is larger than a NaN, so expert 0 wins every round."""
 
-    def choose(self, merits, top_k):
-        return super().choose(merits, top_k) * ~merits.isnan().all(1, keepdim=True)
+    def choose(self, choice_scores, top_k):
+        return super().choose(choice_scores, top_k) * ~choice_scores.isnan().all(1, keepdim=True)
 
 
 class NanRowGivesTheSentinel(Router):
     """SGLang 30079: nothing equals a maximum of NaN, so the id that stands for no expert comes out."""
 
-    def choose(self, merits, top_k):
-        return super().choose(merits, top_k).masked_fill(merits.isnan().all(1, keepdim=True), merits.shape[1] + 1)
+    def choose(self, choice_scores, top_k):
+        return (
+            super()
+            .choose(choice_scores, top_k)
+            .masked_fill(choice_scores.isnan().all(1, keepdim=True), choice_scores.shape[1] + 1)
+        )
 
 
 class TopKMustBeAPowerOfTwo(Router):
     """vLLM 46406: a range of top_k lanes does not compile."""
 
-    def choose(self, merits, top_k):
+    def choose(self, choice_scores, top_k):
         if top_k & (top_k - 1):
             raise ValueError("arange's range must be a power of 2")
-        return super().choose(merits, top_k)
+        return super().choose(choice_scores, top_k)
 
 
 class MaximumStartsAtZero(Router):
@@ -154,18 +160,30 @@ class GroupRankDropsTies(Router):
 
 
 class BiasInBf16(Router):
-    def merits(self, scores, bias):
+    def choice_scores(self, scores, bias):
         return scores if bias is None else scores + bias.bfloat16()
 
 
 class BiasInTheWeights(Router):
     def weights(self, scores, ids, bias):
-        return self.merits(scores, bias).gather(1, ids)
+        return self.choice_scores(scores, bias).gather(1, ids)
 
 
 class WeightsInAnotherOrder(Router):
     def scaled(self, weights, router):
         return super().scaled(weights, router).flip(1)
+
+
+class ReturnsBf16(Router):
+    """It declares fp32."""
+
+    def scaled(self, weights, router):
+        return super().scaled(weights, router).bfloat16()
+
+
+class ReturnsOnlyIds(Router):
+    def bind(self, batch):
+        return lambda: self.route(batch)[1]
 
 
 class SwapsItsResults(Router):
@@ -242,6 +260,11 @@ class IgnoresTheMap(Align):
         return batch.ids.flatten().tolist()
 
 
+class MapsSkippedIdsToo(Align):
+    def experts(self, batch):
+        return (batch.ids if batch.expert_map is None else batch.expert_map[batch.ids]).flatten().tolist()
+
+
 class OneBlockOfThreads(Align):
     def experts(self, batch):
         return super().experts(batch)[:1024]
@@ -250,6 +273,13 @@ class OneBlockOfThreads(Align):
 class IdsInAByte(Align):
     def experts(self, batch):
         return [expert if expert < 0 else expert % 256 for expert in super().experts(batch)]
+
+
+class RouterWrongWithASwitch(Router):
+    switches = ("halving",)
+
+    def scaled(self, weights, router):
+        return super().scaled(weights, router) / (2 if self.switch else 1)
 
 
 # Each has some words of its failure.
@@ -269,6 +299,8 @@ FAULTS = {
     BiasInBf16: "whose score with the bias is 1000.",
     BiasInTheWeights: "which should be",
     WeightsInAnotherOrder: "in another order than its ids",
+    ReturnsBf16: "which should be",
+    ReturnsOnlyIds: "return the tensors (topk_weights, topk_ids)",
     SwapsItsResults: "must return (topk_weights, topk_ids)",
     SkippedIdIsAnIndex: "is skipped, and is in block",
     StoresPaddingInFours: "past the end of batch.out.expert_ids",
@@ -276,6 +308,7 @@ FAULTS = {
     PadsInFront: "before a slot",
     PadsAFullBlockToo: "is all padding",
     IgnoresTheMap: "mapped",
+    MapsSkippedIdsToo: "is skipped, and is in block",
     OneBlockOfThreads: "slot 1024 is of expert",
     IdsInAByte: "whose expert is 0",
 }

@@ -53,8 +53,10 @@ def test_built_in_faults_name_real_kernels_of_the_pinned_release_alone():
     }
     # SGLang's CPU kernels are taken from vLLM's wheel.
     releases |= dict.fromkeys(("vllm", "sglang"), "0.32.0") | {"vllm.triton": "0.35.0", "sglang.triton": "1.0.1"}
+    releases["vllm.cpu_router"] = "0.35.0"
     for fault in read_faults(BUILT_IN):
         name = next(spec.name for spec in registered() if fault.names(spec.name))
         pinned = releases.get(name) or releases[name.partition(".")[0]]
         assert fault.covers(name, pinned)
-        assert not fault.covers(name, "0.7.0" if name.startswith("kt.") else f"{pinned}.1")
+        # The graph of ggml's router is ours, after llama.cpp's, so a release of ggml does not change it.
+        assert fault.covers(name, "0.7.0" if name.startswith("kt.") else f"{pinned}.1") == (name == "ggml.argsort")

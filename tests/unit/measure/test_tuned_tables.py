@@ -10,7 +10,7 @@ SHAPE = "--moe-model=experts=6,top_k=2,hidden=64,intermediate=32"
 
 
 def failed_cases(result):
-    return set(re.findall(r" on (layer-\S+): wrong result", result.stdout.str()))
+    return set(re.findall(r" on (layer-\S+): wrong", result.stdout.str()))
 
 
 def test_only_a_named_model_gets_every_power_of_two_whole():
@@ -38,5 +38,10 @@ def test_a_bucket_that_does_not_fit_is_listed_and_never_reduced(run_here, correc
 def test_each_switch_is_checked_by_itself(run_here, correctness):
     kernels = "--moe-kernel=serving_kernels:WrongWithOneSwitch,serving_kernels:Right"
     result = run_here(correctness / "test_serving.py", "-k", "test_switches", kernels, *TUNED[1:])
-    result.assert_outcomes(passed=2, failed=2)
+    result.assert_outcomes(passed=3, failed=3)
     assert all(case.endswith("-doubling") for case in failed_cases(result))
+
+
+def test_the_switches_of_another_operation_are_checked_too(run_here, correctness):
+    kernel = "--moe-kernel=faulty_routing:RouterWrongWithASwitch"
+    run_here(correctness / "test_serving.py", "-k", "test_switches", kernel, "--tb=no").assert_outcomes(failed=2)

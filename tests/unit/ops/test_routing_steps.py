@@ -1,6 +1,7 @@
 """The router and the alignment: the sweep on faulty kernels, and what counts as correct."""
 
 from collections import defaultdict
+from contextlib import closing
 from dataclasses import replace
 from itertools import combinations
 from xml.etree import ElementTree
@@ -8,9 +9,13 @@ from xml.etree import ElementTree
 import faulty_routing
 import pytest
 import torch
+from checking import job_for
 from faulty_routing import FAULTS
 
 from pytest_moeperf import Arithmetic, Case, Model, Router
+from pytest_moeperf.measure.checks import check
+from pytest_moeperf.measure.dump import read_dump, write_dump
+from pytest_moeperf.measure.pool import WorkerPool
 from pytest_moeperf.measure.sweeps import Scope, expand
 from pytest_moeperf.models.model import rank_share
 from pytest_moeperf.models.presets import PRESETS
@@ -24,7 +29,7 @@ def test_the_standard_sweep_catches_each_fault_and_passes_the_originals(run_here
     choice = ",".join(f"faulty_routing:{kernel.__name__}" for kernel in kernels)
     files = [correctness / "test_router.py", correctness / "test_align.py"]
     # These take the most time, and no fault here needs them.
-    others = "not (test_stress or test_counts_of_experts or t1025 or t4097 or t700)"
+    others = "not (test_stress or test_counts_of_experts or t1025 or t4097 or t700 or t8193)"
     run_here(*files, f"--moe-kernel={choice}", "-k", others, "-q", "--tb=no", "--junitxml=tests.xml")
 
     failures, passed = defaultdict(str), set()
@@ -105,3 +110,22 @@ def test_an_alignment_may_have_any_order_and_may_keep_skipped_slots(slots, owner
 def test_a_wrong_alignment_is_named(slots, owners, length, words):
     (problem,) = align_problems(slots, owners, length)
     assert words in problem
+
+
+def test_an_empty_batch_may_have_blocks_that_are_all_skipped():
+    case = Case(op="align", tokens=0, block_size=2, format="fp32", draws=1)
+    operation = operation_of(case)
+    output = Alignment(*(torch.tensor(values, dtype=torch.int32) for values in ([0, 0], [-1], [2])))
+    assert operation.reference(case, None, operation.batches(case), print).judge([output], Arithmetic()).problems == []
+
+
+def test_a_dump_has_the_call_that_failed(in_process, tmp_path):
+    """The first of these tokens has a sigmoid that is only small, and the fifth one that underflows."""
+    case = Case(op="router", router=Router(scoring="sigmoid"), logits="underflow", format="fp32")
+    with closing(WorkerPool()) as pool:
+        failed = check(job_for(faulty_routing.DividesZeroByZero, case), pool)
+        dump = read_dump(write_dump(failed, pool, tmp_path))
+    assert "in call 4" in str(failed.failure)
+    assert dump.case.router == case.router
+    assert dump.tensors["got.topk_weights"].isnan().all()
+    assert dump.tensors["batch.logits"].max() < -88

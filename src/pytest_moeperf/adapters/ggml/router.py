@@ -50,10 +50,10 @@ def _route(batch: RouterBatch, step: Step, wrapped: Step) -> tuple[int, int]:
     scores = wrapped(batch.logits[None])
     for name in SCORING_STEPS.get(router.scoring, []):
         scores = step(name, scores)
-    merits = scores if batch.bias is None else step("add", scores, wrapped(batch.bias[None, None]))
+    choice_scores = scores if batch.bias is None else step("add", scores, wrapped(batch.bias[None, None]))
     if router.has_groups:
-        merits = _in_best_groups(batch, step, merits)
-    ids = step("argsort_top_k", merits, batch.top_k)
+        choice_scores = _in_best_groups(batch, step, choice_scores)
+    ids = step("argsort_top_k", choice_scores, batch.top_k)
     weights = step("get_rows", step("reshape_4d", scores, 1, experts, tokens, 1), ids)
     weights = step("reshape_4d", weights, batch.top_k, tokens, 1, 1)
     if router.scoring == "softmax_of_chosen":
@@ -63,10 +63,10 @@ def _route(batch: RouterBatch, step: Step, wrapped: Step) -> tuple[int, int]:
     return weights if router.scale == 1 else step("scale", weights, router.scale), ids
 
 
-def _in_best_groups(batch: RouterBatch, step: Step, merits: int) -> int:
+def _in_best_groups(batch: RouterBatch, step: Step, choice_scores: int) -> int:
     (tokens, experts), count = batch.logits.shape, batch.router.num_expert_group
-    groups = step("reshape_4d", merits, experts // count, count, tokens, 1)
-    singly = step("reshape_4d", merits, 1, experts // count, count, tokens)
+    groups = step("reshape_4d", choice_scores, experts // count, count, tokens, 1)
+    singly = step("reshape_4d", choice_scores, 1, experts // count, count, tokens)
     best_two = step("get_rows", singly, step("argsort_top_k", groups, 2))
     ranks = step("sum_rows", step("reshape_4d", best_two, 2, count, tokens, 1))
     best = step("argsort_top_k", step("reshape_4d", ranks, count, tokens, 1, 1), batch.router.topk_group)

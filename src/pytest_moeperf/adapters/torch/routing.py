@@ -30,8 +30,12 @@ class TopK(OnlyTorch):
 
         def call() -> tuple[Tensor, Tensor]:
             scores = score(batch.logits.float()) if score else batch.logits.float()
-            merits = scores if batch.bias is None else scores + batch.bias
-            ids = (_in_best_groups(merits, batch) if router.has_groups else merits).topk(batch.top_k, 1).indices
+            choice_scores = scores if batch.bias is None else scores + batch.bias
+            ids = (
+                (_in_best_groups(choice_scores, batch) if router.has_groups else choice_scores)
+                .topk(batch.top_k, 1)
+                .indices
+            )
             weights = scores.gather(1, ids) if score else scores.gather(1, ids).softmax(1)
             if router.renormalize:
                 weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -40,9 +44,11 @@ class TopK(OnlyTorch):
         return call
 
 
-def _in_best_groups(merits: Tensor, batch: RouterBatch) -> Tensor:
+def _in_best_groups(choice_scores: Tensor, batch: RouterBatch) -> Tensor:
     router = batch.router
-    groups = torch.unflatten(merits, 1, (router.num_expert_group, merits.shape[1] // router.num_expert_group))
+    groups = torch.unflatten(
+        choice_scores, 1, (router.num_expert_group, choice_scores.shape[1] // router.num_expert_group)
+    )
     ranks = groups.topk(min(2, groups.shape[2]), 2).values.sum(2) if router.bias else groups.amax(2)
     is_left_out = torch.ones_like(ranks, dtype=torch.bool).scatter_(1, ranks.topk(router.topk_group, 1).indices, False)
     return groups.masked_fill(is_left_out[..., None], -math.inf).flatten(1)
