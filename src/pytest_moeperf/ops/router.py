@@ -93,8 +93,10 @@ def judge_routing(batch: RouterBatch, output: TopK, arithmetic: Arithmetic) -> V
     router, dtype = _equivalent(batch.router), DTYPES.get(arithmetic.intermediates or "", batch.logits.dtype)
     choice_scores = _score_bounds(router.scoring, logits, dtype)
     if batch.bias is not None:
-        added = torch.finfo(torch.promote_types(dtype, DTYPES.get(arithmetic.weights or "", batch.bias.dtype))).eps
-        rounding = added * (choice_scores.high.abs().nan_to_num(posinf=0) + batch.bias.abs())
+        added_in = DTYPES.get(arithmetic.weights or "", torch.promote_types(dtype, batch.bias.dtype))
+        rounding = max(torch.finfo(added_in).eps, FP32.eps) * (
+            choice_scores.high.abs().nan_to_num(posinf=0) + batch.bias.abs()
+        )
         choice_scores = Bounds(choice_scores.low + batch.bias - rounding, choice_scores.high + batch.bias + rounding)
     wrong = (~_is_best_choice(router, choice_scores, ids)).nonzero()[:, 0]
     if len(wrong):
@@ -149,15 +151,13 @@ def _score_bounds(scoring: str, logits: Tensor, dtype: torch.dtype) -> Bounds:
     scores, least = SCORES[scoring](logits), _underflow_limit(dtype)
     if scoring == "softmax_of_chosen":
         return _widened(Bounds(scores, scores), torch.finfo(dtype).eps)
-    argument = (logits - logits.amax(1, keepdim=True) if scoring == "softmax" else logits.clamp(max=0)).nan_to_num(
-        0, 0, 0
-    )
+    argument = logits - logits.amax(1, keepdim=True) if scoring == "softmax" else logits.clamp(max=0)
     # The errors of a long sum add up as a random walk.
     summing = math.sqrt(logits.shape[1]) if scoring == "softmax" else 0
-    share = FP32.eps * (ULPS + summing - ULPS_PER_ARGUMENT * argument)
+    share = FP32.eps * (ULPS + summing - ULPS_PER_ARGUMENT * argument.nan_to_num(neginf=0))
     if dtype != torch.float32:
         # A softmax may be rounded while it is still a logarithm.
-        logarithm = logits.log_softmax(1).nan_to_num(0, 0, 0) if scoring == "softmax" else 0
+        logarithm = logits.log_softmax(1).nan_to_num(neginf=0) if scoring == "softmax" else 0
         share += (NARROW_STEPS - logarithm) * torch.finfo(dtype).eps / 2
     bounds = _widened(Bounds(scores, scores), share, math.sqrt(least) if scoring == "sqrtsoftplus" else least)
     return Bounds(bounds.low.clamp(min=0), bounds.high)
