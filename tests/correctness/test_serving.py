@@ -64,9 +64,8 @@ def test_reads_out_of_bounds(moe_kernel):
 
 
 @cases(switch="each", model=Model(4, 3, 128, 128, ep=3), tokens=24)
-@cases(
-    switch="each", op=["layer", "routed_gemm", "grouped_gemm", "export", "router", "align"], tokens=[1, 24], capacity=64
-)
+@cases(switch="each", op=["layer", "routed_gemm", "export", "router", "align"], tokens=[1, 24])
+@cases(switch="each", op="grouped_gemm", tokens=[1, 24], capacity=64)
 def test_switches(moe_kernel):
     """Each setting that a server may turn on. SGLang pull request 30485 needed one of those and another rank's ids."""
     moe_kernel.check()

@@ -31,7 +31,9 @@ def declared_cases(file):
 
 @pytest.mark.parametrize("file", SUITE, ids=lambda file: file.stem)
 def test_every_declared_case_reaches_a_built_in_kernel(file):
-    planner = Planner(select(["kt.*", "ggml.*", "torch.*", "sglang.*", "flashinfer.*"]), (), 16 * GIB)
+    specs = select(["kt.*", "ggml.*", "torch.*", "sglang.*", "flashinfer.*"])
+    # Of the built-in kernels only layers have switches, and a user's kernel for any operation may.
+    planner = Planner([spec.with_parameters(switches=("any",)) for spec in specs], (), 16 * GIB)
 
     def reaches_a_kernel(case):
         jobs = planner.jobs([case], with_kernel=True, timed=False)
