@@ -18,7 +18,7 @@ struct {
     size_t *sizes;
     size_t page, pages, used_pages, padding;
     // So many more blocks may be live. Each takes a page, so a library that imports modules must not get them all.
-    long budget, is_on;
+    long budget, is_on, ran_out;
 } moeperf_heap;
 #define HEAP moeperf_heap
 #define ADD(counter, amount) __atomic_fetch_add(&(counter), amount, __ATOMIC_RELAXED)
@@ -34,7 +34,8 @@ static Header *header_of(void *block) { return (Header *)block - 1; }
 
 // No page is used twice, so a block starts as zeros, and a guard page keeps the trace of a touch.
 static void *guarded(size_t size, size_t alignment) {
-    if (!HEAP.is_on || HEAP.budget <= 0 || !size || size > HEAP.pages * HEAP.page / 16) return NULL;
+    if (!HEAP.is_on || !size || size > HEAP.pages * HEAP.page / 16) return NULL;
+    if (HEAP.budget <= 0) return HEAP.ran_out = 1, NULL;
     if (alignment > HEAP.page || alignment & (alignment - 1)) return NULL;
     if (alignment < USUAL_ALIGNMENT) alignment = USUAL_ALIGNMENT;
     size_t span = (size + HEAP.padding + alignment - 1) / alignment * alignment;

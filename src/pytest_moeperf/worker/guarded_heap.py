@@ -2,15 +2,18 @@
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from ..core.errors import KernelFailure, NotEmulated
+from ..core.errors import CouldNotRun, KernelFailure, NotEmulated
 from ..core.units import GIB, MIB
 from ..emulation.building import shared_library
 
+T = TypeVar("T")
 # Untouched memory costs nothing. With pages of 4 KiB, this is room for two million small blocks.
 ARENA = 16 * GIB
 # A load or a call may keep as many guarded blocks as there are pages in this.
@@ -22,7 +25,7 @@ MAP_NORESERVE = 0x4000
 class _State(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_size_t) for name in ("arena", "sizes", "page", "pages", "used_pages", "padding")),
-        *((name, ctypes.c_long) for name in ("budget", "is_on")),
+        *((name, ctypes.c_long) for name in ("budget", "is_on", "ran_out")),
     )
 
 
@@ -48,6 +51,16 @@ class GuardedHeap:
         """From now on. Each time that this is called, more blocks may be kept."""
         self._state.padding, self._state.budget, self._state.is_on = padding, KEPT_BYTES // mmap.PAGESIZE, True
 
+    def call(self, make_call: Callable[[], T], padding: int) -> T:
+        """A first call may import modules, whose blocks leave no room for its own, so it gets a second try."""
+        for _ in range(2):
+            self._state.ran_out = False
+            self.guard(padding)
+            result = make_call()
+            if not self._state.ran_out:
+                return result
+        raise CouldNotRun(f"a call keeps over {KEPT_BYTES // mmap.PAGESIZE:,} blocks from malloc, too many to guard")
+
     def stop(self) -> None:
         self._state.is_on = False
 
@@ -63,11 +76,11 @@ class GuardedHeap:
     def check(self) -> None:
         pages = self._state.used_pages
         if pages >= len(self._sizes):
-            raise NotEmulated(f"guard pages follow only the first {ARENA // GIB} GiB that a worker allocates")
+            raise CouldNotRun(f"guard pages follow only the first {ARENA // GIB} GiB that a worker allocates")
         is_touched = np.zeros(pages, np.uint8)
         arguments = (self._arena.ctypes.data, pages * mmap.PAGESIZE, is_touched.ctypes.data)
         if ctypes.CDLL(None).mincore(*map(ctypes.c_size_t, arguments)):
-            raise NotEmulated("this system did not say which pages were read")
+            raise CouldNotRun("this system did not say which pages were read")
         touched = self._sizes[np.flatnonzero(is_touched)]
         if len(sizes := touched[touched > 0]):
             raise KernelFailure(f"the kernel read or wrote past the end of a block of {sizes[0]} bytes from malloc")

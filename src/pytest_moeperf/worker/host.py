@@ -270,9 +270,9 @@ class Host:
         self._rotate(case, [HeldBatch(batch)])
 
     def run(self, layer: int, draw: int, config: int = 0) -> Ran:
-        self._guard_malloc()
         count_tiles = amx.executed if self._emulated == "amx" else Counter[str]
-        return self._with_config(config, draw == 0, lambda: self._rotation.run(layer, draw, count_tiles))
+        call = partial(self._with_config, config, draw == 0, lambda: self._rotation.run(layer, draw, count_tiles))
+        return self._heap.call(call, self._adapter.padding) if self._heap else call()
 
     def count(self, config: int) -> Ran:
         return self._with_config(config, True, lambda: self._rotation.count())
@@ -382,10 +382,6 @@ class Host:
         self._heap, self._switch = None, ""
         self._unbind()
 
-    def _guard_malloc(self) -> None:
-        if self._heap:
-            self._heap.guard(self._adapter.padding)
-
     def _set_dirty(self, dirty: bool) -> None:
         if dirty != self._is_dirty:
             poison_new_memory(dirty)
@@ -449,7 +445,8 @@ class Host:
     def _loaded(self, weights: Weights, max_tokens: int) -> Kernel:
         kernel = self._instance(self._adapter, self._device.name, max_tokens)
         kernel.switch = self._switch
-        self._guard_malloc()
+        if self._heap:
+            self._heap.guard(self._adapter.padding)
         with self._preparing():
             kernel.load(weights)
         return kernel

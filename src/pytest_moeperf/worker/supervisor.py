@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from ..core.errors import FailureKind, KernelFailure, NotEmulated, exhaustion
+from ..core.errors import CouldNotRun, FailureKind, KernelFailure, NotEmulated, exhaustion
 from .host import Host
 from .transport import Channel
 
@@ -131,6 +131,8 @@ def answer(
         return host.perform(method, arguments, named), None
     except NotEmulated as error:
         return None, NotEmulated(str(error))
+    except CouldNotRun as error:
+        return None, CouldNotRun(str(error))
     except KernelFailure as failure:
         return None, KernelFailure(str(failure), failure.kind)
     except Exception as error:

@@ -205,6 +205,20 @@ class ReadsPastATensorFromItsLoad(Right):
         ctypes.c_int32.from_address(self.scratch.data_ptr() + 192).value  # noqa: B018
 
 
+class KeepsManyBlocks(ReadsPastItsScratch):
+    crowded_calls = 1000
+
+    def done(self, batch):
+        blocks = [_pointer_from("malloc", 16) for _ in range(40_000 * (self.calls <= self.crowded_calls))]
+        super().done(batch)
+        for block in blocks:
+            LIBC.free(ctypes.c_void_p(block))
+
+
+class KeepsManyBlocksAtFirst(KeepsManyBlocks):
+    crowded_calls = 1
+
+
 class SaysThatItReadsPastItsScratch(ReadsPastItsScratch):
     padding = 4
 

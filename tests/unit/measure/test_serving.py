@@ -9,6 +9,7 @@ import torch
 from checking import checked, job_for, refusal_of, run_inline
 
 from pytest_moeperf import Case, KernelFailure, Model
+from pytest_moeperf.core.errors import CouldNotRun
 from pytest_moeperf.formats import get_format
 from pytest_moeperf.measure.admission import why_not_timed
 from pytest_moeperf.measure.pool import WorkerPool
@@ -40,6 +41,7 @@ def job(kernel, **fields):
         (kernels.ReadsPastAlignedScratch, {"fence": "malloc"}, "a block of 192 bytes"),
         (kernels.ReadsPastGrownScratch, {"fence": "malloc"}, "a block of 192 bytes"),
         (kernels.ReadsPastATensorFromItsLoad, {"fence": "malloc", "threads": 3}, "a block of 192 bytes"),
+        (kernels.KeepsManyBlocksAtFirst, {"fence": "malloc", "draws": 1}, "a block of 192 bytes"),
         (kernels.LosesTheRemainder, {"threads": 31}, "columns 62-63"),
         (kernels.WrongOnce, {"soak": 200, "draws": 4}, "then came call 146 of 200"),
         (kernels.LeaksObjects, {"soak": 3500}, r"leaks 2,\d{3} bytes a call"),
@@ -126,3 +128,8 @@ def test_a_failure_says_when_only_busy_experts_are_wrong():
     output[14:20] *= 2
     assert "only experts with over 16 tokens" in judge(output, expected).problems[-1]
     assert "only experts" not in judge(output, replace(expected, experts=experts * 0)).problems[-1]
+
+
+def test_a_call_with_too_many_blocks_to_guard_does_not_pass(pool):
+    with pytest.raises(CouldNotRun, match="too many to guard"):
+        checked(job(kernels.KeepsManyBlocks, fence="malloc", draws=1), pool)
