@@ -15,7 +15,8 @@ from .matrices import Given, Reading, read_together
 
 def layer_dtype(x: Tensor, output: Tensor) -> torch.dtype:
     """The coarser of the two, since a test may have converted either."""
-    return max((tensor.dtype for tensor in (output, x) if tensor.dtype in FLOATS), key=lambda own: torch.finfo(own).eps)
+    dtypes = (tensor.dtype for tensor in (output, x) if tensor.dtype in FLOATS)
+    return max(dtypes, key=lambda own: torch.finfo(own).eps, default=torch.float32)
 
 
 def read_input(x: Tensor, x_scale: object, swizzled: bool, columns: int, is_single: bool = False) -> Reading:

@@ -11,6 +11,7 @@ from ..models.router import Router
 from ..ops.rounding import DTYPE_NAMES
 from ..ops.router import RouterBatch, TopK, judge_routing
 from .arguments import FLOATS, INTEGERS, described, tensor_of, with_shape
+from .inputs import layer_dtype
 from .judging import assertion
 
 
@@ -72,7 +73,7 @@ def assert_routing_close(
     )
     if reason := router.why_not_for(experts, top_k):
         raise BadInput(reason)
-    arithmetic = arithmetic or Arithmetic(intermediates=_coarser(logits, weights))
+    arithmetic = arithmetic or Arithmetic(intermediates=DTYPE_NAMES[layer_dtype(logits, weights)])
     if weights.dtype in (torch.bfloat16, torch.float16) and not arithmetic.routing_weights:
         arithmetic = replace(arithmetic, routing_weights=DTYPE_NAMES[weights.dtype])
     output = TopK(weights, ids)
@@ -85,9 +86,3 @@ def _by_token(tensor: Tensor, name: str) -> Tensor:
     if not (tensor.dim() and tensor.shape[-1]):
         raise BadInput(f"{name} is {described(tensor)}, and must have a row for each token")
     return tensor.cpu().reshape(-1, tensor.shape[-1])
-
-
-def _coarser(logits: Tensor, weights: Tensor) -> str:
-    """A test may have converted either of them."""
-    dtypes = [tensor.dtype for tensor in (logits, weights) if tensor.dtype in FLOATS]
-    return DTYPE_NAMES[max([torch.float32, *dtypes], key=lambda dtype: torch.finfo(dtype).eps)]

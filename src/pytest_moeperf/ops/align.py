@@ -11,7 +11,7 @@ from ..core.arithmetic import Arithmetic
 from ..core.errors import whole_number
 from ..core.row import Detail, Row
 from ..core.units import KERNEL_ERROR
-from .base import USUAL_MAX_TOKENS, Cost, Reference, generator
+from .base import Cost, Reference, among, generator
 from .case import USUAL_BLOCK_SIZE, Case
 from .changes import Changes, Order
 from .inputs import draw_ids, in_layout, routing_details
@@ -51,7 +51,7 @@ class AlignBatch:
 
 def experts_of_slots(batch: AlignBatch) -> Tensor:
     ids = batch.ids.flatten().long().cpu()
-    is_expert = (ids >= 0) & (ids < batch.num_experts)
+    is_expert = among(ids, range(batch.num_experts))
     experts = ids if batch.expert_map is None else batch.expert_map.cpu().long()[ids * is_expert]
     return torch.where(is_expert, experts, SKIPPED)
 
@@ -164,8 +164,7 @@ class Align(Weightless[AlignBatch]):
 
     def nan_batch(self, case: Case) -> AlignBatch:
         """Ids have no NaN. A larger batch leaves its counts behind all the same."""
-        larger = replace(case, tokens=max(case.tokens, min(2 * case.tokens + 64, USUAL_MAX_TOKENS)), routing="uniform")
-        return self.batches(larger.planned(draws=1))[0]
+        return self.larger_batch(case)
 
     def cost(self, case: Case, batches: Sequence[AlignBatch]) -> Cost:
         slots = batches[0].ids.numel()

@@ -186,13 +186,17 @@ class Operation(Parameters, ABC, Generic[WeightsT, BatchT]):
         """A batch that reaches every place in which the case's own batches could find something left over."""
         if not self.computes:
             return None
-        tokens = max(case.tokens, min(2 * case.tokens + 64, USUAL_MAX_TOKENS))
-        plain = replace(case, tokens=tokens, routing="uniform", source=None, trace=None)
-        (batch,) = self.batches(plain.planned(draws=1, stand_in=False))
+        batch = self.larger_batch(case)
         for name, tensor in vars(batch).items():
             # All bits set is NaN in every float format.
             if name.startswith(self.operand) and tensor is not None:
                 bits_of(tensor)[...] = ~np.zeros((), f"u{tensor.itemsize}")
+        return batch
+
+    def larger_batch(self, case: Case) -> BatchT:
+        tokens = max(case.tokens, min(2 * case.tokens + 64, USUAL_MAX_TOKENS))
+        plain = replace(case, tokens=tokens, routing="uniform", source=None, trace=None)
+        (batch,) = self.batches(plain.planned(draws=1, stand_in=False))
         return batch
 
     def without_padding(self, batch: BatchT) -> BatchT:

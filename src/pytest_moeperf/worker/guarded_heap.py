@@ -64,14 +64,12 @@ class GuardedHeap:
     def stop(self) -> None:
         self._state.is_on = False
 
-    @property
     def is_in_use(self) -> bool:
         """Another allocator that is preloaded, such as tcmalloc, comes before this one."""
-        used_before, was_on = self._state.used_pages, self._state.is_on
-        self.guard(self._state.padding)
+        self.guard(padding=0)
         ctypes.create_string_buffer(mmap.PAGESIZE)
-        self._state.is_on = was_on
-        return bool(self._state.used_pages > used_before)
+        self.stop()
+        return bool(self._state.used_pages)
 
     def check(self) -> None:
         pages = self._state.used_pages
@@ -93,7 +91,7 @@ def guarded_heap() -> GuardedHeap | str:
         heap = GuardedHeap()
     except (ValueError, OSError) as error:
         return f"this process cannot guard its malloc: {error}"
-    return heap if heap.is_in_use else "another allocator is preloaded, so guard pages cannot follow its blocks"
+    return heap if heap.is_in_use() else "another allocator is preloaded, so guard pages cannot follow its blocks"
 
 
 def _reserved(size: int, dtype: type[np.generic]) -> np.ndarray:

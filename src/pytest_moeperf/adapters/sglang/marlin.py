@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_moeperf import Call, Case, LayerBatch, LayerWeights, Needs, ptx
+from pytest_moeperf import Call, Case, LayerBatch, LayerWeights, Needs
 
 from ..shared.marlin import TYPE_IDS, Marlin, MarlinGemm, MarlinLayer
-from .emulated import emulate_sglang
 from .imports import marlin_layer, module_if_there, provide_sgl_kernel
+from .jit import SglangJit
 
 # Since 0.5.17, and from 0.5.10 until then.
 JIT_MODULES = ("sglang.kernels.ops.moe.moe_wna16_marlin", "sglang.jit_kernel.moe_wna16_marlin")
@@ -29,17 +29,8 @@ def jit_gemm() -> Any:
     return module.moe_wna16_marlin_gemm if module else None
 
 
-class _Jit(Marlin):
+class _Jit(SglangJit, Marlin):
     name = "sglang.marlin_jit"
-    hardware = Needs("cuda")
-    emulated_card = ptx.H100
-    compiles = True
-    requires = "sglang"
-    install = "pip install sglang==1.0.1 (it compiles with nvcc)"
-
-    def use_emulator(self, card: ptx.Card) -> None:
-        emulate_sglang(card)
-        ptx.nvcc()
 
     def gemm(self) -> Any:
         provide_sgl_kernel(may_be_real=not self.on_emulator)

@@ -6,23 +6,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from pytest_moeperf import AlignBatch, Arithmetic, Call, Case, Kernel, Needs, RouterBatch, ptx
+from pytest_moeperf import AlignBatch, Arithmetic, Call, Case, RouterBatch
 
-from .emulated import emulate_sglang
 from .imports import module_alone, provide_sgl_kernel
+from .jit import SglangJit
 
 
-class _Routing(Kernel):
-    hardware = Needs("cuda")
-    emulated_card = ptx.H100
-    compiles = True
-    requires = "sglang"
-    install = "pip install sglang==1.0.1 (it compiles with nvcc)"
+class _Routing(SglangJit):
     module: ClassVar[str]
-
-    def use_emulator(self, card: ptx.Card) -> None:
-        emulate_sglang(card)
-        ptx.nvcc()
 
     def library(self) -> Any:
         provide_sgl_kernel(may_be_real=not self.on_emulator)
